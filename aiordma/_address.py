@@ -1,0 +1,54 @@
+"""Addresses as people type them."""
+
+import ipaddress
+import re
+
+DEFAULT_PORT = 7471
+
+Address = tuple[str, int]
+
+_FORMS = 'use "host", "host:7471", "[::1]:7471" or "aiordma://host"'
+
+
+def parse_address(text: str, port: int | str | None = None) -> Address:
+    """Split `text` into host and port. The host may be empty."""
+    if not isinstance(text, str):
+        raise TypeError(f"an address is a string, not {type(text).__name__}; {_FORMS}")
+    scheme, separator, rest = text.strip().rpartition("://")
+    if separator and scheme.lower() != "aiordma":
+        raise ValueError(f"the address {text!r} has an unknown scheme; {_FORMS}")
+    rest = rest.removesuffix("/")
+    if match := re.fullmatch(r"\[([^\s\]]+)\](?:\s*:(.*))?|([^\s:/\[\]]*)(?:\s*:([^:]*))?", rest):
+        host, inner = match[1] or match[3], match[2] if match[1] else match[4]
+    elif _ip(rest):
+        host, inner = rest, None
+    else:
+        raise ValueError(f"cannot read the address {text!r}; {_FORMS}")
+    ports = {_port(given) for given in (inner, port) if given is not None}
+    if len(ports) > 1:
+        raise ValueError(f"the address {text!r} and the port {port} disagree; give the port once")
+    return host, ports.pop() if ports else DEFAULT_PORT
+
+
+def _port(given: int | str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", str(given).strip()) or int(given) > 65535:
+        raise ValueError(f"the port must be a number from 0 to 65535, not {given!r}")
+    return int(given)
+
+
+def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def is_loopback(host: str) -> bool:
+    address = _ip(host)
+    return address is not None and address.is_loopback
+
+
+def address_text(address: Address) -> str:
+    host, port = address
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,54 @@
+"""Flat byte views of buffers, arrays and tensors, without importing numpy or torch."""
+
+import sys
+from typing import Any
+
+from .._errors import UnusableMemoryError
+from .._memory import Memory
+
+
+def is_array(thing: object) -> bool:
+    return isinstance(thing, getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def is_tensor(thing: object) -> bool:
+    return isinstance(thing, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def flat_view(memory: Any) -> memoryview:
+    """The bytes of C-contiguous host memory. The view keeps that memory alive."""
+    if is_tensor(memory):
+        return _tensor_view(memory)
+    if is_array(memory):
+        if memory.dtype.hasobject:
+            raise UnusableMemoryError("an array of objects holds pointers, not data")
+        _require_contiguous(memory.flags.c_contiguous, "numpy.ascontiguousarray(array)")
+        # Through uint8, since the buffer protocol cannot describe every dtype.
+        flat = sys.modules["numpy"].asarray(memory).reshape(-1)
+        return memoryview(flat.view("u1") if flat.nbytes else bytearray())
+    try:
+        view = memoryview(memory)
+    except TypeError:
+        kind = type(memory).__name__
+        raise TypeError(f"expected a buffer, array or tensor, not {kind}") from None
+    _require_contiguous(view.c_contiguous, "bytearray(view)")
+    return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def _require_contiguous(contiguous: bool, remedy: str) -> None:
+    if not contiguous:
+        raise UnusableMemoryError(f"the memory is not contiguous; {remedy} makes a copy that is")
+
+
+def _tensor_view(tensor: Any) -> memoryview:
+    if tensor.device.type != "cpu":
+        raise UnusableMemoryError(f"the tensor is on {tensor.device}; tensor.cpu() moves it")
+    if str(tensor.layout) != "torch.strided" or tensor.is_quantized or tensor.is_nested:
+        raise UnusableMemoryError("the tensor is sparse, nested or quantized, not plain memory")
+    _require_contiguous(tensor.is_contiguous(), "tensor.contiguous()")
+    if tensor.is_conj() or tensor.is_neg():
+        raise UnusableMemoryError("the tensor is a lazy view; use .resolve_conj().resolve_neg()")
+    nbytes = tensor.numel() * tensor.element_size()
+    if not nbytes:
+        return memoryview(bytearray())
+    return memoryview(Memory(tensor.data_ptr(), nbytes, tensor.untyped_storage()))

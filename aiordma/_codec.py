@@ -1,0 +1,208 @@
+"""Items to bytes and back, checked against a queue's type."""
+
+import dataclasses
+import sys
+import typing
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+import msgspec.inspect
+
+from . import _arrays
+from ._buffer.views import flat_view, is_array, is_tensor
+from ._errors import AccessError, MessageError
+from ._log import printable
+from ._protocol.frames import MSGPACK, NUMBER, RAW, WITH_ARRAYS, Encoded, Part, Scattered
+from ._remote import RemoteBuffer
+
+# msgpack extension types. Those below are left to applications.
+_ARRAY, _REMOTE = 126, 127
+_ALIGNMENT = 64
+_COPY_BELOW = 4096
+
+_decode_header = msgspec.msgpack.Decoder(_arrays.Header).decode
+
+
+def type_name(kind: Any) -> str:
+    return kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
+
+
+class Codec:
+    """`decoders` is indexed by a message's encoding, and may raise anything: see `explain`."""
+
+    encode: Callable[[Any], Encoded]
+    decoders: tuple[Callable[[Any], Any], ...]
+
+    def __init__(self, queue_name: str, kind: Any) -> None:
+        self._where = f"queue {printable(queue_name)!r} of {type_name(kind)}"
+        raw = kind in (bytes, memoryview)
+        self.encoding = RAW if raw else MSGPACK
+        try:
+            decoder = msgspec.msgpack.Decoder(kind, ext_hook=self._revive, dec_hook=_mismatch)
+            self._libraries = _array_libraries(kind)
+        except (TypeError, NameError) as error:
+            raise TypeError(f"a queue cannot carry {type_name(kind)}: {error}") from None
+        self._decode_body = decoder.decode
+        self._encode_body = msgspec.msgpack.Encoder(enc_hook=self._set_aside).encode
+        self._accepted = _accepted_classes(kind)
+        self._parts: list[Part] = []
+        self._payload: memoryview | None = None
+        self.encode = self._encode_raw if raw else self._encode_msgpack
+        from_raw = {memoryview: _writable_view, bytes: bytes, Any: bytes, object: bytes}
+        self.decoders = (
+            from_raw.get(kind, _unexpected_bytes),
+            self._decode_view if kind is memoryview else decoder.decode,
+            self._decode_with_arrays,
+        )
+
+    def _encode_raw(self, item: Any) -> Encoded:
+        if type(item) is bytes:
+            return item
+        try:
+            if isinstance(item, memoryview) and not item.c_contiguous:
+                return item.tobytes()
+            view = flat_view(item)
+        except (TypeError, ValueError) as error:
+            raise MessageError(f"cannot send on {self._where}: {error}") from None
+        return bytes(view) if len(view) < _COPY_BELOW else Scattered(RAW, len(view), [view])
+
+    def _encode_msgpack(self, item: Any) -> Encoded:
+        if not isinstance(item, self._accepted):
+            raise MessageError(f"cannot send {type(item).__name__} on {self._where}")
+        try:
+            body = self._encode_body(item)
+        except (TypeError, ValueError, OverflowError, RuntimeError, msgspec.EncodeError) as error:
+            self._parts = []
+            raise MessageError(f"cannot send on {self._where}: {error}") from None
+        except BaseException:
+            self._parts = []
+            raise
+        if not self._parts:
+            return body
+        parts, self._parts = self._parts, []
+        parts.append(body + NUMBER.pack(len(body)))
+        if len(parts) > 256:  # more than one system call takes
+            parts = _join_small(parts)
+        return Scattered(WITH_ARRAYS, sum(map(len, parts)), parts)
+
+    def _set_aside(self, thing: Any) -> Any:
+        if isinstance(thing, RemoteBuffer):
+            return msgspec.msgpack.Ext(_REMOTE, str(thing).encode())
+        if is_array(thing) or is_tensor(thing):
+            offset = self._offset if self._parts else 0
+            header, data = _arrays.take_apart(thing, offset)
+            padding = bytes(-len(data) % _ALIGNMENT)
+            self._parts += (data, padding) if padding else (data,)
+            self._offset: int = offset + len(data) + len(padding)
+            return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode(header))
+        if isinstance(thing, getattr(sys.modules.get("numpy"), "generic", ())):
+            scalar = thing.item()
+            if type(scalar) is not type(thing):
+                return scalar
+        raise TypeError(f"{type(thing).__name__} is not a type that a message can hold")
+
+    def _decode_view(self, payload: Any) -> memoryview:
+        return _writable_view(self._decode_body(payload))
+
+    def _decode_with_arrays(self, payload: Any) -> Any:
+        view = _writable_view(payload)
+        end = len(view) - NUMBER.size
+        start = end - NUMBER.unpack_from(view, end)[0]
+        if start < 0:
+            raise ValueError("its body lies outside it")
+        self._payload = view[:start]
+        try:
+            return self._decode_body(view[start:end])
+        finally:
+            self._payload = None
+
+    def _revive(self, code: int, data: memoryview) -> Any:
+        if code == _REMOTE:
+            try:
+                return RemoteBuffer.parse(str(data, "ascii"))
+            except AccessError as error:
+                raise ValueError(str(error)) from None
+        if code != _ARRAY:
+            return msgspec.msgpack.Ext(code, bytes(data))
+        header = _decode_header(data)
+        if self._payload is None or header.library not in self._libraries:
+            raise ValueError(f"it holds a {header.library} array, and the type has no such field")
+        return _arrays.put_together(header, self._payload)
+
+    def explain(self, error: Exception) -> MessageError:
+        return MessageError(f"a message does not fit {self._where}: {printable(str(error))}")
+
+
+def _join_small(parts: list[Part]) -> list[Part]:
+    joined: list[Part] = []
+    for part in parts:
+        if len(part) >= 16 * _COPY_BELOW:
+            joined.append(part)
+        elif joined and isinstance(joined[-1], bytearray):
+            joined[-1] += part
+        else:
+            joined.append(bytearray(part))
+    return joined
+
+
+def _writable_view(payload: Any) -> memoryview:
+    view = memoryview(payload)
+    return memoryview(bytearray(view)) if view.readonly else view
+
+
+def _unexpected_bytes(payload: object) -> None:
+    raise ValueError("the peer sent plain bytes")
+
+
+def _mismatch(expected: Any, found: Any) -> Any:
+    """msgspec asks this for each type it does not know, with what `_revive` made."""
+    expected = typing.get_origin(expected) or expected
+    if not isinstance(found, expected):
+        raise TypeError(f"Expected `{expected.__name__}`, got `{type(found).__name__}`")
+    return found
+
+
+def _accepted_classes(kind: Any) -> Any:
+    """A quick check before sending. The receiver checks every field."""
+    numpy = sys.modules.get("numpy")
+    scalars = {str: (str,), int: (int,), float: (int, float), bool: (bool,)}
+    if kind in scalars:
+        return scalars[kind] + ((numpy.generic,) if numpy else ())
+    is_class = isinstance(kind, type) and not typing.is_typeddict(kind) and kind is not Any
+    if is_class and (issubclass(kind, msgspec.Struct) or dataclasses.is_dataclass(kind)):
+        return kind
+    return kind if is_class and _library_of(kind) else object
+
+
+def _library_of(kind: Any) -> str | None:
+    for module, name in (("numpy", "ndarray"), ("torch", "Tensor"), (__name__, "RemoteBuffer")):
+        if kind is getattr(sys.modules.get(module), name, None):
+            return module
+    return None
+
+
+def _array_libraries(kind: Any) -> set[str]:
+    """Those that a message of this type may need. Raises TypeError for a type that cannot work."""
+    found = set()
+    for node in _walk(msgspec.inspect.type_info(kind), set()):
+        custom = node.cls if isinstance(node, msgspec.inspect.CustomType) else None
+        if isinstance(node, msgspec.inspect.AnyType) or custom is object:
+            found |= {"numpy", "torch"}
+        elif custom is not None:
+            library = _library_of(typing.get_origin(custom) or custom)
+            if library is None:
+                raise TypeError(f"{type_name(custom)} is not a Struct, dataclass, array or tensor")
+            found.add(library)
+    return found
+
+
+def _walk(node: Any, seen: set[int]) -> Iterator[Any]:
+    if isinstance(node, tuple):
+        for child in node:
+            yield from _walk(child, seen)
+    elif isinstance(node, msgspec.inspect.Type | msgspec.inspect.Field) and id(node) not in seen:
+        seen.add(id(node))
+        yield node
+        for name in node.__struct_fields__:
+            yield from _walk(getattr(node, name), seen)

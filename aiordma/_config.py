@@ -1,0 +1,221 @@
+"""Settings, from arguments or from ``AIORDMA_*`` variables."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+TRANSPORTS = ("shm", "verbs", "tcp")
+BINDINGS = ("pyverbs", "ibverbs")
+
+_BYTE_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
+}
+_TIME_UNITS = {"": 1, "s": 1, "sec": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "min": 60}
+
+
+class _Rule(NamedTuple):
+    accepts: str
+    convert: Callable[[Any], Any]  # raises ValueError, TypeError or KeyError
+
+
+def _require(value: Any, condition: object) -> Any:
+    if not condition:
+        raise ValueError
+    return value
+
+
+def _quantity(value: Any, units: dict[str, Any]) -> Any:
+    if isinstance(value, str):
+        match = re.fullmatch(r"([\d._]+(?:e[-+]?\d+)?)\s*(\D*)", value.strip().lower())
+        match = _require(match, match)
+        value = float(match[1]) * units[match[2]]
+    real = isinstance(value, int | float) and not isinstance(value, bool)
+    return _require(value, real and math.isfinite(value))
+
+
+def _size(least: int) -> _Rule:
+    def convert(value: Any) -> int:
+        size = _quantity(value, _BYTE_UNITS)
+        return int(_require(size, least <= size < 1 << 62))
+
+    return _Rule(f'a size of at least {least} bytes, such as 4194304 or "4MiB"', convert)
+
+
+def _seconds(least: float) -> _Rule:
+    def convert(value: Any) -> float:
+        seconds = _quantity(value, _TIME_UNITS)
+        return float(_require(seconds, least <= seconds <= 1e6))
+
+    return _Rule(f'seconds from {least:g} to 1000000, such as 2.5 or "50ms"', convert)
+
+
+def _whole(least: int, most: int) -> _Rule:
+    def convert(value: Any) -> int:
+        if isinstance(value, str):
+            value = int(value, 16 if value.strip().lower().startswith("0x") else 10)
+        return int(_require(value, type(value) is int and least <= value <= most))
+
+    return _Rule(f"a whole number from {least} to {most}", convert)
+
+
+def _one_of(*choices: object) -> _Rule:
+    by_text = {str(choice): choice for choice in choices}
+    return _Rule(f"one of {', '.join(by_text)}", lambda value: by_text[str(value).strip().lower()])
+
+
+def _automatic_or(rule: _Rule) -> _Rule:
+    def convert(value: Any) -> Any:
+        return None if str(value).strip().lower() in ("none", "auto") else rule.convert(value)
+
+    return _Rule(f"{rule.accepts}, or None for automatic", convert)
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    words = re.split(r"[\s,]+", value) if isinstance(value, str) else value or ()
+    return tuple(dict.fromkeys(name for word in words if (name := str.strip(word))))
+
+
+def _transports(value: Any) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(name.lower() for name in _names(value)))
+    _require(names, names and set(names) <= set(TRANSPORTS))
+    return names
+
+
+def _secret(value: Any) -> Any:
+    return _require(value, value is None or (isinstance(value, str | bytes) and value))
+
+
+_rules: dict[str, _Rule] = {}
+
+
+def _checked(field: str, value: Any, source: str) -> Any:
+    rule = _rules[field]
+    try:
+        return rule.convert(value)
+    except (ValueError, TypeError, KeyError, OverflowError):
+        given = "" if field == "secret" else f", not {value!r}"
+        raise ValueError(f"{source} must be {rule.accepts}{given}") from None
+
+
+def _setting(field: str, default: object, rule: _Rule) -> Any:
+    _rules[field] = rule
+    variable = "AIORDMA_" + field.upper().replace(".", "_")
+
+    def from_environment() -> Any:
+        text = os.environ.get(variable, "").strip()
+        return _checked(field, text, f"{field} (from {variable})") if text else default
+
+    return msgspec.field(default_factory=from_environment)
+
+
+def _check_fields(config: msgspec.Struct, prefix: str) -> None:
+    for name in config.__struct_fields__:
+        value = _checked(prefix + name, getattr(config, name), prefix + name)
+        msgspec.structs.force_setattr(config, name, value)
+
+
+class VerbsConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """Settings of the verbs transport. A field left out is read from ``AIORDMA_VERBS_<FIELD>``.
+
+    Attributes:
+        binding: ``"pyverbs"`` or ``"ibverbs"``. By default pyverbs, where it imports.
+        devices: The devices to use. With several, transfers are striped over them.
+        port: The port number on each device.
+        gid_index: The entry of the port's GID table.
+        mtu: An upper bound on the path MTU.
+        lanes: Queue pairs for reads and writes, on each device.
+        cq_depth: Completion queue entries. About half as many messages can be on the wire.
+        service_level: InfiniBand service level.
+        traffic_class: On RoCE v2, the DSCP and ECN byte.
+        hop_limit: Routers a packet may cross.
+        pkey_index: The entry of the port's partition table.
+        timeout: A packet is resent after 4.096 µs * 2 ** timeout. By default, fits `peer_timeout`.
+        retry_count: Resends before a path fails. Never 7, which means "for ever" on Soft-RoCE.
+        max_rd_atomic: Reads in flight on a lane. By default, what both devices allow up to 16.
+    """
+
+    binding: str | None = _setting("verbs.binding", None, _automatic_or(_one_of(*BINDINGS)))
+    devices: tuple[str, ...] = _setting(
+        "verbs.devices", (), _Rule('device names, such as "mlx5_0,mlx5_1"', _names)
+    )
+    port: int | None = _setting("verbs.port", None, _automatic_or(_whole(1, 255)))
+    gid_index: int | None = _setting("verbs.gid_index", None, _automatic_or(_whole(0, 255)))
+    mtu: int | None = _setting(
+        "verbs.mtu", None, _automatic_or(_one_of(256, 512, 1024, 2048, 4096))
+    )
+    lanes: int = _setting("verbs.lanes", 2, _whole(1, 16))
+    cq_depth: int = _setting("verbs.cq_depth", 256, _whole(128, 16384))
+    service_level: int = _setting("verbs.service_level", 0, _whole(0, 15))
+    traffic_class: int = _setting("verbs.traffic_class", 0, _whole(0, 255))
+    hop_limit: int = _setting("verbs.hop_limit", 64, _whole(1, 255))
+    pkey_index: int = _setting("verbs.pkey_index", 0, _whole(0, 65535))
+    timeout: int | None = _setting("verbs.timeout", None, _automatic_or(_whole(1, 31)))
+    retry_count: int = _setting("verbs.retry_count", 6, _whole(0, 6))
+    max_rd_atomic: int | None = _setting("verbs.max_rd_atomic", None, _automatic_or(_whole(1, 255)))
+
+    def __post_init__(self) -> None:
+        _check_fields(self, "verbs.")
+
+
+_rules["verbs"] = _Rule("a VerbsConfig", lambda v: _require(v, isinstance(v, VerbsConfig)))
+
+
+class Config(msgspec.Struct, frozen=True, kw_only=True):
+    """Settings for connecting and listening. A field left out is read from ``AIORDMA_<FIELD>``.
+
+    Where the two sides differ on `queue_bytes`, `max_message` or `max_queues`, the smaller holds.
+
+    Attributes:
+        transports: The first that both sides allow and that works, in the dialling side's order.
+        secret: Both sides prove that they know it. It never crosses the wire.
+        spin: Seconds that `recv` polls before it sleeps.
+        connect_timeout: Seconds for dialling and the handshake together.
+        close_timeout: Seconds that `aclose` and `revoke` wait for the peer.
+        peer_timeout: Seconds until a silent host counts as dead. The kernel needs at least 2.
+        queue_bytes: Unread bytes a queue holds before its sender waits.
+        max_message: The largest message, once encoded.
+        max_queues: Queues each side may have open on one connection.
+        max_connections: Live connections of one listener.
+        verbs: Settings of the verbs transport.
+
+    Raises:
+        ValueError: A value is not acceptable. The message names the field and what it accepts.
+    """
+
+    transports: tuple[str, ...] = _setting(
+        "transports", TRANSPORTS, _Rule(f"one or more of {', '.join(TRANSPORTS)}", _transports)
+    )
+    secret: str | bytes | None = _setting(
+        "secret", None, _Rule("a non-empty str or bytes, or None", _secret)
+    )
+    spin: float = _setting("spin", 0.0, _seconds(0))
+    connect_timeout: float = _setting("connect_timeout", 10.0, _seconds(0.001))
+    close_timeout: float = _setting("close_timeout", 10.0, _seconds(0.001))
+    peer_timeout: float = _setting("peer_timeout", 10.0, _seconds(0.001))
+    queue_bytes: int = _setting("queue_bytes", 4 << 20, _size(1))
+    max_message: int = _setting("max_message", 1 << 30, _size(1))
+    max_queues: int = _setting("max_queues", 1024, _whole(1, 1 << 20))
+    max_connections: int = _setting("max_connections", 4096, _whole(1, 1 << 24))
+    verbs: VerbsConfig = msgspec.field(default_factory=VerbsConfig)
+
+    def __post_init__(self) -> None:
+        _check_fields(self, "")
+
+    def __rich_repr__(self) -> Iterator[tuple[str, object]]:  # type: ignore[override]
+        for name in self.__struct_fields__:
+            yield name, "<hidden>" if name == "secret" and self.secret else getattr(self, name)
+
+    def __repr__(self) -> str:
+        return f"Config({', '.join(f'{name}={value!r}' for name, value in self.__rich_repr__())})"
+
+
+def config_or_default(config: Config | None) -> Config:
+    if config is not None and not isinstance(config, Config):
+        raise TypeError(f"config must be an aiordma.Config, not {type(config).__name__}")
+    return config or Config()

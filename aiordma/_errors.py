@@ -1,0 +1,87 @@
+"""Every error aiordma raises about a connection, a message or remote memory.
+
+Error
+├── ConnectError        also ConnectionError
+│   └── AuthError
+├── EndOfQueue          also anyio.EndOfStream
+├── ClosedError         also anyio.ClosedResourceError
+├── BrokenError         also anyio.BrokenResourceError and ConnectionError
+├── QueueFull           also anyio.WouldBlock
+├── QueueEmpty          also anyio.WouldBlock
+├── MessageError        also ValueError
+├── AccessError
+├── TransferError
+├── RevokeError
+└── RegistrationError   also OSError
+"""
+
+import anyio
+
+
+class Error(Exception):
+    """The root of aiordma's errors."""
+
+
+class ConnectError(Error, ConnectionError):
+    """No connection came about."""
+
+
+class AuthError(ConnectError):
+    """The two sides do not hold the same secret."""
+
+
+class EndOfQueue(Error, anyio.EndOfStream):
+    """The peer finished cleanly, and everything it sent was read."""
+
+
+class ClosedError(Error, anyio.ClosedResourceError):
+    """This side closed the queue, grant, listener or connection."""
+
+
+class BrokenError(Error, anyio.BrokenResourceError, ConnectionError):
+    """The peer aborted, died or no longer reads, or the link failed."""
+
+
+class QueueFull(Error, anyio.WouldBlock):
+    """The whole message does not fit now. None of it will be delivered."""
+
+
+class QueueEmpty(Error, anyio.WouldBlock):
+    """No message is waiting."""
+
+
+class MessageError(Error, ValueError):
+    """A message is too large, or not of the queue's type. The queue goes on."""
+
+
+class AccessError(Error):
+    """A descriptor is malformed, stale, revoked, out of range or lacks the right."""
+
+
+class TransferError(Error):
+    """A sound read or write failed on the way. The connection goes on."""
+
+
+class RevokeError(Error):
+    """The peer may still touch the memory: do not reuse it until the peer has ended."""
+
+
+class RegistrationError(Error, OSError):
+    """Memory could not be pinned."""
+
+
+class InUseError(Error, BufferError):
+    """A buffer cannot be closed yet. Callers catch it as `BufferError` or `Error`."""
+
+
+class UnusableMemoryError(AccessError, ValueError):
+    """Local memory cannot serve as asked. Callers catch it as either base."""
+
+
+class ProtocolError(Exception):
+    """The peer broke the wire protocol. Users see it as `BrokenError` or `ConnectError`."""
+
+
+def fresh(error: Error) -> Error:
+    """Copy a stored error, since raising one object many times chains every traceback to it."""
+    return type(error)(*error.args)

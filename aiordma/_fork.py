@@ -1,0 +1,75 @@
+"""Cut a forked child off from its parent's connections.
+
+The child gets /dev/null in place of each descriptor, rather than a closed number that it might
+reuse while inherited objects still refer to it. With the real ones it would keep sockets open after
+the parent's death, and its exit would destroy the parent's queue pairs.
+"""
+
+import os
+import weakref
+from typing import Protocol, TypeVar
+
+
+class HasDescriptor(Protocol):
+    def fileno(self) -> int:
+        """The descriptor, or -1 once closed."""
+
+
+class Inheritable(Protocol):
+    def forked(self) -> None:
+        """Become unusable, without touching the loop or anything the parent shares."""
+
+
+D = TypeVar("D", bound=HasDescriptor)
+N = TypeVar("N", bound=Inheritable)
+
+_descriptors: "weakref.WeakSet[HasDescriptor]" = weakref.WeakSet()
+_objects: "weakref.WeakSet[Inheritable]" = weakref.WeakSet()
+
+
+def withhold(holder: D) -> D:
+    """Keep `holder`'s descriptor from forked children."""
+    _descriptors.add(holder)
+    return holder
+
+
+def notify(inheritable: N) -> N:
+    """Have `forked` called in each child."""
+    _objects.add(inheritable)
+    return inheritable
+
+
+class Descriptor:
+    """A bare descriptor that children do not get. `owned` says whether to close it here."""
+
+    def __init__(self, fd: int, *, owned: bool = True) -> None:
+        self._fd = fd
+        self._owned = owned
+        withhold(self)
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, -1
+        if fd >= 0 and self._owned:
+            os.close(fd)
+
+
+def _in_child() -> None:
+    if descriptors := [fd for holder in _descriptors if (fd := holder.fileno()) >= 0]:
+        # Closing one first leaves room to open /dev/null, even at the descriptor limit.
+        os.close(descriptors[0])
+        null = os.open(os.devnull, os.O_RDWR)
+        for fd in descriptors:
+            if fd != null:
+                os.dup2(null, fd, inheritable=False)
+        if null not in descriptors:
+            os.close(null)
+    for inheritable in list(_objects):
+        inheritable.forked()
+    _descriptors.clear()
+    _objects.clear()
+
+
+os.register_at_fork(after_in_child=_in_child)

@@ -1,0 +1,251 @@
+"""The owner's side of remote memory: exposing it, serving it over frames, and revoking it."""
+
+import itertools
+import secrets
+from collections import deque
+from types import TracebackType
+from typing import Any, Self
+
+import anyio
+
+from ._buffer import Loan, borrow
+from ._errors import ClosedError, Error, ProtocolError, RevokeError
+from ._loop import Stop, despite_cancellation
+from ._protocol import frames
+from ._protocol.flow import Parser
+from ._protocol.frames import MAY_READ, MAY_WRITE, RANGE, Frame, Kind, around, pack
+from ._remote import RemoteBuffer
+from ._requests import DONE, REVOKED, Request
+from ._session import Session
+
+_RIGHTS = {"r": MAY_READ, "w": MAY_WRITE, "rw": MAY_READ | MAY_WRITE}
+_PATIENCE = 0.05  # seconds for the peer to confirm a revocation, before it is fenced off
+
+
+class Grant:
+    """The peer's right to some of this side's memory. Get one from `Connection.expose`."""
+
+    def __init__(self, table: "GrantTable", serial: int, loan: Loan, rights: int) -> None:
+        self._table = table
+        self._session = session = table.session
+        self._serial = serial
+        self._loan = loan
+        self._rights = rights
+        self._key = session.link.export(loan, serial)
+        secret = secrets.token_bytes(frames.SECRET_BYTES)
+        self._remote = RemoteBuffer(session.id, serial, secret, 0, len(loan.view))
+        self._tags: deque[int] = deque()
+        self._tags_taken = 0
+        self._listeners = session.driver.waiters()
+        self._reads: set[Stop] = set()
+        self._reads_ended = session.driver.waiters()
+        self._confirmation: Request | None = None
+        self._ended: Error | None = None
+        self._released = False
+
+    @property
+    def remote(self) -> RemoteBuffer:
+        """The descriptor to hand to the peer."""
+        return self._remote
+
+    async def notified(self) -> int:
+        """Wait for the next tag that the peer gave as `notify`. That write's bytes are in place.
+
+        If cancelled, it takes nothing.
+
+        Raises:
+            ClosedError: the grant was revoked, or this side closed the connection.
+            BrokenError: the connection has ended, and all tags that had arrived were read.
+        """
+        session = self._session
+        if session.closed_here:
+            session.check()
+        await session.outbox.share_the_loop()
+        while not self._tags:
+            if self._ended is not None:
+                raise session.reported(self._ended)
+            await self._listeners.wait()
+        self._tags_taken += 1
+        tag = self._tags.popleft()
+        self._give_credit()
+        return tag
+
+    async def revoke(self) -> None:
+        """End the peer's access. When it returns, the peer no longer touches the memory.
+
+        It does not depend on the peer's loop, and finishes even if cancelled.
+
+        Raises:
+            RevokeError: it could not make sure by `close_timeout`.
+        """
+        session = self._session
+        if session.inherited:
+            session.check()
+        if self._ended is None:
+            self._confirmation = session.requests.new()
+            session.outbox.post(pack(Kind.REVOKE, self._serial, self._confirmation.id))
+        self._end(ClosedError("the grant was revoked"), drop_tags=True)
+        began = anyio.current_time()
+        await despite_cancellation(lambda: self._make_sure(began))
+
+    async def _make_sure(self, began: float) -> None:
+        session = self._session
+        while self._reads:
+            await self._reads_ended.wait()
+        while self._key and not self._released:
+            waited = anyio.current_time() - began
+            confirmation = self._confirmation
+            asking = confirmation is not None and confirmation.outcome is None
+            force = not asking or waited >= min(_PATIENCE, session.config.close_timeout)
+            confirmed = confirmation is not None and isinstance(confirmation.outcome, Frame)
+            if session.link.withdraw(self._serial, force=force and not confirmed) or confirmed:
+                break
+            if waited >= session.config.close_timeout:
+                raise RevokeError(
+                    f"{session.peer} is stopped in the middle of a copy; do not reuse the memory "
+                    "until that process has ended"
+                )
+            with anyio.move_on_after(min(_PATIENCE, session.config.close_timeout - waited)):
+                await (confirmation.settled.wait() if confirmation and asking else anyio.sleep(1))
+        self._released = True
+        self._release()
+
+    def _end(self, error: Error, *, drop_tags: bool) -> None:
+        if self._ended is None or drop_tags:
+            self._ended = error
+        if drop_tags:
+            self._tags.clear()
+        self._table.live.pop(self._serial, None)
+        self._table.parser.skip(Kind.WRITE_DATA, self._serial)
+        for stop in self._reads:
+            stop()
+        self._listeners.wake_all()
+
+    def _release(self) -> None:
+        self._table.holding.discard(self)
+        self._loan.close()
+
+    def _tag_arrived(self, tag: int) -> None:
+        if len(self._tags) + self._tags_taken >= frames.MAX_UNREAD_TAGS:
+            raise ProtocolError("it sent more notifications than its credit")
+        self._tags.append(tag)
+        self._listeners.wake()
+        self._give_credit()
+
+    def _give_credit(self) -> None:
+        taken = self._tags_taken
+        if taken and taken + len(self._tags) >= frames.MAX_UNREAD_TAGS // 2:
+            self._tags_taken = 0
+            self._session.outbox.post(pack(Kind.NOTIFY_CREDIT, self._serial, taken))
+
+    def _range(self, right: int, offset: int, length: int) -> memoryview:
+        if not self._rights & right or offset + length > len(self._loan.view):
+            raise ProtocolError("it reached beyond its grant")
+        return self._loan.view[offset : offset + length]
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if not self._session.inherited:
+            await self.revoke()
+
+
+class GrantTable:
+    parser: Parser
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.live: dict[int, Grant] = {}
+        self.holding: set[Grant] = set()  # those too, and the ended that still hold memory
+        self._serials = itertools.count(1)
+        self._reads = 0
+        session.on_stop.append(self._stopped)
+        session.when_freed(self._freed)
+
+    async def expose(self, memory: Any, access: str) -> Grant:
+        session = self.session
+        if access not in tuple(_RIGHTS):
+            raise ValueError(f'access must be "r", "w" or "rw", not {access!r}')
+        session.check()
+        loan = borrow(memory, write="w" in access, remote=True)
+        try:
+            await session.link.pin(loan)
+            await session.outbox.share_the_loop()
+            session.check()
+            if len(self.live) >= frames.MAX_GRANTS:
+                raise Error(f"a connection can have {frames.MAX_GRANTS} grants; revoke some")
+            grant = Grant(self, next(self._serials), loan, _RIGHTS[access])
+        except BaseException:
+            loan.close()
+            raise
+        self.live[grant._serial] = grant
+        self.holding.add(grant)
+        # Posted at once, so that serials arrive in order. The wait after it makes sure that the
+        # frame has left, since the descriptor may travel another way.
+        payload = grant.remote._secret + grant._key
+        session.outbox.post(pack(Kind.GRANT, grant._serial, len(loan.view), payload, grant._rights))
+        try:
+            await session.outbox.drained()
+        except BaseException:
+            await grant.revoke()
+            raise
+        return grant
+
+    def locate_write(self, serial: int, offset: int, length: int) -> memoryview | None:
+        grant = self.live.get(serial)
+        return grant._range(MAY_WRITE, offset, length) if grant else None
+
+    def write_ended(self, frame: Frame) -> None:
+        # A grant that is live now was live for every byte before.
+        self._reply(frame.value, DONE if frame.id in self.live else REVOKED)
+
+    def notified(self, frame: Frame) -> None:
+        if (grant := self.live.get(frame.id)) is not None:
+            if frame.value >> 32 or not grant._rights & MAY_WRITE:
+                raise ProtocolError("it sent a notification that it cannot have")
+            grant._tag_arrived(frame.value)
+
+    def read_asked(self, frame: Frame) -> None:
+        grant, request = self.live.get(frame.id), frame.value
+        if grant is None:
+            return self._reply(request, REVOKED)
+        ranges = [grant._range(MAY_READ, *each) for each in RANGE.iter_unpack(frame.payload)]
+        too_long = any(len(view) > self.session.link.max_piece for view in ranges)
+        if self._reads >= frames.MAX_READS or too_long:
+            raise ProtocolError("it asked for more reads, or longer ones, than it may")
+
+        async def serve() -> None:
+            status = REVOKED
+            try:
+                for view in ranges:
+                    if grant._ended is not None:
+                        return
+                    await self.session.outbox.send(*around(Kind.READ_DATA, request, 0, view))
+                status = DONE
+            except Error:
+                pass  # the connection has ended
+            finally:
+                self._reads -= 1
+                grant._reads.remove(stop)
+                grant._reads_ended.wake_all()
+                self._reply(request, status)
+
+        self._reads += 1
+        grant._reads.add(stop := self.session.driver.spawn(serve))
+
+    def _reply(self, request: int, status: int) -> None:
+        self.session.outbox.post(pack(Kind.REPLY, request, flag=status))
+
+    def _stopped(self, error: Error) -> None:
+        for grant in self.holding:
+            grant._end(error, drop_tags=self.session.closed_here)
+
+    def _freed(self) -> None:
+        for grant in list(self.holding):
+            grant._release()

@@ -1,0 +1,254 @@
+"""`listen`: accepting sockets, and running each handshake in a task of its own."""
+
+import errno
+import socket
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from types import TracebackType
+from typing import Any, Self
+
+from . import _fork
+from ._address import DEFAULT_PORT, address_text, is_loopback, parse_address
+from ._config import Config, config_or_default
+from ._connection import Connection
+from ._errors import ClosedError, ConnectError, ProtocolError
+from ._log import log
+from ._loop import Stop, current_driver
+from ._negotiate import attempt, authenticate, negotiate
+from ._opening import Opening
+from ._protocol.handshake import Attach, Hello, Ready
+from ._transports import sockets
+from ._transports.exchange import Exchange
+from ._transports.stream import over_socket
+
+_MAX_STRANGERS = 1024  # sockets that have yet to prove the secret; past it, the oldest goes
+_BACK_OFF_SECONDS = 0.1
+
+
+class Listener:
+    """Accepts connections. Get one from `listen`.
+
+    Attributes:
+        port: The port it listens on.
+    """
+
+    def __init__(self, listening: list[socket.socket], config: Config) -> None:
+        self.port: int = listening[0].getsockname()[1]
+        self._driver = current_driver()
+        self._config = config
+        self._ready: deque[Connection] = deque()
+        self._acceptors = self._driver.waiters()
+        self._handshakes: dict[socket.socket, Stop] = {}
+        self._strangers: dict[socket.socket, Stop] = {}
+        self._idle = self._driver.waiters()
+        self._second_sockets: dict[bytes, socket.socket | None] = {}
+        self._admitted = 0
+        self._starved = False
+        self._closed: str | None = None
+        self._inherited = False
+        self._hand_over: Callable[[Connection], None] = self._queue_for_accept
+        self._watches: dict[socket.socket, Stop] = {}
+        for sock in listening:
+            self._watch(sock)
+        _fork.notify(self)
+
+    async def accept(self) -> Connection:
+        """Wait for the next connection. If cancelled, it takes none.
+
+        Raises:
+            ClosedError: the listener is closed.
+        """
+        while self._closed is None:
+            if self._ready:
+                return self._ready.popleft()
+            await self._acceptors.wait()
+        raise ClosedError(self._closed)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Connection:
+        try:
+            return await self.accept()
+        except ClosedError:
+            raise StopAsyncIteration from None
+
+    def close(self) -> None:
+        """Stop listening. Connections that `accept` has returned go on; the rest are aborted."""
+        if self._closed is not None:
+            return
+        self._closed = "the listener is closed"
+        for sock, stop in self._watches.items():
+            stop()
+            sock.close()
+        for stop in self._handshakes.values():
+            stop()
+        while self._ready:
+            self._ready.pop().abort()
+        self._acceptors.wake_all()
+
+    async def aclose(self) -> None:
+        """`close`, and wait for the handshakes that it cut short."""
+        self.close()
+        while self._handshakes:
+            await self._idle.wait()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self.aclose()
+
+    def forked(self) -> None:
+        self._closed = "the listener belongs to the parent process"
+        self._inherited = True
+        self._handshakes = {}
+
+    def _watch(self, listening: socket.socket) -> None:
+        readable = partial(self._accept_sockets, listening)
+        self._watches[listening] = self._driver.watch(listening.fileno(), readable)
+
+    def _accept_sockets(self, listening: socket.socket) -> None:
+        for _ in range(64):
+            try:
+                sock = sockets.accept(listening)
+            except BlockingIOError:
+                return
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM):
+                    return self._back_off(listening, error)
+                continue  # that client's own failure
+            self._starved = False
+            if len(self._strangers) >= _MAX_STRANGERS:
+                self._strangers.pop(next(iter(self._strangers)))()
+            stop = self._driver.spawn(partial(self._greet, sock))
+            self._handshakes[sock] = self._strangers[sock] = stop
+
+    def _back_off(self, listening: socket.socket, error: OSError) -> None:
+        """The socket stays readable, so watching it would spin."""
+        if not self._starved:
+            log("warning", "cannot accept for now; see `ulimit -n`", reason=error.strerror)
+        self._starved = True
+        self._watches[listening]()
+        resume = partial(self._watch, listening)
+        self._watches[listening] = self._driver.call_later(_BACK_OFF_SECONDS, resume)
+
+    async def _greet(self, sock: socket.socket) -> None:
+        peer = "a client"
+        try:
+            with ExitStack() as undo, attempt("no connection", self._config.connect_timeout):
+                stream = await over_socket(self._driver, sock)
+                undo.callback(stream.abort)
+                peer = address_text(stream.peer_address)
+                exchange = Exchange(
+                    self._driver, stream, self._config, initiator=False, second_socket=self._claim
+                )
+                if (connection := await self._handshake(exchange, sock)) is not None:
+                    undo.pop_all()
+                    self._offer(connection)
+        except ConnectError as error:
+            log("warning", "turned a client away", peer=peer, reason=str(error))
+        except Exception:
+            log("error", "a handshake failed unexpectedly", peer=peer, exc_info=True)
+        finally:
+            del self._handshakes[sock]
+            self._strangers.pop(sock, None)
+            self._idle.wake_all()
+
+    async def _handshake(self, exchange: Exchange, sock: socket.socket) -> Connection | None:
+        either: Any = Hello | Attach
+        try:
+            first = await exchange.receive(either)
+        except ProtocolError:
+            with suppress(OSError):
+                await exchange.send(None)  # our preamble, so that another version can say which
+            raise
+        except (EOFError, ConnectionResetError):
+            return None  # a port probe, as health checks make
+        if isinstance(first, Attach):
+            if self._second_sockets.get(first.token, sock) is not None:
+                await exchange.refuse("no such connection is being made here", "transport")
+                raise ConnectError("it sent an unknown token")
+            await exchange.send(Ready())
+            if self._second_sockets.get(first.token, sock) is None:
+                self._second_sockets[first.token] = exchange.stream.detach_socket()
+            return None
+        await authenticate(exchange, first)
+        self._strangers.pop(sock, None)
+        return await self._admit(exchange)
+
+    async def _admit(self, exchange: Exchange) -> Connection:
+        if self._admitted >= self._config.max_connections:
+            reason = f"the listener is at max_connections ({self._config.max_connections})"
+            await exchange.refuse(reason, "connection")
+            raise ConnectError(reason)
+        token = exchange.keys.token("tcp")
+        self._second_sockets[token] = None
+        self._admitted += 1
+        try:
+            connection = await negotiate(exchange)
+        except BaseException:
+            self._admitted -= 1
+            raise
+        finally:
+            if (unclaimed := self._second_sockets.pop(token, None)) is not None:
+                unclaimed.close()
+        connection._session.when_freed(self._left)
+        return connection
+
+    def _left(self) -> None:
+        self._admitted -= 1
+
+    async def _claim(self, token: bytes) -> socket.socket:
+        """The initiator says that it is ready only after its second socket was acknowledged."""
+        while (sock := self._second_sockets[token]) is None:
+            await self._idle.wait()
+        del self._second_sockets[token]
+        return sock
+
+    def _offer(self, connection: Connection) -> None:
+        if self._closed is not None:
+            connection.abort()
+        else:
+            self._hand_over(connection)
+
+    def _queue_for_accept(self, connection: Connection) -> None:
+        self._ready.append(connection)
+        self._acceptors.wake()
+
+
+def listen(
+    host: str = "127.0.0.1", port: int = DEFAULT_PORT, *, config: Config | None = None
+) -> Opening[Listener]:
+    """Listen for connections. `await` it, or use `async with` to have it closed as well.
+
+    Args:
+        host: ``"0.0.0.0"`` or ``"::"`` accepts from other hosts; set a secret then.
+        port: 0 picks a free one.
+
+    Raises:
+        OSError: the address cannot be bound.
+    """
+    address = parse_address(host, None if port == DEFAULT_PORT else port)
+    settings = config_or_default(config)
+
+    async def open() -> Listener:
+        listening = await sockets.bind(*address)
+        exposed = not all(is_loopback(sock.getsockname()[0]) for sock in listening)
+        if exposed and settings.secret is None:
+            log(
+                "warning",
+                "listening beyond loopback with no secret, so anyone who reaches it can connect",
+                address=address_text(listening[0].getsockname()[:2]),
+                remedy="set AIORDMA_SECRET on both sides",
+            )
+        return Listener(listening, settings)
+
+    return Opening(open)

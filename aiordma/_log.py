@@ -1,0 +1,44 @@
+"""Logging through structlog, and making outside text safe to show."""
+
+import sys
+from typing import Any, Literal
+
+Level = Literal["debug", "info", "warning", "error"]
+
+
+def log(level: Level, event: str, **fields: Any) -> None:
+    """Log through the program's structlog set-up; without one, warnings and up go to stderr."""
+    quiet = level in ("debug", "info")
+    if quiet and "structlog" not in sys.modules:
+        return
+    import structlog
+
+    if structlog.is_configured():
+        logger = structlog.get_logger("aiordma")
+    elif quiet:
+        return
+    else:
+        logger = structlog.wrap_logger(
+            structlog.PrintLogger(sys.stderr),
+            processors=[
+                structlog.processors.add_log_level,
+                structlog.dev.ConsoleRenderer(
+                    colors=False, exception_formatter=structlog.dev.plain_traceback
+                ),
+            ],
+        )
+        event = f"aiordma: {event}"
+    getattr(logger, level)(event, **fields)
+
+
+def printable(text: str, limit: int = 2000) -> str:
+    """Escape control characters, so that a peer's words cannot forge lines or drive a terminal."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:limit])
+    return shown + "…" if len(text) > limit else shown
+
+
+def size_text(nbytes: int) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.4g} {unit}"
+    return f"{nbytes} B"

@@ -1,0 +1,95 @@
+"""The driver for asyncio and uvloop."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from contextvars import Context
+from typing import Any
+
+import anyio
+
+from .driver import Callback, Stop
+
+_tasks: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weakly
+
+
+class AsyncioWaiters:
+    __slots__ = ("_new_future", "_parked")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._new_future = loop.create_future
+        self._parked: deque[asyncio.Future[None]] = deque()
+
+    async def wait(self) -> None:
+        future = self._new_future()
+        self._parked.append(future)
+        try:
+            await future
+        except asyncio.CancelledError:
+            if future.cancelled():
+                with suppress(ValueError):
+                    self._parked.remove(future)
+            else:
+                self.wake()
+            raise
+
+    def wake(self) -> None:
+        while self._parked:
+            future = self._parked.popleft()
+            if not future.done():
+                future.set_result(None)
+                return
+
+    def wake_all(self) -> None:
+        while self._parked:
+            self.wake()
+
+    def __len__(self) -> int:
+        return len(self._parked)
+
+
+class AsyncioDriver:
+    def __init__(self) -> None:
+        self.identity = self._loop = asyncio.get_running_loop()
+
+    def watch(self, fd: int, callback: Callback, *, writable: bool = False) -> Stop:
+        loop = self._loop
+        (loop.add_writer if writable else loop.add_reader)(fd, callback)
+        watching = True
+
+        def stop() -> None:
+            nonlocal watching
+            if watching:
+                watching = False
+                (loop.remove_writer if writable else loop.remove_reader)(fd)
+
+        return stop
+
+    def call_later(self, delay: float, callback: Callback) -> Stop:
+        return self._loop.call_later(delay, callback).cancel
+
+    def call_from_thread(self, callback: Callback) -> None:
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(callback)
+
+    def spawn(
+        self, main: Callable[[], Coroutine[Any, Any, None]], context: Context | None = None
+    ) -> Stop:
+        scope = anyio.CancelScope()
+
+        async def run() -> None:
+            with scope:
+                await main()
+
+        # Not through the loop's task factory, which may start it eagerly, inside the caller.
+        task = asyncio.Task(run(), loop=self._loop, context=context, name="aiordma")
+        _tasks.add(task)
+        task.add_done_callback(_tasks.discard)
+        return scope.cancel
+
+    def waiters(self) -> AsyncioWaiters:
+        return AsyncioWaiters(self._loop)
+
+    def pause(self) -> Awaitable[None]:
+        return asyncio.sleep(0)

@@ -1,0 +1,162 @@
+"""The line of frames waiting for the link.
+
+It is first come, first served. A task has one parcel in it at a time and a parcel is at most one
+piece, so tasks take turns, and a large message cannot hold up a small one.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+from ._errors import Error, ProtocolError, fresh
+from ._loop import Driver, Flag
+from ._protocol.flow import Gate
+from ._protocol.frames import Part
+from ._transports.link import PARTLY, REFUSED, SENT, Link
+
+_FAST_PATH_BYTES = 1 << 14
+_MAX_PARTS = 512  # in one call: sendmsg takes 1024
+# Frames that no task waits for are answers to the peer. Credits bound them, unless it cheats.
+_MAX_UNATTENDED = 1 << 18
+
+
+class Parcel:
+    """Whole frames. `done` is set once the link needs no more turns of the loop to send them."""
+
+    __slots__ = ("done", "error", "parts", "taken")
+
+    def __init__(self, parts: tuple[Part, ...], done: Flag | None) -> None:
+        self.parts = parts
+        self.done = done
+        self.taken = False  # by the link, so it will arrive whatever its task does
+        self.error: Error | None = None
+
+    def finish(self, error: Error | None = None) -> None:
+        self.parts = ()
+        self.error = error
+        if self.done is not None:
+            self.done.set()
+
+
+class Outbox:
+    def __init__(self, driver: Driver, link: Link, overrun: Callable[[Exception], None]) -> None:
+        largest = -1 if link.deferred else _FAST_PATH_BYTES
+        self.gate = Gate(link.try_send, link.retract, largest)
+        self._driver = driver
+        self._link = link
+        self._overrun = overrun
+        self._waiting: deque[Parcel] = deque()
+        self._settling: list[Parcel] = []
+        self._refused = False
+        self._error: Error | None = None
+
+    def post(self, frame: bytes, *, last_words: bool = False) -> None:
+        """Send a frame in its turn, with nobody waiting for it."""
+        if self._error is not None and not last_words:
+            return
+        if len(self._waiting) == _MAX_UNATTENDED:
+            overrun = ProtocolError("it keeps asking and does not read the answers")
+            self._driver.call_from_thread(lambda: self._overrun(overrun))
+        self.add(Parcel((frame,), None))
+        self.flush()
+
+    async def send(self, *parts: Part) -> None:
+        """Send frames and wait until they have gone. However it ends, it is done with `parts`."""
+        await self.deliver(Parcel(parts, Flag(self._driver)))
+
+    async def drained(self) -> None:
+        """Wait until all that was posted has gone."""
+        if self._waiting or self._settling:
+            await self.send()
+
+    async def deliver(self, parcel: Parcel) -> None:
+        assert parcel.done is not None
+        await self.share_the_loop()
+        if self._error is not None:
+            raise fresh(self._error)
+        self.add(parcel)
+        self.flush()
+        try:
+            await parcel.done.wait()
+        except BaseException:
+            self.withdraw(parcel)
+            raise
+        if parcel.error is not None:
+            raise fresh(parcel.error)
+
+    async def share_the_loop(self) -> None:
+        if self.gate.turn_is_over():
+            await self._driver.pause()
+            self.gate.new_turn()
+
+    def send_now(self, *parts: Part) -> bool:
+        """Send one frame of any size, only if all of it can go at once."""
+        link = self._link
+        if self._waiting or not link.could_take(sum(map(len, parts))):
+            return False
+        outcome = link.try_send(*parts)
+        if outcome == PARTLY and not link.deferred:
+            link.retract()
+            return False
+        return outcome != REFUSED
+
+    def add(self, parcel: Parcel) -> None:
+        self._waiting.append(parcel)
+        self.gate.clear = False
+
+    def withdraw(self, parcel: Parcel) -> None:
+        """Let go of the parcel's memory. Unless `taken`, it will never be sent."""
+        if parcel in self._settling:
+            self._settling.remove(parcel)
+            self._link.detach()
+        elif parcel in self._waiting:
+            self._waiting.remove(parcel)
+            self._refused = False  # what is next may be smaller
+            self.flush()
+        parcel.parts = ()
+
+    def writable(self) -> None:
+        settled, self._settling = self._settling, []
+        for parcel in settled:
+            parcel.finish()
+        self._refused = False
+        self.flush()
+
+    def flush(self) -> None:
+        while self._waiting and not self._refused:
+            count, parts = self._next_batch()
+            # An empty parcel only marks a place in the line.
+            outcome = self._link.try_send(*parts) if parts else PARTLY if self._settling else SENT
+            self._refused = outcome == REFUSED
+            for _ in range(0 if self._refused else count):
+                parcel = self._waiting.popleft()
+                parcel.taken = True
+                if outcome == SENT:
+                    parcel.finish()
+                else:
+                    self._settling.append(parcel)
+        self.gate.clear = not self._waiting
+
+    def _next_batch(self) -> tuple[int, list[Part]]:
+        """Neighbours go together, as one system call or work request."""
+        count, room = 0, self._link.max_piece
+        parts: list[Part] = []
+        for parcel in self._waiting:
+            room -= sum(map(len, parcel.parts))
+            if count and (room < 0 or len(parts) + len(parcel.parts) > _MAX_PARTS):
+                break
+            count += 1
+            parts += parcel.parts
+        return count, parts
+
+    def stop(self, error: Error) -> None:
+        """Fail every task that waits, and accept only last words."""
+        self._error = error
+        self._link.detach()
+        for parcel in (*self._settling, *self._waiting):
+            if parcel.done is not None:
+                parcel.finish(error)
+        self._settling = []
+        self._waiting = deque(parcel for parcel in self._waiting if parcel.done is None)
+
+    def clear(self) -> None:
+        self._waiting.clear()

@@ -1,0 +1,1 @@
+"""The wire protocol, free of sockets and event loops. docs/wire-format.md describes it."""

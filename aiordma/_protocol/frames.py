@@ -1,0 +1,86 @@
+"""Frames: a header, a payload, and a last byte that says whether the frame counts.
+
+The last byte exists for TCP, which can take part of a frame and refuse the rest. A sender that
+must then report "not sent" finishes the frame with a zero, and the receiver drops it.
+"""
+
+import struct
+from enum import IntEnum
+from typing import NamedTuple
+
+HEADER = struct.Struct("<BBIQQ")  # kind, flag, payload length, id, value
+COUNTS = b"\x01"
+VOID = b"\x00"
+OVERHEAD = HEADER.size + len(COUNTS)
+
+NUMBER = struct.Struct("<Q")
+RANGE = struct.Struct("<QQ")  # offset, length
+
+Part = bytes | bytearray | memoryview  # a memoryview here is always flat, of single bytes
+
+
+class Kind(IntEnum):
+    MESSAGE = 0  # flow.pyx relies on the values up to READ_DATA
+    PIECE = 1
+    WRITE_DATA = 2
+    READ_DATA = 3
+    OPEN = 4
+    BEGIN = 5
+    COMMIT = 6
+    ABANDON = 7
+    CREDIT = 8
+    BLOCKED = 9
+    EOF = 10
+    CLOSE = 11
+    GOODBYE = 12
+    FAREWELL = 13
+    REPLY = 14
+    LINK = 15
+    GRANT = 16
+    REVOKE = 17
+    WRITE_END = 18
+    READ = 19
+    NOTIFY = 20
+    NOTIFY_CREDIT = 21
+    SYNC = 22
+
+
+class Frame(NamedTuple):
+    kind: int
+    flag: int
+    id: int
+    value: int
+    payload: bytes
+
+
+# How a message's payload is to be read: the flag of MESSAGE and BEGIN.
+RAW, MSGPACK, WITH_ARRAYS = range(3)
+
+
+class Scattered(NamedTuple):
+    """An encoded message that is not one `bytes`. Its parts may be the caller's own memory."""
+
+    encoding: int
+    size: int
+    parts: list[Part]
+
+
+Encoded = bytes | Scattered
+
+
+def pack(kind: Kind, id: int = 0, value: int = 0, payload: bytes = b"", flag: int = 0) -> bytes:
+    return HEADER.pack(kind, flag, len(payload), id, value) + payload + COUNTS
+
+
+def around(kind: Kind, id: int, value: int, *payload: Part, flag: int = 0) -> tuple[Part, ...]:
+    """The parts of a frame, without copying its payload."""
+    return HEADER.pack(kind, flag, sum(map(len, payload)), id, value), *payload, COUNTS
+
+
+# Limits on remote memory, which both sides hold each other to.
+MAY_READ, MAY_WRITE = 1, 2  # the flag of GRANT
+MAX_GRANTS = 65536
+MAX_UNREAD_TAGS = 1024  # for each grant
+MAX_READS = 64
+MAX_READ_RANGES = 1024
+SECRET_BYTES = 16

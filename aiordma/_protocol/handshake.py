@@ -1,0 +1,129 @@
+"""The handshake's messages, their framing, and the proof of the secret."""
+
+import hashlib
+import hmac
+import struct
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+
+from .._errors import ProtocolError
+from .._log import printable
+
+VERSION = 1
+MAGIC = b"aiordma\n"  # ends a line, so that a line-based server answers at once
+PREAMBLE = MAGIC + struct.pack("<H", VERSION)
+MAX_RECORD = 16384
+
+_LENGTH = struct.Struct("<I")
+
+Token = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
+Limit = Annotated[int, msgspec.Meta(ge=1, lt=1 << 62)]
+
+
+class Record(msgspec.Struct, tag=str.lower, frozen=True):
+    """A message of the handshake. Unknown fields are ignored, so later releases can add some."""
+
+
+class Hello(Record, frozen=True):
+    nonce: Token
+    initiator: bool
+    has_secret: bool
+
+
+class Attach(Record, frozen=True):
+    """In place of `Hello`: this socket is the second one of a TCP connection."""
+
+    token: Token
+
+
+class Proof(Record, frozen=True):
+    digest: Token
+
+
+class Terms(Record, frozen=True):
+    transports: Annotated[list[str], msgspec.Meta(max_length=16)]
+    queue_bytes: Limit
+    max_message: Limit
+    max_queues: Limit
+
+
+class Ready(Record, frozen=True):
+    pass
+
+
+class No(Record, frozen=True):
+    """In place of any record: the end of the attempt at a transport, or of the handshake."""
+
+    reason: str
+    scope: Literal["transport", "connection", "secret"]
+
+
+R = TypeVar("R", bound=Record)
+
+
+def encode(record: Record) -> bytes:
+    body = msgspec.msgpack.encode(record)
+    return _LENGTH.pack(len(body)) + body
+
+
+def decode(body: bytes, expected: type[R]) -> R | No:
+    """Read the expected kind of record, which may be a union."""
+    try:
+        record: R | No = msgspec.msgpack.decode(body, type=expected | No)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ProtocolError(f"a malformed handshake: {printable(str(error))}") from None
+    return record
+
+
+class RecordReader:
+    """Collects a stream's bytes, and gives out the records after the preamble."""
+
+    def __init__(self) -> None:
+        self.unread = bytearray()
+        self._greeted = False
+
+    def next(self) -> bytes | None:
+        """The next record's body, or None if more bytes are needed."""
+        if not self._greeted and not self._read_preamble():
+            return None
+        if len(self.unread) < _LENGTH.size:
+            return None
+        (length,) = _LENGTH.unpack_from(self.unread)
+        if length > MAX_RECORD:
+            raise ProtocolError(f"a handshake record of {length} bytes is over {MAX_RECORD}")
+        end = _LENGTH.size + length
+        if len(self.unread) < end:
+            return None
+        body = bytes(self.unread[_LENGTH.size : end])
+        del self.unread[:end]
+        return body
+
+    def _read_preamble(self) -> bool:
+        if not MAGIC.startswith(self.unread[: len(MAGIC)]):
+            sample = bytes(self.unread[:32])
+            raise ProtocolError(f"the other end is not aiordma: it began with {sample!r}")
+        if len(self.unread) < len(PREAMBLE):
+            return False
+        version = int.from_bytes(self.unread[len(MAGIC) : len(PREAMBLE)], "little")
+        if version != VERSION:
+            raise ProtocolError(
+                f"the peer speaks aiordma protocol version {version} and this side version "
+                f"{VERSION}; install the same release on both"
+            )
+        del self.unread[: len(PREAMBLE)]
+        self._greeted = True
+        return True
+
+
+class Keys:
+    """Values that both sides derive from the secret and from both nonces, so none is replayable."""
+
+    def __init__(self, secret: str | bytes | None, initiator: bytes, acceptor: bytes) -> None:
+        if isinstance(secret, str):
+            secret = secret.encode(errors="surrogateescape")
+        self._key = hmac.digest(secret or b"", PREAMBLE + initiator + acceptor, "sha256")
+        self.connection_id = hashlib.sha256(initiator + acceptor).hexdigest()[:32]
+
+    def token(self, purpose: str) -> bytes:
+        return hmac.digest(self._key, purpose.encode(), "sha256")

@@ -1,0 +1,178 @@
+"""`Queue`."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, Self, TypeVar
+
+import msgspec
+from anyio.abc import ObjectStream
+
+from ._codec import Codec
+from ._errors import ClosedError, EndOfQueue, QueueEmpty
+from ._protocol.flow import EMPTY, Flow
+from ._protocol.frames import Kind, pack
+from ._receiver import Receiver
+from ._sender import Sender
+from ._session import Session
+
+T = TypeVar("T")
+
+
+class QueueStatistics(msgspec.Struct, frozen=True, kw_only=True):
+    """A snapshot of one queue. Sizes are of encoded messages."""
+
+    messages_sent: int
+    bytes_sent: int
+    messages_received: int
+    bytes_received: int
+    unread_messages: int
+    unread_bytes: int
+    unacknowledged_messages: int  # sent, and not known to be taken; the peer reports in batches
+    tasks_waiting_send: int
+    tasks_waiting_receive: int
+
+
+class Queue(ObjectStream[T], Generic[T]):
+    """A named, ordered, two-way queue of messages. Get one from `Connection.queue`.
+
+    Many tasks may send and receive on it. A call that need not wait usually does not yield either;
+    a task that keeps making such calls yields every 256 of them, or every millisecond.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        kind: Any,
+        capacity: int | None,
+        codec: Codec,
+        session: Session,
+        flow: Flow,
+        sender: Sender,
+        receiver: Receiver,
+        on_close: Callable[[], None],
+    ) -> None:
+        self._name = name
+        self._kind = kind
+        self._capacity = capacity
+        self._codec = codec
+        self._session = session
+        self._flow = flow
+        self._sender = sender
+        self._receiver = receiver
+        self._on_close = on_close
+        self._encode = codec.encode
+        self._offer = flow.offer
+        self._take = flow.take
+        self._spins = session.config.spin > 0
+
+    @property
+    def capacity(self) -> int | None:
+        """How many messages this side may have sent that the peer has not yet taken."""
+        return self._capacity
+
+    async def send(self, item: T) -> None:
+        """Send `item`, waiting for room if need be.
+
+        When it returns, the whole message is with the kernel, ring or card, and `item` is the
+        caller's again. If cancelled, it delivers the whole message or none of it.
+
+        Raises:
+            MessageError: `item` is too large or not of the queue's type. The queue goes on.
+            ClosedError: this side closed the queue or called `send_eof`.
+            BrokenError: the peer no longer reads, or the connection failed.
+        """
+        message = self._encode(item)
+        if not self._offer(message):
+            await self._sender.send([message])
+
+    def send_nowait(self, item: T) -> None:
+        """As `send`, but raises `QueueFull` unless all of the message fits on the link now."""
+        message = self._encode(item)
+        if not self._offer(message):
+            self._sender.send_nowait(message)
+
+    async def send_many(self, items: Iterable[T]) -> None:
+        """Send `items` in order, with as few system calls or work requests as they fit in.
+
+        If one is unfit, none is sent. If cancelled, it delivers some first ones, each whole.
+        """
+        await self._sender.send([self._encode(item) for item in items])
+
+    async def recv(self) -> T:
+        """Wait for the next message and return it. It is the caller's for good.
+
+        If cancelled, it takes nothing, so it is safe to put a timeout around it and call again.
+
+        Raises:
+            MessageError: the next message was not of the queue's type. The queue goes on.
+            EndOfQueue: the peer finished, and all its messages were read.
+            ClosedError: this side closed the queue.
+            BrokenError: the connection failed, and all that had arrived whole was read.
+        """
+        while True:
+            try:
+                item: T = self._take(True)
+            except Exception as error:
+                raise self._codec.explain(error) from None
+            if item is not EMPTY:
+                return item
+            receiver = self._receiver
+            if self._flow.unread or self._spins or receiver.error is not None:
+                await receiver.wait()
+            else:
+                await receiver.waiters.wait()
+
+    receive = recv
+
+    def recv_nowait(self) -> T:
+        """As `recv`, but raises `QueueEmpty` rather than wait."""
+        if not self._flow.unread and self._receiver.error is None:
+            self._session.link.poll()
+        self._receiver.check()
+        if not self._flow.unread:
+            raise QueueEmpty("no message is waiting")
+        try:
+            item: T = self._take(False)
+        except Exception as error:
+            raise self._codec.explain(error) from None
+        return item
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        try:
+            return await self.recv()
+        except EndOfQueue:
+            raise StopAsyncIteration from None
+
+    async def send_eof(self) -> None:
+        """Send no more. The peer gets `EndOfQueue` after the last message. Receiving goes on."""
+        if self._sender.error is None:
+            finished = ClosedError(f"send_eof was called on queue {self._name!r}")
+            self._sender.finish(finished, pack(Kind.EOF, self._flow.id))
+
+    async def aclose(self) -> None:
+        """Close both directions, dropping unread messages. What was sent is still delivered."""
+        if not self._flow.discarding:
+            closed = ClosedError(f"this side closed queue {self._name!r}")
+            self._receiver.close(closed)
+            self._sender.fail(closed)
+            self._sender.finish(closed, pack(Kind.CLOSE, self._flow.id))
+            self._on_close()
+
+    def statistics(self) -> QueueStatistics:
+        flow = self._flow
+        return QueueStatistics(
+            messages_sent=flow.messages_sent,
+            bytes_sent=flow.bytes_sent,
+            messages_received=flow.messages_received,
+            bytes_received=flow.bytes_received,
+            unread_messages=flow.unread,
+            unread_bytes=flow.unread_bytes,
+            unacknowledged_messages=flow.unacknowledged,
+            tasks_waiting_send=self._sender.waiting,
+            tasks_waiting_receive=len(self._receiver.waiters),
+        )
+
+    def __repr__(self) -> str:
+        return f"<aiordma.Queue {self._name!r}>"

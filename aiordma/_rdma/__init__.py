@@ -1,0 +1,1 @@
+"""RDMA devices and the two bindings that reach them. No event loop, no policy."""

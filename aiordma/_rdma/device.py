@@ -1,0 +1,184 @@
+"""Open devices, shared by every connection and buffer of the process."""
+
+import errno
+import os
+import resource
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from .. import _fork
+from .._errors import RegistrationError
+from .._log import log, size_text
+from . import binding
+
+RAISE_MEMLOCK = (
+    "raise the limit (ulimit -l unlimited; systemd: LimitMEMLOCK=infinity; "
+    "Docker: --ulimit memlock=-1)"
+)
+
+_EVENT_TEXT = {
+    0: "completion queue overrun",
+    1: "queue pair failed",
+    8: "device failed",
+    10: "port went down",
+}
+_DEVICE_FATAL = 8
+
+# Reentrant, because the garbage collector may unpin a buffer at any moment.
+_lock = threading.RLock()
+_open: dict[tuple[str, str], "OpenDevice"] = {}
+
+
+def _forget_parents_devices() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for device in _open.values():
+        device.inherited = True
+    _open.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parents_devices)
+
+
+def _command_descriptors() -> set[int]:
+    """The ibverbs package does not say which descriptor a context has, so look for it."""
+    found = set()
+    for entry in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            if os.readlink(entry).startswith("/dev/infiniband/uverbs"):
+                found.add(int(entry.name))
+    return found
+
+
+class OpenDevice:
+    """A context that closes when its last user releases it."""
+
+    def __init__(self, library: binding.Binding, name: str) -> None:
+        self.name = name
+        self.binding = library.NAME
+        before = _command_descriptors()
+        self.context = library.open_device(name)
+        descriptors = _command_descriptors() - before | {self.context.event_fd}
+        self._descriptors = [_fork.Descriptor(fd, owned=False) for fd in descriptors]
+        self.inherited = False
+        self.observers: set[Callable[[], None]] = set()  # called from any thread after a fault
+        self._users = 0
+
+    @staticmethod
+    def acquire(library: binding.Binding, name: str) -> "OpenDevice":
+        with _lock:
+            device = _open.get((library.NAME, name))
+            if device is None:
+                device = _open[library.NAME, name] = OpenDevice(library, name)
+            return device.share()
+
+    @staticmethod
+    def acquire_those_in_use() -> list["OpenDevice"]:
+        with _lock:
+            return [device.share() for device in list(_open.values())]
+
+    def share(self) -> "OpenDevice":
+        with _lock:
+            self._users += 1
+        return self
+
+    @contextmanager
+    def kept_open(self) -> Iterator[None]:
+        with _lock:
+            if not self._users:
+                raise RegistrationError(errno.ENODEV, f"{self.name} is no longer open")
+            self.share()
+        try:
+            yield
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        with _lock:
+            self._users -= 1
+            if self._users or self.inherited:
+                return
+            self._retire()
+            for descriptor in self._descriptors:
+                descriptor.close()
+            with suppress(OSError):  # a device that was removed has nothing left to close
+                self.context.close()
+
+    def _retire(self) -> None:
+        with _lock:
+            if _open.get((self.binding, self.name)) is self:
+                del _open[self.binding, self.name]
+
+    def handle_events(self) -> bool:
+        """Acknowledge asynchronous events. Returns False once the device is gone for good."""
+        events = self.context.take_events()
+        for event in events:
+            if event in _EVENT_TEXT:
+                log("warning", "RDMA device event", device=self.name, what=_EVENT_TEXT[event])
+        if events:
+            for observer in list(self.observers):
+                observer()
+        if _DEVICE_FATAL in events:
+            self._retire()
+        return _DEVICE_FATAL not in events
+
+
+class Pinned:
+    """A registered region, which keeps its memory and its device alive."""
+
+    def __init__(
+        self, device: OpenDevice, address: int, length: int, access: int, owner: object
+    ) -> None:
+        failure = f"cannot register {size_text(length)} on {device.name}"
+        largest = device.context.limits.max_region
+        if length > largest:
+            raise RegistrationError(
+                errno.EINVAL,
+                f"{failure}: its largest region is {size_text(largest)}. "
+                "Remedy: use several smaller buffers.",
+            )
+        try:
+            self._region = device.context.register(address, length, access)
+        except OSError as error:
+            code = error.errno or errno.EIO
+            cause = f"{failure} ({errno.errorcode.get(code, code)}). {_explain(code, length)}"
+            raise RegistrationError(code, cause) from None
+        self.lkey, self.rkey = self._region.lkey, self._region.rkey
+        self._device = device.share()
+        self._owner = owner
+
+    def close(self) -> None:
+        if not self._device.inherited:
+            with suppress(OSError):
+                self._region.close()
+        self._device.release()
+        self._owner = None
+
+
+def memlock_limit() -> int | None:
+    """The bytes this process may pin, or None if nothing limits it."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    may_exceed = int(_process_status("CapEff"), 16) >> 14 & 1  # CAP_IPC_LOCK
+    return None if limit == resource.RLIM_INFINITY or may_exceed else limit
+
+
+def _process_status(field: str) -> str:
+    return Path("/proc/self/status").read_text().partition(f"\n{field}:")[2].split()[0]
+
+
+def _explain(code: int, length: int) -> str:
+    limit = memlock_limit()
+    pinned = int(_process_status("VmPin")) << 10
+    # A range can straddle a page at each end, and whole pages count.
+    over = limit is not None and pinned + length + 2 * resource.getpagesize() > limit
+    if code in (errno.ENOMEM, errno.EPERM) and limit is not None and over:
+        return (
+            f"Cause: registering pins memory, RLIMIT_MEMLOCK allows only {size_text(limit)}, "
+            f"and {size_text(pinned)} is pinned already. Remedy: register less, or {RAISE_MEMLOCK}."
+        )
+    return (
+        f"Cause: {os.strerror(code)}; a mapped file or read-only mapping often cannot be pinned. "
+        "Remedy: use memory from aiordma.allocate."
+    )

@@ -1,0 +1,232 @@
+"""One queue's outgoing messages: in order, within credit, and whole or not at all."""
+
+from collections import deque
+
+import anyio
+
+from ._buffer import borrow
+from ._errors import Error, MessageError, QueueFull, TransferError
+from ._log import size_text
+from ._loop import Flag
+from ._outbox import Parcel
+from ._protocol.flow import Flow
+from ._protocol.frames import NUMBER, Encoded, Kind, Part, Scattered, around, pack
+from ._session import Session
+from ._spans import Spans
+from ._transports.link import Target
+
+_JOIN_BELOW = 8192  # copying these into one run of frames is cheaper than passing them apart
+_DIRECT_MESSAGE = 256 << 10  # from here, a direct write repays the round trip that sets it up
+_DIRECT_PART = 64 << 10
+_MAX_PARTS = 500
+
+
+class Ticket(Parcel):
+    """A place in the queue's line, for a run of small messages or for one large one."""
+
+    __slots__ = ("count", "large", "messages", "nbytes", "start")
+
+    def __init__(self, messages: list[Encoded], start: int, done: Flag) -> None:
+        super().__init__((), done)
+        self.messages = messages
+        self.start = start
+        self.count = self.nbytes = 0  # that have been charged
+        self.large: anyio.CancelScope | None = None
+
+
+class Sender:
+    def __init__(self, session: Session, flow: Flow) -> None:
+        self._session = session
+        self._outbox = session.outbox
+        self._flow = flow
+        self._line: deque[Ticket] = deque()  # waiting for credit; a large head is being sent
+        self._tickets: set[Ticket] = set()  # those too, and the ones in the outbox
+        self._last_frames: list[bytes] = []  # to follow the line
+        self._told_blocked = False
+        self.error: Error | None = None
+
+    @property
+    def waiting(self) -> int:
+        return len(self._tickets)
+
+    def _check(self) -> None:
+        if self.error is not None:
+            raise self._session.reported(self.error)
+
+    def _check_size(self, message: Encoded) -> None:
+        size, limit = _size(message), self._session.limits.max_message
+        if size > limit:
+            raise MessageError(
+                f"the message is {size} bytes, and max_message allows {limit} "
+                f"({size_text(limit)}); raise it on both sides, or send the data in parts"
+            )
+
+    def _scattered(self, message: Encoded) -> Scattered:
+        if isinstance(message, bytes):
+            return Scattered(self._flow.encoding, len(message), [message])
+        return message
+
+    def _frame(self, message: Scattered) -> tuple[Part, ...]:
+        parts = message.parts if len(message.parts) <= _MAX_PARTS else [b"".join(message.parts)]
+        return around(Kind.MESSAGE, self._flow.id, 0, *parts, flag=message.encoding)
+
+    def send_nowait(self, message: Encoded) -> None:
+        self._check()
+        self._check_size(message)
+        if not self._try_now(message):
+            self._session.link.poll()  # room or credit may be there, unread
+            self._check()
+            if not self._try_now(message):
+                raise QueueFull("the whole message does not fit now; `await send` waits for room")
+
+    def _try_now(self, message: Encoded) -> bool:
+        size = _size(message)
+        if self._line or size >= 1 << 31 or not self._has_credit(size):
+            return False
+        sent = self._outbox.send_now(*self._frame(self._scattered(message)))
+        if sent:
+            self._flow.charge(1, size)
+        return sent
+
+    def _has_credit(self, size: int) -> bool:
+        if self._flow.has_credit(size):
+            return True
+        if not self._told_blocked:
+            self._told_blocked = True
+            self._outbox.post(pack(Kind.BLOCKED, self._flow.id))
+        return False
+
+    async def send(self, messages: list[Encoded]) -> None:
+        self._check()
+        for message in messages:
+            self._check_size(message)
+        sent = 0
+        while sent < len(messages):
+            await self._outbox.share_the_loop()
+            self._check()
+            sent += await self._send_run(messages, sent)
+
+    async def _send_run(self, messages: list[Encoded], start: int) -> int:
+        done = Flag(self._session.driver)
+        ticket = Ticket(messages, start, done)
+        self._tickets.add(ticket)
+        self._line.append(ticket)
+        try:
+            self.advance()
+            await done.wait()
+            if ticket.large is not None:
+                with ticket.large:
+                    await self._send_large(ticket, self._scattered(messages[start]))
+        except Error:
+            self._check()  # the connection has ended, and this says how
+            raise
+        finally:
+            self._tickets.remove(ticket)
+            if ticket.large is not None or not done.is_set:
+                self._take_back(ticket)
+                self.advance()
+        if ticket.error is not None:
+            raise self._session.reported(ticket.error)
+        return ticket.count
+
+    def _take_back(self, ticket: Ticket) -> None:
+        if ticket in self._line:
+            self._line.remove(ticket)
+        else:
+            self._outbox.withdraw(ticket)
+        if not ticket.taken:
+            self._flow.charge(-ticket.count, -ticket.nbytes)
+            ticket.count = ticket.nbytes = 0
+
+    def credited(self, count: int, cost: int) -> None:
+        self._flow.credit(count, cost)
+        self._told_blocked = False
+        self.advance()
+
+    def advance(self) -> None:
+        """Move all that has credit into the outbox at once, so that it can go as one batch."""
+        line = self._line
+        while line and line[0].large is None and self._admit(line[0]):
+            if line[0].large is None:
+                self._outbox.add(line.popleft())
+        self._flow.unobstructed = not line and self.error is None
+        self._outbox.flush()
+        while self._last_frames and not line:
+            self._outbox.post(self._last_frames.pop(0))
+
+    def _admit(self, ticket: Ticket) -> bool:
+        first = ticket.messages[ticket.start]
+        size = _size(first)
+        if not self._has_credit(size):
+            return False
+        piece = self._session.link.max_piece
+        if isinstance(first, bytes) and size < _JOIN_BELOW:
+            run, ticket.count, ticket.nbytes = self._flow.pack(ticket.messages, ticket.start, piece)
+            ticket.parts = (run,)
+            return True
+        self._flow.charge(1, size)
+        ticket.count, ticket.nbytes = 1, size
+        if size <= piece:
+            ticket.parts = self._frame(self._scattered(first))
+        else:
+            ticket.large = anyio.CancelScope()
+            ticket.finish()
+        return True
+
+    async def _send_large(self, ticket: Ticket, message: Scattered) -> None:
+        session, id = self._session, self._flow.id
+        direct = session.link.direct_messages and message.size >= _DIRECT_MESSAGE
+        landing = session.requests.new() if direct else None
+        asking = NUMBER.pack(landing.id) if landing else b""
+        self._outbox.post(pack(Kind.BEGIN, id, message.size, asking, flag=message.encoding))
+        commit = Parcel((pack(Kind.COMMIT, id),), Flag(session.driver))
+        try:
+            key = (await landing.reply()).payload if landing else b""
+            offset = 0
+            for part in message.parts:
+                if not (key and len(part) >= _DIRECT_PART and await self._write(key, offset, part)):
+                    await self._send_pieces(offset, memoryview(part))
+                offset += len(part)
+            await self._outbox.deliver(commit)
+        finally:
+            ticket.taken = commit.taken
+            if not commit.taken:
+                self._outbox.post(pack(Kind.ABANDON, id))
+
+    async def _write(self, key: bytes, offset: int, part: Part) -> bool:
+        spans = Spans()
+        spans.add(0, offset, len(part))
+        with borrow(part, write=False) as loan:
+            try:
+                return await self._session.link.transfer(Target(key), loan, spans, write=True)
+            except TransferError:
+                return False
+
+    async def _send_pieces(self, offset: int, part: memoryview) -> None:
+        step = self._session.link.max_piece
+        for start in range(0, len(part), step):
+            piece = part[start : start + step]
+            await self._outbox.send(*around(Kind.PIECE, self._flow.id, offset + start, piece))
+
+    def finish(self, error: Error, last_frame: bytes) -> None:
+        """Refuse new messages, and send `last_frame` behind those that are waiting."""
+        self.error = error
+        self._last_frames.append(last_frame)
+        self.advance()
+
+    def fail(self, error: Error) -> None:
+        """Refuse new messages, and fail those that are waiting."""
+        self.error = error
+        for ticket in self._tickets:
+            assert ticket.done is not None
+            if ticket.large is not None:
+                ticket.error = error
+                ticket.large.cancel()
+            elif not ticket.done.is_set:
+                self._take_back(ticket)
+                ticket.finish(error)
+        self.advance()
+
+
+def _size(message: Encoded) -> int:
+    return len(message) if isinstance(message, bytes) else message.size

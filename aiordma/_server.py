@@ -1,0 +1,164 @@
+"""`serve`: a listener with one handler task for each connection."""
+
+import contextvars
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from types import MappingProxyType, TracebackType
+from typing import Self
+
+import anyio
+
+from ._address import DEFAULT_PORT
+from ._config import Config
+from ._connection import Connection
+from ._errors import BrokenError, EndOfQueue
+from ._listener import Listener, listen
+from ._log import log
+from ._loop import Flag, Stop, current_driver, despite_cancellation
+from ._opening import Opening
+
+Handler = Callable[[Connection], Awaitable[object]]
+
+# On leaving `async with`, how long handlers whose peers have gone may take to read what is left.
+_LAST_MESSAGES_SECONDS = 1.0
+
+
+class Server:
+    """Runs a handler for each connection. Get one from `serve`.
+
+    When a handler returns, its connection is closed. When it raises, the error is logged and that
+    connection alone is aborted.
+
+    Attributes:
+        port: The port it listens on.
+        connections: The connections whose handlers are running, by `Connection.id`.
+    """
+
+    def __init__(self, handler: Handler, listener: Listener) -> None:
+        self._connections: dict[str, Connection] = {}
+        self.port = listener.port
+        self.connections: Mapping[str, Connection] = MappingProxyType(self._connections)
+        self._handler = handler
+        self._listener = listener
+        self._driver = current_driver()
+        self._context = contextvars.copy_context()
+        self._cancel: dict[Connection, Stop] = {}  # of handlers that have not returned
+        self._changed = self._driver.waiters()
+        self._closing = Flag(self._driver)
+        self._closed = Flag(self._driver)
+        listener._hand_over = self._start
+
+    def _start(self, connection: Connection) -> None:
+        self._connections[connection.id] = connection
+        run = partial(self._run, connection)
+        self._cancel[connection] = self._driver.spawn(run, self._context.copy())
+
+    async def _run(self, connection: Connection) -> None:
+        peer = connection._session.peer
+        peer_left = True
+        try:
+            async with connection:
+                try:
+                    await self._handler(connection)
+                except Exception:
+                    peer_left = not connection.is_connected
+                    raise
+                del self._cancel[connection]
+                self._changed.wake_all()
+        except Exception as error:
+            if peer_left and isinstance(error, BrokenError | EndOfQueue):
+                log("info", "a handler's peer went away", peer=peer, reason=str(error))
+            else:
+                log("error", "a handler failed", peer=peer, id=connection.id, exc_info=error)
+        finally:
+            self._cancel.pop(connection, None)
+            del self._connections[connection.id]
+            self._changed.wake_all()
+
+    async def serve_forever(self) -> None:
+        """Wait until `shutdown` has finished."""
+        await self._closed.wait()
+
+    async def wait_closing(self) -> None:
+        """Wait until `shutdown` has begun. It tells a handler to finish up."""
+        await self._closing.wait()
+
+    async def shutdown(self, grace: float = 0.0) -> None:
+        """Stop accepting, give handlers `grace` seconds to return, and cancel the rest.
+
+        A cancelled handler's connection is aborted. One that has returned still gets its
+        `close_timeout` to deliver what it sent.
+        """
+        if not grace >= 0:
+            raise ValueError(f"grace must be seconds from 0 up, not {grace!r}")
+        self._begin_closing()
+        try:
+            with anyio.move_on_after(grace):
+                await self._until(lambda: not self._cancel)
+            for cancel in self._cancel.values():
+                cancel()
+            await self._until(lambda: not self._connections)
+            await self._listener.aclose()
+        except BaseException:
+            self._abort()
+            raise
+        finally:
+            self._closed.set()
+
+    def _begin_closing(self) -> None:
+        self._listener.close()
+        self._closing.set()
+
+    def _abort(self) -> None:
+        self._begin_closing()
+        for cancel in self._cancel.values():
+            cancel()
+        for connection in self._connections.values():
+            connection.abort()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._listener._inherited:
+            return
+        try:
+            if kind is None:
+                self._begin_closing()
+                with anyio.move_on_after(_LAST_MESSAGES_SECONDS):
+                    await self._driver.pause()  # for handlers that `wait_closing`
+                    await self._until(lambda: all(c.is_connected for c in self._cancel))
+                await self.shutdown()
+        finally:
+            self._abort()
+            await despite_cancellation(self.shutdown)
+
+
+def serve(
+    handler: Handler,
+    host: str = "127.0.0.1",
+    port: int = DEFAULT_PORT,
+    *,
+    config: Config | None = None,
+) -> Opening[Server]:
+    """Run `handler(connection)` in a task for each connection. Use it with `async with`.
+
+    Leaving the block is `shutdown` with no grace. The other arguments are those of `listen`.
+    """
+    if not callable(handler):
+        raise TypeError(f"the handler must be an async function, not {type(handler).__name__}")
+    listening = listen(host, port, config=config)
+
+    async def open() -> Server:
+        return Server(handler, await listening)
+
+    return Opening(open)

@@ -1,0 +1,116 @@
+# cython: cdivision=True
+"""The byte ranges of one transfer, with a cursor. Compiled, since there may be many thousands."""
+
+from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from cpython.number cimport PyNumber_Index
+from libc.stdint cimport int64_t
+from libc.string cimport memmove
+
+
+cdef struct Span:
+    int64_t local
+    int64_t remote
+    int64_t length
+
+
+cdef class Spans:
+    cdef Span *items
+    cdef Py_ssize_t count, allocated, index
+    cdef int64_t within, local_end, remote_end
+    cdef readonly int64_t total, remaining
+
+    def __dealloc__(self):
+        PyMem_Free(self.items)
+
+    cpdef int add(self, int64_t local, int64_t remote, int64_t length) except -1:
+        """Append a range, joining it to the last where both sides are adjacent."""
+        cdef Span *last
+        if local < 0 or remote < 0 or length < 0:
+            raise ValueError("a span cannot be negative")
+        if length == 0:
+            return 0
+        last = self.items + self.count - 1 if self.count else NULL
+        if last and last.local + last.length == local and last.remote + last.length == remote:
+            last.length += length
+        else:
+            if self.count == self.allocated:
+                last = <Span *>PyMem_Realloc(self.items, (2 * self.count + 1) * sizeof(Span))
+                if last == NULL:
+                    raise MemoryError
+                self.items = last
+                self.allocated = 2 * self.count + 1
+            self.items[self.count] = Span(local, remote, length)
+            self.count += 1
+        self.local_end = max(self.local_end, local + length)
+        self.remote_end = max(self.remote_end, remote + length)
+        self.total += length
+        self.remaining += length
+        return 0
+
+    def add_pages(self, pages, int64_t size, int64_t local_bytes, int64_t base, int64_t remote_bytes):
+        """Append (local page, remote page) pairs. Raises IndexError for one outside either side."""
+        for here, there in pages:
+            self.add(
+                _page(here, local_bytes // size, "local") * size,
+                _page(there, remote_bytes // size, "remote") * size + base,
+                size,
+            )
+
+    def rewind(self):
+        self.index = self.within = 0
+        self.remaining = self.total
+
+    cdef inline Span step(self, int64_t most) noexcept nogil:
+        cdef Span span = self.items[self.index]
+        cdef int64_t start = self.within
+        cdef int64_t length = min(most, span.length - start)
+        self.within += length
+        self.remaining -= length
+        if self.within == span.length:
+            self.index += 1
+            self.within = 0
+        return Span(span.local + start, span.remote + start, length)
+
+    def take(self, int64_t most_bytes, Py_ssize_t most_spans):
+        """Advance, and return the (local offset, remote offset, length) that were passed."""
+        cdef Span span
+        cdef list taken = []
+        while self.remaining and most_bytes and len(taken) < most_spans:
+            span = self.step(most_bytes)
+            most_bytes -= span.length
+            taken.append((span.local, span.remote, span.length))
+        return taken
+
+    def copy(self, local, remote, bint write, int64_t most_bytes):
+        """Advance, copying from `local` to `remote` or back, without the GIL."""
+        cdef Py_buffer here, there
+        PyObject_GetBuffer(local, &here, PyBUF_SIMPLE if write else PyBUF_WRITABLE)
+        try:
+            PyObject_GetBuffer(remote, &there, PyBUF_WRITABLE if write else PyBUF_SIMPLE)
+            try:
+                if self.local_end > here.len or self.remote_end > there.len:
+                    raise IndexError("a span lies outside its memory")
+                with nogil:
+                    self.move(<char *>here.buf, <char *>there.buf, write, most_bytes)
+            finally:
+                PyBuffer_Release(&there)
+        finally:
+            PyBuffer_Release(&here)
+
+    cdef void move(self, char *local, char *remote, bint write, int64_t most) noexcept nogil:
+        cdef Span span
+        while self.remaining and most:
+            span = self.step(most)
+            most -= span.length
+            if write:
+                memmove(remote + span.remote, local + span.local, span.length)
+            else:
+                memmove(local + span.local, remote + span.remote, span.length)
+
+
+cdef int64_t _page(number, int64_t count, str side) except -1:
+    number = PyNumber_Index(number)
+    if not 0 <= number < count:
+        raise IndexError(f"{side} page {number} is out of range: the {side} memory has {count}")
+    return number

@@ -1,0 +1,297 @@
+"""The peer's side of remote memory: reads and writes, direct where the link can, else in frames."""
+
+import hmac
+import operator
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ._buffer import Loan, borrow
+from ._errors import AccessError, Error, ProtocolError, TransferError, UnusableMemoryError
+from ._loop import Waiters
+from ._memory import map_memory
+from ._protocol import frames
+from ._protocol.flow import Parser
+from ._protocol.frames import MAY_READ, MAY_WRITE, RANGE, Frame, Kind, Part, around, pack
+from ._remote import RemoteBuffer
+from ._requests import DONE
+from ._session import Session
+from ._spans import Spans
+from ._transports.link import Target
+
+_FRAMES_PER_PARCEL = 64
+_READ_REQUEST_BYTES = 32 << 20  # the most that the owner still sends for a cancelled read
+_PAGES_PER_TURN = 16384
+
+Pages = Iterable[Sequence[int]]
+
+
+class PeerGrant(Target):
+    def __init__(self, frame: Frame, tag_credit: Waiters) -> None:
+        super().__init__(frame.payload[frames.SECRET_BYTES :])
+        self.serial = frame.id
+        self.secret = frame.payload[: frames.SECRET_BYTES]
+        self.nbytes = frame.value
+        self.rights = frame.flag
+        self.unread_tags = 0
+        self.tag_credit = tag_credit
+        self.direct_transfers = 0
+        self.confirm_to: int | None = None  # the owner's request, to answer once those have ended
+
+
+class Transfers:
+    parser: Parser
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._grants: dict[int, PeerGrant] = {}
+        self._last_serial = 0
+        self._news = session.driver.waiters()
+        self._destinations: dict[int, deque[memoryview]] = {}  # of framed reads, by request
+        self._framed_reads = 0
+        self._read_slots = session.driver.waiters()
+        self._stray_writes = 0  # framed and cancelled, which the owner may have yet to apply
+        self.running = 0
+        self.bytes_written = self.bytes_read = 0
+        session.on_stop.append(self._stopped)
+
+    async def write(self, remote: RemoteBuffer, source: Any, notify: int | None) -> None:
+        _check_tag(notify)
+        grant = await self._find(remote, MAY_WRITE)
+        with borrow(source, write=False) as local:
+            if len(local.view) > len(remote):
+                raise AccessError(
+                    f"the source has {len(local.view)} bytes, and the remote range {len(remote)}"
+                )
+            await self._move(grant, local, _whole(remote, len(local.view)), write=True)
+        await self._notify(grant, notify)
+
+    async def read(self, remote: RemoteBuffer, into: Any) -> Any:
+        grant = await self._find(remote, MAY_READ)
+        if into is None:
+            into = memoryview((map_memory if len(remote) >= 1 << 20 else bytearray)(len(remote)))
+        with borrow(into, write=True) as local:
+            if len(local.view) < len(remote):
+                raise UnusableMemoryError(
+                    f"`into` has {len(local.view)} bytes, and the remote range {len(remote)}; "
+                    "slice the descriptor to read less"
+                )
+            await self._move(grant, local, _whole(remote, len(remote)), write=False)
+        return into
+
+    async def move_pages(
+        self,
+        remote: RemoteBuffer,
+        memory: Any,
+        pages: Pages,
+        page_size: int,
+        notify: int | None = None,
+        *,
+        write: bool,
+    ) -> None:
+        _check_tag(notify)
+        if not 0 < operator.index(page_size) < 1 << 62:
+            raise ValueError(f"page_size must be a positive number of bytes, not {page_size}")
+        grant = await self._find(remote, MAY_WRITE if write else MAY_READ)
+        pairs = pages.tolist() if hasattr(pages, "tolist") else list(pages)
+        spans = Spans()
+        with borrow(memory, write=not write) as local:
+            for start in range(0, len(pairs), _PAGES_PER_TURN):
+                if start:
+                    await self._session.driver.pause()
+                some = pairs[start : start + _PAGES_PER_TURN]
+                try:
+                    spans.add_pages(some, page_size, len(local.view), remote._offset, len(remote))
+                except IndexError as error:
+                    raise UnusableMemoryError(str(error)) from None
+            await self._move(grant, local, spans, write=write)
+        await self._notify(grant, notify)
+
+    async def _find(self, remote: RemoteBuffer, right: int) -> PeerGrant:
+        session = self._session
+        if not isinstance(remote, RemoteBuffer):
+            raise TypeError(f"expected a RemoteBuffer, not {type(remote).__name__}")
+        session.check()
+        if remote.connection_id != session.id:
+            raise AccessError("the descriptor is from another connection; ask the owner again")
+        await session.outbox.share_the_loop()
+        if remote._serial > self._last_serial:
+            await self._catch_up(remote._serial)
+        session.check()
+        grant = self._grants.get(remote._serial)
+        if grant is None or not hmac.compare_digest(grant.secret, remote._secret):
+            raise AccessError("the peer has revoked this descriptor, or never granted it")
+        if not grant.rights & right:
+            wanted = "writing" if right == MAY_WRITE else "reading"
+            raise AccessError(f"the grant does not allow {wanted}")
+        if remote._offset + len(remote) > grant.nbytes:
+            raise AccessError(f"the range ends past the {grant.nbytes} bytes that were granted")
+        return grant
+
+    async def _catch_up(self, serial: int) -> None:
+        """The descriptor may have come another way, ahead of its grant."""
+        session = self._session
+        session.link.poll()
+        if serial > self._last_serial:
+            sync = session.requests.new(self._news.wake_all)
+            session.outbox.post(pack(Kind.SYNC, sync.id))
+            while serial > self._last_serial and sync.outcome is None:
+                await self._news.wait()
+
+    async def _move(self, grant: PeerGrant, local: Loan, spans: Spans, *, write: bool) -> None:
+        self.running += 1
+        try:
+            if not spans.total:
+                pass
+            elif not await self._move_directly(grant, local, spans, write):
+                await (self._write_frames if write else self._read_frames)(grant, local, spans)
+        except Error as error:
+            self._session.check()
+            if grant.revoked and isinstance(error, TransferError):
+                raise _revoked() from None
+            raise
+        finally:
+            self.running -= 1
+        if write:
+            self.bytes_written += spans.total
+        else:
+            self.bytes_read += spans.total
+
+    async def _move_directly(
+        self, grant: PeerGrant, local: Loan, spans: Spans, write: bool
+    ) -> bool:
+        if grant.revoked:
+            raise _revoked()
+        if not grant.key or self._stray_writes:  # a direct write could overtake a stray one
+            return False
+        grant.direct_transfers += 1
+        try:
+            return await self._session.link.transfer(grant, local, spans, write=write)
+        finally:
+            grant.direct_transfers -= 1
+            self._confirm_if_idle(grant)
+
+    async def _write_frames(self, grant: PeerGrant, local: Loan, spans: Spans) -> None:
+        session = self._session
+        room = session.link.max_piece - _FRAMES_PER_PARCEL * frames.OVERHEAD
+        stray = False
+
+        def applied() -> None:
+            self._stray_writes -= stray
+
+        end = session.requests.new(applied)
+        try:
+            try:
+                while spans.remaining and not grant.revoked:
+                    parts: list[Part] = []
+                    for here, there, length in spans.take(room, _FRAMES_PER_PARCEL):
+                        data = local.view[here : here + length]
+                        parts += around(Kind.WRITE_DATA, grant.serial, there, data)
+                    await session.outbox.send(*parts)
+            finally:
+                session.outbox.post(pack(Kind.WRITE_END, grant.serial, end.id))
+            if (await end.reply()).flag != DONE or spans.remaining:
+                raise _revoked()
+        finally:
+            stray = end.outcome is None
+            self._stray_writes += stray
+
+    async def _read_frames(self, grant: PeerGrant, local: Loan, spans: Spans) -> None:
+        session = self._session
+        while spans.remaining:
+            while self._framed_reads >= frames.MAX_READS:
+                await self._read_slots.wait()
+            destinations: deque[memoryview] = deque()
+            ranges = bytearray()
+            enough = max(0, spans.remaining - _READ_REQUEST_BYTES)
+            while spans.remaining > enough and len(destinations) < frames.MAX_READ_RANGES:
+                ((here, there, length),) = spans.take(session.link.max_piece, 1)
+                destinations.append(local.view[here : here + length])
+                ranges += RANGE.pack(there, length)
+            self._framed_reads += 1
+            request = session.requests.new(self._read_ended)
+            self._destinations[request.id] = destinations
+            session.outbox.post(pack(Kind.READ, grant.serial, request.id, bytes(ranges)))
+            try:
+                reply = await request.reply()
+            finally:
+                del self._destinations[request.id]
+                self.parser.skip(Kind.READ_DATA, request.id)
+            if reply.flag != DONE:
+                raise _revoked()
+            if destinations:
+                raise TransferError("the peer sent less than was asked for")
+
+    def _read_ended(self) -> None:
+        self._framed_reads -= 1
+        self._read_slots.wake()
+
+    def locate_read(self, request: int, length: int) -> memoryview | None:
+        destinations = self._destinations.get(request)
+        if destinations is not None and not destinations:
+            raise ProtocolError("it sent more than was asked for")
+        return destinations.popleft() if destinations else None
+
+    async def _notify(self, grant: PeerGrant, tag: int | None) -> None:
+        if tag is None:
+            return
+        session = self._session
+        while grant.unread_tags >= frames.MAX_UNREAD_TAGS and not grant.revoked:
+            await grant.tag_credit.wait()
+        session.check()
+        if grant.revoked and grant.unread_tags >= frames.MAX_UNREAD_TAGS:
+            raise _revoked()
+        grant.unread_tags += 1
+        session.outbox.post(pack(Kind.NOTIFY, grant.serial, tag))
+        await session.outbox.drained()
+
+    def granted(self, frame: Frame) -> None:
+        if frame.id <= self._last_serial or frame.value >= 1 << 62:
+            raise ProtocolError("it sent a grant out of order, or of an impossible size")
+        if len(self._grants) >= frames.MAX_GRANTS or len(frame.payload) > 512:
+            raise ProtocolError("it sent too many grants, or too long a key")
+        self._last_serial = frame.id
+        self._grants[frame.id] = PeerGrant(frame, self._session.driver.waiters())
+        self._news.wake_all()
+
+    def revoked(self, frame: Frame) -> None:
+        grant = self._grants.pop(frame.id, None)
+        if grant is None:
+            raise ProtocolError("it revoked a grant that it had not made")
+        grant.revoked = True
+        grant.confirm_to = frame.value
+        grant.tag_credit.wake_all()
+        self._session.link.target_revoked()
+        self._confirm_if_idle(grant)
+
+    def _confirm_if_idle(self, grant: PeerGrant) -> None:
+        if grant.confirm_to is not None and not grant.direct_transfers:
+            self._session.outbox.post(pack(Kind.REPLY, grant.confirm_to))
+            grant.confirm_to = None
+
+    def tags_credited(self, frame: Frame) -> None:
+        if (grant := self._grants.get(frame.id)) is not None:
+            grant.unread_tags -= frame.value
+            grant.tag_credit.wake_all()
+
+    def _stopped(self, error: Error) -> None:
+        for grant in self._grants.values():
+            grant.revoked = True
+            grant.tag_credit.wake_all()
+        self._read_slots.wake_all()
+        self._session.link.target_revoked()
+
+
+def _revoked() -> AccessError:
+    return AccessError("the grant has been revoked")
+
+
+def _whole(remote: RemoteBuffer, nbytes: int) -> Spans:
+    spans = Spans()
+    spans.add(0, remote._offset, nbytes)
+    return spans
+
+
+def _check_tag(tag: int | None) -> None:
+    if tag is not None and not 0 <= operator.index(tag) < 1 << 32:
+        raise ValueError(f"notify must be a number from 0 to 2**32 - 1, not {tag}")

@@ -1,0 +1,1 @@
+"""Transports. Each gives a `Link`; everything above them is written once."""

@@ -1,0 +1,135 @@
+"""The interface between a transport and everything above it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+import msgspec
+
+from .._buffer import Loan
+from .._protocol.flow import Parser
+from .._protocol.frames import Part
+from .._spans import Spans
+
+# What `Link.try_send` did. flow.pyx and ring.pyx rely on these values.
+REFUSED, SENT, PARTLY = range(3)
+
+
+class Declined(Exception):
+    """This transport cannot serve this connection. The message says why."""
+
+    @classmethod
+    @contextmanager
+    def on_os_error(cls, what: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise cls(f"{what}: {error.strerror or error}") from None
+
+
+class Sink(Protocol):
+    """What a link calls. It may `abort` the link from any of these."""
+
+    parser: Parser
+
+    def writable(self) -> None:
+        """What was refused may fit now, and what was partly sent has gone."""
+
+    def signal(self, message: bytes) -> None:
+        """Carry `message` to the peer's `Link.signalled`, in order with all frames."""
+
+    def link_lost(self, cause: Exception) -> None:
+        """Called after the last byte that arrived has been fed to the parser."""
+
+
+class Target:
+    """The peer's grant, as a link needs it. Once `revoked`, no new piece may be started."""
+
+    def __init__(self, key: bytes) -> None:
+        self.key = key
+        self.revoked = False
+
+
+class LinkStatistics(msgspec.Struct, frozen=True, kw_only=True):
+    """The transport's share of a connection's statistics."""
+
+    wakeups: int  # times the event loop called the link
+    work_requests: int = 0
+    pinned_bytes: int = 0  # by the link itself, not by the program's buffers
+    lanes: int = 0
+    lane_resets: int = 0
+    binding: str | None = None
+    paths: tuple["PathStatistics", ...] = ()  # the first one carries the messages
+    paths_declined: dict[str, str] = {}
+
+
+class PathStatistics(msgspec.Struct, frozen=True, kw_only=True):
+    """One RDMA port in use, and the bytes of reads and writes started through it."""
+
+    device: str
+    port: int
+    gid_index: int | None
+    address: str
+    peer_address: str
+    mtu: int
+    transferred_bytes: int
+
+
+class Link(ABC):
+    """An ordered pipe of bytes, and perhaps direct access to the peer's memory."""
+
+    max_piece: int  # a payload that always fits sooner or later, with its header
+    deferred = False  # sending needs further turns of the loop, so nothing can be retracted
+    direct_messages = False  # large messages are better written directly than sent in pieces
+
+    @abstractmethod
+    def start(self, sink: Sink) -> None: ...
+
+    @abstractmethod
+    def try_send(self, *parts: Part) -> int:
+        """Send whole frames. After PARTLY the link reads `parts` until `writable` or `detach`."""
+
+    def could_take(self, nbytes: int) -> bool:
+        """False if trying a frame of this size would surely end in a costly `retract`."""
+        return True
+
+    def detach(self) -> None:
+        """Copy what is left of the partly sent parts."""
+
+    def retract(self) -> None:
+        """Detach, and make the receiver drop the partly sent frame."""
+
+    def poll(self) -> None:
+        """Deliver what has arrived, without waiting for the loop."""
+
+    async def pin(self, memory: Loan) -> None:
+        """Do the slow part of `export`."""
+
+    def export(self, memory: Loan, serial: int) -> bytes:
+        """A key for direct access to `memory`, or none if frames must serve."""
+        return b""
+
+    def withdraw(self, serial: int, *, force: bool) -> bool:
+        """Whether the peer's direct access has surely stopped. With `force`, at some cost."""
+        return True
+
+    async def transfer(self, target: Target, local: Loan, spans: Spans, *, write: bool) -> bool:
+        """Read or write directly, or return False if frames must serve.
+
+        Done with `local` when it returns or raises.
+        """
+        return False
+
+    def signalled(self, message: bytes) -> None:
+        """The other half of `Sink.signal`."""
+
+    def target_revoked(self) -> None:
+        """End the transfers that are still waiting to reach a revoked target."""
+
+    @abstractmethod
+    def statistics(self) -> LinkStatistics: ...
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Free everything, at once. The sink is not called again."""

@@ -1,0 +1,131 @@
+"""The link over a shared ring, with direct copies for memory from `allocate`."""
+
+import socket
+import struct
+import weakref
+
+from ... import _fork
+from ..._buffer import Loan
+from ..._errors import AccessError, TransferError
+from ..._loop import Stop, nothing
+from ..._memory import Memory
+from ..._protocol.frames import Part
+from ..._spans import Spans
+from ..exchange import Exchange
+from ..link import Link, LinkStatistics, Sink, Target
+from .mappings import Mappings
+from .ring import GRANT_SLOTS, Board, Ring
+
+_KEY = struct.Struct("<QQQQ")  # mapping, offset in it, slot on the board, serial
+_COPY_PER_TURN = 4 << 20
+
+
+class ShmLink(Link):
+    max_piece = 1 << 17
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        sock: socket.socket,
+        segment: Memory,
+        own_bell: _fork.Descriptor,
+        peer_bell: _fork.Descriptor,
+    ) -> None:
+        self._driver = exchange.driver
+        self._stream = exchange.stream
+        self._close_socket = weakref.finalize(self, sock.close)
+        self._bells = own_bell, peer_bell
+        self._ring = Ring(segment, exchange.initiator, own_bell.fileno(), peer_bell.fileno())
+        self._board: Board | None = Board(segment, exchange.initiator)
+        self._mappings = _fork.notify(Mappings(self._driver, sock))
+        self._slots: dict[int, int] = {}  # by serial
+        self._free_slots: list[int] = []
+        self._stop_watching: Stop = nothing
+        self._closed = False
+        self.try_send = self._ring.try_send  # type: ignore[method-assign]
+        self.poll = self._ring.poll  # type: ignore[method-assign]
+
+    def start(self, sink: Sink) -> None:
+        self._sink = sink
+        self._stop_watching = self._driver.watch(self._bells[0].fileno(), self._ring.bell_rang)
+        self._stream.watch_for_end(self._stream_ended)
+        self._mappings.start()
+        self._ring.start(sink.parser.feed, sink.writable, sink.link_lost)
+
+    def try_send(self, *parts: Part) -> int:
+        """Each instance calls the ring's own method instead, to save this frame."""
+        return self._ring.try_send(*parts)
+
+    def _stream_ended(self, cause: Exception) -> None:
+        self._ring.poll()
+        if not self._closed:
+            self._sink.link_lost(cause)
+
+    def export(self, memory: Loan, serial: int) -> bytes:
+        if self._closed or self._board is None or len(self._slots) >= GRANT_SLOTS:
+            return b""
+        number = self._mappings.share(memory.pins)
+        if number is None:
+            return b""
+        slot = self._free_slots.pop() if self._free_slots else len(self._slots)
+        self._slots[serial] = slot
+        self._board.publish(slot, serial)
+        return _KEY.pack(number, memory.address - memory.pins.address, slot, serial)
+
+    def withdraw(self, serial: int, *, force: bool) -> bool:
+        if self._board is None:
+            return True
+        if (slot := self._slots.pop(serial, None)) is not None:
+            self._board.publish(slot, 0)
+            self._free_slots.append(slot)
+        if self._closed:
+            self._release_if_peer_is_out()
+        return self._board is None or self._board.peer_touches() != serial
+
+    async def transfer(self, target: Target, local: Loan, spans: Spans, *, write: bool) -> bool:
+        if len(target.key) != _KEY.size:
+            return False
+        number, offset, slot, serial = _KEY.unpack(target.key)
+        mapping = self._mappings.find(number)
+        if mapping is None:
+            return False
+        remote = memoryview(mapping)[offset:]
+        while True:
+            if self._closed or self._board is None:
+                raise TransferError("the connection ended")
+            try:
+                if not self._board.enter(slot, serial):
+                    raise AccessError("the grant has been revoked")
+                spans.copy(local.view, remote, write, _COPY_PER_TURN)
+            except IndexError:
+                raise TransferError("the peer granted more than it shared") from None
+            finally:
+                self._board.leave()
+            if not spans.remaining:
+                return True
+            await self._driver.pause()
+
+    def statistics(self) -> LinkStatistics:
+        return LinkStatistics(wakeups=self._ring.wakeups)
+
+    def abort(self) -> None:
+        if self._closed:
+            return
+        for serial in list(self._slots):
+            self.withdraw(serial, force=True)
+        self._closed = True
+        self._stop_watching()
+        self._ring.close()
+        for bell in self._bells:
+            bell.close()
+        self._mappings.stop()
+        self._release_if_peer_is_out()
+        self._stream.abort()
+
+    def _release_if_peer_is_out(self) -> None:
+        """A peer in the middle of a copy is waited for, unless its end of the socket has closed."""
+        assert self._board is not None
+        self._mappings.catch_up()
+        if self._mappings.peer_closed or not self._board.peer_touches():
+            self._board = None
+            self._close_socket()

@@ -1,0 +1,122 @@
+"""Passing the memfds behind buffers, each once, so that the peer can copy straight into them."""
+
+import array
+import fcntl
+import itertools
+import os
+import socket
+import struct
+from collections import deque
+from contextlib import suppress
+
+from ..._buffer.pins import Pins
+from ..._loop import Driver, Stop, nothing
+from ..._memory import Memory, map_memory
+
+_NUMBER = struct.Struct("<Q")  # with a descriptor it means "map this"; alone, "unmap it"
+_MAX_MAPPINGS = 4096
+
+
+def map_sealed(fd: int) -> Memory:
+    """Map a peer's memfd, provided that the peer can no longer shrink it under us."""
+    if not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+        raise OSError("the memory is not sealed")
+    return map_memory(os.fstat(fd).st_size, fd)
+
+
+def receive_descriptors(sock: socket.socket, most: int) -> tuple[bytes, list[int]]:
+    """As `socket.recv_fds`, which ignores its flags, and so leaks descriptors into `exec`."""
+    fds = array.array("i")
+    room = socket.CMSG_LEN(most * fds.itemsize)
+    data, ancillary, _, _ = sock.recvmsg(64, room, socket.MSG_CMSG_CLOEXEC)
+    for level, kind, items in ancillary:
+        if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+            fds.frombytes(items)
+    return data, list(fds)
+
+
+class Mappings:
+    def __init__(self, driver: Driver, sock: socket.socket) -> None:
+        self._driver = driver
+        self._socket = sock
+        self._numbers = itertools.count(1)
+        self._shared: dict[Pins, int] = {}
+        self._to_forget: deque[int] = deque()
+        self._mapped: dict[int, Memory] = {}
+        self._stop_reading: Stop = nothing
+        self._stop_writing: Stop = nothing
+        self._closed = False
+        self.peer_closed = False
+
+    def start(self) -> None:
+        self._stop_reading = self._driver.watch(self._socket.fileno(), self.catch_up)
+
+    def share(self, pins: Pins) -> int | None:
+        """The number by which the peer knows this memory, or None if it cannot be told now."""
+        if pins not in self._shared:
+            if pins.fd < 0 or len(self._shared) >= _MAX_MAPPINGS:
+                return None
+            number = next(self._numbers)
+            try:
+                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [pins.fd])
+                self._socket.sendmsg([_NUMBER.pack(number)], [rights], socket.MSG_NOSIGNAL)
+            except OSError:
+                return None
+            self._shared[pins] = number
+            pins.on_close.add(self._buffer_closed)
+        return self._shared[pins]
+
+    def _buffer_closed(self, pins: Pins) -> None:
+        if (number := self._shared.pop(pins, None)) is not None:
+            self._to_forget.append(number)
+            self._driver.call_from_thread(self._send_forgets)
+
+    def _send_forgets(self) -> None:
+        self._stop_writing()
+        try:
+            while self._to_forget and not self._closed:
+                self._socket.send(_NUMBER.pack(self._to_forget[0]), socket.MSG_NOSIGNAL)
+                self._to_forget.popleft()
+        except BlockingIOError:
+            fd = self._socket.fileno()
+            self._stop_writing = self._driver.watch(fd, self._send_forgets, writable=True)
+        except OSError:
+            self._to_forget.clear()
+
+    def find(self, number: int) -> Memory | None:
+        if number not in self._mapped:
+            self.catch_up()
+        return self._mapped.get(number)
+
+    def catch_up(self) -> None:
+        for _ in range(1024):
+            try:
+                data, fds = receive_descriptors(self._socket, 1)
+            except BlockingIOError:
+                return
+            except OSError:
+                data, fds = b"", []
+            number = int.from_bytes(data, "little")
+            self._mapped.pop(number, None)
+            for fd in fds:
+                if not self._closed and len(self._mapped) < _MAX_MAPPINGS:
+                    with suppress(OSError):  # frames will serve instead
+                        self._mapped[number] = map_sealed(fd)
+                os.close(fd)
+            if not data:
+                self.peer_closed = True
+                self._stop_reading()
+                return
+
+    def stop(self) -> None:
+        """Let go of everything but the socket, whose end still tells that the peer has stopped."""
+        self._closed = True
+        self._stop_reading()
+        self._stop_writing()
+        self._mapped.clear()
+        self.forked()
+
+    def forked(self) -> None:
+        for pins in list(self._shared):
+            pins.on_close.discard(self._buffer_closed)
+        self._shared.clear()

@@ -1,0 +1,102 @@
+"""Meeting on a Unix socket to share the segment and the two bells.
+
+The socket's name is abstract, so nothing is left in any file system, and being able to reach it is
+exactly the test of whether shared memory will work.
+"""
+
+import hmac
+import os
+import socket
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from ... import _fork
+from ..._buffer import sealed_memfd
+from ..._memory import Memory
+from ..._protocol.handshake import Ready, Record
+from .. import sockets
+from ..exchange import Exchange
+from ..link import Declined, Link
+from .link import ShmLink
+from .mappings import map_sealed, receive_descriptors
+from .ring import SEGMENT_BYTES
+
+
+class Host(Record, frozen=True):
+    boot_id: str
+
+
+def _boot_id() -> str:
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""
+
+
+async def open_link(exchange: Exchange) -> Link:
+    name = "\0aiordma-" + exchange.keys.token("shm name")[:16].hex()
+    with ExitStack() as undo, ExitStack() as always:
+        with Declined.on_os_error("cannot make a Unix socket"):
+            sock = sockets.new_socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            (undo if exchange.initiator else always).enter_context(sock)
+            if not exchange.initiator:
+                sock.bind(name)
+                sock.listen()
+        host = Host(_boot_id())
+        if await exchange.swap(host) != host:
+            raise Declined("the peer is on another host")
+
+        if exchange.initiator:
+            with Declined.on_os_error("cannot reach the peer, likely in another network namespace"):
+                sock.connect(name)
+            with Declined.on_os_error("cannot share memory"):
+                segment, bells = _offer(sock, exchange.keys.token("shm"), undo)
+        await exchange.swap(Ready())
+
+        if not exchange.initiator:
+            with Declined.on_os_error("cannot take the peer's memory"):
+                sock, segment, bells = _take(sock, exchange.keys.token("shm"), undo)
+        await exchange.swap(Ready())
+        undo.pop_all()
+    return ShmLink(exchange, sock, segment, *(bells if exchange.initiator else bells[::-1]))
+
+
+def _bell(fd: int, undo: ExitStack) -> _fork.Descriptor:
+    bell = _fork.Descriptor(fd)
+    undo.callback(bell.close)
+    return bell
+
+
+def _offer(
+    sock: socket.socket, token: bytes, undo: ExitStack
+) -> tuple[Memory, list[_fork.Descriptor]]:
+    bells = [_bell(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), undo) for _ in range(2)]
+    memfd = sealed_memfd(SEGMENT_BYTES)
+    try:
+        socket.send_fds(sock, [token], [memfd, *(bell.fileno() for bell in bells)])
+        return map_sealed(memfd), bells
+    finally:
+        os.close(memfd)
+
+
+def _take(
+    listening: socket.socket, token: bytes, undo: ExitStack
+) -> tuple[socket.socket, Memory, list[_fork.Descriptor]]:
+    """The peer has connected and sent by now. Anyone else who found the name is passed over."""
+    while True:
+        with ExitStack() as attempt:
+            sock = attempt.enter_context(sockets.accept(listening))
+            try:
+                proof, fds = receive_descriptors(sock, 3)
+            except BlockingIOError:
+                continue
+            held = [_bell(fd, attempt) for fd in fds]
+            if not hmac.compare_digest(proof, token):
+                continue
+            if len(held) != 3:
+                raise OSError("its descriptors did not arrive; is `ulimit -n` too low?")
+            segment = map_sealed(fds[0])
+            held[0].close()
+            if len(segment) != SEGMENT_BYTES:
+                raise OSError("its segment has another layout")
+            undo.push(attempt.pop_all())
+            return sock, segment, held[1:]

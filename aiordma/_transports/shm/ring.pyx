@@ -1,0 +1,221 @@
+# cython: cdivision=True
+"""A byte ring in shared memory, one for each direction, and the board of live grants.
+
+Waking. A reader that runs dry sets `reader_asleep`, fences, and looks at `written` again. A writer
+publishes `written`, fences, and looks at `reader_asleep`. Both fences are sequentially consistent,
+so one comes first, and the side with the later fence sees the other's store: either the reader sees
+the bytes or the writer sees the flag and rings. Weaker ordering would not do on any CPU, since even
+x86 lets a load pass an earlier store. `writer_asleep` and `read` work the same way for space.
+Counters are stored with release and loaded with acquire, which orders the bytes themselves.
+
+Trust. The peer can write anything here. Each side keeps its own counter privately, reads the other
+one once, and checks it before use, so a lie can spoil the bytes but never an address.
+"""
+
+from cpython.buffer cimport (
+    PyBUF_READ, PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer,
+)
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
+from cpython.memoryview cimport PyMemoryView_FromMemory
+from libc.stdint cimport uint64_t, uintptr_t
+from libc.string cimport memcpy
+from posix.unistd cimport read, write
+
+from aiordma._errors import ProtocolError
+
+cdef extern from *:
+    """
+    #define load(p) __atomic_load_n((p), __ATOMIC_ACQUIRE)
+    #define store(p, v) __atomic_store_n((p), (v), __ATOMIC_RELEASE)
+    #define swap(p, v) __atomic_exchange_n((p), (v), __ATOMIC_ACQ_REL)
+    #define fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+    """
+    uint64_t load(uint64_t *) nogil
+    void store(uint64_t *, uint64_t) nogil
+    uint64_t swap(uint64_t *, uint64_t) nogil
+    void fence() nogil
+
+cdef enum:
+    SIZE = 1 << 20
+    STRIDE = 1 << 17  # space is given back this often, so that both sides copy at once
+    SLOTS = 1 << 16
+
+cdef struct Half:
+    # Each word has 128 bytes to itself, since CPUs fetch cache lines in pairs.
+    uint64_t written[16]
+    uint64_t read[16]
+    uint64_t reader_asleep[16]
+    uint64_t writer_asleep[16]
+    uint64_t touching[448]  # the grant that the reader is copying to or from
+    char data[SIZE]
+    uint64_t grants[SLOTS]  # the writer's
+
+SEGMENT_BYTES = 2 * sizeof(Half)
+RING_BYTES = SIZE
+GRANT_SLOTS = SLOTS
+
+
+cdef inline Half *half(segment, bint second) except NULL:
+    if len(segment) < SEGMENT_BYTES:
+        raise ValueError("the segment is too small")
+    return <Half *><uintptr_t>segment._address + second
+
+
+cdef inline void ring_bell(int fd) noexcept:
+    cdef uint64_t one = 1
+    write(fd, &one, 8)  # fails only when the counter is full, and then the sleeper wakes anyway
+
+
+cdef class Ring:
+    cdef object segment
+    cdef Half *outgoing
+    cdef Half *incoming
+    cdef int own_bell, peer_bell
+    cdef uint64_t written, read, peer_read
+    cdef bint wants_room
+    cdef object feed, writable, failed
+    cdef readonly uint64_t wakeups
+
+    def __init__(self, segment, bint initiator, int own_bell, int peer_bell):
+        self.segment = segment
+        self.outgoing = half(segment, not initiator)
+        self.incoming = half(segment, initiator)
+        self.own_bell = own_bell
+        self.peer_bell = peer_bell
+
+    def start(self, feed, writable, failed):
+        self.feed = feed
+        self.writable = writable
+        self.failed = failed
+        self.drain(True)
+
+    def close(self):
+        self.segment = self.feed = self.writable = self.failed = None
+
+    cdef bint fits(self, uint64_t size) noexcept:
+        cdef uint64_t peer_read = load(self.outgoing.read)
+        if self.written - peer_read <= SIZE:  # a counter that cannot be true frees nothing
+            self.peer_read = peer_read
+        return self.written - self.peer_read + size <= SIZE
+
+    cdef void put(self, const char *data, size_t size) noexcept:
+        cdef size_t offset = self.written % SIZE
+        cdef size_t first = min(size, SIZE - offset)
+        memcpy(self.outgoing.data + offset, data, first)
+        memcpy(self.outgoing.data, data + first, size - first)
+        self.written += size
+
+    def try_send(self, *parts):
+        cdef uint64_t size = 0
+        cdef Py_buffer view
+        if self.segment is None:
+            return 0
+        for part in parts:
+            size += len(part)
+        if self.written - self.peer_read + size > SIZE and not self.fits(size):
+            store(self.outgoing.writer_asleep, 1)
+            fence()
+            if not self.fits(size):
+                self.wants_room = True
+                return 0
+        for part in parts:
+            if type(part) is bytes:
+                self.put(PyBytes_AS_STRING(part), PyBytes_GET_SIZE(part))
+            else:
+                PyObject_GetBuffer(part, &view, PyBUF_SIMPLE)
+                self.put(<char *>view.buf, min(view.len, len(part)))
+                PyBuffer_Release(&view)
+        store(self.outgoing.written, self.written)
+        fence()
+        if load(self.outgoing.reader_asleep) and swap(self.outgoing.reader_asleep, 0):
+            ring_bell(self.peer_bell)
+        return 1
+
+    def bell_rang(self):
+        cdef uint64_t count
+        read(self.own_bell, &count, 8)
+        self.wakeups += 1
+        self.drain(True)
+
+    def poll(self):
+        """Deliver what has arrived. Any bell that announced it is still on its way to the loop."""
+        self.drain(False)
+
+    cdef drain(self, bint then_sleep):
+        segment, feed = self.segment, self.feed  # held, since a callback may close the ring
+        if segment is None:
+            return
+        cdef Half *ring = self.incoming
+        cdef uint64_t end = self.read + 2 * SIZE, waiting, offset, size
+        try:
+            while True:
+                waiting = load(ring.written) - self.read
+                if waiting == 0:
+                    if not then_sleep:
+                        break
+                    store(ring.reader_asleep, 1)
+                    fence()
+                    if load(ring.written) == self.read:
+                        break
+                    continue
+                if waiting > SIZE:
+                    raise ProtocolError("it corrupted the shared ring")
+                if self.read >= end:
+                    ring_bell(self.own_bell)  # come back after other tasks have had a turn
+                    break
+                offset = self.read % SIZE
+                size = min(waiting, SIZE - offset, <uint64_t>STRIDE)
+                feed(PyMemoryView_FromMemory(ring.data + offset, size, PyBUF_READ))
+                if self.segment is None:
+                    return
+                self.read += size
+                store(ring.read, self.read)
+                fence()
+                # Waking the writer only for half a ring spares it a system call for each frame.
+                if waiting - size <= <uint64_t>SIZE // 2 and load(ring.writer_asleep):
+                    if swap(ring.writer_asleep, 0):
+                        ring_bell(self.peer_bell)
+                if size == waiting and size < STRIDE:
+                    end = self.read  # caught up: hand these over before chasing the writer
+        except Exception as error:
+            if self.segment is not None:
+                self.failed(error)
+            return
+        if self.wants_room:
+            self.wants_room = False
+            self.writable()
+
+
+cdef class Board:
+    """Which grants are live, and which one each side is touching.
+
+    The copier announces, fences and checks the grant. The owner withdraws the grant, fences and
+    checks the announcement. As with waking, at least one of them sees the other.
+    """
+
+    cdef object segment
+    cdef Half *own
+    cdef Half *peers
+
+    def __init__(self, segment, bint initiator):
+        self.segment = segment
+        self.own = half(segment, not initiator)
+        self.peers = half(segment, initiator)
+
+    def publish(self, size_t slot, uint64_t serial):
+        """Make a slot hold a grant, or none with serial 0."""
+        store(&self.own.grants[slot % SLOTS], serial)
+        fence()
+
+    def peer_touches(self):
+        return load(self.own.touching)
+
+    def enter(self, size_t slot, uint64_t serial):
+        """Whether the peer's grant is live. Call `leave` afterwards either way."""
+        store(self.peers.touching, serial)
+        fence()
+        return load(&self.peers.grants[slot % SLOTS]) == serial
+
+    def leave(self):
+        fence()  # a large memcpy uses non-temporal stores, which release alone does not order
+        store(self.peers.touching, 0)

@@ -1,0 +1,94 @@
+"""Plain non-blocking sockets, waited for through the driver."""
+
+import errno
+import os
+import socket
+from contextlib import ExitStack
+from typing import Any
+
+import anyio
+
+from .. import _fork
+from .._address import address_text
+from .._loop import Driver, Flag
+
+
+def new_socket(family: int, kind: int = socket.SOCK_STREAM) -> socket.socket:
+    sock = _fork.withhold(socket.socket(family, kind))
+    sock.setblocking(False)
+    return sock
+
+
+async def resolve(host: str, port: int) -> list[tuple[int, Any]]:
+    """(family, address) for each address of `host`. An empty host is every local address."""
+    flags = 0 if host else socket.AI_PASSIVE
+    try:
+        try:  # a numeric address needs no thread
+            found = socket.getaddrinfo(
+                host or None, port, type=socket.SOCK_STREAM, flags=flags | socket.AI_NUMERICHOST
+            )
+        except socket.gaierror:
+            found = await anyio.getaddrinfo(host, port, type=socket.SOCK_STREAM)  # type: ignore[assignment]
+    except (socket.gaierror, UnicodeError) as error:
+        raise OSError(f"cannot look up {host!r}: {error}") from None
+    return list(dict.fromkeys((family, address) for family, _, _, _, address in found))
+
+
+async def ready(driver: Driver, sock: socket.socket, *, writable: bool = False) -> None:
+    flag = Flag(driver)
+    stop = driver.watch(sock.fileno(), flag.set, writable=writable)
+    try:
+        await flag.wait()
+    finally:
+        stop()
+
+
+async def dial(driver: Driver, family: int, address: Any) -> socket.socket:
+    sock = new_socket(family)
+    try:
+        code = sock.connect_ex(address)
+        if code == errno.EINPROGRESS:
+            await ready(driver, sock, writable=True)
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+def accept(listening: socket.socket) -> socket.socket:
+    sock = _fork.withhold(listening.accept()[0])
+    sock.setblocking(False)
+    return sock
+
+
+async def bind(host: str, port: int) -> list[socket.socket]:
+    """Listen on every address of `host`, all on one port."""
+    addresses = await resolve(host, port)
+    bound: list[socket.socket] = []
+    with ExitStack() as undo:
+        for index, (family, address) in enumerate(addresses):
+            sock = None
+            try:
+                sock = undo.enter_context(new_socket(family))
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                if family == socket.AF_INET6:
+                    sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, len(addresses) > 1)
+                sock.bind((address[0], port, *address[2:]))
+                sock.listen(socket.SOMAXCONN)
+            except OSError as error:
+                absent = error.errno in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
+                if not absent or (not bound and index == len(addresses) - 1):
+                    where = address_text((host, port))
+                    raise OSError(
+                        error.errno, f"cannot listen on {where}: {error.strerror}"
+                    ) from None
+                if sock is not None:
+                    sock.close()
+                continue
+            port = sock.getsockname()[1]
+            bound.append(sock)
+        undo.pop_all()
+    return bound

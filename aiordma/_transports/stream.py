@@ -1,0 +1,205 @@
+"""The stream that endpoints are exchanged over, and that afterwards shows the peer's end."""
+
+import asyncio
+import math
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import anyio
+from anyio.abc import ByteStream, SocketAttribute, SocketStream
+
+from .. import _fork
+from .._address import Address
+from .._loop import Driver, Stop, nothing, on_trio
+
+_CHUNK = 1 << 18
+
+
+class Stream(ABC):
+    """asyncio's and anyio's streams behind one face. Failures are `OSError`."""
+
+    def __init__(self, driver: Driver, raw: Any, *, ours: bool) -> None:
+        self._driver = driver
+        self._raw = raw  # the socket underneath, if there is one
+        self._ours = ours
+        self._stop_reading: Stop = nothing
+        self.closed = False
+        self.local_address = _address(raw and raw.getsockname)
+        self.peer_address = _address(raw and raw.getpeername)
+        _fork.withhold(self)
+
+    def fileno(self) -> int:
+        return -1 if self.closed or self._raw is None else int(self._raw.fileno())
+
+    @abstractmethod
+    async def receive(self) -> bytes:
+        """Some bytes, or none at the end of the stream."""
+
+    @abstractmethod
+    async def send(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def _close(self) -> None: ...
+
+    def notice_silence(self, timeout: float, *, idle: bool) -> None:
+        """Have the kernel probe the peer's host, and fail the stream after `timeout`.
+
+        The user timeout also kills a healthy peer whose window stays full, so only a stream that
+        stays `idle` gets one.
+        """
+        # The kernel checks once a second, so aim a second early.
+        limit = max(2, math.floor(timeout) - 1)
+        quiet = min(max(1, limit // 3), 32767)
+        interval = max(1, limit // 60)
+        options = {
+            socket.TCP_KEEPIDLE: quiet,
+            socket.TCP_KEEPINTVL: interval,
+            socket.TCP_KEEPCNT: max(1, (limit - quiet) // interval),
+            socket.TCP_USER_TIMEOUT: limit * 1000 - 100 if idle else 0,
+            socket.TCP_NODELAY: 1,
+        }
+        if self._raw is not None:
+            with suppress(OSError):  # not every stream is TCP
+                self._raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                for option, value in options.items():
+                    self._raw.setsockopt(socket.IPPROTO_TCP, option, value)
+
+    def read_in_background(
+        self, received: Callable[[bytes], object], ended: Callable[[Exception], object]
+    ) -> None:
+        async def read() -> None:
+            # Stands if the loop cancels this task as it shuts down.
+            cause: Exception = ConnectionAbortedError("the event loop is ending")
+            try:
+                while not self.closed and (data := await self.receive()):
+                    received(data)
+                    await self._driver.pause()
+                cause = EOFError()
+            except Exception as error:
+                cause = error
+            finally:
+                if not self.closed:
+                    ended(cause)
+
+        self._stop_reading = self._driver.spawn(read)
+
+    def watch_for_end(self, ended: Callable[[Exception], object]) -> None:
+        self.read_in_background(lambda data: ended(OSError("unexpected bytes arrived")), ended)
+
+    def detach_socket(self) -> socket.socket:
+        """Close the stream, and go on with its socket. Nothing may be on its way in."""
+        sock: socket.socket = _fork.withhold(self._raw.dup())
+        sock.setblocking(False)
+        self._ours = False
+        self.abort()
+        return sock
+
+    def abort(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self._stop_reading()
+        if self._ours:
+            with suppress(OSError):  # tells the peer now, whereas closing needs a turn of the loop
+                self._raw.shutdown(socket.SHUT_WR)
+        self._close()
+
+
+def _address(ask: Callable[[], Any] | None) -> Address:
+    with suppress(OSError):
+        if ask is not None and isinstance(name := ask(), tuple):
+            return str(name[0]).removeprefix("::ffff:"), int(name[1])
+    return "", 0
+
+
+class AsyncioStream(Stream):
+    def __init__(
+        self,
+        driver: Driver,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        own_socket: socket.socket | None = None,
+    ) -> None:
+        raw = own_socket or writer.get_extra_info("socket")
+        super().__init__(driver, raw, ours=own_socket is not None)
+        self._reader, self._writer = reader, writer
+
+    async def receive(self) -> bytes:
+        return await self._reader.read(_CHUNK)
+
+    async def send(self, data: bytes) -> None:
+        if self._writer.is_closing():
+            raise BrokenPipeError("the stream is closed")
+        self._writer.write(data)
+        await self._writer.drain()
+
+    def _close(self) -> None:
+        with suppress(RuntimeError):  # the loop is closed
+            self._writer.transport.abort()
+
+
+class AnyioStream(Stream):
+    def __init__(self, driver: Driver, stream: ByteStream, *, ours: bool = False) -> None:
+        super().__init__(driver, stream.extra(SocketAttribute.raw_socket, None), ours=ours)
+        self._stream = stream
+        self._closes_socket = ours
+
+    async def receive(self) -> bytes:
+        try:
+            return await self._stream.receive(_CHUNK)
+        except anyio.EndOfStream:
+            return b""
+        except (anyio.BrokenResourceError, anyio.ClosedResourceError) as error:
+            raise _os_error(error) from None
+
+    async def send(self, data: bytes) -> None:
+        try:
+            await self._stream.send(data)
+        except (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream) as error:
+            raise _os_error(error) from None
+
+    def _close(self) -> None:
+        async def close() -> None:
+            with suppress(Exception):
+                await anyio.aclose_forcefully(self._stream)
+
+        if self._closes_socket:
+            self._raw.close()
+        else:
+            with suppress(RuntimeError):  # the loop is ending
+                self._driver.spawn(close)
+
+
+def _os_error(error: Exception) -> OSError:
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OSError):
+        cause = cause.__cause__
+    return cause or ConnectionResetError("the stream was closed")
+
+
+async def over_socket(driver: Driver, sock: socket.socket) -> Stream:
+    """Take over a connected socket."""
+    try:
+        if on_trio():
+            return AnyioStream(driver, await SocketStream.from_socket(sock), ours=True)
+        reader, writer = await asyncio.open_connection(sock=sock)
+    except BaseException:
+        sock.close()
+        raise
+    return AsyncioStream(driver, reader, writer, sock)
+
+
+def adopt(driver: Driver, stream: Any) -> Stream:
+    """Take over a stream that the program already has."""
+    match stream:
+        case (asyncio.StreamReader() as reader, asyncio.StreamWriter() as writer):
+            return AsyncioStream(driver, reader, writer)
+        case ByteStream():
+            return AnyioStream(driver, stream)
+    raise TypeError(
+        "upgrade takes an asyncio (reader, writer) pair or an anyio ByteStream, "
+        f"not {type(stream).__name__}"
+    )

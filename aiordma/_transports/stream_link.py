@@ -1,0 +1,61 @@
+"""Frames on the stream that the program handed to `upgrade`."""
+
+from .._loop import Stop, nothing
+from .._protocol.frames import Part
+from .exchange import Exchange
+from .link import PARTLY, REFUSED, Link, LinkStatistics, Sink
+
+
+class StreamLink(Link):
+    max_piece = 1 << 18
+    deferred = True
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._driver = exchange.driver
+        self._stream = exchange.stream
+        self._leftover = exchange.leftover()
+        self._unsent = bytearray()
+        self._has_work = self._driver.waiters()
+        self._stop_writing: Stop = nothing
+        self._wakeups = 0
+        self._stream.notice_silence(exchange.config.peer_timeout, idle=False)
+
+    def start(self, sink: Sink) -> None:
+        self._sink = sink
+        self._stop_writing = self._driver.spawn(self._write)
+        self._stream.read_in_background(self._received, sink.link_lost)
+        try:
+            sink.parser.feed(self._leftover)
+        except Exception as error:
+            sink.link_lost(error)
+
+    def _received(self, data: bytes) -> None:
+        self._wakeups += 1
+        self._sink.parser.feed(data)
+
+    def try_send(self, *parts: Part) -> int:
+        if len(self._unsent) >= self.max_piece or self._stream.closed:
+            return REFUSED
+        for part in parts:
+            self._unsent += part
+        self._has_work.wake()
+        return PARTLY
+
+    async def _write(self) -> None:
+        while not self._stream.closed:
+            while not self._unsent:
+                await self._has_work.wait()
+            data, self._unsent = bytes(self._unsent), bytearray()
+            try:
+                await self._stream.send(data)
+            except Exception:
+                return  # the reader reports it, after delivering what had arrived
+            if not self._unsent and not self._stream.closed:
+                self._sink.writable()
+
+    def statistics(self) -> LinkStatistics:
+        return LinkStatistics(wakeups=self._wakeups)
+
+    def abort(self) -> None:
+        self._stop_writing()
+        self._stream.abort()

@@ -1,0 +1,191 @@
+"""Frames on a socket of their own, beside the silent exchange stream."""
+
+import socket
+import threading
+from contextlib import suppress
+
+from .._loop import Stop, nothing
+from .._protocol.frames import VOID, Part
+from .._protocol.handshake import Ready
+from .exchange import Exchange
+from .link import PARTLY, REFUSED, SENT, Declined, Link, LinkStatistics, Sink
+from .stream_link import StreamLink
+
+_READ_BYTES = 1 << 16
+_DIRECT_READ = 1 << 14  # from this length, a payload is read straight into its destination
+_READ_PER_TURN = 4 << 20
+
+_thread = threading.local()
+
+
+def _read_buffer() -> memoryview:
+    """One for each thread, since it is empty again before any callback returns."""
+    if not hasattr(_thread, "buffer"):
+        _thread.buffer = memoryview(bytearray(_READ_BYTES))
+    buffer: memoryview = _thread.buffer
+    return buffer
+
+
+async def open_link(exchange: Exchange) -> Link:
+    if exchange.second_socket is None:
+        await exchange.swap(Ready())
+        return StreamLink(exchange)
+    token = exchange.keys.token("tcp")
+    sock = None
+    try:
+        if exchange.initiator:
+            try:
+                sock = await exchange.second_socket(token)
+            except (OSError, EOFError) as error:
+                raise Declined(f"cannot open a second socket to the listener: {error}") from None
+        await exchange.swap(Ready())
+        return TcpLink(exchange, sock or await exchange.second_socket(token))
+    except BaseException:
+        if sock is not None:
+            sock.close()
+        raise
+
+
+class TcpLink(Link):
+    max_piece = 1 << 20
+
+    def __init__(self, exchange: Exchange, sock: socket.socket) -> None:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._driver = exchange.driver
+        self._stream = exchange.stream
+        self._peer_timeout = exchange.config.peer_timeout
+        self._socket = sock
+        self._buffer = _read_buffer()
+        self._backlog: list[Part] = []
+        self._stop_reading: Stop = nothing
+        self._stop_writing: Stop = nothing
+        self._stop_timer: Stop = nothing
+        self._closed = False
+        self._wakeups = 0
+
+    def start(self, sink: Sink) -> None:
+        self._sink = sink
+        self._parser = sink.parser
+        self._stop_reading = self._driver.watch(self._socket.fileno(), self._readable)
+        self._stream.watch_for_end(self._stream_ended)
+
+    def _stream_ended(self, cause: Exception) -> None:
+        def give_up() -> None:
+            while not self._closed and self._read():
+                pass
+            if not self._closed:
+                self._sink.link_lost(cause)
+
+        if isinstance(cause, EOFError):
+            # The peer's kernel is still sending what the peer wrote, and then ends this socket too.
+            self._stop_timer = self._driver.call_later(self._peer_timeout, give_up)
+        else:
+            give_up()
+
+    def _readable(self) -> None:
+        self._wakeups += 1
+        self._read()
+
+    def poll(self) -> None:
+        if not self._closed:
+            self._read()
+
+    def _read(self) -> bool:
+        """Returns whether it stopped only to give other tasks a turn."""
+        parser, buffer = self._parser, self._buffer
+        budget = _READ_PER_TURN
+        try:
+            while budget > 0:
+                window = parser.window(_DIRECT_READ)
+                count = self._socket.recv_into(window or buffer)
+                if not count:
+                    raise EOFError
+                if window is not None:
+                    parser.advance(count)
+                else:
+                    parser.feed(buffer[:count])
+                    if count < _READ_BYTES or self._closed:
+                        return False
+                budget -= count
+        except BlockingIOError:
+            return False
+        except Exception as error:
+            if not self._closed:
+                self._sink.link_lost(error)
+            return False
+        return True
+
+    def try_send(self, *parts: Part) -> int:
+        if self._backlog or self._closed:
+            return REFUSED
+        try:
+            if len(parts) == 1:
+                sent = self._socket.send(parts[0], socket.MSG_NOSIGNAL)
+                if sent == len(parts[0]):
+                    return SENT
+            else:
+                sent = self._socket.sendmsg(parts, (), socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            self._wait_for_room()
+            return REFUSED
+        except OSError:
+            return REFUSED  # the reader reports it, after delivering what had arrived
+        self._backlog = _after(list(parts), sent)
+        if not self._backlog:
+            return SENT
+        self._wait_for_room()
+        return PARTLY
+
+    def could_take(self, nbytes: int) -> bool:
+        return nbytes <= self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
+
+    def _wait_for_room(self) -> None:
+        if self._stop_writing is nothing:
+            fd = self._socket.fileno()
+            self._stop_writing = self._driver.watch(fd, self._writable, writable=True)
+
+    def _writable(self) -> None:
+        self._wakeups += 1
+        try:
+            if self._backlog:
+                sent = self._socket.sendmsg(self._backlog, (), socket.MSG_NOSIGNAL)
+                self._backlog = _after(self._backlog, sent)
+        except BlockingIOError:
+            return
+        except OSError:
+            self._stop_writing()
+            return
+        if not self._backlog:
+            self._stop_writing()
+            self._stop_writing = nothing
+            self._sink.writable()
+
+    def detach(self) -> None:
+        if self._backlog:
+            self._backlog = [b"".join(self._backlog)]
+
+    def retract(self) -> None:
+        self._backlog = [b"".join(self._backlog)[:-1] + VOID]
+
+    def statistics(self) -> LinkStatistics:
+        return LinkStatistics(wakeups=self._wakeups)
+
+    def abort(self) -> None:
+        self._closed = True
+        self._backlog = []
+        self._stop_reading()
+        self._stop_writing()
+        self._stop_timer()
+        # Closing with unread bytes resets the connection, and throws away what is still unsent.
+        with suppress(OSError):
+            self._socket.recv(1 << 20, socket.MSG_TRUNC)
+        self._socket.close()
+        self._stream.abort()
+
+
+def _after(parts: list[Part], sent: int) -> list[Part]:
+    for index, part in enumerate(parts):
+        if sent < len(part):
+            return [memoryview(part)[sent:], *parts[index + 1 :]]
+        sent -= len(part)
+    return []

@@ -1,0 +1,141 @@
+"""Sleeping on a completion channel, and on a device's asynchronous events."""
+
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from ... import _fork
+from ..._loop import Driver, Stop, nothing
+from ..._rdma.binding import QP, Completion
+from ..._rdma.device import OpenDevice
+
+
+class CompletionQueue:
+    def __init__(
+        self,
+        driver: Driver,
+        device: OpenDevice,
+        depth: int,
+        completed: Callable[[list[Completion]], None],
+        failed: Callable[[Exception], None],
+    ) -> None:
+        self.cq = device.context.create_cq(depth)
+        self.wakeups = 0
+        self._driver = driver
+        self._descriptor = _fork.Descriptor(self.cq.fd, owned=False)
+        self._depth = depth
+        self._completed = completed
+        self._failed = failed
+        self._stop: Stop = nothing
+        self._closed = False
+
+    def watch(self) -> None:
+        self._stop = self._driver.watch(self.cq.fd, self._readable)
+        self._readable()
+
+    def unwatch(self) -> None:
+        self._stop()
+
+    def _readable(self) -> None:
+        """Arming asks for one event for the next completion, and says nothing of earlier ones.
+
+        So poll again after arming, or one that slipped in would wait for ever. Polling before it
+        too keeps some cards from raising an event for what we already have. Each poll takes as
+        much as the queue can hold, so there is no loop in which a busy peer could keep us.
+        """
+        self.wakeups += 1
+        cq = self.cq
+        try:
+            cq.clear()
+            completions = cq.poll(self._depth)
+            cq.arm()
+            completions += cq.poll(self._depth)
+            if completions:
+                self._completed(completions)
+        except Exception as error:
+            self._fail(error)
+
+    def poll(self) -> None:
+        try:
+            if not self._closed and (completions := self.cq.poll(self._depth)):
+                self._completed(completions)
+        except Exception as error:
+            self._fail(error)
+
+    def fail_soon(self, error: Exception) -> None:
+        """Report a failed post from the loop, rather than from inside whoever posted."""
+        self._driver.call_from_thread(partial(self._fail, error))
+
+    def _fail(self, error: Exception) -> None:
+        if not self._closed:
+            self._stop()
+            self._failed(error)
+
+    def close(self) -> None:
+        """Its queue pairs must be destroyed first."""
+        if not self._closed:
+            self._closed = True
+            self._stop()
+            self._descriptor.close()
+            with suppress(OSError):
+                self.cq.close()
+
+
+def new_psn() -> int:
+    """Random, so that a late packet for an earlier queue pair of the same number is dropped."""
+    return secrets.randbits(24)
+
+
+def has_failed(qp: QP) -> bool:
+    try:
+        return qp.failed()
+    except OSError:
+        return True
+
+
+def destroy(qp: QP) -> None:
+    """When this returns, the card no longer touches any memory on behalf of `qp`.
+
+    ERR stops new work, and destroying waits for the rest. Nothing needs the flushed completions,
+    since memory is released only afterwards. Either call fails only if the device itself is gone.
+    """
+    with suppress(OSError):
+        qp.fail()
+    with suppress(OSError):
+        qp.close()
+
+
+class _EventWatch:
+    """A loop can watch a descriptor only once, so its links share this."""
+
+    def __init__(self, driver: Driver, device: OpenDevice) -> None:
+        self.users = 0
+        self._device = device
+        self.stop = driver.watch(device.context.event_fd, self._readable)
+
+    def _readable(self) -> None:
+        if not self._device.handle_events():
+            self.stop()
+
+
+_watches: dict[tuple[object, OpenDevice], _EventWatch] = {}
+
+
+def watch_events(driver: Driver, device: OpenDevice, check: Callable[[], None]) -> Stop:
+    """Call `check` after each event. Neither binding says which queue pair an event is about."""
+    key = driver.identity, device
+    watch = _watches.get(key) or _watches.setdefault(key, _EventWatch(driver, device))
+    watch.users += 1
+    observer = partial(driver.call_from_thread, check)
+    device.observers.add(observer)
+
+    def stop() -> None:
+        if observer in device.observers:
+            device.observers.remove(observer)
+            watch.users -= 1
+            if not watch.users:
+                del _watches[key]
+                watch.stop()
+
+    return stop

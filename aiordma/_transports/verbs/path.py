@@ -1,0 +1,125 @@
+"""Choosing devices, ports and GIDs. Both sides work out the same order of paths to try."""
+
+import ipaddress
+import math
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+import msgspec
+
+from ..._config import Config, VerbsConfig
+from ..._log import printable
+from ..._rdma.binding import Route
+from ..._rdma.sysfs import Gid, Port
+
+MAX_ENDPOINTS = 32
+
+# From best to worst.
+SAME_AS_STREAM, ROUTABLE, ROUTABLE_V1, LINK_LOCAL = range(4)
+
+
+class Endpoint(msgspec.Struct, frozen=True):
+    """One way to reach one side."""
+
+    device: Annotated[str, msgspec.Meta(max_length=64)]
+    port: int
+    fabric: Annotated[str, msgspec.Meta(max_length=64)]  # only equal fabrics can be paired
+    rank: int
+    gid_index: int | None
+    gid: Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
+    lid: Annotated[int, msgspec.Meta(ge=0, le=0xFFFF)]
+    mtu: Literal[256, 512, 1024, 2048, 4096]
+    max_transfer: Annotated[int, msgspec.Meta(ge=4096)]
+    max_rd_atomic: Annotated[int, msgspec.Meta(ge=1, le=255)]
+
+    @property
+    def address(self) -> str:
+        if self.gid_index is None:
+            return f"LID {self.lid}"
+        gid = ipaddress.IPv6Address(self.gid)
+        return str(gid.ipv4_mapped or gid)
+
+    def __str__(self) -> str:
+        return f"{printable(self.device)}:{self.port} ({self.address})"
+
+
+class Choice(msgspec.Struct, frozen=True):
+    """An entry of a port's GID table that is worth trying, or the port's LID."""
+
+    fabric: str
+    rank: int
+    gid: Gid | None
+
+    def gid_bytes(self) -> bytes:
+        address = ipaddress.ip_address(self.gid.address if self.gid else "::")
+        return address.packed if address.version == 6 else b"\0" * 10 + b"\xff\xff" + address.packed
+
+
+def choices(port: Port, config: VerbsConfig, stream_host: str) -> list[Choice]:
+    """The best way to use `port` on each fabric. Raises LookupError with the reason for none."""
+    if port.state != "ACTIVE":
+        raise LookupError(f"the port is {port.state}")
+    infiniband = port.link_layer == "InfiniBand"
+    if infiniband and config.gid_index is None:
+        return [Choice("InfiniBand", ROUTABLE, None)]
+    gids = [gid for gid in port.gids if config.gid_index in (None, gid.index)]
+    if not gids:
+        which = "" if config.gid_index is None else f" at index {config.gid_index}"
+        raise LookupError(f"the port has no GID{which}; give its interface an IP address")
+    if infiniband:
+        return [Choice("InfiniBand", ROUTABLE, gids[0])]
+    best: dict[str, Choice] = {}
+    for choice in sorted((_rate(gid, stream_host) for gid in gids), key=lambda c: c.rank):
+        best.setdefault(choice.fabric, choice)
+    return list(best.values())
+
+
+def _rate(gid: Gid, stream_host: str) -> Choice:
+    address = ipaddress.ip_address(gid.address)
+    version_2 = gid.type == "RoCE v2"
+    if address.is_link_local:
+        rank = LINK_LOCAL + (not version_2)
+    elif not version_2:
+        rank = ROUTABLE_V1
+    else:
+        rank = SAME_AS_STREAM if gid.address == stream_host else ROUTABLE
+    scope = " link-local" if address.is_link_local else ""
+    return Choice(f"RoCE v{1 + version_2} IPv{address.version}{scope}", rank, gid)
+
+
+def pairings(
+    ours: list[Endpoint], theirs: list[Endpoint], *, initiator: bool
+) -> Iterator[tuple[Endpoint, Endpoint]]:
+    """(ours, theirs), best first: by rank, then by how much of the addresses they share."""
+    first, second = (ours, theirs) if initiator else (theirs, ours)
+    ranked = sorted(
+        (max(a.rank, b.rank), a.rank + b.rank, _distance(a, b), abs(i - j), i, j)
+        for i, a in enumerate(first)
+        for j, b in enumerate(second)
+        if a.fabric == b.fabric
+    )
+    for *_, i, j in ranked:
+        yield (first[i], second[j]) if initiator else (second[j], first[i])
+
+
+def _distance(a: Endpoint, b: Endpoint) -> int:
+    """In whole bytes, so that neighbours in one subnet count as equally near."""
+    differing = int.from_bytes(a.gid) ^ int.from_bytes(b.gid)
+    return max(1, (differing.bit_length() + 7) // 8)
+
+
+def route(ours: Endpoint, theirs: Endpoint, config: Config) -> Route:
+    verbs = config.verbs
+    # Half of peer_timeout for all the tries, since a card may round each wait up.
+    each_try = config.peer_timeout / 2 / (verbs.retry_count + 1)
+    fitting = min(max(math.floor(math.log2(each_try / 4.096e-6)), 10), 20)
+    return Route(
+        port=ours.port,
+        gid_index=ours.gid_index,
+        peer_gid=theirs.gid,
+        peer_lid=theirs.lid,
+        mtu=min(ours.mtu, theirs.mtu),
+        timeout=verbs.timeout or fitting,
+        max_rd_atomic=min(ours.max_rd_atomic, theirs.max_rd_atomic),
+        config=verbs,
+    )

@@ -1,0 +1,58 @@
+"""The passive ends of the peer's lanes, through which it reaches this side's memory."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from ..._errors import ProtocolError
+from ..._rdma.binding import CQ, QP, Handle
+from ... import _fork
+from .completions import destroy, new_psn
+from .rail import Accept, Closed, Open, Rail, Signal
+
+
+class Responder:
+    def __init__(self, rails: list[Rail], signal: Callable[[Signal], None]) -> None:
+        self._rails = rails
+        self._signal = signal
+        self._cqs: dict[Rail, CQ] = {}  # a queue pair needs one, though nothing completes on these
+        self._cleanup = ExitStack()
+        self.lanes: dict[int, QP] = {}
+
+    def open(self, request: Open) -> None:
+        if request.rail >= len(self._rails) or request.lane in self.lanes:
+            raise ProtocolError("it asked for a lane that cannot exist")
+        rail = self._rails[request.rail]
+        psn = new_psn()
+        try:
+            if len(self.lanes) >= 16 * len(self._rails):
+                raise ProtocolError("it opened too many lanes")
+            qp = rail.device.context.create_qp(self._cq(rail), 1, 1, 0)
+            self.lanes[request.lane] = qp
+            qp.connect(rail.route, psn, Handle(request.number, request.psn))
+        except OSError:
+            self.close_lane(request.lane)
+        else:
+            self._signal(Accept(request.lane, qp.number, psn))
+
+    def _cq(self, rail: Rail) -> CQ:
+        if rail not in self._cqs:
+            cq = self._cqs[rail] = rail.device.context.create_cq(1)
+            self._cleanup.callback(cq.close)
+            self._cleanup.callback(_fork.Descriptor(cq.fd, owned=False).close)
+        return self._cqs[rail]
+
+    def close_lane(self, lane: int, *, fenced: bool = False) -> None:
+        if (qp := self.lanes.pop(lane, None)) is not None:
+            destroy(qp)
+        self._signal(Closed(lane, fenced))
+
+    def fence(self) -> None:
+        """Cut off all access. New lanes take signals, which the peer reads after the revocation."""
+        for lane in list(self.lanes):
+            self.close_lane(lane, fenced=True)
+
+    def close(self) -> None:
+        while self.lanes:
+            destroy(self.lanes.popitem()[1])
+        with suppress(OSError):
+            self._cleanup.close()

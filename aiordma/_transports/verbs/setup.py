@@ -1,0 +1,178 @@
+"""Finding paths to the peer, and proving each with a real write before it is used."""
+
+from contextlib import ExitStack
+from typing import Annotated
+
+import anyio
+import msgspec
+
+from ..._config import VerbsConfig
+from ..._loop import Flag
+from ..._protocol.handshake import Ready, Record
+from ..._rdma import binding, sysfs
+from ..._rdma.device import OpenDevice
+from ..exchange import Exchange, PeerDeclined
+from ..link import Declined, Link
+from . import path
+from .link import VerbsLink
+from .path import Endpoint
+from .rail import Rail
+from .wire import Wire
+
+_MAX_FAILED_PATHS = 8
+
+
+class Endpoints(Record, frozen=True):
+    endpoints: Annotated[list[Endpoint], msgspec.Meta(max_length=path.MAX_ENDPOINTS)]
+    stripes: Annotated[int, msgspec.Meta(ge=1, le=path.MAX_ENDPOINTS)]
+
+
+class Survey:
+    """This side's endpoints, and the reason for each device or port that has none."""
+
+    def __init__(self, config: VerbsConfig, stream_host: str) -> None:
+        self.endpoints: list[Endpoint] = []
+        self.declined: dict[str, str] = {}
+        self.devices: dict[str, OpenDevice] = {}
+        present = sysfs.device_names()
+        if not present:
+            raise Declined("there is no RDMA device (see `aiordma doctor`)")
+        with Declined.on_os_error("no binding"):
+            self._binding = binding.load(config.binding)
+        for name in config.devices or present:
+            ports = [port for port in sysfs.ports(name) if config.port in (None, port.number)]
+            if name not in present:
+                self.declined[name] = f"no such device; there are {', '.join(present)}"
+            elif not ports:
+                self.declined[name] = f"it has no port {config.port}"
+            for port in ports:
+                try:
+                    self._add(name, port, config, stream_host)
+                except (LookupError, OSError) as error:
+                    self.declined[f"{name}:{port.number}"] = str(error)
+        self.endpoints.sort(key=lambda endpoint: endpoint.rank)
+        del self.endpoints[path.MAX_ENDPOINTS :]
+
+    def _add(self, name: str, port: sysfs.Port, config: VerbsConfig, stream_host: str) -> None:
+        choices = path.choices(port, config, stream_host)
+        if name not in self.devices:
+            self.devices[name] = OpenDevice.acquire(self._binding, name)
+        context = self.devices[name].context
+        limits = context.query(port.number)
+        self.endpoints += [
+            Endpoint(
+                device=name,
+                port=port.number,
+                fabric=choice.fabric,
+                rank=choice.rank,
+                gid_index=choice.gid.index if choice.gid else None,
+                gid=choice.gid_bytes(),
+                lid=port.lid,
+                mtu=min(limits.mtu, config.mtu or 4096),  # type: ignore[arg-type]
+                max_transfer=limits.max_transfer,
+                max_rd_atomic=min(config.max_rd_atomic or 16, context.limits.max_rd_atomic),
+            )
+            for choice in choices
+        ]
+
+    def reasons(self) -> str:
+        return "; ".join(f"{what}: {why}" for what, why in self.declined.items())
+
+    def close(self) -> None:
+        while self.devices:
+            self.devices.popitem()[1].release()
+
+
+async def open_link(exchange: Exchange) -> Link:
+    config = exchange.config
+    survey = Survey(config.verbs, exchange.stream.local_address[0])
+    with ExitStack() as undo, ExitStack() as always:
+        always.callback(survey.close)
+        if not survey.endpoints:
+            raise Declined(f"no usable port ({survey.reasons()})")
+        ours = Endpoints(survey.endpoints, min(len(config.verbs.devices), path.MAX_ENDPOINTS) or 1)
+        theirs = await exchange.swap(ours)
+        # Striping is wanted by the side that names several devices, and needs no more of the peer.
+        stripes = max(ours.stripes, theirs.stripes)
+        rails: list[Rail] = []
+        wires: list[Wire] = []
+        failures = 0
+        pairs = path.pairings(ours.endpoints, theirs.endpoints, initiator=exchange.initiator)
+        for near, far in pairs:
+            if len(rails) == stripes or failures == _MAX_FAILED_PATHS:
+                break
+            shares_near = any(rail.near.device == near.device for rail in rails)
+            shares_far = any(rail.far.device == far.device for rail in rails)
+            if (shares_near and _has_several(ours)) or (shares_far and _has_several(theirs)):
+                continue
+            if shares_near and shares_far:
+                continue
+            rail = Rail(survey.devices[near.device], near, far, path.route(near, far, config))
+            try:
+                wire = await _prove(exchange, rail, failures)
+            except Declined as declined:
+                if not isinstance(declined, PeerDeclined):
+                    await exchange.decline(str(declined))
+                survey.declined[f"{near} to {far}"] = str(declined)
+                failures += 1
+                continue
+            (always if rails else undo).callback(wire.close)
+            rails.append(rail)
+            wires.append(wire)
+        if not rails:
+            raise Declined(f"no path works ({survey.reasons() or _mismatch(ours, theirs)})")
+        link = VerbsLink(exchange, wires[0], rails, survey.declined)
+        undo.pop_all()
+        return link
+
+
+def _has_several(side: Endpoints) -> bool:
+    return len({endpoint.device for endpoint in side.endpoints}) > 1
+
+
+def _mismatch(ours: Endpoints, theirs: Endpoints) -> str:
+    here, there = (sorted({e.fabric for e in side.endpoints}) for side in (ours, theirs))
+    return f"this side has {here} and the peer {there}"
+
+
+async def _prove(exchange: Exchange, rail: Rail, failures: int) -> Wire:
+    """Connect a wire, and write more than one MTU each way, which shows a wrong MTU as well."""
+    config = exchange.config
+    with Declined.on_os_error("cannot make a queue pair"):
+        wire = Wire(exchange.driver, rail.device, config.verbs.cq_depth)
+    try:
+        peer = await exchange.swap(wire.end)
+        with Declined.on_os_error("cannot connect the queue pair"):
+            wire.connect(rail.route, peer)
+        await exchange.swap(Ready())
+
+        probe = exchange.keys.token("verbs") * (rail.route.mtu // 16 + 1)
+        outcome: list[object] = []
+        done = Flag(exchange.driver)
+
+        def record(result: memoryview | Exception) -> None:
+            outcome.append(result if isinstance(result, Exception) else bytes(result))
+            done.set()
+
+        wire.feed = wire.failed = record
+        wire.try_send(probe)
+        wire.completions.watch()
+        # Shorter after each failure, so that all of them together leave time to fall back.
+        patience = config.connect_timeout / 5 * 0.7**failures
+        with anyio.move_on_after(patience):
+            await done.wait()
+        wire.completions.poll()
+        wire.completions.unwatch()
+        if not outcome:
+            raise Declined(
+                f"a test write did not arrive in {patience:.2g} s; check the route, the MTU "
+                "and that UDP port 4791 is open"
+            )
+        if outcome != [probe]:
+            failure = outcome[-1]
+            raise Declined(str(failure) if isinstance(failure, Exception) else "bytes changed")
+        await exchange.swap(Ready())
+    except BaseException:
+        wire.close()
+        raise
+    return wire

@@ -1,0 +1,19 @@
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+MODULES = ["_memory", "_spans", "_protocol.flow", "_transports.shm.ring"]
+
+setup(
+    ext_modules=cythonize(
+        [
+            Extension(
+                f"aiordma.{name}",
+                [f"aiordma/{name.replace('.', '/')}.pyx"],
+                extra_compile_args=["-O2", "-g0"],
+            )
+            for name in MODULES
+        ],
+        build_dir="build",
+        language_level=3,
+    )
+)

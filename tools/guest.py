@@ -1,0 +1,186 @@
+"""Run a shell command in a QEMU guest whose device ``rxe0`` is Soft-RoCE.
+
+    python tools/guest.py 'ibv_devinfo'
+    python tools/guest.py --second 'aiordma bench --listen $SELF' 'aiordma bench $PEER'
+
+A guest shows this machine's files through a throw-away overlay, so virtual environments work
+unchanged. Only what it writes under ``$OUT`` is kept. Its network reaches the second guest, if
+there is one, and nothing else. A lone guest also has ``rxe1``, on a dummy interface.
+"""
+
+import argparse
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+PACKAGES = (
+    "qemu-system-x86 busybox-static kmod cpio iproute2 "
+    "ibverbs-providers ibverbs-utils perftest python3-pyverbs python3-venv python3-dev"
+)
+PROGRAMS = ("qemu-system-x86_64", "busybox", "depmod", "cpio", "rdma", "apt-get")
+DRIVERS = (
+    "virtio_pci virtio_console virtio_net 9pnet_virtio 9p overlay dummy veth sch_netem "
+    "crc32_generic ib_uverbs rdma_ucm rdma_rxe"
+)
+BOOT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aiordma-guest-1"
+HOSTS = ("192.0.2.1", "192.0.2.2")  # reserved for documentation, so never a real machine's
+
+FIRST_STAGE = """\
+#!/bin/busybox sh
+/bin/busybox --install -s /bin
+for driver in /drivers/*; do insmod "$driver"; done
+share() { mkdir -p "$2"; mount -t 9p -o "trans=virtio,version=9p2000.L,msize=512000$3" "$1" "$2"; }
+share host /lower ,ro,cache=loose
+mkdir /rw /new; mount -t tmpfs rw /rw; mkdir /rw/data /rw/work
+mount -t overlay overlay -o lowerdir=/lower,upperdir=/rw/data,workdir=/rw/work /new
+share out /new/out
+for pair in proc:proc sysfs:sys devtmpfs:dev tmpfs:dev/shm; do
+    mkdir -p "/new/${pair#*:}"; mount -t "${pair%:*}" none "/new/${pair#*:}"
+done
+ln -s /proc/self/fd /new/dev/fd
+exec switch_root /new /bin/bash "/out/.script$number"
+"""
+
+
+def missing_programs() -> list[str]:
+    path = os.environ["PATH"] + ":/usr/sbin:/sbin"
+    return [name for name in PROGRAMS if not shutil.which(name, path=path)]
+
+
+def shell(script: str, folder: Path) -> str:
+    return subprocess.check_output(
+        ["bash", "-euo", "pipefail", "-c", "PATH=$PATH:/usr/sbin:/sbin; " + script],
+        cwd=folder,
+        text=True,
+    )
+
+
+def prepare_boot_files() -> None:
+    """Take the distribution's kernel, and pair it with an initrd that holds our drivers."""
+    BOOT.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=BOOT.parent) as name:
+        work = Path(name)
+        listing = shell("apt-cache depends linux-image-amd64", work)
+        release = re.findall(r"Depends: linux-image-(\S+)", listing)[0]
+        needed = shell(
+            f"apt-get -qq -o APT::Sandbox::User=root download linux-image-{release};"
+            f"dpkg-deb -x *.deb tree; depmod -b tree {release};"
+            f"modprobe -d tree -S {release} --show-depends -a {DRIVERS}",
+            work,
+        )
+        for folder in ("ram/bin", "ram/drivers", "boot"):
+            (work / folder).mkdir(parents=True)
+        # Numbered, so that the shell's glob loads each after those it depends on.
+        for rank, driver in enumerate(dict.fromkeys(re.findall(r"insmod (\S+)", needed))):
+            shutil.copy(work / driver, work / f"ram/drivers/{rank:03}-{Path(driver).name}")
+        (work / "ram/init").write_text(FIRST_STAGE)
+        shell(
+            f"cp tree/boot/vmlinuz-{release} boot/kernel; cp $(command -v busybox) ram/bin;"
+            "cd ram; chmod +x init; find . | cpio --quiet -o -H newc >../boot/initrd",
+            work,
+        )
+        (work / "boot").rename(BOOT)
+
+
+def guest_script(number: int, command: str, alone: bool) -> str:
+    kept = ("PATH", "HOME", "PYTHONPATH", "LD_LIBRARY_PATH", "CI")
+    variables = {name: os.environ[name] for name in kept if name in os.environ}
+    variables |= {"SELF": HOSTS[number], "PEER": HOSTS[1 - number], "OUT": "/out"}
+    second_device = (
+        "ip link add spare type dummy; ip addr add 198.51.100.1/24 dev spare; ip link set spare up",
+        "rdma link add rxe1 type rxe netdev spare",
+    )
+    return "\n".join([
+        "export PATH=/usr/sbin:/usr/bin:/sbin:/bin",
+        f"ip link set lo up; ip addr add {HOSTS[number]}/24 dev eth0; ip link set eth0 up",
+        "rdma link add rxe0 type rxe netdev eth0",
+        *(second_device if alone else ()),
+        "ulimit -l unlimited; ulimit -n 65536",
+        *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
+        f"export PATH=$PATH:/usr/sbin:/sbin; cd {shlex.quote(os.getcwd())}",
+        f"bash -c {shlex.quote(command)} </dev/null 2>&1 | cat >/dev/hvc0",
+        f"echo ${{PIPESTATUS[0]}} >/out/.exit{number}",
+        "sync; echo o >/proc/sysrq-trigger; sleep 30",
+    ])  # fmt: skip
+
+
+def qemu_command(number: int, out: Path, sockets: Path, cores: int, kvm: bool) -> list[str]:
+    wire = (
+        f"local.type=unix,local.path={sockets}/{number},"
+        f"remote.type=unix,remote.path={sockets}/{1 - number}"
+    )
+    options = [
+        # KVM is opt-in: where it is nested, /dev/kvm can exist and the guest still never boot.
+        ("-accel", "kvm" if kvm else "tcg,thread=multi"),
+        ("-cpu", "max"),
+        ("-smp", str(cores)),
+        ("-m", "4096"),
+        ("-display", "none"),
+        ("-kernel", str(BOOT / "kernel")),
+        ("-initrd", str(BOOT / "initrd")),
+        ("-append", f"console=ttyS0 quiet panic=-1 mitigations=off number={number}"),
+        ("-serial", f"file:{out}/.console{number}"),
+        ("-device", "virtio-serial"),
+        ("-chardev", "stdio,id=text,signal=off"),
+        ("-device", "virtconsole,chardev=text"),
+        ("-virtfs", "local,mount_tag=host,path=/,readonly=on,security_model=none,multidevs=remap"),
+        ("-virtfs", f"local,mount_tag=out,path={out},security_model=none"),
+        ("-netdev", f"dgram,id=wire,{wire}"),
+        ("-device", f"virtio-net-pci,netdev=wire,romfile=,mac=52:54:00:a1:00:0{number}"),
+    ]
+    return ["qemu-system-x86_64", "-nodefaults", "-no-reboot", *(w for o in options for w in o)]
+
+
+def run(commands: list[str], out: Path | None, timeout: float, cores: int, kvm: bool) -> int:
+    """Boot one guest for each command, and return the exit status of the first."""
+    if not BOOT.exists():
+        prepare_boot_files()
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        out = (out or scratch / "out").resolve()
+        out.mkdir(parents=True, exist_ok=True)
+        (out / ".exit0").unlink(missing_ok=True)
+        guests = []
+        try:
+            for number, command in enumerate(commands):
+                script = guest_script(number, command, alone=len(commands) == 1)
+                (out / f".script{number}").write_text(script)
+                qemu = qemu_command(number, out, scratch, cores, kvm)
+                guests.append(subprocess.Popen(qemu, stdin=subprocess.DEVNULL))
+            guests[0].wait(timeout)
+        except subprocess.TimeoutExpired:
+            print(f"The guest was still running after {timeout:g} s.", file=sys.stderr)
+        finally:
+            for guest in guests:
+                guest.kill()
+                guest.wait()
+        if (out / ".exit0").exists():
+            return int((out / ".exit0").read_text())
+        print((out / ".console0").read_text(errors="replace")[-4000:], file=sys.stderr)
+        return 124
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("command", help="its exit status becomes this program's")
+    parser.add_argument("--second", help="command for a second guest, stopped with the first")
+    parser.add_argument("--out", type=Path, help="the folder behind $OUT")
+    parser.add_argument("--timeout", type=float, default=1500, help="in seconds")
+    parser.add_argument("--cores", type=int, help="for each guest")
+    parser.add_argument("--kvm", action="store_true", help="faster, where KVM works")
+    args = parser.parse_args()
+    if missing := missing_programs():
+        sys.exit(f"Missing {', '.join(missing)}. Run: sudo apt-get install {PACKAGES}")
+    commands = [args.command, args.second] if args.second else [args.command]
+    return run(commands, args.out, args.timeout, args.cores or 2 // len(commands), args.kvm)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
