@@ -49,7 +49,8 @@ class Codec:
         self._parts: list[Part] = []
         self._payload: memoryview | None = None
         self.encode = self._encode_raw if raw else self._encode_msgpack
-        from_raw = {memoryview: _writable_view, bytes: bytes, Any: bytes, object: bytes}
+        from_raw: dict[Any, Any] = dict.fromkeys((bytes, Any, object), bytes)
+        from_raw[memoryview] = _writable_view
         self.decoders = (
             from_raw.get(kind, _unexpected_bytes),
             self._decode_view if kind is memoryview else decoder.decode,
@@ -97,7 +98,7 @@ class Codec:
             self._offset: int = offset + len(data) + len(padding)
             return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode(header))
         if isinstance(thing, getattr(sys.modules.get("numpy"), "generic", ())):
-            scalar = thing.item()
+            scalar = typing.cast(Any, thing).item()
             if type(scalar) is not type(thing):
                 return scalar
         raise TypeError(f"{type(thing).__name__} is not a type that a message can hold")

@@ -1,7 +1,7 @@
 """A connection's queues, and pairing each with the peer's of the same name.
 
 Each side numbers the queues that it opens, and its frames carry its own numbers, so opening needs
-no round trip. A name can be used again once closed: the n-th opening here pairs with the n-th there.
+no round trip. A closed name can be used again: the n-th opening here pairs with the n-th there.
 """
 
 import itertools
@@ -130,7 +130,8 @@ class QueueTable:
         return pair
 
     def credited(self, frame: Frame) -> None:
-        self.of_peer(frame.id).sender.credited(*NUMBER.unpack(frame.payload), frame.value)
+        (count,) = NUMBER.unpack(frame.payload)
+        self.of_peer(frame.id).sender.credited(count, frame.value)
 
     def peer_finished(self, frame: Frame) -> None:
         pair = self.of_peer(frame.id)

@@ -24,14 +24,15 @@ _MAX_PARTS = 500
 class Ticket(Parcel):
     """A place in the queue's line, for a run of small messages or for one large one."""
 
-    __slots__ = ("count", "large", "messages", "nbytes", "start")
+    __slots__ = ("count", "large", "messages", "nbytes", "scope", "start")
 
     def __init__(self, messages: list[Encoded], start: int, done: Flag) -> None:
         super().__init__((), done)
         self.messages = messages
         self.start = start
         self.count = self.nbytes = 0  # that have been charged
-        self.large: anyio.CancelScope | None = None
+        self.large = False  # and admitted, so its own task sends it
+        self.scope: anyio.CancelScope | None = None
 
 
 class Sender:
@@ -114,15 +115,15 @@ class Sender:
         try:
             self.advance()
             await done.wait()
-            if ticket.large is not None:
-                with ticket.large:
+            if ticket.large and ticket.error is None:
+                with anyio.CancelScope() as ticket.scope:
                     await self._send_large(ticket, self._scattered(messages[start]))
         except Error:
             self._check()  # the connection has ended, and this says how
             raise
         finally:
             self._tickets.remove(ticket)
-            if ticket.large is not None or not done.is_set:
+            if ticket.large or not done.is_set:
                 self._take_back(ticket)
                 self.advance()
         if ticket.error is not None:
@@ -146,8 +147,8 @@ class Sender:
     def advance(self) -> None:
         """Move all that has credit into the outbox at once, so that it can go as one batch."""
         line = self._line
-        while line and line[0].large is None and self._admit(line[0]):
-            if line[0].large is None:
+        while line and not line[0].large and self._admit(line[0]):
+            if not line[0].large:
                 self._outbox.add(line.popleft())
         self._flow.unobstructed = not line and self.error is None
         self._outbox.flush()
@@ -169,7 +170,7 @@ class Sender:
         if size <= piece:
             ticket.parts = self._frame(self._scattered(first))
         else:
-            ticket.large = anyio.CancelScope()
+            ticket.large = True
             ticket.finish()
         return True
 
@@ -219,9 +220,10 @@ class Sender:
         self.error = error
         for ticket in self._tickets:
             assert ticket.done is not None
-            if ticket.large is not None:
+            if ticket.large:
                 ticket.error = error
-                ticket.large.cancel()
+                if ticket.scope is not None:
+                    ticket.scope.cancel()
             elif not ticket.done.is_set:
                 self._take_back(ticket)
                 ticket.finish(error)

@@ -60,7 +60,7 @@ class Session:
             raise self.reported(self.error)
 
     def reported(self, error: Error) -> Error:
-        """`error`, ready to raise. A loss that the program has heard of is not raised on closing."""
+        """`error`, ready to raise. A loss that the program has heard of is not raised again."""
         self.loss_reported |= error is self._loss
         return fresh(error)
 

@@ -55,7 +55,8 @@ class AsyncioDriver:
 
     def watch(self, fd: int, callback: Callback, *, writable: bool = False) -> Stop:
         loop = self._loop
-        (loop.add_writer if writable else loop.add_reader)(fd, callback)
+        # In an empty context, since the watch outlives the task that sets it up.
+        Context().run(loop.add_writer if writable else loop.add_reader, fd, callback)
         watching = True
 
         def stop() -> None:
@@ -76,17 +77,27 @@ class AsyncioDriver:
     def spawn(
         self, main: Callable[[], Coroutine[Any, Any, None]], context: Context | None = None
     ) -> Stop:
-        scope = anyio.CancelScope()
+        scope: anyio.CancelScope | None = None  # anyio can make one only inside a task
+        stopped = False
 
         async def run() -> None:
-            with scope:
+            nonlocal scope
+            with anyio.CancelScope() as scope:
+                if stopped:
+                    scope.cancel()
                 await main()
+
+        def stop() -> None:
+            nonlocal stopped
+            stopped = True
+            if scope is not None:
+                scope.cancel()
 
         # Not through the loop's task factory, which may start it eagerly, inside the caller.
         task = asyncio.Task(run(), loop=self._loop, context=context, name="aiordma")
         _tasks.add(task)
         task.add_done_callback(_tasks.discard)
-        return scope.cancel
+        return stop
 
     def waiters(self) -> AsyncioWaiters:
         return AsyncioWaiters(self._loop)

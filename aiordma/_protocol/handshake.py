@@ -17,6 +17,7 @@ MAX_RECORD = 16384
 
 _LENGTH = struct.Struct("<I")
 
+Scope = Literal["transport", "connection", "secret"]
 Token = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 Limit = Annotated[int, msgspec.Meta(ge=1, lt=1 << 62)]
 
@@ -56,7 +57,7 @@ class No(Record, frozen=True):
     """In place of any record: the end of the attempt at a transport, or of the handshake."""
 
     reason: str
-    scope: Literal["transport", "connection", "secret"]
+    scope: Scope
 
 
 R = TypeVar("R", bound=Record)

@@ -38,7 +38,7 @@ class CQ:
 
     def poll(self, limit: int) -> list[Completion]:
         polled = self.raw.poll(limit)
-        return [(c.wr_id, c.status, c.imm_data) for c in polled] if polled else polled  # type: ignore[no-any-return]
+        return [(c.wr_id, c.status, c.imm_data) for c in polled] if polled else []
 
     def close(self) -> None:
         self.raw.close()

@@ -3,14 +3,14 @@
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from .._config import Config
 from .._errors import AuthError, ConnectError
 from .._log import printable
 from .._loop import Driver
 from .._protocol import handshake
-from .._protocol.handshake import Keys, No, Record
+from .._protocol.handshake import Keys, No, Record, Scope
 from .link import Declined
 from .stream import Stream
 
@@ -73,7 +73,7 @@ class Exchange:
         await self.send(No(reason[:2000], "transport"))
         await self._next_body()
 
-    async def refuse(self, reason: str, scope: Literal["connection", "secret"]) -> None:
+    async def refuse(self, reason: str, scope: Scope) -> None:
         with suppress(OSError):
             await self.send(No(reason, scope))
 

@@ -18,7 +18,7 @@ class CompletionQueue:
         device: OpenDevice,
         depth: int,
         completed: Callable[[list[Completion]], None],
-        failed: Callable[[Exception], None],
+        failed: Callable[[Exception], object],
     ) -> None:
         self.cq = device.context.create_cq(depth)
         self.wakeups = 0

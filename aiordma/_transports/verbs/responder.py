@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
+from ... import _fork
 from ..._errors import ProtocolError
 from ..._rdma.binding import CQ, QP, Handle
-from ... import _fork
 from .completions import destroy, new_psn
 from .rail import Accept, Closed, Open, Rail, Signal
 

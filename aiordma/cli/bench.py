@@ -1,0 +1,111 @@
+"""``aiordma bench``."""
+
+import json
+import sys
+from contextlib import AsyncExitStack
+from typing import Any
+
+import click
+
+import aiordma
+
+from .common import load_config, loop_name, run, transport_option
+from .measure import Meter
+from .partner import MAX_SIZE, follow_orders, local_partner
+
+
+def _size(context: click.Context, parameter: click.Parameter, text: str) -> int:
+    try:
+        size = aiordma.Config(max_message=text).max_message  # type: ignore[arg-type]
+    except ValueError:
+        size = 0
+    if not 0 < size <= MAX_SIZE:
+        raise click.BadParameter(f"{text!r} is not a size from 1 byte to 1GiB, such as 64 or 16MiB")
+    return size
+
+
+@click.command()
+@click.argument("address", required=False)
+@click.option("--listen", is_flag=True, help="Be the far end, on ADDRESS.")
+@transport_option
+@click.option("--small", default="64", callback=_size, help="Size for round trip and rate (64).")
+@click.option("--large", default="16MiB", callback=_size, help="Size for bandwidth (16MiB).")
+@click.option(
+    "--seconds", default=1.0, type=click.FloatRange(0.001, 3600), help="For each figure (1)."
+)
+@click.option("--spin", metavar="SECONDS", help="Poll this long before sleeping.")
+@click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+def bench(
+    address: str | None,
+    listen: bool,
+    transport: str | None,
+    small: int,
+    large: int,
+    seconds: float,
+    spin: str | None,
+    as_json: bool,
+) -> None:
+    """Measure round trip, rate and bandwidth.
+
+    Alone, it starts a second process. Between two hosts, set AIORDMA_SECRET on both, and run:
+
+    \b
+      node1$ aiordma bench --listen 0.0.0.0
+      node2$ aiordma bench node1
+    """
+    config = load_config(transports=transport, spin=spin)
+    if listen:
+        return run(_listen(address or "127.0.0.1", config))
+    results = run(_measure(address, config, small, large, seconds))
+    click.echo(json.dumps(results, indent=2) if as_json else _TABLE.format(**results))
+
+
+_TABLE = """\
+{transport} on {loop}, to {peer}
+  Round trip, {small_bytes:,} B: {round_trip_us:,.1f} µs (99th percentile {round_trip_p99_us:,.1f})
+  Rate, {small_bytes:,} B: {messages_per_second:,.0f} messages/s
+  Bandwidth, {large_bytes:,} B: send {send_mb_per_second:,.0f} MB/s, \
+write {write_mb_per_second:,.0f} MB/s, read {read_mb_per_second:,.0f} MB/s"""
+
+
+async def _listen(address: str, config: aiordma.Config) -> None:
+    async with aiordma.serve(follow_orders, address, config=config) as server:
+        click.echo(f"Listening on port {server.port}. Ctrl-C ends it.")
+        await server.serve_forever()
+
+
+async def _measure(
+    address: str | None, config: aiordma.Config, small: int, large: int, seconds: float
+) -> dict[str, Any]:
+    async with AsyncExitStack() as stack:
+        if address is None:
+            conn, _ = await stack.enter_async_context(local_partner(config))
+        else:
+            conn = await stack.enter_async_context(aiordma.connect(address, config=config))
+        meter = Meter(conn, seconds)
+        await meter.expect_partner(config.connect_timeout)
+        steps = ["checking", "round trip", "rate", "send", "write", "read"]
+
+        def progress(step: str) -> None:
+            click.echo(f"[{steps.index(step) + 1}/{len(steps)}] {step}", file=sys.stderr)
+
+        progress("checking")
+        await meter.check([small, large])
+        results: dict[str, Any] = {
+            "transport": conn.transport,
+            "declined": dict(conn.declined),
+            "loop": loop_name(),
+            "peer": address or "a local process",
+            "small_bytes": small,
+            "large_bytes": large,
+        }
+        progress("round trip")
+        results["round_trip_us"], results["round_trip_p99_us"] = await meter.round_trip(small)
+        progress("rate")
+        results["messages_per_second"] = await meter.rate(small)
+        progress("send")
+        results["send_mb_per_second"] = await meter.rate(large) * large / 1e6
+        for kind in ("write", "read"):
+            progress(kind)
+            results[f"{kind}_mb_per_second"] = await meter.transfers(large, kind) * large / 1e6
+    return results

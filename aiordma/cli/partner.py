@@ -1,0 +1,97 @@
+"""The far end of ``demo`` and ``bench``, and starting one in a second process."""
+
+import asyncio
+import os
+import secrets
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Annotated, Literal
+
+import msgspec
+
+import aiordma
+
+from .common import run
+
+MAX_SIZE = 1 << 30
+
+
+class Order(msgspec.Struct):
+    """Echo or swallow `count` messages, or expose `size` bytes until the next order."""
+
+    task: Literal["echo", "swallow", "expose"]
+    size: Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)]
+    count: int = 0
+
+
+def data_queue(conn: aiordma.Connection, size: int) -> aiordma.Queue[bytes | memoryview]:
+    """Large messages arrive as views of pooled memory, which saves a copy."""
+    kind: object = memoryview if size >= 1 << 18 else bytes
+    return conn.queue(f"data {kind}", kind)
+
+
+async def follow_orders(conn: aiordma.Connection) -> None:
+    answers = conn.queue("answers", aiordma.RemoteBuffer | None)
+    grant = None
+    async for order in conn.queue("orders", Order):
+        if grant is not None:
+            await grant.revoke()
+        data = data_queue(conn, order.size)
+        grant = None
+        if order.task == "echo":
+            for _ in range(order.count):
+                await data.send(await data.recv())
+        elif order.task == "swallow":
+            for _ in range(order.count):
+                await data.recv()
+        else:
+            grant = await conn.expose(aiordma.allocate(order.size), "rw")
+        await answers.send(grant.remote if grant else None)
+
+
+@asynccontextmanager
+async def local_partner(config: aiordma.Config) -> AsyncIterator[tuple[aiordma.Connection, int]]:
+    """A connection to a new process, and that process's id. It ends when this one does."""
+    secret = secrets.token_hex()
+    settings = {
+        "AIORDMA_SECRET": secret,
+        "AIORDMA_TRANSPORTS": ",".join(config.transports),
+        "AIORDMA_SPIN": repr(config.spin),
+    }
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", __name__),
+        stdin=pipe,
+        stdout=pipe,
+        env=os.environ | settings,
+        start_new_session=True,  # Ctrl-C is for this process to handle
+    )
+    assert process.stdin and process.stdout
+    try:
+        port = await process.stdout.readline()
+        if not port:
+            raise OSError("the second process did not start")
+        config = msgspec.structs.replace(config, secret=secret)
+        async with aiordma.connect("127.0.0.1", int(port), config=config) as conn:
+            yield conn, process.pid
+    finally:
+        process.stdin.close()
+        await process.wait()
+
+
+async def _serve_parent() -> None:
+    async with aiordma.serve(follow_orders, port=0) as server:
+        print(server.port, flush=True)
+        await asyncio.to_thread(sys.stdin.read)
+
+
+if __name__ == "__main__":
+    import structlog
+
+    # The parent reports the same warnings, so this side shows only errors.
+    structlog.configure(
+        wrapper_class=structlog.make_filtering_bound_logger(40),
+        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+    )
+    run(_serve_parent())

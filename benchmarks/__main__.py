@@ -1,0 +1,163 @@
+"""Run the comparisons in interleaved rounds, and print medians, ratios and targets."""
+
+import argparse
+import importlib.util
+import socket
+import statistics
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from . import contenders, memory
+from .contenders import queue, streams
+from .harness import LOOPS, Contender, Job, rate, round_trip, run_pair
+
+MIB = 1 << 20
+
+
+class Comparison(NamedTuple):
+    title: str
+    unit: str
+    ours: Job
+    others: dict[str, Job]
+    target: str = ""  # of ours to the best of the others, such as "<= 1.25"
+
+
+def _ucxx() -> dict[str, Contender]:
+    """It probes every interface it sees, so it runs only where there is none but loopback."""
+    if importlib.util.find_spec("ucxx") is None or _has_routes():
+        print("UCXX is left out: it needs the ucxx-cu12 package, and `unshare -n`.")
+        return {}
+    return {f"UCXX {mode}": contenders.ucxx(mode) for mode in ("polling", "blocking")}
+
+
+def _has_routes() -> bool:
+    with open("/proc/net/route") as table:
+        return len(table.readlines()) > 1
+
+
+def host_comparisons() -> Iterator[Comparison]:
+    ucxx = _ucxx()
+    peers = {"Unix streams": streams(socket.AF_UNIX), "pyzmq": contenders.pyzmq, **ucxx}
+    yield Comparison(
+        "shm round trip, 64 B",
+        "µs",
+        round_trip(queue("shm"), 64, 10000),
+        {"bare eventfd": round_trip(contenders.bare_eventfd, 64, 10000)},
+        "<= 1.25",
+    )
+    yield Comparison(
+        "shm round trip with spin, 64 B",
+        "µs",
+        round_trip(queue("shm", spin=0.001), 64, 30000),
+        {name: round_trip(peer, 64, 3000) for name, peer in ucxx.items()},
+    )
+    yield Comparison(
+        "shm rate, 64 B",
+        "k/s",
+        rate(queue("shm"), 64, 500000, 1e-3),
+        {name: rate(peer, 64, 30000, 1e-3) for name, peer in peers.items()},
+        ">= 3",
+    )
+    yield Comparison(
+        "TCP round trip, 64 B",
+        "µs",
+        round_trip(queue("tcp"), 64, 5000),
+        {"asyncio streams": round_trip(streams(socket.AF_INET), 64, 5000)},
+        "<= 1.2",
+    )
+    large = 16 * MIB, 60, 16 * MIB / 1e9
+    yield Comparison(
+        "shm, 16 MiB arrays",
+        "GB/s",
+        rate(queue("shm", arrays=True), *large),
+        {name: rate(peer, *large) for name, peer in ucxx.items()},
+        ">= 1",
+    )
+    yield Comparison(
+        "TCP, 16 MiB arrays",
+        "GB/s",
+        rate(queue("tcp", arrays=True), *large),
+        {"bare socket": rate(contenders.bare_socket, *large)},
+        ">= 0.9",
+    )
+    floor = {"memcpy": memory.memcpy(64 * MIB, 20)}
+    write = memory.transfer("shm", "write", 64 * MIB, 20)
+    yield Comparison("shm write, 64 MiB", "GB/s", write, floor, ">= 0.9")
+    pages = memory.scattered_pages(4096)
+    yield Comparison("shm write_pages, 4096 of 16 KiB", "GB/s", pages, floor, ">= 0.8")
+    yield Comparison(
+        "TCP extra memory, 1 GiB",
+        "MiB",
+        memory.extra_memory("tcp", 1024 * MIB),
+        {"64 MiB": memory.extra_memory("tcp", 64 * MIB)},
+    )
+    yield from _constant_costs("shm", 2000)
+    yield Comparison("TCP idle", "wake-ups", memory.idle("tcp", "wakeups"), {})
+
+
+def verbs_comparisons() -> Iterator[Comparison]:
+    from . import verbs_floors
+
+    yield Comparison(
+        "verbs round trip, 64 B",
+        "µs",
+        round_trip(queue("verbs"), 64, 1000),
+        {"bare loop": round_trip(verbs_floors.bare_loop, 64, 1000)},
+        "<= 1.5",
+    )
+    for kind in ("write", "read"):
+        yield Comparison(
+            f"verbs {kind}, 1 MiB",
+            "GB/s",
+            memory.transfer("verbs", kind, MIB, 48, in_flight=4),
+            {f"ib_{kind}_bw": verbs_floors.perftest(f"ib_{kind}_bw", MIB, 48)},
+            ">= 0.9",
+        )
+    yield from _constant_costs("verbs", 200)
+    yield Comparison("verbs idle, pinned", "KiB", memory.idle("verbs", "pinned"), {})
+
+
+def _constant_costs(transport: str, count: int) -> Iterator[Comparison]:
+    yield Comparison(
+        f"{transport} expose and revoke, 1 GiB",
+        "µs",
+        memory.expose_and_revoke(transport, 1024 * MIB, count),
+        {"1 MiB": memory.expose_and_revoke(transport, MIB, count)},
+    )
+    yield Comparison(f"{transport} idle", "wake-ups", memory.idle(transport, "wakeups"), {})
+
+
+def report(comparison: Comparison, loop: str, rounds: int) -> None:
+    title, unit, ours, others, target = comparison
+    jobs = {"aiordma": ours} | ({} if loop == "trio" else others)  # the others need asyncio
+    samples: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(rounds if others else 1):
+        for name, job in jobs.items():
+            samples[name].append(run_pair(job, loop))
+    own, *rest = (statistics.median(values) for values in samples.values())
+    verdict = ""
+    if best := (max if unit.endswith("/s") else min)(rest, default=0):
+        verdict = f": ratio {own / best:.2f}"
+        if target:
+            bound = float(target[2:])
+            met = own / best <= bound if target.startswith("<") else own / best >= bound
+            verdict += f", target {target} {'met' if met else 'MISSED'}"
+    print(f"{title}, {loop}{verdict}")
+    for name, values in samples.items():
+        spread = f"({min(values):.4g} to {max(values):.4g})"
+        print(f"    {name:16}{statistics.median(values):10.4g} {unit:8} {spread}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("only", nargs="*", help="run the titles that contain any of these")
+    parser.add_argument("--verbs", action="store_true", help="the comparisons that need a device")
+    parser.add_argument("--loop", choices=LOOPS, default="uvloop")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    for comparison in verbs_comparisons() if args.verbs else host_comparisons():
+        if not args.only or any(word in comparison.title for word in args.only):
+            report(comparison, args.loop, args.rounds)
+
+
+main()

@@ -1,0 +1,110 @@
+"""Running one measurement in two fresh processes."""
+
+import multiprocessing
+import statistics
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from multiprocessing.connection import Connection as Pipe
+from typing import Any, NamedTuple
+
+import anyio
+
+LOOPS = {
+    "uvloop": ("asyncio", {"use_uvloop": True}),
+    "asyncio": ("asyncio", {}),
+    "trio": ("trio", {}),
+}
+
+
+class Side(NamedTuple):
+    """One of the two processes. `pipe` reaches the other, for set-up only."""
+
+    leads: bool
+    pipe: Pipe
+
+    def swap(self, mine: Any = None) -> Any:
+        self.pipe.send(mine)
+        return self.pipe.recv()
+
+
+class Channel(NamedTuple):
+    send: Callable[[Any], Awaitable[Any]]
+    recv: Callable[[], Awaitable[Any]]
+    message: Any
+
+
+Contender = Callable[[Side, int], AbstractAsyncContextManager[Channel]]
+Job = Callable[[Side], Awaitable[Any]]
+
+
+def run_pair(job: Job, loop: str) -> Any:
+    """The leading side's result."""
+    context = multiprocessing.get_context("fork")
+    results, result_end = context.Pipe(duplex=False)
+
+    def main(side: Side) -> None:
+        backend, options = LOOPS[loop]
+        result = anyio.run(job, side, backend=backend, backend_options=options)
+        if side.leads:
+            result_end.send(result)
+
+    sides = [Side(leads, end) for leads, end in zip((True, False), context.Pipe(), strict=True)]
+    processes = [context.Process(target=main, args=(side,), daemon=True) for side in sides]
+    for process in processes:
+        process.start()
+    try:
+        if results not in multiprocessing.connection.wait([results, processes[0].sentinel], 180):
+            raise RuntimeError("a benchmark process failed or hung")
+        return results.recv()
+    finally:
+        for process in processes:
+            process.join(1)
+            process.kill()
+            process.join()
+
+
+def round_trip(contender: Contender, size: int, count: int) -> Job:
+    """Median microseconds, after a warm-up of a fifth as many."""
+
+    async def job(side: Side) -> float:
+        samples, clock = [0.0], time.perf_counter
+        async with contender(side, size) as (send, recv, message):
+            for _ in range(count + count // 5):
+                if side.leads:
+                    began = clock()
+                    await send(message)
+                    await recv()
+                    samples.append(clock() - began)
+                else:
+                    await recv()
+                    await send(message)
+        return statistics.median(samples[-count:]) * 1e6
+
+    return job
+
+
+def rate(contender: Contender, size: int, count: int, unit: float = 1) -> Job:
+    """`unit` times the messages a second, timed at the receiver after a warm-up."""
+
+    async def job(side: Side) -> float:
+        warm_up = count // 5
+        async with contender(side, size) as (send, recv, message):
+            began = 0.0
+            if side.leads:
+                for _ in range(warm_up):
+                    await recv()
+                await send(message)  # so that nothing timed was sent before the clock started
+                began = time.perf_counter()
+                for _ in range(count):
+                    await recv()
+                elapsed = time.perf_counter() - began
+                await send(message)
+                return unit * count / elapsed
+            for batch in (warm_up, count):
+                for _ in range(batch):
+                    await send(message)
+                await recv()
+        return 0
+
+    return job

@@ -1,0 +1,145 @@
+"""One-sided transfers, and the floors beside them. Bandwidths are in GB/s."""
+
+import ctypes
+import random
+import resource
+import statistics
+import time
+from collections.abc import Awaitable, Callable
+
+import anyio
+import numpy as np
+
+import aiordma
+
+from .contenders import connection
+from .harness import Job, Side
+
+PAGE = 16384
+
+
+def touched(size: int) -> np.ndarray:
+    array = np.frombuffer(aiordma.allocate(size), "u1")
+    array[:] = 1
+    return array
+
+
+async def _median_seconds(step: Callable[[], Awaitable[object]], count: int) -> float:
+    samples = []
+    for _ in range(count + 2):
+        began = time.perf_counter()
+        await step()
+        samples.append(time.perf_counter() - began)
+    return statistics.median(samples[2:])
+
+
+def memcpy(size: int, count: int) -> Job:
+    async def job(side: Side) -> float:
+        if not side.leads:
+            return 0
+        source, destination = touched(size), touched(size)
+
+        async def copy() -> None:
+            ctypes.memmove(destination.ctypes.data, source.ctypes.data, size)
+
+        return size / await _median_seconds(copy, count) / 1e9
+
+    return job
+
+
+def _against_owner(
+    transport: str, size: int, lead: Callable[..., Awaitable[float]], **settings: object
+) -> Job:
+    async def job(side: Side) -> float:
+        async with connection(side, transports=transport, **settings) as conn:
+            offers = conn.queue("offers", aiordma.RemoteBuffer)
+            if side.leads:
+                return await lead(conn, await offers.recv(), touched(size))
+            await offers.send((await conn.expose(touched(size), "rw")).remote)
+            await conn.wait_closed()
+            return 0
+
+    return job
+
+
+def transfer(transport: str, kind: str, size: int, count: int, in_flight: int = 1) -> Job:
+    async def lead(
+        conn: aiordma.Connection, remote: aiordma.RemoteBuffer, local: np.ndarray
+    ) -> float:
+        async def repeat(times: int) -> None:
+            for _ in range(times):
+                await getattr(conn, kind)(remote, local)
+
+        await repeat(2)
+        began = time.perf_counter()
+        async with anyio.create_task_group() as tasks:
+            for _ in range(in_flight):
+                tasks.start_soon(repeat, count // in_flight)
+        return size * count / (time.perf_counter() - began) / 1e9
+
+    return _against_owner(transport, size, lead)
+
+
+def scattered_pages(count: int) -> Job:
+    shuffled = random.Random(0).sample
+    pages = list(zip(shuffled(range(count), count), shuffled(range(count), count), strict=True))
+
+    async def lead(
+        conn: aiordma.Connection, remote: aiordma.RemoteBuffer, local: np.ndarray
+    ) -> float:
+        seconds = await _median_seconds(lambda: conn.write_pages(remote, local, pages, PAGE), 20)
+        return count * PAGE / seconds / 1e9
+
+    return _against_owner("shm", count * PAGE, lead)
+
+
+def extra_memory(transport: str, size: int) -> Job:
+    """The growth of the peak resident size, in MiB, over a write and a read."""
+
+    async def lead(
+        conn: aiordma.Connection, remote: aiordma.RemoteBuffer, local: np.ndarray
+    ) -> float:
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        await conn.write(remote, local)
+        await conn.read(remote, local)
+        return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+
+    return _against_owner(transport, size, lead)
+
+
+def expose_and_revoke(transport: str, size: int, count: int) -> Job:
+    """Microseconds, on a pinned buffer."""
+
+    async def job(side: Side) -> float:
+        async with connection(side, transports=transport) as conn:
+            if not side.leads:
+                await conn.wait_closed()
+                return 0
+            buffer = aiordma.allocate(size)
+            await buffer.pin()
+
+            async def cycle() -> None:
+                await (await conn.expose(buffer, "rw")).revoke()
+
+            return await _median_seconds(cycle, count) * 1e6
+
+    return job
+
+
+def idle(transport: str, field: str) -> Job:
+    """A statistic's value (for wake-ups, its growth) over two idle seconds in `recv`."""
+
+    async def job(side: Side) -> float:
+        async with connection(side, transports=transport) as conn:
+            queue = conn.queue("idle", bytes)
+            await queue.send(b"")
+            await queue.recv()
+            await anyio.sleep(0.2)
+            before = conn.statistics().wakeups
+            with anyio.move_on_after(2):
+                await queue.recv()
+            after = conn.statistics()
+            side.swap()
+            return after.wakeups - before if field == "wakeups" else after.pinned_bytes / 1024
+
+    return job
