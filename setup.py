@@ -9,6 +9,8 @@ setup(
             Extension(
                 f"aiordma.{name}",
                 [f"aiordma/{name.replace('.', '/')}.pyx"],
+                include_dirs=["aiordma"],
+                depends=["aiordma/_copy.h"],
                 extra_compile_args=["-O2", "-g0"],
             )
             for name in MODULES

@@ -59,7 +59,6 @@ class Queue(ObjectStream[T], Generic[T]):
         self._sender = sender
         self._receiver = receiver
         self._on_close = on_close
-        self._encode = codec.encode
         self._offer = flow.offer
         self._take = flow.take
         self._spins = session.config.spin > 0
@@ -80,14 +79,12 @@ class Queue(ObjectStream[T], Generic[T]):
             ClosedError: this side closed the queue or called `send_eof`.
             BrokenError: the peer no longer reads, or the connection failed.
         """
-        message = self._encode(item)
-        if not self._offer(message):
+        if (message := self._offer(item)) is not None:
             await self._sender.send([message])
 
     def send_nowait(self, item: T) -> None:
         """As `send`, but raises `QueueFull` unless all of the message fits on the link now."""
-        message = self._encode(item)
-        if not self._offer(message):
+        if (message := self._offer(item)) is not None:
             self._sender.send_nowait(message)
 
     async def send_many(self, items: Iterable[T]) -> None:
@@ -95,7 +92,7 @@ class Queue(ObjectStream[T], Generic[T]):
 
         If one is unfit, none is sent. If cancelled, it delivers some first ones, each whole.
         """
-        await self._sender.send([self._encode(item) for item in items])
+        await self._sender.send([self._codec.encode(item) for item in items])
 
     async def recv(self) -> T:
         """Wait for the next message and return it. It is the caller's for good.
@@ -171,7 +168,7 @@ class Queue(ObjectStream[T], Generic[T]):
             unread_bytes=flow.unread_bytes,
             unacknowledged_messages=flow.unacknowledged,
             tasks_waiting_send=self._sender.waiting,
-            tasks_waiting_receive=len(self._receiver.waiters),
+            tasks_waiting_receive=len(self._receiver.waiters.parked),
         )
 
     def __repr__(self) -> str:

@@ -73,7 +73,7 @@ class QueueTable:
         self._opened_here += 1
         flow = pair.flow
         flow.id = next(self._ids)
-        flow.encoding, flow.decoders = codec.encoding, codec.decoders
+        flow.encoding, flow.encode, flow.decoders = codec.encoding, codec.encode, codec.decoders
         flow.capacity = capacity or flow.capacity
         pair.receiver.wants_views = kind is memoryview
         session.outbox.post(pack(Kind.OPEN, flow.id, capacity or 0, encoded_name))

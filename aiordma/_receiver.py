@@ -35,7 +35,7 @@ class Receiver:
         self.wants_views = False
         self.waiters = session.driver.waiters()
         self.error: Error | None = None  # raised once the inbox is empty
-        flow.wake = self.waiters.wake
+        flow.parked, flow.wake = self.waiters.parked, self.waiters.wake
         flow.report = self._give_credit
 
     def check(self) -> None:

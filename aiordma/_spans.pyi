@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from typing_extensions import Buffer
 
@@ -8,7 +8,7 @@ class Spans:
     def add(self, local: int, remote: int, length: int) -> int: ...
     def add_pages(
         self,
-        pages: Iterable[Sequence[int]],
+        pages: list[Sequence[int]],
         size: int,
         local_bytes: int,
         base: int,

@@ -2,11 +2,14 @@
 """The byte ranges of one transfer, with a cursor. Compiled, since there may be many thousands."""
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
-from cpython.number cimport PyNumber_Index
 from libc.stdint cimport int64_t
 from libc.string cimport memmove
 
+cdef extern from "_copy.h" nogil:
+    const int64_t LARGER_THAN_CACHE
+    void copy_past_cache(char *, const char *, size_t)
 
 cdef struct Span:
     int64_t local
@@ -48,7 +51,9 @@ cdef class Spans:
         self.remaining += length
         return 0
 
-    def add_pages(self, pages, int64_t size, int64_t local_bytes, int64_t base, int64_t remote_bytes):
+    def add_pages(
+        self, list pages, int64_t size, int64_t local_bytes, int64_t base, int64_t remote_bytes
+    ):
         """Append (local page, remote page) pairs. Raises IndexError for one outside either side."""
         for here, there in pages:
             self.add(
@@ -100,17 +105,23 @@ cdef class Spans:
 
     cdef void move(self, char *local, char *remote, bint write, int64_t most) noexcept nogil:
         cdef Span span
+        cdef char *to
+        cdef char *source
         while self.remaining and most:
             span = self.step(most)
             most -= span.length
-            if write:
-                memmove(remote + span.remote, local + span.local, span.length)
+            to, source = remote + span.remote, local + span.local
+            if not write:
+                to, source = source, to
+            if self.total >= LARGER_THAN_CACHE:
+                copy_past_cache(to, source, span.length)
             else:
-                memmove(local + span.local, remote + span.remote, span.length)
+                memmove(to, source, span.length)
 
 
 cdef int64_t _page(number, int64_t count, str side) except -1:
-    number = PyNumber_Index(number)
-    if not 0 <= number < count:
+    cdef int overflow
+    cdef int64_t page = PyLong_AsLongLongAndOverflow(number, &overflow)  # -1 on overflow
+    if not 0 <= page < count:
         raise IndexError(f"{side} page {number} is out of range: the {side} memory has {count}")
-    return number
+    return page

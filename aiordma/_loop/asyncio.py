@@ -15,38 +15,35 @@ _tasks: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weak
 
 
 class AsyncioWaiters:
-    __slots__ = ("_new_future", "_parked")
+    __slots__ = ("_new_future", "parked")
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._new_future = loop.create_future
-        self._parked: deque[asyncio.Future[None]] = deque()
+        self.parked: deque[asyncio.Future[None]] = deque()
 
     async def wait(self) -> None:
         future = self._new_future()
-        self._parked.append(future)
+        self.parked.append(future)
         try:
             await future
         except asyncio.CancelledError:
             if future.cancelled():
                 with suppress(ValueError):
-                    self._parked.remove(future)
+                    self.parked.remove(future)
             else:
                 self.wake()
             raise
 
     def wake(self) -> None:
-        while self._parked:
-            future = self._parked.popleft()
+        while self.parked:
+            future = self.parked.popleft()
             if not future.done():
                 future.set_result(None)
                 return
 
     def wake_all(self) -> None:
-        while self._parked:
+        while self.parked:
             self.wake()
-
-    def __len__(self) -> int:
-        return len(self._parked)
 
 
 class AsyncioDriver:

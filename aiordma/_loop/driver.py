@@ -4,7 +4,7 @@ anyio would do, but it registers a descriptor anew for each wait, and its tasks 
 groups. A connection needs a standing watch, and must outlive the task that opened it.
 """
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sized
 from contextvars import Context
 from typing import Any, Protocol
 
@@ -24,7 +24,9 @@ class Waiters(Protocol):
 
     def wake(self) -> object: ...
     def wake_all(self) -> object: ...
-    def __len__(self) -> int: ...
+
+    @property
+    def parked(self) -> Sized: ...
 
 
 class Driver(Protocol):

@@ -13,22 +13,19 @@ from .driver import Callback, Stop
 class TrioWaiters:
     """trio never cancels a task that it has woken, so no wake-up needs passing on."""
 
-    __slots__ = ("_lot",)
+    __slots__ = ("parked",)
 
     def __init__(self) -> None:
-        self._lot = trio.lowlevel.ParkingLot()
+        self.parked = trio.lowlevel.ParkingLot()
 
     def wait(self) -> Awaitable[None]:
-        return self._lot.park()
+        return self.parked.park()
 
     def wake(self) -> None:
-        self._lot.unpark()
+        self.parked.unpark()
 
     def wake_all(self) -> None:
-        self._lot.unpark_all()
-
-    def __len__(self) -> int:
-        return len(self._lot)
+        self.parked.unpark_all()
 
 
 class TrioDriver:

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 from typing_extensions import Buffer
@@ -23,6 +23,7 @@ class Gate:
 class Flow:
     id: int
     encoding: int
+    encode: Callable[[Any], Encoded]
     capacity: int
     unobstructed: bool
     peer_opened: bool
@@ -31,6 +32,7 @@ class Flow:
     messages_sent: int
     bytes_sent: int
     decoders: tuple[Callable[[Any], Any], ...]
+    parked: Sized
     wake: Callable[[], object]
     report: Callable[[], None]
     discarding: bool
@@ -47,7 +49,7 @@ class Flow:
     def has_credit(self, size: int) -> bool: ...
     def charge(self, count: int, size: int) -> None: ...
     def credit(self, count: int, cost: int) -> None: ...
-    def offer(self, message: Encoded) -> bool: ...
+    def offer(self, item: Any) -> Encoded | None: ...
     def pack(self, messages: list[Encoded], start: int, room: int) -> tuple[bytes, int, int]: ...
     def admit(self, size: int, encoding: int) -> int: ...
     def deliver(self, encoding: int, payload: Buffer) -> None: ...

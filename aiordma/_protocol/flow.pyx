@@ -32,6 +32,7 @@ cdef packed struct Header:
 cdef enum:
     MESSAGE = 0
     LAST_DATA_KIND = 3
+    RAW = 0
     WITH_ARRAYS = 2
     SENT = 1
     PARTLY = 2
@@ -90,14 +91,16 @@ cdef class Flow:
     cdef int64_t window, max_message
     cdef public uint64_t id  # 0 until this side opens the queue
 
-    cdef public int encoding  # of outgoing messages that are plain bytes objects
+    cdef public int encoding  # of a message that is a plain bytes object
+    cdef public object encode
     cdef public int64_t capacity
     cdef public bint unobstructed  # open for sending, and no sender waits
     cdef public bint peer_opened
     cdef readonly int64_t unacknowledged, unacknowledged_cost, messages_sent, bytes_sent
 
     cdef object inbox, enqueue, dequeue
-    cdef public object decoders, wake, report
+    cdef public object decoders, report
+    cdef public object parked, wake  # the receivers that wait, and the way to wake one
     cdef public bint discarding, peer_finished, peer_blocked, assembling
     cdef public int64_t report_every
     cdef int64_t admitted_cost, taken_cost
@@ -141,8 +144,12 @@ cdef class Flow:
         out[sizeof(Header) + size] = 1
         return out + OVERHEAD + size
 
-    def offer(self, message):
-        """Send a small message now, if nothing at all stands in the way. Else do nothing."""
+    def offer(self, item):
+        """Encode and, if nothing at all stands in the way, send. Returns the message if unsent."""
+        message = item if type(item) is bytes and self.encoding == RAW else self.encode(item)
+        return None if self.send_if_easy(message) else message
+
+    cdef bint send_if_easy(self, message) except -1:
         cdef Gate gate = self.gate
         if type(message) is not bytes or not self.unobstructed or not gate.clear:
             return False
@@ -193,7 +200,8 @@ cdef class Flow:
         if self.discarding:
             return
         cdef int64_t size = len(payload)
-        self.enqueue((encoding, payload))
+        # Most messages need no tuple, and so make no work for the garbage collector.
+        self.enqueue(payload if encoding == self.encoding and self.id else (encoding, payload))
         self.admitted_cost += size + BOOKKEEPING
         self.unread += 1
         self.unread_bytes += size
@@ -201,7 +209,8 @@ cdef class Flow:
         self.bytes_received += size
         self.gate.messages_received += 1
         self.gate.bytes_received += size
-        self.wake()
+        if self.parked:
+            self.wake()
 
     def take(self, bint fairly):
         """The next message, decoded. EMPTY if there is none or, `fairly`, the turn is over."""
@@ -211,7 +220,10 @@ cdef class Flow:
             return EMPTY
         if fairly and self.gate.turn_is_over():
             return EMPTY
-        encoding, payload = <tuple>self.dequeue()
+        cdef int encoding = self.encoding
+        payload = self.dequeue()
+        if type(payload) is tuple:
+            encoding, payload = <tuple>payload
         cdef int64_t size = len(payload)
         self.unread -= 1
         self.unread_bytes -= size
@@ -223,7 +235,8 @@ cdef class Flow:
             or self.taken_cost >= self.window // 8
         ):
             self.report()
-        return (<tuple>self.decoders)[encoding](payload)
+        decode = (<tuple>self.decoders)[encoding]
+        return payload if decode is type(payload) else decode(payload)
 
     def collect_credit(self):
         """The (messages, cost) taken since the last call, which the peer may now spend again."""

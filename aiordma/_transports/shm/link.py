@@ -21,7 +21,7 @@ _COPY_PER_TURN = 4 << 20
 
 
 class ShmLink(Link):
-    max_piece = 1 << 17
+    max_piece = 1 << 18
 
     def __init__(
         self,

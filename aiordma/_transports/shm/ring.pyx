@@ -28,15 +28,17 @@ cdef extern from *:
     #define load(p) __atomic_load_n((p), __ATOMIC_ACQUIRE)
     #define store(p, v) __atomic_store_n((p), (v), __ATOMIC_RELEASE)
     #define swap(p, v) __atomic_exchange_n((p), (v), __ATOMIC_ACQ_REL)
+    #define will_write(p) __builtin_prefetch((p), 1)
     #define fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
     """
     uint64_t load(uint64_t *) nogil
     void store(uint64_t *, uint64_t) nogil
     uint64_t swap(uint64_t *, uint64_t) nogil
+    void will_write(char *) nogil
     void fence() nogil
 
 cdef enum:
-    SIZE = 1 << 20
+    SIZE = 1 << 21
     STRIDE = 1 << 17  # space is given back this often, so that both sides copy at once
     SLOTS = 1 << 16
 
@@ -129,6 +131,9 @@ cdef class Ring:
         fence()
         if load(self.outgoing.reader_asleep) and swap(self.outgoing.reader_asleep, 0):
             ring_bell(self.peer_bell)
+        # The fence waits for every line that was stored to, so fetch the next ones meanwhile.
+        will_write(self.outgoing.data + (self.written + 192) % SIZE)
+        will_write(self.outgoing.data + (self.written + 256) % SIZE)
         return 1
 
     def bell_rang(self):

@@ -1,0 +1,52 @@
+/* Copying past the cache.
+ *
+ * memcpy switches to non-temporal stores only when one call is larger than the cache. A large
+ * transfer is copied in many small calls, so that other tasks get their turn, and each of them
+ * would first read every destination line just to overwrite it. That costs about 40%.
+ */
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#include <immintrin.h>
+
+#define STREAM_LINE(to, from)                                                                     \
+    do {                                                                                          \
+        __m256i low = _mm256_loadu_si256((const __m256i *)(from));                                \
+        __m256i high = _mm256_loadu_si256((const __m256i *)(from) + 1);                           \
+        _mm256_stream_si256((__m256i *)(to), low);                                                \
+        _mm256_stream_si256((__m256i *)(to) + 1, high);                                           \
+    } while (0)
+
+__attribute__((target("avx2"))) static void stream_lines(char *to, const char *from, size_t size) {
+    /* Four pages at a time, since the hardware prefetcher follows each page separately. */
+    for (; size >= 4 * 4096; to += 4 * 4096, from += 4 * 4096, size -= 4 * 4096)
+        for (size_t line = 0; line < 4096; line += 128)
+            for (size_t at = line; at < 4 * 4096; at += 4096) {
+                _mm_prefetch(from + at + 256, _MM_HINT_T0);
+                _mm_prefetch(from + at + 320, _MM_HINT_T0);
+                STREAM_LINE(to + at, from + at);
+                STREAM_LINE(to + at + 64, from + at + 64);
+            }
+    for (size_t at = 0; at < size; at += 64)
+        STREAM_LINE(to + at, from + at);
+    _mm_sfence();
+}
+
+static inline void copy_past_cache(char *to, const char *from, size_t size) {
+    uintptr_t distance = to > from ? to - from : from - to;
+    if (size < 2048 || distance < size || !__builtin_cpu_supports("avx2")) {
+        memmove(to, from, size);
+        return;
+    }
+    size_t head = -(uintptr_t)to % 64, body = (size - head) & ~(size_t)63;
+    memcpy(to, from, head);
+    stream_lines(to + head, from + head, body);
+    memcpy(to + head + body, from + head + body, size - head - body);
+}
+#else
+#define copy_past_cache memmove
+#endif
+
+/* Anything smaller is likely to be read again while it is still in the cache. */
+#define LARGER_THAN_CACHE (4 << 20)

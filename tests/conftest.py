@@ -1,0 +1,186 @@
+"""One suite, over every transport and loop.
+
+AIORDMA_TEST_ONLY_VERBS=1 keeps just the tests that touch a real device, and makes a skip a failure.
+AIORDMA_TEST_EMULATED=1 scales sizes down, and runs each test on one loop, taken in turn.
+"""
+
+import gc
+import os
+import zlib
+
+import anyio
+import hypothesis
+import pytest
+import structlog.testing
+
+import aiordma
+
+from .support import fabric, strict_card
+from .support.helpers import SLOW
+from .support.processes import Peer
+
+ONLY_VERBS = bool(os.environ.get("AIORDMA_TEST_ONLY_VERBS"))
+LOOPS = {
+    "asyncio": ("asyncio", {}),
+    "uvloop": ("asyncio", {"use_uvloop": True}),
+    "trio": ("trio", {}),
+}
+TRANSPORTS = ["shm", "tcp", "strict", pytest.param("verbs", marks=pytest.mark.device)]
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=60, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_generate_tests(metafunc):
+    if "transport" in metafunc.fixturenames:
+        mark = metafunc.definition.get_closest_marker("transports")
+        chosen = [t for t in TRANSPORTS if not mark or getattr(t, "values", [t])[0] in mark.args]
+        metafunc.parametrize("transport", chosen, indirect=True)
+
+
+def _is_this_tests_loop(item):
+    loop = getattr(item, "callspec", None) and item.callspec.params.get("anyio_backend")
+    if not loop:
+        return True
+    rest = item.nodeid.replace(loop, "") + os.environ.get("AIORDMA_VERBS_BINDING", "")
+    rest = rest.replace("-", "")
+    return list(LOOPS)[zlib.crc32(rest.encode()) % len(LOOPS)] == loop
+
+
+def pytest_collection_modifyitems(config, items):
+    has_device = any(p.state == "ACTIVE" for d in aiordma.devices() for p in d.ports)
+    if ONLY_VERBS and not has_device:
+        raise pytest.UsageError("there is no active RDMA device")
+    kept = [
+        item
+        for item in items
+        if (has_device if item.get_closest_marker("device") else not ONLY_VERBS)
+        and (SLOW or not item.get_closest_marker("guest"))
+        and (not SLOW or _is_this_tests_loop(item))
+    ]
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
+    gc.freeze()  # so that the collection after each test is quick
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if ONLY_VERBS and report.skipped:
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(params=list(LOOPS))
+def anyio_backend(request):
+    return LOOPS[request.param]
+
+
+@pytest.fixture
+def loop_name(request, anyio_backend):
+    return request.node.callspec.params["anyio_backend"]
+
+
+@pytest.fixture(autouse=True)
+def _plain_environment(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("AIORDMA_") and not name.startswith(("AIORDMA_TEST", "AIORDMA_VERBS")):
+            monkeypatch.delenv(name)
+    if SLOW:
+        for name in ("CONNECT", "CLOSE"):
+            monkeypatch.setenv(f"AIORDMA_{name}_TIMEOUT", "60")
+
+
+@pytest.fixture(autouse=True)
+def logs():
+    """The warnings and errors so far. A test that expects an error must remove it."""
+    with structlog.testing.capture_logs() as entries:
+        yield lambda level="warning": _take(entries, level)
+    assert _take(entries, "error") == []
+
+
+def _take(entries, level):
+    taken = [entry for entry in entries if entry["log_level"] == level]
+    entries[:] = [entry for entry in entries if entry["log_level"] != level]
+    return taken
+
+
+@pytest.fixture
+def sysfs(monkeypatch, tmp_path):
+    """An empty folder of devices, with the strict stand-in behind it."""
+    fabric.install(monkeypatch, tmp_path)
+    monkeypatch.delenv("AIORDMA_VERBS_DEVICES", raising=False)
+    yield tmp_path
+    strict_card.held.clear()
+    strict_card.unplugged.clear()
+    strict_card.mtus.clear()
+    gc.collect()
+    violations, strict_card.violations[:] = strict_card.violations[:], []
+    assert violations == []
+
+
+@pytest.fixture
+def transport(request):
+    if request.param != "strict":
+        return request.param
+    fabric.add_device(request.getfixturevalue("sysfs"), "card0")
+    return "verbs"
+
+
+@pytest.fixture
+def configure(transport):
+    return lambda **settings: aiordma.Config(transports=transport, **settings)
+
+
+@pytest.fixture
+async def join():
+    """Connects two ends in this process: the initiator, then the acceptor."""
+    opened = []
+
+    async def join(near_config, far_config=None):
+        async with aiordma.listen(port=0, config=far_config or near_config) as listener:
+            opened.append(await aiordma.connect("127.0.0.1", listener.port, config=near_config))
+            opened.append(await listener.accept())
+        return opened[-2:]
+
+    yield join
+    for conn in opened:
+        conn.abort()
+    await anyio.lowlevel.checkpoint()
+
+
+@pytest.fixture
+def make_pair(configure, join):
+    return lambda **settings: join(configure(**settings))
+
+
+@pytest.fixture
+async def pair(make_pair):
+    return await make_pair()
+
+
+@pytest.fixture
+async def spawn(configure, loop_name):
+    """Starts a `Peer`. All peers of a test dial one listener, `peer.listener`."""
+    peers, listeners = [], []
+
+    async def spawn(role, *args, loop=loop_name, **settings):
+        config = configure(**settings)
+        if not listeners:
+            listeners.append(await aiordma.listen(port=0, config=config))
+        peers.append(peer := Peer(role, args, listeners[0].port, config, loop))
+        peer.listener, peer.conn = listeners[0], None
+        with anyio.fail_after(120):
+            peer.conn = await listeners[0].accept()
+        return peer
+
+    yield spawn
+    for peer in peers:
+        peer.close()
+        if peer.conn is not None:
+            peer.conn.abort()
+    for listener in listeners:
+        await listener.aclose()
+    await anyio.lowlevel.checkpoint()

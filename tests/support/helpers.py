@@ -1,0 +1,112 @@
+"""Small things that many tests need."""
+
+import asyncio
+import os
+import random
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+import pytest
+
+import aiordma
+
+SLOW = bool(os.environ.get("AIORDMA_TEST_EMULATED"))  # in the guest
+KIB, MIB = 1 << 10, 1 << 20
+LARGE = 1536 * KIB if SLOW else 24 * MIB  # more than the link under test holds
+
+
+def scaled(count):
+    return max(count // 10, 3) if SLOW else count
+
+
+def noise(size, seed=0):
+    block = random.Random(seed).randbytes(min(size, 65521))  # a prime, so no shift hides in it
+    return (block * (size // 65521 + 1))[:size]
+
+
+def filled(data):
+    buffer = aiordma.allocate(len(data))
+    memoryview(buffer)[:] = data
+    return buffer
+
+
+def open_descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+async def until(condition):
+    """For state that has no event to wait on. The suite's timeout bounds it."""
+    while not condition():
+        await anyio.sleep(0.001)
+
+
+async def round_trip(near, far):
+    """When this returns, each side has handled all that the other had sent."""
+    for sender, receiver in ((near, far), (far, near)):
+        await sender.queue("round trip", bytes).send(b"")
+        await receiver.queue("round trip", bytes).recv()
+
+
+@asynccontextmanager
+async def background(function, *args):
+    """Run a call beside the block. `await outcome()` gives its result or its exception."""
+    results, done = [], anyio.Event()
+
+    async def run():
+        try:
+            results.append(await function(*args))
+        except Exception as error:
+            results.append(error)
+        done.set()
+
+    async def outcome():
+        await done.wait()
+        return results[0]
+
+    outcome.done = done.is_set
+    failure = None
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(run)
+        await anyio.lowlevel.checkpoint()
+        try:
+            yield outcome
+        except (Exception, pytest.fail.Exception) as error:
+            failure = error  # raised outside, so that it is not wrapped in a group
+        tasks.cancel_scope.cancel()
+    if failure is not None:
+        raise failure
+
+
+async def _by_scope(call, turns):
+    results = []
+
+    async def run():
+        results.append(await call())
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(run)
+        for _ in range(turns):
+            await anyio.lowlevel.checkpoint()
+        tasks.cancel_scope.cancel()
+    return results
+
+
+async def _by_task_cancel(call, turns):
+    task = asyncio.ensure_future(call())
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task])
+    return [] if task.cancelled() else [task.result()]
+
+
+async def _by_timeout(call, turns):
+    with suppress(TimeoutError):
+        async with asyncio.timeout(turns * 2e-5):
+            return [await call()]
+    return []
+
+
+def cancellers(backend):
+    """Each runs a call, cancels it after some turns of the loop, and lists its result if any."""
+    return [_by_scope] if backend == "trio" else [_by_scope, _by_task_cancel, _by_timeout]

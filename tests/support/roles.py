@@ -1,0 +1,162 @@
+"""What peers in other processes do. `pipe.recv()` blocks a peer's loop until the test says go."""
+
+import os
+import resource
+import time
+
+import anyio
+
+import aiordma
+
+from .helpers import KIB, MIB, filled, noise
+
+
+async def echo(conn, pipe):
+    queue = conn.queue("q", bytes)
+    async for message in queue:
+        await queue.send(message)
+
+
+async def block_then_echo(conn, pipe):
+    conn.queue("q", bytes)
+    pipe.send("blocked")
+    pipe.recv()
+    await echo(conn, pipe)
+
+
+async def send_then_block(conn, pipe, sizes):
+    for size in sizes:
+        await conn.queue("q", bytes).send(noise(size))
+    pipe.send("sent")
+    pipe.recv()
+
+
+async def block_in_the_middle_of_a_message(conn, pipe, size):
+    queue = conn.queue("q", bytes)
+    await queue.send(b"whole")
+    await queue.recv()
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(queue.send, noise(size))
+        while queue.statistics().messages_sent < 2:
+            await anyio.lowlevel.checkpoint()
+        pipe.send("begun")
+        pipe.recv()
+
+
+async def expose_then_block(conn, pipe, size):
+    buffer = aiordma.allocate(size)
+    offers = conn.queue("offers", aiordma.RemoteBuffer)
+    async with conn.expose(buffer, "rw") as grant:
+        await offers.send(grant.remote)
+        await grant.notified()
+        pipe.send("blocked")
+        pipe.send(bytes(buffer) == pipe.recv())
+
+
+async def write_late(conn, pipe, size):
+    """Writes once, blocks, and writes again before its loop can have seen anything new."""
+    remote = await conn.queue("offers", aiordma.RemoteBuffer).recv()
+    source = filled(b"x" * size)
+    await conn.write(remote, source)
+    pipe.send("blocked")
+    pipe.recv()
+    try:
+        await conn.write(remote, source)
+    except aiordma.AccessError:
+        pipe.send("refused")
+    else:
+        pipe.send("written")
+    await echo(conn, pipe)
+
+
+async def keep_transferring(conn, pipe, kind):
+    remote = await conn.queue("offers", aiordma.RemoteBuffer).recv()
+    local = filled(b"x" * len(remote))
+    await getattr(conn, kind)(remote, local)
+    pipe.send("running")
+    try:
+        while True:
+            await getattr(conn, kind)(remote, local)
+    except aiordma.AccessError:
+        pipe.send("refused")
+
+
+async def stop_in_the_middle_of_a_copy(conn, pipe):
+    remote = await conn.queue("offers", aiordma.RemoteBuffer).recv()
+    pipe.send(conn._session.link._board.enter(0, remote._serial))
+    pipe.recv()
+
+
+async def idle(conn, pipe, seconds, messages):
+    queue = conn.queue("q", bytes)
+    await queue.send(await queue.recv())
+    wakeups, cpu = conn.statistics().wakeups, time.process_time()
+    switches = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    with anyio.move_on_after(seconds):
+        await queue.recv()
+    switches = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - switches
+    pipe.send((conn.statistics().wakeups - wakeups, switches, time.process_time() - cpu))
+    for _ in range(messages):
+        await queue.recv()
+    pipe.send(conn.statistics().wakeups - wakeups)
+
+
+async def fork_a_child(conn, pipe, lingers, config):
+    from .processes import run_on
+
+    queue = conn.queue("q", bytes)
+    await queue.send(await queue.recv())
+    shared = aiordma.allocate(KIB)
+    grant = await conn.expose(shared, "rw")
+    done, say_done = os.pipe()
+
+    async def in_child():
+        outcomes = []
+        for call in (lambda: queue.send(b"from the child"), queue.recv, grant.notified):
+            try:
+                await call()
+            except aiordma.ClosedError:
+                outcomes.append("closed")
+        await conn.aclose()
+        conn.abort()
+        async with aiordma.connect(*conn.peer_address, config=config) as own:
+            await own.queue("q", bytes).send(b"its own")
+        memoryview(shared)[:5] = b"child"
+        pipe.send(outcomes)
+
+    if os.fork() == 0:
+        import threading
+
+        thread = threading.Thread(target=run_on, args=("asyncio", in_child))
+        thread.start()
+        thread.join()
+        os.write(say_done, b"!")
+        if lingers:
+            pipe.poll(None)
+        os._exit(0)
+    await anyio.wait_readable(done)
+    await conn.queue("offers", aiordma.RemoteBuffer).send(grant.remote)
+    await echo(conn, pipe)
+
+
+async def as_a_user_with_8_mib_to_lock(conn, pipe, size):
+    import structlog.testing
+
+    def pinned():
+        with open("/proc/self/status") as status:
+            return status.read().partition("VmPin:")[2].split()[0]
+
+    remote = await conn.queue("offers", aiordma.RemoteBuffer).recv()
+    await anyio.to_thread.run_sync(int)  # imports what threads need while the files can be read
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (8 * MIB, 8 * MIB))
+    before, buffer = pinned(), filled(noise(size))
+    if os.getuid() == 0:
+        os.setuid(65534)
+    try:
+        await buffer.pin()
+    except aiordma.RegistrationError as error:
+        pipe.send(str(error))
+    with structlog.testing.capture_logs() as logs:
+        await conn.write(remote, memoryview(buffer)[: len(remote)])
+        await conn.write(remote, memoryview(buffer)[:KIB], notify=1)
+    pipe.send(([entry for entry in logs if entry["log_level"] == "warning"], before, pinned()))

@@ -1,0 +1,130 @@
+import itertools
+
+import anyio
+import pytest
+
+import aiordma
+
+from .support.helpers import (
+    KIB, LARGE, background, cancellers, filled, noise, round_trip, scaled, until,
+)  # fmt: skip
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_a_cancelled_recv_takes_nothing(pair, loop_name, logs):
+    out, back = (conn.queue("q", int) for conn in pair)
+    count, received = scaled(600), []
+
+    async def send():
+        for n in range(count):
+            await out.send(n)
+            for _ in range(n % 7):
+                await anyio.lowlevel.checkpoint()
+
+    async with background(send):
+        for cancel, turns in itertools.cycle(itertools.product(cancellers(loop_name), range(5))):
+            received += await cancel(back.recv, turns)
+            if len(received) == count:
+                break
+    assert received == list(range(count))
+    assert logs() == []
+
+
+async def test_a_cancelled_receiver_passes_its_wake_up_on(pair, loop_name):
+    out, back = (conn.queue("q", int) for conn in pair)
+    for cancel, turns in itertools.product(cancellers(loop_name), range(2, 7)):
+        async with background(cancel, back.recv, turns) as first, background(back.recv) as second:
+            await out.send(1)
+            if await first():
+                await out.send(1)
+            assert await second() == 1
+
+
+@pytest.mark.parametrize("size", [10, 20 * KIB, LARGE // 3])
+async def test_a_cancelled_send_delivers_all_or_nothing(pair, loop_name, size):
+    out, back = pair[0].queue("q", bytes, capacity=2), pair[1].queue("q", bytes)
+    attempts = list(itertools.product(cancellers(loop_name), (0, 1, 2, 3, 5, 8, 40)))
+    source, returned = bytearray(size), set()
+
+    async def receive():
+        return [message[0] async for message in back if _is_whole(message, size)]
+
+    async with background(receive) as receiving:
+        for n, (cancel, turns) in enumerate(attempts):
+            source[:] = bytes([n]) * size
+            if await cancel(lambda: out.send(source), turns):
+                returned.add(n)
+            source[:] = b"\xff" * size
+        await out.send(bytes([200]) * size)  # so no credit was lost either
+        await out.send_eof()
+        arrived = await receiving()
+    assert arrived == sorted(set(arrived))
+    assert returned | {200} <= set(arrived)
+    assert out.statistics().messages_sent == len(arrived)
+
+
+def _is_whole(message, size):
+    assert message[0] != 0xFF
+    assert message == message[:1] * size
+    return True
+
+
+@pytest.mark.parametrize("memory", [aiordma.allocate, bytearray])
+async def test_a_cancelled_read_leaves_local_memory_alone(pair, loop_name, memory):
+    near, far = pair
+    exposed = memory(LARGE)
+    memoryview(exposed)[:] = noise(LARGE)
+    remote = (await far.expose(exposed, "r")).remote
+    assert bytes(await near.read(remote[:KIB])) == noise(KIB)
+    cancelled = 0
+    for cancel, turns in itertools.product(cancellers(loop_name), (1, 3)):
+        into = bytearray(LARGE)
+        cancelled += not await cancel(lambda into=into: near.read(remote, into), turns)
+        into[:] = bytes(LARGE)
+        await near.read(remote[:KIB])
+        await round_trip(near, far)
+        assert into == bytes(LARGE)
+    assert cancelled
+
+
+@pytest.mark.parametrize("memory", [aiordma.allocate, bytearray])
+async def test_a_cancelled_write_cannot_overwrite_a_later_one(pair, loop_name, memory):
+    near, far = pair
+    exposed = memory(LARGE)
+    remote = (await far.expose(exposed, "w")).remote
+    await near.write(remote, b"opens the lanes")
+    for n, (cancel, turns) in enumerate(itertools.product(cancellers(loop_name), (1, 3))):
+        source = filled(b"\xff" * LARGE)
+        await cancel(lambda source=source: near.write(remote, source), turns)
+        source.close()
+        await near.write(remote, bytes([n]) * LARGE)
+        await round_trip(near, far)
+        assert bytes(exposed) == bytes([n]) * LARGE
+
+
+async def test_a_grant_is_revoked_when_its_block_is_cancelled(pair, loop_name):
+    near, far = pair
+    buffer = aiordma.allocate(KIB)
+    await near.write((await far.expose(bytearray(1), "w")).remote, b"!")  # opens the lanes
+
+    async def hold():
+        async with far.expose(buffer, "w"):
+            await anyio.lowlevel.checkpoint()
+
+    for cancel, turns in itertools.product(cancellers(loop_name), range(6)):
+        await cancel(hold, turns)
+        assert far.statistics().grants == 1
+    buffer.close()
+
+
+async def test_a_cancelled_connect_leaves_nothing_behind(configure, loop_name):
+    async def connect():
+        return await aiordma.connect("127.0.0.1", server.port, config=configure())
+
+    async with aiordma.serve(aiordma.Connection.wait_closed, port=0, config=configure()) as server:
+        for turns in range(0, 60, 3 if scaled(100) == 100 else 11):
+            for conn in await cancellers(loop_name)[turns % 2 * -1](connect, turns):
+                await conn.aclose()
+        await (await connect()).aclose()
+        await until(lambda: not server.connections and not server._listener._admitted)
