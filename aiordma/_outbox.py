@@ -85,8 +85,13 @@ class Outbox:
 
     async def share_the_loop(self) -> None:
         if self.gate.turn_is_over():
+            await self.end_turn()
+
+    async def end_turn(self) -> None:
+        try:
             await self._driver.pause()
-            self.gate.new_turn()
+        finally:
+            self.gate.new_turn()  # or a caller with a short timeout would never get past here
 
     def send_now(self, *parts: Part) -> bool:
         """Send one frame of any size, only if all of it can go at once."""

@@ -1,6 +1,7 @@
 """`Queue`."""
 
 from collections.abc import Callable, Iterable
+from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 import msgspec
@@ -92,7 +93,12 @@ class Queue(ObjectStream[T], Generic[T]):
 
         If one is unfit, none is sent. If cancelled, it delivers some first ones, each whole.
         """
-        await self._sender.send([self._codec.encode(item) for item in items])
+        encode, messages = self._codec.encode, []
+        for item in items:
+            messages.append(encode(item))
+            if not len(messages) % 1024:
+                await self._session.outbox.end_turn()
+        await self._sender.send(messages)
 
     async def recv(self) -> T:
         """Wait for the next message and return it. It is the caller's for good.
@@ -150,11 +156,23 @@ class Queue(ObjectStream[T], Generic[T]):
 
     async def aclose(self) -> None:
         """Close both directions, dropping unread messages. What was sent is still delivered."""
+        self._close(aborted=False)
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        """After an exception the peer gets `BrokenError`, since what it has read is incomplete."""
+        self._close(aborted=kind is not None)
+
+    def _close(self, *, aborted: bool) -> None:
         if not self._flow.discarding:
             closed = ClosedError(f"this side closed queue {self._name!r}")
             self._receiver.close(closed)
             self._sender.fail(closed)
-            self._sender.finish(closed, pack(Kind.CLOSE, self._flow.id))
+            self._sender.finish(closed, pack(Kind.CLOSE, self._flow.id, flag=aborted))
             self._on_close()
 
     def statistics(self) -> QueueStatistics:

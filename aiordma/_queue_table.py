@@ -138,7 +138,11 @@ class QueueTable:
         if pair.flow.assembling:
             raise ProtocolError("it ended a queue in the middle of a message")
         pair.flow.peer_finished = True
-        pair.receiver.end(EndOfQueue(f"the peer has finished queue {printable(pair.name)!r}"))
+        name = repr(printable(pair.name))
+        if frame.flag:
+            pair.receiver.end(BrokenError(f"the peer left queue {name} by an exception"))
+        else:
+            pair.receiver.end(EndOfQueue(f"the peer has finished queue {name}"))
 
     def peer_closed(self, frame: Frame) -> None:
         self.peer_finished(frame)
@@ -146,7 +150,9 @@ class QueueTable:
         del self.flows[frame.id]
         pair.closed_there = True
         unread = BrokenError(f"the peer closed queue {printable(pair.name)!r}, and no longer reads")
-        pair.sender.fail(pair.sender.error or unread)
+        earlier = pair.sender.error
+        pair.sender.fail(unread)
+        pair.sender.error = earlier or unread
         self._forget_if_closed(pair)
 
     def has_unconfirmed(self) -> bool:

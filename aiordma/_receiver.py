@@ -48,11 +48,10 @@ class Receiver:
         session, flow = self._session, self._flow
         if flow.unread:  # so it is only the turn that is over
             try:
-                await session.driver.pause()
+                await session.outbox.end_turn()
             except BaseException:
                 self.waiters.wake()  # this task may have been woken for that message
                 raise
-            session.outbox.gate.new_turn()
             return
         deadline = time.monotonic() + session.config.spin
         while (now := time.monotonic()) < deadline:

@@ -48,6 +48,9 @@ class Requests:
             request.settle(self._error)
         return request
 
+    def forget(self, never_sent: Request) -> None:
+        self._pending.pop(never_sent.id, None)
+
     def replied(self, frame: Frame) -> None:
         if (request := self._pending.pop(frame.id, None)) is not None:
             request.settle(frame)

@@ -72,13 +72,17 @@ class Sender:
         return around(Kind.MESSAGE, self._flow.id, 0, *parts, flag=message.encoding)
 
     def send_nowait(self, message: Encoded) -> None:
-        self._check()
-        self._check_size(message)
-        if not self._try_now(message):
-            self._session.link.poll()  # room or credit may be there, unread
+        try:
             self._check()
+            self._check_size(message)
             if not self._try_now(message):
-                raise QueueFull("the whole message does not fit now; `await send` waits for room")
+                self._session.link.poll()  # room or credit may be there, unread
+                self._check()
+                if not self._try_now(message):
+                    raise QueueFull("the whole message does not fit now; `await send` would wait")
+        except BaseException:
+            _let_go([message])
+            raise
 
     def _try_now(self, message: Encoded) -> bool:
         size = _size(message)
@@ -98,14 +102,17 @@ class Sender:
         return False
 
     async def send(self, messages: list[Encoded]) -> None:
-        self._check()
-        for message in messages:
-            self._check_size(message)
-        sent = 0
-        while sent < len(messages):
-            await self._outbox.share_the_loop()
+        try:
             self._check()
-            sent += await self._send_run(messages, sent)
+            self._check_size(max(messages, key=_size, default=b""))
+            sent = 0
+            while sent < len(messages):
+                await self._outbox.share_the_loop()
+                self._check()
+                sent += await self._send_run(messages, sent)
+        except BaseException:
+            _let_go(messages)
+            raise
 
     async def _send_run(self, messages: list[Encoded], start: int) -> int:
         done = Flag(self._session.driver)
@@ -179,20 +186,24 @@ class Sender:
         direct = session.link.direct_messages and message.size >= _DIRECT_MESSAGE
         landing = session.requests.new() if direct else None
         asking = NUMBER.pack(landing.id) if landing else b""
-        self._outbox.post(pack(Kind.BEGIN, id, message.size, asking, flag=message.encoding))
+        frame = pack(Kind.BEGIN, id, message.size, asking, flag=message.encoding)
+        begin = Parcel((frame,), Flag(session.driver))
         commit = Parcel((pack(Kind.COMMIT, id),), Flag(session.driver))
         try:
+            await self._outbox.deliver(begin)
             key = (await landing.reply()).payload if landing else b""
             offset = 0
             for part in message.parts:
                 if not (key and len(part) >= _DIRECT_PART and await self._write(key, offset, part)):
-                    await self._send_pieces(offset, memoryview(part))
+                    await self._send_pieces(offset, part)
                 offset += len(part)
             await self._outbox.deliver(commit)
         finally:
             ticket.taken = commit.taken
-            if not commit.taken:
+            if begin.taken and not commit.taken:
                 self._outbox.post(pack(Kind.ABANDON, id))
+            elif landing and not begin.taken:
+                session.requests.forget(landing)
 
     async def _write(self, key: bytes, offset: int, part: Part) -> bool:
         spans = Spans()
@@ -203,11 +214,11 @@ class Sender:
             except TransferError:
                 return False
 
-    async def _send_pieces(self, offset: int, part: memoryview) -> None:
+    async def _send_pieces(self, offset: int, part: Part) -> None:
         step = self._session.link.max_piece
         for start in range(0, len(part), step):
-            piece = part[start : start + step]
-            await self._outbox.send(*around(Kind.PIECE, self._flow.id, offset + start, piece))
+            with memoryview(part)[start : start + step] as piece:
+                await self._outbox.send(*around(Kind.PIECE, self._flow.id, offset + start, piece))
 
     def finish(self, error: Error, last_frame: bytes) -> None:
         """Refuse new messages, and send `last_frame` behind those that are waiting."""
@@ -228,6 +239,14 @@ class Sender:
                 self._take_back(ticket)
                 ticket.finish(error)
         self.advance()
+
+
+def _let_go(messages: list[Encoded]) -> None:
+    """A traceback keeps our views alive, and the caller could not close or resize its memory."""
+    for message in messages:
+        for part in () if isinstance(message, bytes) else message.parts:
+            if isinstance(part, memoryview):
+                part.release()
 
 
 def _size(message: Encoded) -> int:

@@ -23,6 +23,9 @@ Handler = Callable[[Connection], Awaitable[object]]
 _LAST_MESSAGES_SECONDS = 1.0
 
 
+_handling: contextvars.ContextVar[Connection] = contextvars.ContextVar("handling")
+
+
 class Server:
     """Runs a handler for each connection. Get one from `serve`.
 
@@ -56,6 +59,7 @@ class Server:
     async def _run(self, connection: Connection) -> None:
         peer = connection._session.peer
         peer_left = True
+        _handling.set(connection)
         try:
             async with connection:
                 try:
@@ -87,17 +91,18 @@ class Server:
         """Stop accepting, give handlers `grace` seconds to return, and cancel the rest.
 
         A cancelled handler's connection is aborted. One that has returned still gets its
-        `close_timeout` to deliver what it sent.
+        `close_timeout` to deliver what it sent. A handler may call this, and is itself spared.
         """
         if not grace >= 0:
             raise ValueError(f"grace must be seconds from 0 up, not {grace!r}")
+        caller = {_handling.get(None)}
         self._begin_closing()
         try:
             with anyio.move_on_after(grace):
-                await self._until(lambda: not self._cancel)
-            for cancel in self._cancel.values():
-                cancel()
-            await self._until(lambda: not self._connections)
+                await self._until(lambda: self._cancel.keys() <= caller)
+            for connection in self._cancel.keys() - caller:
+                self._cancel[connection]()
+            await self._until(lambda: all(c in caller for c in self._connections.values()))
             await self._listener.aclose()
         except BaseException:
             self._abort()

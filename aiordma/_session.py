@@ -162,5 +162,6 @@ class Session:
         self.error = self.receive_error = ClosedError(
             "the connection belongs to the parent process; a forked child must open its own"
         )
+        self.link.forked()
         for callback in self.on_fork:
             callback()

@@ -8,13 +8,14 @@ from typing import Any
 
 from ._buffer import Loan, borrow
 from ._errors import AccessError, Error, ProtocolError, TransferError, UnusableMemoryError
-from ._loop import Waiters
+from ._loop import Flag, Waiters
 from ._memory import map_memory
+from ._outbox import Parcel
 from ._protocol import frames
 from ._protocol.flow import Parser
 from ._protocol.frames import MAY_READ, MAY_WRITE, RANGE, Frame, Kind, Part, around, pack
 from ._remote import RemoteBuffer
-from ._requests import DONE
+from ._requests import DONE, Request
 from ._session import Session
 from ._spans import Spans
 from ._transports.link import Target
@@ -50,7 +51,7 @@ class Transfers:
         self._destinations: dict[int, deque[memoryview]] = {}  # of framed reads, by request
         self._framed_reads = 0
         self._read_slots = session.driver.waiters()
-        self._stray_writes = 0  # framed and cancelled, which the owner may have yet to apply
+        self._stray_write: Request | None = None  # the end of the last framed one to be cancelled
         self.running = 0
         self.bytes_written = self.bytes_read = 0
         session.on_stop.append(self._stopped)
@@ -162,7 +163,8 @@ class Transfers:
     ) -> bool:
         if grant.revoked:
             raise _revoked()
-        if not grant.key or self._stray_writes:  # a direct write could overtake a stray one
+        # Until the owner has applied a stray write, a direct one could overtake it.
+        if not grant.key or (self._stray_write and self._stray_write.outcome is None):
             return False
         grant.direct_transfers += 1
         try:
@@ -174,27 +176,30 @@ class Transfers:
     async def _write_frames(self, grant: PeerGrant, local: Loan, spans: Spans) -> None:
         session = self._session
         room = session.link.max_piece - _FRAMES_PER_PARCEL * frames.OVERHEAD
-        stray = False
-
-        def applied() -> None:
-            self._stray_writes -= stray
-
-        end = session.requests.new(applied)
+        began = False
+        end = None
         try:
-            try:
-                while spans.remaining and not grant.revoked:
-                    parts: list[Part] = []
-                    for here, there, length in spans.take(room, _FRAMES_PER_PARCEL):
-                        data = local.view[here : here + length]
-                        parts += around(Kind.WRITE_DATA, grant.serial, there, data)
-                    await session.outbox.send(*parts)
-            finally:
-                session.outbox.post(pack(Kind.WRITE_END, grant.serial, end.id))
+            while spans.remaining and not grant.revoked:
+                parts: list[Part] = []
+                for here, there, length in spans.take(room, _FRAMES_PER_PARCEL):
+                    data = local.view[here : here + length]
+                    parts += around(Kind.WRITE_DATA, grant.serial, there, data)
+                parcel = Parcel(tuple(parts), Flag(session.driver))
+                try:
+                    await session.outbox.deliver(parcel)
+                finally:
+                    began |= parcel.taken
+            end = self._end_write(grant)
             if (await end.reply()).flag != DONE or spans.remaining:
                 raise _revoked()
         finally:
-            stray = end.outcome is None
-            self._stray_writes += stray
+            if began and (end := end or self._end_write(grant)).outcome is None:
+                self._stray_write = max(end, self._stray_write or end, key=lambda r: r.id)
+
+    def _end_write(self, grant: PeerGrant) -> Request:
+        end = self._session.requests.new()
+        self._session.outbox.post(pack(Kind.WRITE_END, grant.serial, end.id))
+        return end
 
     async def _read_frames(self, grant: PeerGrant, local: Loan, spans: Spans) -> None:
         session = self._session

@@ -139,7 +139,11 @@ def ucxx(progress_mode: str) -> Contender:
     async def open(side: Side, size: int) -> AsyncIterator[Channel]:
         # Without these it passes over shared memory.
         os.environ |= {f"UCX_{kind}_ERROR_HANDLING": "y" for kind in ("MM", "POSIX", "SYSV")}
-        os.environ |= {"UCXPY_LOG_LEVEL": "ERROR", "UCX_LOG_LEVEL": "fatal", "UCX_WARN_UNUSED_ENV_VARS": "n"}
+        os.environ |= {
+            "UCXPY_LOG_LEVEL": "ERROR",
+            "UCX_LOG_LEVEL": "fatal",
+            "UCX_WARN_UNUSED_ENV_VARS": "n",
+        }
         import ucxx
 
         ucxx.init(progress_mode=progress_mode)

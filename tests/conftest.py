@@ -37,6 +37,8 @@ def pytest_generate_tests(metafunc):
     if "transport" in metafunc.fixturenames:
         mark = metafunc.definition.get_closest_marker("transports")
         chosen = [t for t in TRANSPORTS if not mark or getattr(t, "values", [t])[0] in mark.args]
+        if ONLY_VERBS and TRANSPORTS[-1] in chosen:
+            chosen = TRANSPORTS[-1:]
         metafunc.parametrize("transport", chosen, indirect=True)
 
 

@@ -12,7 +12,8 @@ from .support.helpers import KIB, LARGE, MIB, noise, until
 
 pytestmark = pytest.mark.anyio
 
-DTYPES = "? i1 u2 >i4 <u8 f2 >f4 f8 g c8 >c16 S3 U2 M8[ns] >m8[D] i2,>f4".split()
+DTYPES = ["?", "i1", "u2", ">i4", "<u8", "f2", ">f4", "f8", "g", "c8", ">c16"]
+DTYPES += ["S3", "U2", "M8[ns]", ">m8[D]", "i2,>f4"]
 
 
 class Batch(msgspec.Struct):

@@ -5,8 +5,17 @@ import pytest
 
 import aiordma
 
+from .support import roles
 from .support.helpers import (
-    KIB, LARGE, background, cancellers, filled, noise, round_trip, scaled, until,
+    KIB,
+    LARGE,
+    background,
+    cancellers,
+    filled,
+    noise,
+    round_trip,
+    scaled,
+    until,
 )  # fmt: skip
 
 pytestmark = pytest.mark.anyio
@@ -76,7 +85,7 @@ async def test_a_cancelled_read_leaves_local_memory_alone(pair, loop_name, memor
     exposed = memory(LARGE)
     memoryview(exposed)[:] = noise(LARGE)
     remote = (await far.expose(exposed, "r")).remote
-    assert bytes(await near.read(remote[:KIB])) == noise(KIB)
+    assert bytes(await near.read(remote[:KIB])) == noise(LARGE)[:KIB]
     cancelled = 0
     for cancel, turns in itertools.product(cancellers(loop_name), (1, 3)):
         into = bytearray(LARGE)
@@ -128,3 +137,39 @@ async def test_a_cancelled_connect_leaves_nothing_behind(configure, loop_name):
                 await conn.aclose()
         await (await connect()).aclose()
         await until(lambda: not server.connections and not server._listener._admitted)
+
+
+async def test_calls_that_are_always_cancelled_still_make_progress(pair):
+    out, back = (conn.queue("q", int) for conn in pair)
+    await out.send_many(range(600))
+    await round_trip(*pair)
+    received = []
+    for _ in range(2000):
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            received.append(await back.recv())
+    assert received == list(range(600))
+
+
+async def test_a_cancelled_send_lets_go_of_the_callers_memory(pair):
+    out, _ = (conn.queue("q", bytes) for conn in pair)
+    await round_trip(*pair)
+    with anyio.CancelScope() as scope, aiordma.allocate(8 * LARGE) as buffer:
+        async with background(until, lambda: out.statistics().messages_sent and not scope.cancel()):
+            await out.send(buffer)
+    assert scope.cancelled_caught
+
+
+async def test_sends_that_time_out_on_a_full_link_leave_nothing_behind(spawn, loop_name):
+    peer = await spawn(roles.block_then_echo, queue_bytes=1 << 30)
+    await peer.said()
+    queue, message = peer.conn.queue("q", bytes), bytes(LARGE)
+    with pytest.raises(aiordma.QueueFull):
+        while True:
+            queue.send_nowait(bytes(1000))
+    with pytest.raises(aiordma.QueueFull):
+        while True:
+            queue.send_nowait(b"")
+    for _ in range(50):
+        await cancellers(loop_name)[0](lambda: queue.send(message), 4)
+    assert len(peer.conn._session.outbox._waiting) <= 2

@@ -9,7 +9,15 @@ from aiordma._rdma import device
 
 from .support import roles
 from .support.helpers import (
-    KIB, LARGE, MIB, background, noise, open_descriptors, round_trip, scaled, until,
+    KIB,
+    LARGE,
+    MIB,
+    background,
+    noise,
+    open_descriptors,
+    round_trip,
+    scaled,
+    until,
 )  # fmt: skip
 
 pytestmark = pytest.mark.anyio
@@ -136,3 +144,22 @@ async def test_everything_is_freed(make_pair, how):
     assert device._open == {}
     with open("/proc/self/maps") as maps:
         assert "memfd:aiordma" not in maps.read()
+
+
+async def test_leaving_a_queue_by_an_exception_is_not_a_clean_end(pair):
+    with pytest.raises(KeyError):
+        async with pair[0].queue("q", int) as queue:
+            await queue.send(1)
+            raise KeyError
+    assert await pair[1].queue("q", int).recv() == 1
+    with pytest.raises(aiordma.BrokenError, match="by an exception"):
+        await pair[1].queue("q", int).recv()
+
+
+async def test_a_write_after_the_owner_aborted_is_a_broken_connection(pair):
+    near, far = pair
+    remote = (await far.expose(aiordma.allocate(KIB), "w")).remote
+    await near.write(remote, b"x")
+    far.abort()
+    with pytest.raises(aiordma.BrokenError):
+        await near.write(remote, b"x")

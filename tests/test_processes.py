@@ -47,8 +47,8 @@ async def test_a_busy_peer_is_not_dead(spawn):
 
 
 async def test_a_peer_killed_in_the_middle_of_a_message_breaks_only_its_connection(spawn):
-    healthy = await spawn(roles.echo)
-    doomed = await spawn(roles.block_in_the_middle_of_a_message, 8 * LARGE)
+    healthy = await spawn(roles.echo, queue_bytes=1 << 30)
+    doomed = await spawn(roles.block_in_the_middle_of_a_message, 8 * LARGE, queue_bytes=1 << 30)
     queue = doomed.conn.queue("q", bytes)
     await queue.send(b"go on")
     assert await doomed.said() == "begun"

@@ -10,7 +10,15 @@ import aiordma
 from aiordma import RemoteBuffer
 
 from .support.helpers import (
-    KIB, LARGE, MIB, background, filled, noise, round_trip, scaled, until,
+    KIB,
+    LARGE,
+    MIB,
+    background,
+    filled,
+    noise,
+    round_trip,
+    scaled,
+    until,
 )  # fmt: skip
 
 pytestmark = pytest.mark.anyio
@@ -40,7 +48,7 @@ async def test_write_and_read(pair, memory):
         await near.write(remote[10:][5:100], b"short", notify=2**32 - 1)
         assert await grant.notified() == 2**32 - 1
         assert await near.read(remote, into) is into
-        assert bytes(into) == noise(15) + b"short" + noise(LARGE)[20:]
+        assert bytes(into) == noise(LARGE)[:15] + b"short" + noise(LARGE)[20:]
         assert await near.read(remote[-3:]) == noise(LARGE)[-3:]
     assert near.statistics().bytes_written == LARGE + 5
 

@@ -7,8 +7,6 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any
 
-import anyio
-
 from .driver import Callback, Stop
 
 _tasks: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weakly
@@ -74,23 +72,25 @@ class AsyncioDriver:
     def spawn(
         self, main: Callable[[], Coroutine[Any, Any, None]], context: Context | None = None
     ) -> Stop:
-        scope: anyio.CancelScope | None = None  # anyio can make one only inside a task
-        stopped = False
+        started = stopped = False
 
         async def run() -> None:
-            nonlocal scope
-            with anyio.CancelScope() as scope:
-                if stopped:
-                    scope.cancel()
-                await main()
+            nonlocal started
+            started = True
+            if stopped:
+                task.cancel()
+            await main()
 
         def stop() -> None:
+            # Once only, as asyncio code expects; and not before the start, which would skip `main`
+            # and its clean-up altogether.
             nonlocal stopped
+            if started and not stopped and not self._loop.is_closed():
+                task.cancel()
             stopped = True
-            if scope is not None:
-                scope.cancel()
 
         # Not through the loop's task factory, which may start it eagerly, inside the caller.
+        task: asyncio.Task[None]
         task = asyncio.Task(run(), loop=self._loop, context=context, name="aiordma")
         _tasks.add(task)
         task.add_done_callback(_tasks.discard)

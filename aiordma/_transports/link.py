@@ -127,6 +127,9 @@ class Link(ABC):
     def target_revoked(self) -> None:
         """End the transfers that are still waiting to reach a revoked target."""
 
+    def forked(self) -> None:
+        """In a child: touch no memory that the parent shares, even if old callbacks still run."""
+
     @abstractmethod
     def statistics(self) -> LinkStatistics: ...
 

@@ -1,6 +1,7 @@
 """Plain non-blocking sockets, waited for through the driver."""
 
 import errno
+import math
 import os
 import socket
 from contextlib import ExitStack
@@ -92,3 +93,25 @@ async def bind(host: str, port: int) -> list[socket.socket]:
             bound.append(sock)
         undo.pop_all()
     return bound
+
+
+def notice_silence(sock: socket.socket, timeout: float, *, idle: bool) -> None:
+    """Have the kernel probe the peer's host, and fail the socket after `timeout`.
+
+    The user timeout also kills a healthy peer whose window stays full, so only a socket that
+    stays `idle` gets one.
+    """
+    # The kernel checks once a second, so aim a second early.
+    limit = max(2, math.floor(timeout) - 1)
+    quiet = min(max(1, limit // 3), 32767)
+    interval = max(1, limit // 60)
+    options = {
+        socket.TCP_KEEPIDLE: quiet,
+        socket.TCP_KEEPINTVL: interval,
+        socket.TCP_KEEPCNT: max(1, (limit - quiet) // interval),
+        socket.TCP_USER_TIMEOUT: limit * 1000 - 100 if idle else 0,
+        socket.TCP_NODELAY: 1,
+    }
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in options.items():
+        sock.setsockopt(socket.IPPROTO_TCP, option, value)

@@ -1,7 +1,6 @@
 """The stream that endpoints are exchanged over, and that afterwards shows the peer's end."""
 
 import asyncio
-import math
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from anyio.abc import ByteStream, SocketAttribute, SocketStream
 from .. import _fork
 from .._address import Address
 from .._loop import Driver, Stop, nothing, on_trio
+from . import sockets
 
 _CHUNK = 1 << 18
 
@@ -45,27 +45,9 @@ class Stream(ABC):
     def _close(self) -> None: ...
 
     def notice_silence(self, timeout: float, *, idle: bool) -> None:
-        """Have the kernel probe the peer's host, and fail the stream after `timeout`.
-
-        The user timeout also kills a healthy peer whose window stays full, so only a stream that
-        stays `idle` gets one.
-        """
-        # The kernel checks once a second, so aim a second early.
-        limit = max(2, math.floor(timeout) - 1)
-        quiet = min(max(1, limit // 3), 32767)
-        interval = max(1, limit // 60)
-        options = {
-            socket.TCP_KEEPIDLE: quiet,
-            socket.TCP_KEEPINTVL: interval,
-            socket.TCP_KEEPCNT: max(1, (limit - quiet) // interval),
-            socket.TCP_USER_TIMEOUT: limit * 1000 - 100 if idle else 0,
-            socket.TCP_NODELAY: 1,
-        }
         if self._raw is not None:
             with suppress(OSError):  # not every stream is TCP
-                self._raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-                for option, value in options.items():
-                    self._raw.setsockopt(socket.IPPROTO_TCP, option, value)
+                sockets.notice_silence(self._raw, timeout, idle=idle)
 
     def read_in_background(
         self, received: Callable[[bytes], object], ended: Callable[[Exception], object]

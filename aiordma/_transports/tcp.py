@@ -7,6 +7,7 @@ from contextlib import suppress
 from .._loop import Stop, nothing
 from .._protocol.frames import VOID, Part
 from .._protocol.handshake import Ready
+from . import sockets
 from .exchange import Exchange
 from .link import PARTLY, REFUSED, SENT, Declined, Link, LinkStatistics, Sink
 from .stream_link import StreamLink
@@ -50,7 +51,7 @@ class TcpLink(Link):
     max_piece = 1 << 20
 
     def __init__(self, exchange: Exchange, sock: socket.socket) -> None:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sockets.notice_silence(sock, exchange.config.peer_timeout, idle=False)
         self._driver = exchange.driver
         self._stream = exchange.stream
         self._peer_timeout = exchange.config.peer_timeout

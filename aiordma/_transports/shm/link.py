@@ -17,6 +17,7 @@ from .mappings import Mappings
 from .ring import GRANT_SLOTS, Board, Ring
 
 _KEY = struct.Struct("<QQQQ")  # mapping, offset in it, slot on the board, serial
+_LINK_ENDED = (1 << 64) - 1  # in a slot, in place of a serial
 _COPY_PER_TURN = 4 << 20
 
 
@@ -37,13 +38,19 @@ class ShmLink(Link):
         self._bells = own_bell, peer_bell
         self._ring = Ring(segment, exchange.initiator, own_bell.fileno(), peer_bell.fileno())
         self._board: Board | None = Board(segment, exchange.initiator)
-        self._mappings = _fork.notify(Mappings(self._driver, sock))
+        self._mappings = Mappings(self._driver, sock)
         self._slots: dict[int, int] = {}  # by serial
         self._free_slots: list[int] = []
         self._stop_watching: Stop = nothing
         self._closed = False
         self.try_send = self._ring.try_send  # type: ignore[method-assign]
         self.poll = self._ring.poll  # type: ignore[method-assign]
+
+    def forked(self) -> None:
+        self._closed = True
+        self._board = None
+        self._ring.close()
+        self._mappings.unshare()
 
     def start(self, sink: Sink) -> None:
         self._sink = sink
@@ -94,13 +101,17 @@ class ShmLink(Link):
             if self._closed or self._board is None:
                 raise TransferError("the connection ended")
             try:
-                if not self._board.enter(slot, serial):
-                    raise AccessError("the grant has been revoked")
-                spans.copy(local.view, remote, write, _COPY_PER_TURN)
+                held = self._board.enter(slot, serial)
+                if held == serial:
+                    spans.copy(local.view, remote, write, _COPY_PER_TURN)
             except IndexError:
                 raise TransferError("the peer granted more than it shared") from None
             finally:
                 self._board.leave()
+            if held == _LINK_ENDED:
+                self._stream_ended(EOFError())
+            if held != serial:
+                raise AccessError("the grant has been revoked")
             if not spans.remaining:
                 return True
             await self._driver.pause()
@@ -111,8 +122,9 @@ class ShmLink(Link):
     def abort(self) -> None:
         if self._closed:
             return
-        for serial in list(self._slots):
-            self.withdraw(serial, force=True)
+        assert self._board is not None
+        while self._slots:
+            self._board.publish(self._slots.popitem()[1], _LINK_ENDED)
         self._closed = True
         self._stop_watching()
         self._ring.close()

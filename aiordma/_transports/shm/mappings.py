@@ -114,9 +114,9 @@ class Mappings:
         self._stop_reading()
         self._stop_writing()
         self._mapped.clear()
-        self.forked()
+        self.unshare()
 
-    def forked(self) -> None:
+    def unshare(self) -> None:
         for pins in list(self._shared):
             pins.on_close.discard(self._buffer_closed)
         self._shared.clear()

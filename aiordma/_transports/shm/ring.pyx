@@ -216,10 +216,10 @@ cdef class Board:
         return load(self.own.touching)
 
     def enter(self, size_t slot, uint64_t serial):
-        """Whether the peer's grant is live. Call `leave` afterwards either way."""
+        """What the peer's slot holds: `serial` if the grant is live. Call `leave` either way."""
         store(self.peers.touching, serial)
         fence()
-        return load(&self.peers.grants[slot % SLOTS]) == serial
+        return load(&self.peers.grants[slot % SLOTS])
 
     def leave(self):
         fence()  # a large memcpy uses non-temporal stores, which release alone does not order

@@ -28,7 +28,7 @@ class CompletionQueue:
         self._completed = completed
         self._failed = failed
         self._stop: Stop = nothing
-        self._closed = False
+        self.closed = False
 
     def watch(self) -> None:
         self._stop = self._driver.watch(self.cq.fd, self._readable)
@@ -44,6 +44,8 @@ class CompletionQueue:
         too keeps some cards from raising an event for what we already have. Each poll takes as
         much as the queue can hold, so there is no loop in which a busy peer could keep us.
         """
+        if self.closed:
+            return
         self.wakeups += 1
         cq = self.cq
         try:
@@ -58,7 +60,7 @@ class CompletionQueue:
 
     def poll(self) -> None:
         try:
-            if not self._closed and (completions := self.cq.poll(self._depth)):
+            if not self.closed and (completions := self.cq.poll(self._depth)):
                 self._completed(completions)
         except Exception as error:
             self._fail(error)
@@ -68,14 +70,14 @@ class CompletionQueue:
         self._driver.call_from_thread(partial(self._fail, error))
 
     def _fail(self, error: Exception) -> None:
-        if not self._closed:
+        if not self.closed:
             self._stop()
             self._failed(error)
 
     def close(self) -> None:
         """Its queue pairs must be destroyed first."""
-        if not self._closed:
-            self._closed = True
+        if not self.closed:
+            self.closed = True
             self._stop()
             self._descriptor.close()
             with suppress(OSError):

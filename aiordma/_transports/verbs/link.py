@@ -51,6 +51,13 @@ class VerbsLink(Link):
         self.try_send = wire.try_send  # type: ignore[method-assign]
         self.poll = wire.completions.poll  # type: ignore[method-assign]
 
+    def forked(self) -> None:
+        self._wire.closed = True
+        for user in (self._wire, *self._lanes.lanes.values()):
+            user.completions.closed = True
+        for lane in self._lanes.lanes.values():
+            lane.ready = False
+
     def start(self, sink: Sink) -> None:
         self._sink = sink
         wire = self._wire

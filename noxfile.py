@@ -1,0 +1,118 @@
+"""`nox` runs lint, types, tests and verbs. `nox -s bench` measures."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent / "tools"))
+import guest
+
+nox.options.sessions = ["lint", "types", "tests", "verbs"]
+nox.options.reuse_existing_virtualenvs = True
+
+TORCH = "torch==2.13.0"
+SYSTEM_PYTHON = "/usr/bin/python3"  # the only one that the distribution's pyverbs is built for
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Style, and the rule that imports point down."""
+    session.install("ruff", "import-linter")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", env={"PYTHONPATH": "."}, silent=True)
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Strict mypy on the package."""
+    session.install("mypy", "trio", *nox.project.load_toml()["project"]["dependencies"])
+    session.run("mypy")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The suite, over shm, TCP and a strict stand-in for a card."""
+    session.install("-e", ".[test]", TORCH)
+    session.run("pytest", "-q", "-m", "not device", *session.posargs)
+
+
+def _has_device() -> bool:
+    states = Path("/sys/class/infiniband").glob("*/ports/*/state")
+    return any("ACTIVE" in state.read_text() for state in states)
+
+
+def _system_has_pyverbs() -> bool:
+    check = "import sys, pyverbs; assert sys.version_info >= (3, 11)"
+    found = shutil.which(SYSTEM_PYTHON)
+    return bool(found) and not subprocess.run([SYSTEM_PYTHON, "-c", check], stderr=-3).returncode
+
+
+BINDINGS = ["pyverbs", "ibverbs"] if _system_has_pyverbs() else ["ibverbs"]
+WITH_SYSTEM_PYVERBS = (
+    {"python": SYSTEM_PYTHON, "venv_params": ["--system-site-packages"], "venv_backend": "venv"}
+    if "pyverbs" in BINDINGS
+    else {}
+)
+
+
+def _prepare_for_verbs(session: nox.Session, *extra: str) -> None:
+    if not _has_device() and (guest.missing_programs() or len(BINDINGS) < 2):
+        stop = session.error if os.environ.get("CI") else session.skip
+        stop(f"no RDMA device and no guest. To enable: sudo apt-get install {guest.PACKAGES}")
+    session.install("-e", ".[test]", *extra)
+    # The guest would compile every module anew on each boot, slowly.
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
+    session.run("python", "-m", "compileall", "-q", "aiordma", "benchmarks")
+
+
+def _on_verbs(session: nox.Session, binding: str, command: str, *options: str) -> list[str]:
+    """The arguments that run `command` on this machine's device, or else in the guest."""
+    command = f"AIORDMA_VERBS_BINDING={binding} {command}"
+    if _has_device():
+        return ["sh", "-c", command]
+    return [sys.executable, "tools/guest.py", *options, f"AIORDMA_TEST_EMULATED=1 {command}"]
+
+
+@nox.session(**WITH_SYSTEM_PYVERBS)
+def verbs(session: nox.Session) -> None:
+    """The suite on real verbs, with each binding: on a device, or else on Soft-RoCE in a guest."""
+    _prepare_for_verbs(session, TORCH)
+    session.run("pytest", "-q", "--collect-only", silent=True)
+    command = f"AIORDMA_TEST_ONLY_VERBS=1 python -m pytest -q {shlex.join(session.posargs)}"
+    variables = os.environ | {"PATH": f"{session.bin}:{os.environ['PATH']}"}
+    runs = [
+        subprocess.Popen(
+            _on_verbs(session, binding, command, "--cores", "1"),
+            env=variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for binding in BINDINGS
+    ]
+    session.log(f"running with {' and '.join(BINDINGS)} side by side; a guest takes minutes")
+    for binding, run in zip(BINDINGS, runs, strict=True):
+        print(f"With {binding}:\n{run.communicate()[0]}", flush=True)
+    if any(run.returncode for run in runs):
+        session.error("the suite failed on verbs")
+
+
+@nox.session(**WITH_SYSTEM_PYVERBS)
+def bench(session: nox.Session) -> None:
+    """aiordma beside its peers and floors. Arguments go to `python -m benchmarks`."""
+    session.install("-e", ".[test]", "pyzmq", "ucxx-cu12")
+    command = f"python -m benchmarks {shlex.join(session.posargs)}"
+    if subprocess.run("unshare -rn ip link set lo up", shell=True).returncode == 0:
+        session.run("unshare", "-rn", "sh", "-c", f"ip link set lo up; {command}", external=True)
+    else:
+        session.run("sh", "-c", command, external=True)
+    _prepare_for_verbs(session)
+    for binding in BINDINGS:
+        session.log(f"with {binding}")
+        session.run(*_on_verbs(session, binding, f"{command} --verbs"), external=True)

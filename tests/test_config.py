@@ -1,0 +1,107 @@
+import pytest
+
+from aiordma import AccessError, Config, RemoteBuffer, VerbsConfig
+from aiordma._address import parse_address
+
+
+@pytest.mark.parametrize(
+    ("field", "text", "value"),
+    [
+        ("transports", "TCP", ("tcp",)),
+        ("transports", " shm, tcp ,", ("shm", "tcp")),
+        ("transports", "", ("shm", "verbs", "tcp")),
+        ("queue_bytes", "4MiB", 4 << 20),
+        ("queue_bytes", " 1.5 kib ", 1536),
+        ("max_message", "2GB", 2 * 10**9),
+        ("max_message", "64M", 64 << 20),
+        ("spin", "500 ms", 0.5),
+        ("spin", "1e-3", 0.001),
+        ("peer_timeout", "  ", 10.0),
+        ("max_queues", " 08 ", 8),
+        ("secret", "open sesame\n", "open sesame"),
+        ("secret", "", None),
+        ("verbs.binding", "IBVerbs", "ibverbs"),
+        ("verbs.devices", "mlx5_0, mlx5_1", ("mlx5_0", "mlx5_1")),
+        ("verbs.gid_index", "auto", None),
+        ("verbs.traffic_class", "0x68", 104),
+        ("verbs.mtu", "1024", 1024),
+    ],
+)
+def test_variables_work_as_people_type_them(monkeypatch, field, text, value):
+    monkeypatch.setenv("AIORDMA_" + field.upper().replace(".", "_"), text)
+    config = Config()
+    assert getattr(config.verbs if "." in field else config, field.split(".")[-1]) == value
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("transports", ()),
+        ("transports", "rdma"),
+        ("transports", [1]),
+        ("secret", ""),
+        ("spin", -1),
+        ("spin", float("nan")),
+        ("connect_timeout", 0),
+        ("close_timeout", None),
+        ("queue_bytes", "4 parsecs"),
+        ("max_message", True),
+        ("max_queues", 1.5),
+        ("verbs", {}),
+        ("verbs.mtu", 1500),
+        ("verbs.retry_count", 7),
+        ("verbs.binding", "ucx"),
+    ],
+)
+def test_a_bad_value_names_the_field_and_what_it_accepts(field, value):
+    with pytest.raises(ValueError, match=f"^{field} must be "):
+        (VerbsConfig if "." in field else Config)(**{field.split(".")[-1]: value})
+
+
+def test_arguments_beat_variables_and_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("AIORDMA_SECRET", "sesame")
+    monkeypatch.setenv("AIORDMA_SPIN", "fast")
+    with pytest.raises(ValueError, match=r"spin \(from AIORDMA_SPIN\) must be seconds.*'fast'"):
+        Config()
+    assert Config(spin=0, secret=None).secret is None
+    assert "sesame" not in repr(Config(spin=0))
+    with pytest.raises(AttributeError):
+        Config(spin=0).spin = 1
+
+
+@pytest.mark.parametrize(
+    ("text", "address"),
+    [
+        ("node1", ("node1", 7471)),
+        (" node1 : 80 ", ("node1", 80)),
+        ("[::1]:80", ("::1", 80)),
+        ("[::1]", ("::1", 7471)),
+        ("fe80::1%eth0", ("fe80::1%eth0", 7471)),
+        ("AIORDMA://node1/", ("node1", 7471)),
+        (":0", ("", 0)),
+    ],
+)
+def test_addresses(text, address):
+    assert parse_address(text) == address
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [("tcp://a",), ("a:http",), ("a:70000",), ("a b",), ("a:1", 2), ("[::1",), ("a", -1)],
+)
+def test_bad_addresses(arguments):
+    with pytest.raises(ValueError, match=r"address|port"):
+        parse_address(*arguments)
+
+
+def test_descriptor_text_version_1():
+    text = f"aiordma1.{'ab' * 16}.7.{'cd' * 16}.4096.8192"
+    remote = RemoteBuffer.parse(f" {text}\r\n")
+    assert (str(remote), len(remote), remote.connection_id) == (text, 8192, "ab" * 16)
+    assert str(remote[100:][-2:]).endswith(".12286.2")
+    assert "cdcd" not in repr(remote)
+    for bad in ("", None, text[:-5], text + "x", text.replace("4096", "-1"), text[:-4] + "9" * 19):
+        with pytest.raises(AccessError, match="malformed"):
+            RemoteBuffer.parse(bad)
+    with pytest.raises(AccessError, match="version"):
+        RemoteBuffer.parse(text.replace("aiordma1", "aiordma2"))

@@ -1,0 +1,211 @@
+"""The command line and the examples, run as a user would."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+import aiordma
+
+ROOT = Path(__file__).parent.parent
+real_transports = pytest.mark.transports("shm", "tcp", "verbs")
+QUICK = ["--seconds", "0.02", "--large", "512KiB"]
+
+
+def run(*arguments, status=0, **variables):
+    command = [sys.executable, *arguments]
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def cli(*arguments, **options):
+    return run("-m", "aiordma", *arguments, **options)
+
+
+@contextmanager
+def started(*arguments, wrapper=()):
+    command, pipe = [*wrapper, sys.executable, *arguments], subprocess.PIPE
+    with subprocess.Popen(command, cwd=ROOT, stdin=pipe, stdout=pipe, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@real_transports
+def test_demo(transport):
+    output = cli("demo", "--transport", transport.upper()).stdout
+    assert f"over {transport}" in output
+    assert "came back intact" in output
+    assert re.search(r"Round trip +[\d,.]+ µs", output)
+
+
+def test_bench_alone():
+    result = cli("bench", "--json", *QUICK)
+    figures = json.loads(result.stdout)
+    assert (figures["transport"], figures["large_bytes"]) == ("shm", 512 << 10)
+    assert figures["round_trip_p99_us"] >= figures["round_trip_us"] > 0
+    assert "[6/6] read" in result.stderr
+
+
+@real_transports
+def test_bench_and_doctor_against_a_listener(transport):
+    with started("-m", "aiordma", "bench", "--listen", "-t", transport, "127.0.0.1:0") as listener:
+        address = "127.0.0.1:" + re.search(r"\d+", listener.stdout.readline())[0]
+        assert f"{transport} on " in cli("bench", address, "-t", transport, *QUICK).stdout
+        output = cli("doctor", address, status=int(transport != "verbs")).stdout
+    assert f"programs would use {transport}" in output
+    assert ("ok    path" if transport == "verbs" else "FAIL  path") in output
+
+
+@pytest.mark.device
+def test_doctor_and_devices_with_a_device():
+    assert "ok    test write" in cli("doctor").stdout
+    assert f"{aiordma.devices()[0].name}: " in cli("devices").stdout
+
+
+def test_doctor_and_devices_say_what_is_missing():
+    assert len(json.loads(cli("devices", "--json").stdout)) == len(aiordma.devices())
+    output = cli("doctor", status=1, AIORDMA_TRANSPORTS="tcp").stdout
+    assert "leaves out verbs" in output
+    assert "locked memory" in output
+    assert aiordma.devices() or "rdma link add" in output
+
+
+def test_bad_input_gets_one_clear_line():
+    assert "AIORDMA_SPIN" in cli("demo", status=2, AIORDMA_SPIN="fast").stderr
+    assert "shm, verbs, tcp" in cli("demo", "-t", "rdma", status=2).stderr
+    assert "not a size" in cli("bench", "--large", "big", status=2).stderr
+    assert "unknown scheme" in cli("bench", "http://node1", status=1).stderr
+
+
+@real_transports
+def test_hello(transport):
+    output = run("examples/hello.py", AIORDMA_TRANSPORTS=transport).stdout
+    assert output == f"HELLO over {transport}\n"
+
+
+@real_transports
+def test_kv_cache(transport):
+    output = run("examples/kv_cache.py", AIORDMA_TRANSPORTS=transport).stdout
+    assert "aborted request 1" in output
+    assert output.count(f"layers intact, over {transport}") == 2
+
+
+@real_transports
+def test_the_worker_finds_a_restarted_controller(transport, monkeypatch):
+    monkeypatch.setenv("AIORDMA_TRANSPORTS", transport)
+
+    def submit(controller, job):
+        print(job, file=controller.stdin, flush=True)
+        assert controller.stdout.readline() == f"done: {job}\n"
+
+    with started("examples/controller.py", "127.0.0.1:0") as first:
+        address = "127.0.0.1:" + first.stdout.readline().split()[-1]
+        with started("examples/worker.py", address) as worker:
+            submit(first, "one")
+            first.kill()
+            first.wait()
+            with started("examples/controller.py", address) as second:
+                second.stdout.readline()
+                submit(second, "two")
+                second.stdin.close()
+                assert second.wait() == 0
+            lines = [worker.stdout.readline().split()[0] for _ in range(6)]
+    assert lines == ["connected", "got", "lost", "connected", "got", "the"]
+
+
+def test_the_readmes_program_runs():
+    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    assert run("-c", program).stdout == "HELLO over shm\n"
+
+
+def _can_make_namespaces():
+    return shutil.which("ip") and subprocess.run(["unshare", "-rn", "true"]).returncode == 0
+
+
+TWO_HOSTS = """
+import asyncio, os, subprocess, sys, time, aiordma
+
+def ip(command):
+    subprocess.run(["ip", *command.split()], check=True)
+
+async def main(side):
+    config = aiordma.Config(peer_timeout=3, secret="s")
+    if side == "near":
+        far = subprocess.Popen(["unshare", "-n", *sys.orig_argv[:3], "far"], stdin=-1, stdout=-1)
+        far.stdout.readline()
+        ip(f"link add near type veth peer name far netns {far.pid}")
+        ip("addr add 192.0.2.101/24 dev near"), ip("link set near up")
+        async with aiordma.listen("192.0.2.101", config=config) as listener:
+            far.stdin.close()
+            conn = await listener.accept()
+    else:
+        print(flush=True), sys.stdin.read()
+        ip("addr add 192.0.2.102/24 dev far"), ip("link set far up")
+        conn = await aiordma.connect("192.0.2.101", config=config)
+    queue = conn.queue("q", str)
+    await queue.send("hello")
+    await queue.recv()
+    if side == "near":
+        ip("link set near down")
+    try:
+        await queue.recv()
+    except aiordma.BrokenError as error:
+        print(conn.transport, conn.declined["shm"], error, file=sys.stderr)
+    if side == "near":
+        far.wait()
+
+asyncio.run(main(sys.argv[1]))
+"""
+
+
+def test_across_network_namespaces_it_falls_to_tcp_and_notices_a_cut_link():
+    if not _can_make_namespaces():
+        pytest.skip("needs `unshare -rn` and iproute2")
+    command = ["unshare", "-rn", sys.executable, "-c", TWO_HOSTS, "near"]
+    variables = os.environ | {"AIORDMA_TRANSPORTS": "shm,tcp"}
+    result = subprocess.run(command, capture_output=True, text=True, env=variables)
+    assert result.returncode == 0, result.stderr
+    assert (
+        len(re.findall(r"(?m)^tcp .*another network namespace.*peer_timeout", result.stderr)) == 2
+    )
+
+
+FORK_AND_EXIT = """
+import asyncio, os, sys, aiordma
+
+async def main():
+    async with aiordma.listen(port=0) as listener:
+        near = await aiordma.connect("127.0.0.1", listener.port)
+        far = await listener.accept()
+    out, back = near.queue("q", int, capacity=1), far.queue("q", int)
+    await out.send(0)
+    if (child := os.fork()) == 0:
+        sys.exit()  # unwinds the inherited loop, with a message unread in the shared ring
+    os.waitpid(child, 0)
+    for n in range(50):
+        assert await back.recv() == n
+        await out.send(n + 1)
+    await near.aclose()
+    print("unharmed")
+
+asyncio.run(asyncio.wait_for(main(), 100))
+"""
+
+
+@real_transports
+def test_a_forked_child_that_exits_normally_harms_nothing(transport):
+    variables = os.environ | {"AIORDMA_TRANSPORTS": transport}
+    result = subprocess.run([sys.executable, "-c", FORK_AND_EXIT], env=variables, stdout=-1)
+    assert result.stdout == b"unharmed\n"
