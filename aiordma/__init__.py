@@ -60,6 +60,6 @@ __all__ = [
 ]
 
 # Tracebacks then show the name to catch.
-for _error in [Error, AuthError, *Error.__subclasses__()]:
-    if _error.__name__ in __all__:
-        _error.__module__ = __name__
+for _name in __all__:
+    if isinstance(_public := globals()[_name], type) and issubclass(_public, Error):
+        _public.__module__ = __name__

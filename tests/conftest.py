@@ -63,7 +63,8 @@ def pytest_collection_modifyitems(config, items):
         and (not SLOW or _is_this_tests_loop(item))
     ]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
-    items[:] = kept
+    # torch goes last, since every later garbage collection would have to walk through it.
+    items[:] = sorted(kept, key=lambda item: "tensors" in item.name)
     gc.freeze()  # so that the collection after each test is quick
 
 

@@ -113,7 +113,7 @@ async def test_transfers_finish_while_the_owners_loop_is_blocked(spawn):
     assert await peer.said() == "blocked"
     await peer.conn.write(remote, noise(size), notify=1)
     assert bytes(await peer.conn.read(remote)) == noise(size)
-    peer.tell(noise(size))
+    peer.tell()
     assert await peer.said() is True
 
 

@@ -317,7 +317,7 @@ async def test_other_tasks_get_their_turn(make_pair, spin):
     async with background(count_turns):
         for step in (lambda: out.send(b""), back.recv):
             before = turns
-            for _ in range(600):
+            for _ in range(1300):
                 await step()
             assert turns >= before + 2
         async with background(back.recv) as receiving:

@@ -50,7 +50,8 @@ async def expose_then_block(conn, pipe, size):
         await offers.send(grant.remote)
         await grant.notified()
         pipe.send("blocked")
-        pipe.send(bytes(buffer) == pipe.recv())
+        pipe.recv()
+        pipe.send(bytes(buffer) == noise(size))
 
 
 async def write_late(conn, pipe, size):

@@ -52,11 +52,9 @@ class VerbsLink(Link):
         self.poll = wire.completions.poll  # type: ignore[method-assign]
 
     def forked(self) -> None:
-        self._wire.closed = True
-        for user in (self._wire, *self._lanes.lanes.values()):
-            user.completions.closed = True
+        self._wire.closed = self._wire.completions.closed = True
         for lane in self._lanes.lanes.values():
-            lane.ready = False
+            lane.completions.closed = True
 
     def start(self, sink: Sink) -> None:
         self._sink = sink
