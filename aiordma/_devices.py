@@ -26,7 +26,7 @@ def devices() -> list[Device]:
 
 
 def _describe(name: str) -> Device:
-    ports = tuple(sysfs.ports(name))
+    ports = tuple(sysfs.ports(name, every_gid=True))
     max_region = None
     with suppress(OSError):
         device = OpenDevice.acquire(binding.load(VerbsConfig().binding), name)

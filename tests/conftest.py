@@ -1,12 +1,11 @@
 """One suite, over every transport and loop.
 
 AIORDMA_TEST_ONLY_VERBS=1 keeps just the tests that touch a real device, and makes a skip a failure.
-AIORDMA_TEST_EMULATED=1 scales sizes down, and runs each test on one loop, taken in turn.
+AIORDMA_TEST_EMULATED=1 says that this is the guest, and scales sizes and counts down.
 """
 
 import gc
 import os
-import zlib
 
 import anyio
 import hypothesis
@@ -42,15 +41,6 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("transport", chosen, indirect=True)
 
 
-def _is_this_tests_loop(item):
-    loop = getattr(item, "callspec", None) and item.callspec.params.get("anyio_backend")
-    if not loop:
-        return True
-    rest = item.nodeid.replace(loop, "") + os.environ.get("AIORDMA_VERBS_BINDING", "")
-    rest = rest.replace("-", "")
-    return list(LOOPS)[zlib.crc32(rest.encode()) % len(LOOPS)] == loop
-
-
 def pytest_collection_modifyitems(config, items):
     has_device = any(p.state == "ACTIVE" for d in aiordma.devices() for p in d.ports)
     if ONLY_VERBS and not has_device:
@@ -60,7 +50,6 @@ def pytest_collection_modifyitems(config, items):
         for item in items
         if (has_device if item.get_closest_marker("device") else not ONLY_VERBS)
         and (SLOW or not item.get_closest_marker("guest"))
-        and (not SLOW or _is_this_tests_loop(item))
     ]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     # torch goes last, since every later garbage collection would have to walk through it.

@@ -1,11 +1,15 @@
 """What the kernel says about RDMA devices. It needs no binding, and only it has GID types."""
 
 import ipaddress
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 ROOT = Path("/sys/class/infiniband")
+
+_MAX_GID_INDEX = 255  # a queue pair takes the index as one byte
+_LONGEST_GAP = 16
 
 
 class Gid(msgspec.Struct, frozen=True):
@@ -29,16 +33,13 @@ class Port(msgspec.Struct, frozen=True):
     mtu: int | None = None  # None where the device cannot be opened
 
 
-def read(path: Path) -> str:
+def read(path: Path | str) -> str:
     """The text of a file, or none: many entries exist and still refuse to be read."""
     try:
-        return path.read_text().strip()
+        with open(path, "rb", buffering=0) as file:
+            return file.read(4096).decode(errors="replace").strip()
     except OSError:
         return ""
-
-
-def _numbered(folder: Path) -> list[int]:
-    return sorted(int(entry.name) for entry in folder.glob("[0-9]*"))
 
 
 def device_names() -> list[str]:
@@ -60,33 +61,40 @@ def bus(device: str) -> str:
     return "Thunderbolt" if external or native else "PCI"
 
 
-def ports(device: str) -> list[Port]:
+def ports(device: str, *, every_gid: bool = False) -> list[Port]:
     folder = ROOT / device / "ports"
-    return [_port(folder / str(number)) for number in _numbered(folder)]
+    numbers = sorted(int(entry.name) for entry in folder.glob("[0-9]*"))
+    return [_port(folder / str(number), every_gid) for number in numbers]
 
 
-def _port(folder: Path) -> Port:
-    entries = (_gid(folder, index) for index in _numbered(folder / "gids"))
+def _port(folder: Path, every_gid: bool) -> Port:
     return Port(
         number=int(folder.name),
         state=read(folder / "state").rpartition(" ")[2] or "UNKNOWN",
         link_layer=read(folder / "link_layer"),
         rate=float(read(folder / "rate").partition(" ")[0] or 0),
         lid=int(read(folder / "lid") or "0", 0),
-        gids=tuple(gid for gid in entries if gid is not None),
+        gids=tuple(_gids(folder, every_gid)),
     )
 
 
-def _gid(port: Path, index: int) -> Gid | None:
-    try:
-        address = ipaddress.IPv6Address(read(port / f"gids/{index}"))
-    except ValueError:
-        return None
-    if address in (ipaddress.IPv6Address("::"), ipaddress.IPv6Address("fe80::")):
-        return None
-    return Gid(
-        index,
-        str(address.ipv4_mapped or address),
-        read(port / f"gid_attrs/types/{index}"),
-        read(port / f"gid_attrs/ndevs/{index}"),
-    )
+def _gids(port: Path, every: bool) -> Iterator[Gid]:
+    """Tables are long, slow to read, and filled from the start. But in a container the entries of
+    other namespaces look empty, so the search stops early only after a routable one.
+    """
+    last = _MAX_GID_INDEX
+    for index in range(_MAX_GID_INDEX + 1):
+        if index > last:
+            return
+        text = read(f"{port}/gids/{index}")
+        if not text.removeprefix("fe80").strip("0:"):
+            continue
+        address = ipaddress.IPv6Address(text)
+        if not every and not address.is_link_local:
+            last = index + _LONGEST_GAP
+        yield Gid(
+            index,
+            str(address.ipv4_mapped or address),
+            read(f"{port}/gid_attrs/types/{index}"),
+            read(f"{port}/gid_attrs/ndevs/{index}"),
+        )

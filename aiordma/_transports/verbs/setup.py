@@ -40,7 +40,8 @@ class Survey:
         with Declined.on_os_error("no binding"):
             self._binding = binding.load(config.binding)
         for name in config.devices or present:
-            ports = [port for port in sysfs.ports(name) if config.port in (None, port.number)]
+            ports = sysfs.ports(name, every_gid=config.gid_index is not None)
+            ports = [port for port in ports if config.port in (None, port.number)]
             if name not in present:
                 self.declined[name] = f"no such device; there are {', '.join(present)}"
             elif not ports:
