@@ -1,7 +1,7 @@
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-MODULES = ["_memory", "_spans", "_protocol.flow", "_transports.shm.ring"]
+MODULES = ["_memory", "_spans", "_protocol.flow", "_transports.shm.ring", "_transports.verbs.pipe"]
 
 setup(
     ext_modules=cythonize(

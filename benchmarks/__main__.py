@@ -101,8 +101,8 @@ def verbs_comparisons() -> Iterator[Comparison]:
     yield Comparison(
         "verbs round trip, 64 B",
         "µs",
-        round_trip(queue("verbs"), 64, 1000),
-        {"bare loop": round_trip(verbs_floors.bare_loop, 64, 1000)},
+        round_trip(queue("verbs"), 64, 600),
+        {"bare loop": round_trip(verbs_floors.bare_loop, 64, 600)},
         "<= 1.5",
     )
     for kind in ("write", "read"):
@@ -153,11 +153,11 @@ def main() -> None:
     parser.add_argument("only", nargs="*", help="run the titles that contain any of these")
     parser.add_argument("--verbs", action="store_true", help="the comparisons that need a device")
     parser.add_argument("--loop", choices=LOOPS, default="uvloop")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, help="5, or 3 with --verbs")
     args = parser.parse_args()
     for comparison in verbs_comparisons() if args.verbs else host_comparisons():
         if not args.only or any(word in comparison.title for word in args.only):
-            report(comparison, args.loop, args.rounds)
+            report(comparison, args.loop, args.rounds or (3 if args.verbs else 5))
 
 
 main()

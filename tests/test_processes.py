@@ -160,11 +160,11 @@ async def test_revoke_says_so_when_it_cannot_make_sure(spawn):
 
 
 @pytest.mark.transports("verbs")
-async def test_a_user_who_may_lock_only_8_mib(spawn):
+async def test_a_user_who_may_lock_only_8_mib(spawn, configure):
     destination = aiordma.allocate(LARGE)
-    peer = await spawn(roles.as_a_user_with_8_mib_to_lock, 64 * MIB)
-    async with peer.conn.expose(destination, "w") as grant:
-        await peer.conn.queue("offers", aiordma.RemoteBuffer).send(grant.remote)
+    peer = await spawn(roles.as_a_user_with_8_mib_to_lock, 64 * MIB, configure())
+    async with await peer.listener.accept() as conn, conn.expose(destination, "w") as grant:
+        await conn.queue("offers", aiordma.RemoteBuffer).send(grant.remote)
         message = await peer.said()
         assert all(fact in message for fact in ("64 MiB", "only 8 MiB", "ulimit -l"))
         assert await grant.notified() == 1

@@ -12,7 +12,7 @@ from .._protocol.flow import Parser
 from .._protocol.frames import Part
 from .._spans import Spans
 
-# What `Link.try_send` did. flow.pyx and ring.pyx rely on these values.
+# What `Link.try_send` did. The .pyx files rely on these values.
 REFUSED, SENT, PARTLY = range(3)
 
 

@@ -140,24 +140,26 @@ async def fork_a_child(conn, pipe, lingers, config):
     await echo(conn, pipe)
 
 
-async def as_a_user_with_8_mib_to_lock(conn, pipe, size):
+async def as_a_user_with_8_mib_to_lock(conn, pipe, size, config):
     import structlog.testing
 
     def pinned():
         with open("/proc/self/status") as status:
             return status.read().partition("VmPin:")[2].split()[0]
 
-    remote = await conn.queue("offers", aiordma.RemoteBuffer).recv()
     await anyio.to_thread.run_sync(int)  # imports what threads need while the files can be read
+    await conn.aclose()  # the kernel refuses a device that was opened under another user
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (8 * MIB, 8 * MIB))
-    before, buffer = pinned(), filled(noise(size))
     if os.getuid() == 0:
         os.setuid(65534)
-    try:
-        await buffer.pin()
-    except aiordma.RegistrationError as error:
-        pipe.send(str(error))
-    with structlog.testing.capture_logs() as logs:
-        await conn.write(remote, memoryview(buffer)[: len(remote)])
-        await conn.write(remote, memoryview(buffer)[:KIB], notify=1)
-    pipe.send(([entry for entry in logs if entry["log_level"] == "warning"], before, pinned()))
+    async with aiordma.connect(*conn.peer_address, config=config) as conn:
+        remote = await conn.queue("offers", aiordma.RemoteBuffer).recv()
+        before, buffer = pinned(), filled(noise(size))
+        try:
+            await buffer.pin()
+        except aiordma.RegistrationError as error:
+            pipe.send(str(error))
+        with structlog.testing.capture_logs() as logs:
+            await conn.write(remote, memoryview(buffer)[: len(remote)])
+            await conn.write(remote, memoryview(buffer)[:KIB], notify=1)
+        pipe.send(([entry for entry in logs if entry["log_level"] == "warning"], before, pinned()))

@@ -12,21 +12,15 @@ from ..._rdma.device import OpenDevice
 
 
 class CompletionQueue:
-    def __init__(
-        self,
-        driver: Driver,
-        device: OpenDevice,
-        depth: int,
-        completed: Callable[[list[Completion]], None],
-        failed: Callable[[Exception], object],
-    ) -> None:
+    completed: Callable[[list[Completion]], object]
+    failed: Callable[[Exception], object]
+
+    def __init__(self, driver: Driver, device: OpenDevice, depth: int) -> None:
         self.cq = device.context.create_cq(depth)
         self.wakeups = 0
         self._driver = driver
         self._descriptor = _fork.Descriptor(self.cq.fd, owned=False)
         self._depth = depth
-        self._completed = completed
-        self._failed = failed
         self._stop: Stop = nothing
         self.closed = False
 
@@ -54,14 +48,14 @@ class CompletionQueue:
             cq.arm()
             completions += cq.poll(self._depth)
             if completions:
-                self._completed(completions)
+                self.completed(completions)
         except Exception as error:
             self._fail(error)
 
     def poll(self) -> None:
         try:
             if not self.closed and (completions := self.cq.poll(self._depth)):
-                self._completed(completions)
+                self.completed(completions)
         except Exception as error:
             self._fail(error)
 
@@ -72,7 +66,7 @@ class CompletionQueue:
     def _fail(self, error: Exception) -> None:
         if not self.closed:
             self._stop()
-            self._failed(error)
+            self.failed(error)
 
     def close(self) -> None:
         """Its queue pairs must be destroyed first."""

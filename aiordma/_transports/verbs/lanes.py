@@ -132,19 +132,15 @@ class Lanes:
             region = Pinned(rail.device, memory._address, 1, binding.LOCAL_WRITE, memory)
             self._cleanup.callback(region.close)
             self._flush_targets[rail] = memory._address, region.lkey
-        completions = CompletionQueue(
-            self._driver,
-            rail.device,
-            _DEPTH,
-            lambda completions: self._completed(lane, completions),
-            lambda error: self._fault(lane, str(error)),
-        )
+        completions = CompletionQueue(self._driver, rail.device, _DEPTH)
         try:
             qp = rail.device.context.create_qp(completions.cq, _DEPTH, 1, 0)
         except OSError:
             completions.close()
             raise
         lane = Lane(next(self._ids), rail, qp, completions)
+        completions.completed = lambda polled: self._completed(lane, polled)
+        completions.failed = lambda error: self._fault(lane, str(error))
         return lane
 
     def _post(self, lane: Lane, transfer: Transfer) -> None:

@@ -15,10 +15,11 @@ from ..exchange import Exchange
 from ..link import Link, LinkStatistics, Sink, Target
 from .completions import has_failed, watch_events
 from .lanes import Lanes
+from .pipe import RING_BYTES
 from .rail import Accept, Close, Closed, Open, Rail, Signal
 from .responder import Responder
 from .transfer import Keys, Transfer
-from .wire import MAX_PIECE, RING_BYTES, Wire
+from .wire import MAX_PIECE, Wire
 
 
 class _Key(msgspec.Struct, array_like=True):
@@ -48,36 +49,38 @@ class VerbsLink(Link):
         self._cleanup = ExitStack()
         for rail in rails:
             self._cleanup.callback(rail.device.share().release)
-        self.try_send = wire.try_send  # type: ignore[method-assign]
+        self.try_send = wire.pipe.try_send  # type: ignore[method-assign]
         self.poll = wire.completions.poll  # type: ignore[method-assign]
 
     def forked(self) -> None:
-        self._wire.closed = self._wire.completions.closed = True
+        self._wire.pipe.close()
+        self._wire.completions.closed = True
         for lane in self._lanes.lanes.values():
             lane.completions.closed = True
 
     def start(self, sink: Sink) -> None:
         self._sink = sink
         wire = self._wire
-        wire.feed, wire.writable, wire.failed = sink.parser.feed, sink.writable, sink.link_lost
+        wire.pipe.feed, wire.pipe.writable = sink.parser.feed, sink.writable
+        wire.completions.failed = sink.link_lost
         for rail in self._rails:
             self._cleanup.callback(watch_events(self._driver, rail.device, self._check))
         self._stream.watch_for_end(self._lost)
         wire.completions.watch()
 
     def try_send(self, *parts: Part) -> int:
-        """Each instance calls the wire's own method instead, to save this frame."""
-        return self._wire.try_send(*parts)
+        """Each instance calls the pipe's own method instead, to save this frame."""
+        return self._wire.pipe.try_send(*parts)
 
     def _lost(self, cause: Exception) -> None:
         self._wire.completions.poll()
-        if not self._wire.closed:
+        if not self._wire.pipe.closed:
             self._sink.link_lost(cause)
 
     def _check(self) -> None:
-        if not self._wire.closed and has_failed(self._wire.qp):
+        if not self._wire.pipe.closed and has_failed(self._wire.qp):
             self._lost(OSError(f"{self._rails[0].near} reported a fault"))
-        if not self._wire.closed:
+        if not self._wire.pipe.closed:
             self._lanes.check()
 
     def _signal(self, signal: Signal) -> None:
@@ -103,7 +106,7 @@ class VerbsLink(Link):
             try:
                 await memory.pins.on(rail.device)
             except RegistrationError as error:
-                if not self._warned and not self._wire.closed:
+                if not self._warned and not self._wire.pipe.closed:
                     self._warned = True
                     reason = error.strerror
                     log("warning", "memory cannot be pinned, so it is copied", reason=reason)
@@ -129,7 +132,7 @@ class VerbsLink(Link):
             for rail, rkey in zip(self._rails, key.rkeys, strict=False)
             if rkey is not None and (region := local.pins.regions.get(rail.device))
         }
-        if self._wire.closed:
+        if self._wire.pipe.closed:
             raise TransferError("the connection ended")
         if not keys:
             return False
@@ -152,8 +155,8 @@ class VerbsLink(Link):
     def statistics(self) -> LinkStatistics:
         return LinkStatistics(
             wakeups=self._wire.completions.wakeups + self._lanes.wakeups,
-            work_requests=self._wire.posted + self._lanes.posted,
-            pinned_bytes=0 if self._wire.closed else 2 * RING_BYTES,
+            work_requests=self._wire.pipe.posted + self._lanes.posted,
+            pinned_bytes=0 if self._wire.pipe.closed else 2 * RING_BYTES,
             lanes=len(self._lanes.lanes),
             lane_resets=self._lanes.resets,
             binding=self._rails[0].device.binding,

@@ -155,8 +155,8 @@ async def _prove(exchange: Exchange, rail: Rail, failures: int) -> Wire:
             outcome.append(result if isinstance(result, Exception) else bytes(result))
             done.set()
 
-        wire.feed = wire.failed = record
-        wire.try_send(probe)
+        wire.pipe.feed = wire.completions.failed = record
+        wire.pipe.try_send(probe)
         wire.completions.watch()
         # Shorter after each failure, so that all of them together leave time to fall back.
         patience = config.connect_timeout / 5 * 0.7**failures
