@@ -30,7 +30,6 @@ __attribute__((target("avx2"))) static void stream_lines(char *to, const char *f
             }
     for (size_t at = 0; at < size; at += 64)
         STREAM_LINE(to + at, from + at);
-    _mm_sfence();
 }
 
 static inline void copy_past_cache(char *to, const char *from, size_t size) {
@@ -44,9 +43,22 @@ static inline void copy_past_cache(char *to, const char *from, size_t size) {
     stream_lines(to + head, from + head, body);
     memcpy(to + head + body, from + head + body, size - head - body);
 }
+
+/* Non-temporal stores are not ordered with later ones until this. */
+#define finish_copying _mm_sfence
 #else
 #define copy_past_cache memmove
+#define finish_copying()
 #endif
+
+/* Start on the first lines of scattered pages, and on their address translations, ahead of time. */
+static inline void expect_copy(const char *to, const char *from, size_t size) {
+    for (size_t page = 0; page < size && page < 4 * 4096; page += 4096) {
+        __builtin_prefetch(to + page, 0, 0);
+        for (size_t line = 0; line < 256; line += 64)
+            __builtin_prefetch(from + page + line, 0, 2);
+    }
+}
 
 /* Anything smaller is likely to be read again while it is still in the cache. */
 #define LARGER_THAN_CACHE (4 << 20)

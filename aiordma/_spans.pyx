@@ -10,6 +10,8 @@ from libc.string cimport memmove
 cdef extern from "_copy.h" nogil:
     const int64_t LARGER_THAN_CACHE
     void copy_past_cache(char *, const char *, size_t)
+    void expect_copy(const char *, const char *, size_t)
+    void finish_copying()
 
 cdef struct Span:
     int64_t local
@@ -104,19 +106,25 @@ cdef class Spans:
             PyBuffer_Release(&here)
 
     cdef void move(self, char *local, char *remote, bint write, int64_t most) noexcept nogil:
-        cdef Span span
-        cdef char *to
-        cdef char *source
+        cdef Span span, following
+        cdef char *to = remote if write else local
+        cdef char *source = local if write else remote
         while self.remaining and most:
-            span = self.step(most)
+            span = oriented(self.step(most), write)
             most -= span.length
-            to, source = remote + span.remote, local + span.local
-            if not write:
-                to, source = source, to
-            if self.total >= LARGER_THAN_CACHE:
-                copy_past_cache(to, source, span.length)
-            else:
-                memmove(to, source, span.length)
+            if self.total < LARGER_THAN_CACHE:
+                memmove(to + span.remote, source + span.local, span.length)
+                continue
+            if self.remaining:
+                following = oriented(self.items[self.index], write)
+                expect_copy(to + following.remote, source + following.local, following.length)
+            copy_past_cache(to + span.remote, source + span.local, span.length)
+        finish_copying()
+
+
+cdef inline Span oriented(Span span, bint write) noexcept nogil:
+    """As for a write: from `local` to `remote`."""
+    return span if write else Span(span.remote, span.local, span.length)
 
 
 cdef int64_t _page(number, int64_t count, str side) except -1:

@@ -13,6 +13,8 @@ from .binding import Completion, Handle, Limits, PortLimits, Route, Work
 
 NAME = "ibverbs"
 
+_FEW = 16
+
 
 class CQ:
     def __init__(self, context: Any, depth: int) -> None:
@@ -37,7 +39,13 @@ class CQ:
             self.raw.ack_events(1)
 
     def poll(self, limit: int) -> list[Completion]:
-        polled = self.raw.poll(limit)
+        # The binding allocates room for all that is asked for, and usually one is there at most.
+        polled = self.raw.poll(min(limit, _FEW))
+        if len(polled) == 1:
+            (only,) = polled
+            return [(only.wr_id, only.status, only.imm_data)]
+        if len(polled) == _FEW < limit:
+            polled += self.raw.poll(limit - _FEW)
         return [(c.wr_id, c.status, c.imm_data) for c in polled] if polled else []
 
     def close(self) -> None:
