@@ -1,7 +1,6 @@
 """`Connection`, which only delegates."""
 
 from collections.abc import Mapping
-from types import TracebackType
 from typing import Any, Literal, Self, TypeVar, overload
 
 import msgspec
@@ -188,12 +187,7 @@ class Connection:
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             await self.aclose()
         else:

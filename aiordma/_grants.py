@@ -3,7 +3,6 @@
 import itertools
 import secrets
 from collections import deque
-from types import TracebackType
 from typing import Any, Self
 
 import anyio
@@ -146,12 +145,7 @@ class Grant:
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if not self._session.inherited:
             await self.revoke()
 

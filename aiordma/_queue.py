@@ -1,7 +1,6 @@
 """`Queue`."""
 
 from collections.abc import Callable, Iterable
-from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 import msgspec
@@ -158,12 +157,7 @@ class Queue(ObjectStream[T], Generic[T]):
         """Close both directions, dropping unread messages. What was sent is still delivered."""
         self._close(aborted=False)
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """After an exception the peer gets `BrokenError`, since what it has read is incomplete."""
         self._close(aborted=kind is not None)
 

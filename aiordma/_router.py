@@ -21,7 +21,7 @@ class Router:
         self._grants = grants
         self._transfers = transfers
         self.parser = Parser(queues.flows, self._locate, self._handle)
-        grants.parser = transfers.parser = self.parser
+        grants.parser = transfers.framed.parser = self.parser
         session.when_freed(self.parser.stop)
         self._handlers: dict[int, Callable[[Frame], object]] = {
             Kind.OPEN: queues.peer_opened,
@@ -50,7 +50,7 @@ class Router:
             return self._queues.of_peer(id).receiver.locate_piece(value, length)
         if kind == Kind.WRITE_DATA:
             return self._grants.locate_write(id, value, length)
-        return self._transfers.locate_read(id, length)
+        return self._transfers.framed.locate_read(id, length)
 
     def _handle(self, kind: int, flag: int, id: int, value: int, payload: bytes) -> None:
         if (handler := self._handlers.get(kind)) is None:

@@ -2,26 +2,21 @@
 
 import hmac
 import operator
-from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ._buffer import Loan, borrow
 from ._errors import AccessError, Error, ProtocolError, TransferError, UnusableMemoryError
-from ._loop import Flag, Waiters
+from ._framed import FramedTransfers
+from ._loop import Waiters
 from ._memory import map_memory
-from ._outbox import Parcel
 from ._protocol import frames
-from ._protocol.flow import Parser
-from ._protocol.frames import MAY_READ, MAY_WRITE, RANGE, Frame, Kind, Part, around, pack
+from ._protocol.frames import MAY_READ, MAY_WRITE, Frame, Kind, pack
 from ._remote import RemoteBuffer
-from ._requests import DONE, Request
 from ._session import Session
 from ._spans import Spans
-from ._transports.link import Target
+from ._transports.link import Target, revoked_error
 
-_FRAMES_PER_PARCEL = 64
-_READ_REQUEST_BYTES = 32 << 20  # the most that the owner still sends for a cancelled read
 _PAGES_PER_TURN = 16384
 
 Pages = Iterable[Sequence[int]]
@@ -29,8 +24,7 @@ Pages = Iterable[Sequence[int]]
 
 class PeerGrant(Target):
     def __init__(self, frame: Frame, tag_credit: Waiters) -> None:
-        super().__init__(frame.payload[frames.SECRET_BYTES :])
-        self.serial = frame.id
+        super().__init__(frame.payload[frames.SECRET_BYTES :], frame.id)
         self.secret = frame.payload[: frames.SECRET_BYTES]
         self.nbytes = frame.value
         self.rights = frame.flag
@@ -41,17 +35,12 @@ class PeerGrant(Target):
 
 
 class Transfers:
-    parser: Parser
-
     def __init__(self, session: Session) -> None:
         self._session = session
         self._grants: dict[int, PeerGrant] = {}
         self._last_serial = 0
         self._news = session.driver.waiters()
-        self._destinations: dict[int, deque[memoryview]] = {}  # of framed reads, by request
-        self._framed_reads = 0
-        self._read_slots = session.driver.waiters()
-        self._stray_write: Request | None = None  # the end of the last framed one to be cancelled
+        self.framed = FramedTransfers(session)
         self.running = 0
         self.bytes_written = self.bytes_read = 0
         session.on_stop.append(self._stopped)
@@ -145,11 +134,11 @@ class Transfers:
             if not spans.total:
                 pass
             elif not await self._move_directly(grant, local, spans, write):
-                await (self._write_frames if write else self._read_frames)(grant, local, spans)
+                await (self.framed.write if write else self.framed.read)(grant, local, spans)
         except Error as error:
             self._session.check()
             if grant.revoked and isinstance(error, TransferError):
-                raise _revoked() from None
+                raise revoked_error() from None
             raise
         finally:
             self.running -= 1
@@ -162,9 +151,8 @@ class Transfers:
         self, grant: PeerGrant, local: Loan, spans: Spans, write: bool
     ) -> bool:
         if grant.revoked:
-            raise _revoked()
-        # Until the owner has applied a stray write, a direct one could overtake it.
-        if not grant.key or (self._stray_write and self._stray_write.outcome is None):
+            raise revoked_error()
+        if not grant.key or self.framed.could_be_overtaken():
             return False
         grant.direct_transfers += 1
         try:
@@ -172,70 +160,6 @@ class Transfers:
         finally:
             grant.direct_transfers -= 1
             self._confirm_if_idle(grant)
-
-    async def _write_frames(self, grant: PeerGrant, local: Loan, spans: Spans) -> None:
-        session = self._session
-        room = session.link.max_piece - _FRAMES_PER_PARCEL * frames.OVERHEAD
-        began = False
-        end = None
-        try:
-            while spans.remaining and not grant.revoked:
-                parts: list[Part] = []
-                for here, there, length in spans.take(room, _FRAMES_PER_PARCEL):
-                    data = local.view[here : here + length]
-                    parts += around(Kind.WRITE_DATA, grant.serial, there, data)
-                parcel = Parcel(tuple(parts), Flag(session.driver))
-                try:
-                    await session.outbox.deliver(parcel)
-                finally:
-                    began |= parcel.taken
-            end = self._end_write(grant)
-            if (await end.reply()).flag != DONE or spans.remaining:
-                raise _revoked()
-        finally:
-            if began and (end := end or self._end_write(grant)).outcome is None:
-                self._stray_write = max(end, self._stray_write or end, key=lambda r: r.id)
-
-    def _end_write(self, grant: PeerGrant) -> Request:
-        end = self._session.requests.new()
-        self._session.outbox.post(pack(Kind.WRITE_END, grant.serial, end.id))
-        return end
-
-    async def _read_frames(self, grant: PeerGrant, local: Loan, spans: Spans) -> None:
-        session = self._session
-        while spans.remaining:
-            while self._framed_reads >= frames.MAX_READS:
-                await self._read_slots.wait()
-            destinations: deque[memoryview] = deque()
-            ranges = bytearray()
-            enough = max(0, spans.remaining - _READ_REQUEST_BYTES)
-            while spans.remaining > enough and len(destinations) < frames.MAX_READ_RANGES:
-                ((here, there, length),) = spans.take(session.link.max_piece, 1)
-                destinations.append(local.view[here : here + length])
-                ranges += RANGE.pack(there, length)
-            self._framed_reads += 1
-            request = session.requests.new(self._read_ended)
-            self._destinations[request.id] = destinations
-            session.outbox.post(pack(Kind.READ, grant.serial, request.id, bytes(ranges)))
-            try:
-                reply = await request.reply()
-            finally:
-                del self._destinations[request.id]
-                self.parser.skip(Kind.READ_DATA, request.id)
-            if reply.flag != DONE:
-                raise _revoked()
-            if destinations:
-                raise TransferError("the peer sent less than was asked for")
-
-    def _read_ended(self) -> None:
-        self._framed_reads -= 1
-        self._read_slots.wake()
-
-    def locate_read(self, request: int, length: int) -> memoryview | None:
-        destinations = self._destinations.get(request)
-        if destinations is not None and not destinations:
-            raise ProtocolError("it sent more than was asked for")
-        return destinations.popleft() if destinations else None
 
     async def _notify(self, grant: PeerGrant, tag: int | None) -> None:
         if tag is None:
@@ -245,7 +169,7 @@ class Transfers:
             await grant.tag_credit.wait()
         session.check()
         if grant.revoked and grant.unread_tags >= frames.MAX_UNREAD_TAGS:
-            raise _revoked()
+            raise revoked_error()
         grant.unread_tags += 1
         session.outbox.post(pack(Kind.NOTIFY, grant.serial, tag))
         await session.outbox.drained()
@@ -283,12 +207,7 @@ class Transfers:
         for grant in self._grants.values():
             grant.revoked = True
             grant.tag_credit.wake_all()
-        self._read_slots.wake_all()
         self._session.link.target_revoked()
-
-
-def _revoked() -> AccessError:
-    return AccessError("the grant has been revoked")
 
 
 def _whole(remote: RemoteBuffer, nbytes: int) -> Spans:

@@ -8,6 +8,7 @@ from typing import Protocol
 import msgspec
 
 from .._buffer import Loan
+from .._errors import AccessError
 from .._protocol.flow import Parser
 from .._protocol.frames import Part
 from .._spans import Spans
@@ -46,9 +47,14 @@ class Sink(Protocol):
 class Target:
     """The peer's grant, as a link needs it. Once `revoked`, no new piece may be started."""
 
-    def __init__(self, key: bytes) -> None:
+    def __init__(self, key: bytes, serial: int = 0) -> None:
         self.key = key
+        self.serial = serial
         self.revoked = False
+
+
+def revoked_error() -> AccessError:
+    return AccessError("the grant has been revoked")
 
 
 class LinkStatistics(msgspec.Struct, frozen=True, kw_only=True):

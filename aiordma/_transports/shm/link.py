@@ -6,13 +6,13 @@ import weakref
 
 from ... import _fork
 from ..._buffer import Loan
-from ..._errors import AccessError, TransferError
+from ..._errors import TransferError
 from ..._loop import Stop, nothing
 from ..._memory import Memory
 from ..._protocol.frames import Part
 from ..._spans import Spans
 from ..exchange import Exchange
-from ..link import Link, LinkStatistics, Sink, Target
+from ..link import Link, LinkStatistics, Sink, Target, revoked_error
 from .mappings import Mappings
 from .ring import GRANT_SLOTS, Board, Ring
 
@@ -22,7 +22,7 @@ _COPY_PER_TURN = 4 << 20
 
 
 class ShmLink(Link):
-    max_piece = 1 << 18
+    max_piece = 1 << 19
 
     def __init__(
         self,
@@ -111,7 +111,7 @@ class ShmLink(Link):
             if held == _LINK_ENDED:
                 self._stream_ended(EOFError())
             if held != serial:
-                raise AccessError("the grant has been revoked")
+                raise revoked_error()
             if not spans.remaining:
                 return True
             await self._driver.pause()

@@ -13,13 +13,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from ..._errors import AccessError, Error, TransferError
+from ..._errors import Error, TransferError
 from ..._log import log
 from ..._loop import Driver
 from ..._memory import map_memory
 from ..._rdma import binding
 from ..._rdma.binding import QP, READ, SIGNALED, WRITE, Completion, Handle, Work
 from ..._rdma.device import Pinned
+from ..link import revoked_error
 from .completions import CompletionQueue, destroy, has_failed, new_psn
 from .rail import Accept, Close, Closed, Open, Rail, Signal
 from .transfer import Span, Transfer
@@ -84,7 +85,7 @@ class Lanes:
         while stuck < len(self._waiting):
             transfer = self._waiting.popleft()
             if transfer.target.revoked:
-                transfer.stop(AccessError("the grant has been revoked"))
+                transfer.stop(revoked_error())
             if not transfer.has_more:
                 continue
             self._waiting.append(transfer)
@@ -100,7 +101,7 @@ class Lanes:
     def drop_revoked(self) -> None:
         for transfer in self._waiting:
             if transfer.target.revoked:
-                transfer.stop(AccessError("the grant has been revoked"))
+                transfer.stop(revoked_error())
 
     def _lane_for(self, transfer: Transfer) -> Lane | None:
         if self._unconfirmed:
