@@ -106,7 +106,7 @@ async def test_every_setting_reaches_the_queue_pair(transport, join):
     if statistics.binding == "pyverbs":
         found = qp._raw.query(0x1FFFFF)[0]
         assert {name: getattr(found, name) for name in expected} == expected
-        assert (found.ah_attr.hop_limit, found.ah_attr.traffic_class) == (9, 32)
+        assert found.ah_attr.traffic_class == 32  # on RoCE the kernel replaces the hop limit
     elif statistics.binding == "ibverbs":
         assert qp._raw.query()[0]["path_mtu"] == 2
     else:
