@@ -106,7 +106,7 @@ def verbs(session: nox.Session) -> None:
 @nox.session(**WITH_SYSTEM_PYVERBS)
 def bench(session: nox.Session) -> None:
     """aiordma beside its peers and floors. Arguments go to `python -m benchmarks`."""
-    session.install("-e", ".[test]", "pyzmq", "ucxx-cu12")
+    session.install("-e", ".[test]", TORCH, "grpcio", "pyzmq", "ucxx-cu12")
     command = f"python -m benchmarks {shlex.join(session.posargs)}"
     if subprocess.run("unshare -rn ip link set lo up", shell=True).returncode == 0:
         session.run("unshare", "-rn", "sh", "-c", f"ip link set lo up; {command}", external=True)

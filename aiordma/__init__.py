@@ -1,6 +1,7 @@
 """RDMA for async Python: typed queues and remote memory over verbs, shared memory or TCP."""
 
 from ._buffer import Buffer, allocate, register
+from ._census import statistics
 from ._config import Config, VerbsConfig
 from ._connect import connect, upgrade
 from ._connection import Connection
@@ -56,6 +57,7 @@ __all__ = [
     "listen",
     "register",
     "serve",
+    "statistics",
     "upgrade",
 ]
 

@@ -1,6 +1,7 @@
 """Items to bytes and back, checked against a queue's type."""
 
 import dataclasses
+import functools
 import sys
 import typing
 from collections.abc import Callable, Iterator
@@ -70,7 +71,7 @@ class Codec:
 
     def _encode_msgpack(self, item: Any) -> Encoded:
         if not isinstance(item, self._accepted):
-            raise MessageError(f"cannot send {type(item).__name__} on {self._where}")
+            raise MessageError(f"cannot send on {self._where}: its type is {type(item).__name__}")
         try:
             body = self._encode_body(item)
         except (TypeError, ValueError, OverflowError, RuntimeError, msgspec.EncodeError) as error:
@@ -185,6 +186,15 @@ def _library_of(kind: Any) -> str | None:
 
 def _array_libraries(kind: Any) -> set[str]:
     """Those that a message of this type may need. Raises TypeError for a type that cannot work."""
+    try:
+        hash(kind)
+    except TypeError:
+        return _find_array_libraries.__wrapped__(kind)
+    return _find_array_libraries(kind)
+
+
+@functools.lru_cache(256)  # it takes longer than all the rest of opening a queue
+def _find_array_libraries(kind: Any) -> set[str]:
     found = set()
     for node in _walk(msgspec.inspect.type_info(kind), set()):
         custom = node.cls if isinstance(node, msgspec.inspect.CustomType) else None

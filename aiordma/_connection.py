@@ -5,6 +5,7 @@ from typing import Any, Literal, Self, TypeVar, overload
 
 import msgspec
 
+from . import _census
 from ._address import Address
 from ._grants import Grant, GrantTable
 from ._opening import Opening
@@ -65,6 +66,7 @@ class Connection:
         self._queues = QueueTable(session)
         self._grants = GrantTable(session)
         self._transfers = Transfers(session)
+        session.when_freed(_census.enrol(transport, session.outbox.gate, self._transfers))
         session.link.start(Router(session, self._queues, self._grants, self._transfers))
 
     @property

@@ -150,9 +150,8 @@ class QueueTable:
         del self.flows[frame.id]
         pair.closed_there = True
         unread = BrokenError(f"the peer closed queue {printable(pair.name)!r}, and no longer reads")
-        earlier = pair.sender.error
-        pair.sender.fail(unread)
-        pair.sender.error = earlier or unread
+        pair.sender.error = pair.sender.error or unread
+        pair.sender.fail_waiting(unread)
         self._forget_if_closed(pair)
 
     def has_unconfirmed(self) -> bool:

@@ -229,6 +229,9 @@ class Sender:
     def fail(self, error: Error) -> None:
         """Refuse new messages, and fail those that are waiting."""
         self.error = error
+        self.fail_waiting(error)
+
+    def fail_waiting(self, error: Error) -> None:
         for ticket in self._tickets:
             assert ticket.done is not None
             if ticket.large:

@@ -23,7 +23,8 @@ Handler = Callable[[Connection], Awaitable[object]]
 _LAST_MESSAGES_SECONDS = 1.0
 
 
-_handling: contextvars.ContextVar[Connection] = contextvars.ContextVar("handling")
+_handling: "contextvars.ContextVar[tuple[Server, Connection] | tuple[None, None]]"
+_handling = contextvars.ContextVar("handling", default=(None, None))
 
 
 class Server:
@@ -51,6 +52,11 @@ class Server:
         self._closed = Flag(self._driver)
         listener._hand_over = self._start
 
+    @staticmethod
+    def current() -> "Server | None":
+        """The server whose handler is calling, if any, so that a handler can `wait_closing`."""
+        return _handling.get()[0]
+
     def _start(self, connection: Connection) -> None:
         self._connections[connection.id] = connection
         run = partial(self._run, connection)
@@ -59,7 +65,7 @@ class Server:
     async def _run(self, connection: Connection) -> None:
         peer = connection._session.peer
         peer_left = True
-        _handling.set(connection)
+        _handling.set((self, connection))
         try:
             async with connection:
                 try:
@@ -95,7 +101,7 @@ class Server:
         """
         if not grace >= 0:
             raise ValueError(f"grace must be seconds from 0 up, not {grace!r}")
-        caller = {_handling.get(None)}
+        caller = {_handling.get()[1]}
         self._begin_closing()
         try:
             with anyio.move_on_after(grace):

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import contenders, memory
+from . import calls, contenders, memory
 from .contenders import queue, streams
 from .harness import LOOPS, Contender, Job, rate, round_trip, run_pair
 
@@ -92,7 +92,35 @@ def host_comparisons() -> Iterator[Comparison]:
         {"64 MiB": memory.extra_memory("tcp", 64 * MIB)},
     )
     yield from _constant_costs("shm", 2000)
+    yield from rpc_comparisons()
     yield Comparison("TCP idle", "wake-ups", memory.idle("tcp", "wakeups"), {})
+
+
+def rpc_comparisons() -> Iterator[Comparison]:
+    ours, grpc = calls.aiordma_rpc, calls.grpc_aio
+    yield Comparison(
+        "RPC rate, 64 in flight",
+        "k/s",
+        calls.rate(ours, 64, 100000, 64, 1e-3),
+        {"grpc.aio": calls.rate(grpc, 64, 10000, 64, 1e-3)},
+        ">= 10",
+    )
+    yield Comparison(
+        "RPC round trip",
+        "µs",
+        calls.round_trip(ours, 5000),
+        {"grpc.aio": calls.round_trip(grpc, 2000)},
+        "<= 0.25",
+    )
+    tensors = MIB, 1000, 4, 2 * MIB / 1e9
+    yield Comparison(
+        "RPC, 1 MiB tensors each way",
+        "GB/s",
+        calls.rate(ours, *tensors),
+        {"grpc.aio": calls.rate(grpc, *tensors)},
+        ">= 3",
+    )
+    yield Comparison("RPC memory growth, a million calls", "KiB", calls.growth(10**6), {})
 
 
 def verbs_comparisons() -> Iterator[Comparison]:

@@ -16,7 +16,7 @@ from .support.helpers import (
     round_trip,
     scaled,
     until,
-)  # fmt: skip
+)
 
 pytestmark = pytest.mark.anyio
 

@@ -6,40 +6,15 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
 import aiordma
 
-ROOT = Path(__file__).parent.parent
+from .support.programs import ROOT, cli, run, started
+
 real_transports = pytest.mark.transports("shm", "tcp", "verbs")
 QUICK = ["--seconds", "0.02", "--large", "512KiB"]
-
-
-def run(*arguments, status=0, **variables):
-    command = [sys.executable, *arguments]
-    result = subprocess.run(
-        command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True
-    )
-    assert result.returncode == status, result.stdout + result.stderr
-    assert "Traceback" not in result.stderr
-    return result
-
-
-def cli(*arguments, **options):
-    return run("-m", "aiordma", *arguments, **options)
-
-
-@contextmanager
-def started(*arguments, wrapper=()):
-    command, pipe = [*wrapper, sys.executable, *arguments], subprocess.PIPE
-    with subprocess.Popen(command, cwd=ROOT, stdin=pipe, stdout=pipe, text=True) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 @real_transports

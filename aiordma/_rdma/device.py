@@ -29,17 +29,28 @@ _DEVICE_FATAL = 8
 # Reentrant, because the garbage collector may unpin a buffer at any moment.
 _lock = threading.RLock()
 _open: dict[tuple[str, str], "OpenDevice"] = {}
+_pinned_bytes = 0
 
 
 def _forget_parents_devices() -> None:
-    global _lock
-    _lock = threading.RLock()
+    global _lock, _pinned_bytes
+    _lock, _pinned_bytes = threading.RLock(), 0
     for device in _open.values():
         device.inherited = True
     _open.clear()
 
 
 os.register_at_fork(after_in_child=_forget_parents_devices)
+
+
+def pinned_bytes() -> int:
+    return _pinned_bytes
+
+
+def _count_pinned(nbytes: int) -> None:
+    global _pinned_bytes
+    with _lock:
+        _pinned_bytes += nbytes
 
 
 def _command_descriptors() -> set[int]:
@@ -148,9 +159,12 @@ class Pinned:
         self.lkey, self.rkey = self._region.lkey, self._region.rkey
         self._device = device.share()
         self._owner = owner
+        self._length = length
+        _count_pinned(length)
 
     def close(self) -> None:
         if not self._device.inherited:
+            _count_pinned(-self._length)
             with suppress(OSError):
                 self._region.close()
         self._device.release()

@@ -4,7 +4,6 @@ from ..._memory import Memory
 from ..._protocol.frames import Part
 
 SEGMENT_BYTES: int
-RING_BYTES: int
 GRANT_SLOTS: int
 
 class Ring:

@@ -53,7 +53,6 @@ cdef struct Half:
     uint64_t grants[SLOTS]  # the writer's
 
 SEGMENT_BYTES = 2 * sizeof(Half)
-RING_BYTES = SIZE
 GRANT_SLOTS = SLOTS
 
 

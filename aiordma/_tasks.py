@@ -1,0 +1,87 @@
+"""What the modules above the public API need of a loop, and anyio does not offer.
+
+An object that held a task group open across its user's code would wrap that code's exceptions in
+groups, and could not be closed from another task.
+"""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from contextvars import Context
+from typing import Any, Protocol
+
+import anyio
+
+_tasks: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weakly
+
+
+class Signal(Protocol):
+    """An event for one waiter."""
+
+    def set(self) -> object: ...
+    async def wait(self) -> object: ...
+
+
+class _Future(asyncio.Future[None]):
+    """A third of the cost of an `anyio.Event`."""
+
+    def set(self) -> None:
+        if not self.done():
+            self.set_result(None)
+
+    async def wait(self) -> None:
+        await self
+
+
+class Loop:
+    """The loop that is running when this is made."""
+
+    signal: Callable[[], Signal]
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._trio: Any = None
+        if anyio.get_cancelled_exc_class() is asyncio.CancelledError:
+            self._asyncio = loop = asyncio.get_running_loop()
+            self.signal = lambda: _Future(loop=loop)
+        else:
+            import trio
+
+            self._trio, self._token = trio.lowlevel, trio.lowlevel.current_trio_token()
+            self.signal = trio.Event
+
+    def detach(self, main: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Start a task that belongs to the loop, and has none of the caller's context."""
+        if self._trio:
+            self._trio.spawn_system_task(main)
+        else:
+            _tasks.add(task := asyncio.Task(main(), loop=self._asyncio, context=Context()))
+            task.add_done_callback(_tasks.discard)
+
+    def run_there(self, callback: Callable[[], object]) -> None:
+        """Call back in the loop's thread: at once if this is it, and never if it has ended."""
+        if threading.get_ident() == self._thread:
+            callback()
+            return
+        with suppress(RuntimeError):
+            (self._token.run_sync_soon if self._trio else self._asyncio.call_soon_threadsafe)(
+                callback
+            )
+
+
+class Changes:
+    """Waiting for a condition on state that callbacks change."""
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def announce(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            self._event = self._event or anyio.Event()
+            await self._event.wait()

@@ -1,0 +1,268 @@
+"""The calling side of a connection."""
+
+import itertools
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import anyio
+
+import aiordma
+
+from .._log import printable
+from .._tasks import Changes, Loop, Signal
+from . import _wire
+from ._errors import RemoteError, Unavailable
+from ._method import Method, Reply, Request
+from ._observe import observed, observers
+
+
+class _Pending:
+    __slots__ = ("abandoned", "answer", "answered", "retraction")
+
+    def __init__(self, answered: Signal) -> None:
+        self.answered = answered
+        self.answer: Any = None  # a message, or an error
+        self.retraction: Any = None  # why a reply that was announced will not come
+        self.abandoned = False
+
+
+class Caller:
+    """All calls on one connection. Each holds its place until the worker has answered it."""
+
+    def __init__(self, conn: aiordma.Connection) -> None:
+        self.pending: dict[int, _Pending] = {}
+        self.status: _wire.Status | None = None
+        self.ended: aiordma.Error | None = None
+        self.on_change: Callable[[], object] = lambda: None
+        self._conn = conn
+        self._retractions = Changes()
+        self._peer = "the worker at {}:{}".format(*conn.peer_address)
+        self._loop = Loop()
+        self._ids = itertools.count(1)
+        self._places = anyio.Semaphore(_wire.MAX_CALLS, fast_acquire=True)
+        self._outlet = _wire.Outlet(conn, _wire.calls(conn), self._loop)
+        self._answers = _wire.answers(conn)
+        self._loop.detach(self._read)
+
+    @staticmethod
+    def of(conn: aiordma.Connection) -> "Caller":
+        if not isinstance(conn, aiordma.Connection):
+            raise TypeError(f"expected a Connection, not {type(conn).__name__}")
+        if (caller := _callers.get(conn)) is None:
+            caller = _callers[conn] = Caller(conn)
+        return caller
+
+    @property
+    def accepts_calls(self) -> bool:
+        draining = self.status is not None and self.status.draining
+        return not draining and self.ended is None and self._conn.is_connected
+
+    async def call(
+        self, method: Method[Any, Any], request: Any, timeout: float | None, label: str | None
+    ) -> Any:
+        call = _wire.Call(next(self._ids), b"", None, 0, method.name, None, label)
+        exchange = self._exchange if timeout is None else self._exchange_within
+        if not observers:
+            return await exchange(call, method, request, timeout)
+        call.trace = {}
+        with observed("client", method.name, self._conn, call.trace):
+            return await exchange(call, method, request, timeout)
+
+    async def _exchange_within(
+        self, call: _wire.Call, method: Method[Any, Any], request: Any, timeout: float | None
+    ) -> Any:
+        if timeout is None or timeout > 0:
+            with anyio.move_on_after(timeout) as scope:
+                return await self._exchange(call, method, request, scope.deadline)
+        raise self._late(method)
+
+    async def _exchange(
+        self, call: _wire.Call, method: Method[Any, Any], request: Any, deadline: float | None
+    ) -> Any:
+        try:
+            self._places.acquire_nowait()
+        except anyio.WouldBlock:
+            await self._places.acquire()
+        self.pending[call.id] = pending = _Pending(self._loop.signal())
+        sent: list[bool] = []
+        try:
+            if not self.accepts_calls:
+                raise self._refusal()
+            if deadline is not None:
+                call.timeout = max(0.0, deadline - anyio.current_time())
+            if self._outlet.post_inline(call, request, method._request.what):
+                sent.append(True)
+            else:
+                await self._outlet.send_apart(
+                    call, request, method._request, lambda: sent.append(True)
+                )
+            await pending.answered.wait()
+        except BaseException:
+            await self._abandon(call.id, pending, bool(sent))
+            raise
+        try:
+            answer = pending.answer
+            if type(answer) is not _wire.Reply:
+                raise self._failure(answer, method)
+            if answer.apart:
+                return await self._receive_apart(pending, method)
+            return method._reply.decode(answer.body, answer.attached and answer.attached[1])
+        finally:
+            self._forget(call.id)
+
+    async def _receive_apart(self, pending: _Pending, method: Method[Any, Any]) -> Any:
+        with suppress(aiordma.BrokenError, aiordma.EndOfQueue):
+            return await _wire.receive_apart(self._conn, pending.answer.apart, method._reply)
+        await self._retractions.until(lambda: pending.retraction or self.ended)
+        if type(pending.retraction) in (_wire.Failed, _wire.Stopped):
+            raise self._failure(pending.retraction, method)
+        raise aiordma.BrokenError(f"the reply of {method.name!r} was cut off: {self.ended}")
+
+    async def _abandon(self, id: int, pending: _Pending, sent: bool) -> None:
+        """It never waits, so it also works in a task that is being cancelled."""
+        if sent and pending.answer is None:
+            pending.abandoned = True
+            self._outlet.post(_wire.Cancel(id))
+            return
+        self._forget(id)
+        await self._drop(pending.answer)
+
+    async def _drop(self, answer: object) -> None:
+        if type(answer) is _wire.Reply and answer.apart:
+            await _wire.refuse_apart(self._conn, answer.apart)
+
+    def _forget(self, id: int) -> None:
+        del self.pending[id]
+        self._places.release()
+
+    def _refusal(self) -> aiordma.Error:
+        if self.ended is None and self._conn.is_connected:
+            return Unavailable(f"{self._peer} is shutting down")
+        try:
+            _wire.calls(self._conn)
+        except aiordma.ClosedError as closed:
+            return closed
+        return Unavailable(f"{self._peer} is gone: {self.ended or 'the connection has ended'}")
+
+    def _late(self, method: Method[Any, Any]) -> TimeoutError:
+        return TimeoutError(f"{self._peer} did not answer {method.name!r} in time")
+
+    def _failure(self, answer: Any, method: Method[Any, Any]) -> Exception:
+        match answer:
+            case _wire.Failed(_, kind, text):
+                return RemoteError(printable(kind, 200), printable(text))
+            case _wire.Refused(_, reason):
+                return Unavailable(f"{self._peer} did not run {method.name!r}: {printable(reason)}")
+            case _wire.Stopped():
+                return self._late(method)
+            case aiordma.MessageError():
+                return method._reply.misfit(answer)
+        failure: Exception = type(answer)(*answer.args)
+        return failure
+
+    async def _read(self) -> None:
+        try:
+            try:
+                while self.ended is None:
+                    await self._take_answer()
+            except aiordma.EndOfQueue:
+                self._end(aiordma.BrokenError(f"{self._peer} closed the connection"))
+            except aiordma.Error as error:
+                self._end(error.with_traceback(None))
+            await self._conn.wait_closed()
+        finally:
+            self._end(aiordma.ClosedError("the event loop is ending"))
+            del _callers[self._conn]
+
+    async def _take_answer(self) -> None:
+        try:
+            answer = await self._answers.recv()
+        except aiordma.MessageError as error:
+            if (id := _wire.owner_of_unreadable()) not in self.pending:
+                return self._give_up(f"broke the RPC protocol: {error}")
+            answer = aiordma.MessageError(_wire.cause(error))
+        else:
+            if type(answer) in (_wire.Status, _wire.Goodbye):
+                return self._take_notice(answer)
+            id = answer.id
+        pending = self.pending.get(id)
+        if pending is None or pending.abandoned:
+            if pending is not None:
+                self._forget(id)
+            await self._drop(answer)
+        elif pending.answer is None:
+            pending.answer = answer
+            pending.answered.set()
+        else:
+            pending.retraction = answer
+            self._retractions.announce()
+
+    def _take_notice(self, notice: _wire.Status | _wire.Goodbye) -> None:
+        if isinstance(notice, _wire.Goodbye):
+            self._end(Unavailable(f"{self._peer} has shut down"))
+        elif notice.version != _wire.VERSION:
+            self._give_up(f"speaks RPC version {notice.version}, and this side {_wire.VERSION}")
+        else:
+            self.status = notice
+            self.on_change()
+
+    def _give_up(self, reason: str) -> None:
+        self._end(aiordma.BrokenError(f"{self._peer} {reason}"))
+        self._conn.abort()
+
+    def _end(self, error: aiordma.Error) -> None:
+        if self.ended is not None:
+            return
+        self.ended = error
+        for id, pending in list(self.pending.items()):
+            if pending.abandoned:
+                self._forget(id)
+            elif pending.answer is None:
+                pending.answer = error
+                pending.answered.set()
+        self._retractions.announce()
+        self.on_change()
+
+
+_callers: dict[aiordma.Connection, Caller] = {}  # each until its connection ends
+
+
+def checked_timeout(seconds: float | None, name: str = "timeout") -> float | None:
+    if seconds is None or seconds == math.inf:
+        return None
+    if not isinstance(seconds, int | float) or math.isnan(seconds):
+        raise TypeError(f"{name} is a number of seconds or None, not {seconds!r}")
+    return seconds
+
+
+def check_method(method: object) -> None:
+    if not isinstance(method, Method):
+        raise TypeError(f"expected an aiordma.rpc.Method, not {type(method).__name__}")
+
+
+class Client:
+    """Makes calls on a connection whose peer runs a `Service`. It needs no closing.
+
+    Up to 256 calls are in flight on a connection, however many clients share it. Others wait.
+    """
+
+    def __init__(self, conn: aiordma.Connection) -> None:
+        self._caller = Caller.of(conn)
+
+    async def call(
+        self, method: Method[Request, Reply], request: Request, *, timeout: float | None = None
+    ) -> Reply:
+        """Run `method` on the worker. Cancelling it, or `timeout` seconds, cancels the handler too.
+
+        Raises:
+            RemoteError: the handler raised, or the worker cannot serve this method or request.
+            Unavailable: the call did not run, since the worker is shutting down or gone.
+            TimeoutError: the call may have run.
+            BrokenError: the connection failed, and the call may have run.
+            MessageError: the request cannot be encoded, or the reply is not of its type.
+        """
+        check_method(method)
+        reply: Reply = await self._caller.call(method, request, checked_timeout(timeout), None)
+        return reply

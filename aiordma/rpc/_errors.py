@@ -1,0 +1,23 @@
+"""How a call can fail, beside `TimeoutError` and the errors of its connection."""
+
+import aiordma
+
+
+class RemoteError(aiordma.Error):
+    """The worker could not give a reply. It goes on serving.
+
+    Attributes:
+        kind: The name of the handler's exception; or ``"UnknownMethod"``; or ``"MessageError"``
+            for a request or reply that is not of the method's type.
+    """
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(kind, message)
+        self.kind = kind
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.args[1]}"
+
+
+class Unavailable(aiordma.Error):
+    """The call did not run, so it is safe to make it again."""

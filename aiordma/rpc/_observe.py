@@ -1,0 +1,25 @@
+"""The hook by which `aiordma.telemetry` sees calls. With no observer, a call only tests a list."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Literal
+
+import aiordma
+
+Side = Literal["client", "server"]
+
+# The method's name is always one that this program has defined, never a peer's word. The dict goes
+# from client to server with the call.
+Observer = Callable[[Side, str, aiordma.Connection, dict[str, str]], AbstractContextManager[object]]
+
+observers: list[Observer] = []
+
+
+@contextmanager
+def observed(
+    side: Side, method: str, conn: aiordma.Connection, trace: dict[str, str]
+) -> Iterator[None]:
+    with ExitStack() as stack:
+        for observer in tuple(observers):
+            stack.enter_context(observer(side, method, conn, trace))
+        yield

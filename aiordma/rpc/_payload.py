@@ -1,0 +1,92 @@
+"""Requests and replies, encoded on their own so that a bad one fails only its call."""
+
+import sys
+import typing
+from contextvars import ContextVar
+from typing import Any
+
+import msgspec
+
+import aiordma
+
+from .._log import printable
+
+INLINE_BYTES = 64 << 10  # a larger payload gets a queue of its own, and so holds up no other
+_ATTACHMENT = 125  # a msgpack extension type: an index into the attachments
+
+_attachments: ContextVar[list[Any]] = ContextVar("attachments")
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class Encoder:
+    """Sets arrays, tensors and descriptors aside, for the queue to carry."""
+
+    def __init__(self) -> None:
+        self._encode = msgspec.msgpack.Encoder(enc_hook=self._set_aside).encode
+        self._attached: list[Any] = []
+        self._nbytes = 0
+
+    def inline(self, item: Any, what: str) -> tuple[bytes, list[Any] | None] | None:
+        """The body and its attachments, or None if the item is too large to go inline."""
+        if type(item) in (bytes, bytearray, memoryview) and memoryview(item).nbytes > INLINE_BYTES:
+            return None
+        try:
+            body = self._encode(item)
+            return (body, self._attached or None) if len(body) <= INLINE_BYTES else None
+        except _TooLarge:
+            return None
+        except (TypeError, ValueError, OverflowError, RuntimeError, msgspec.EncodeError) as error:
+            raise aiordma.MessageError(f"cannot encode {what}: {error}") from None
+        finally:
+            if self._attached:
+                self._attached, self._nbytes = [], 0
+
+    def _set_aside(self, thing: Any) -> Any:
+        numpy_scalar = isinstance(thing, getattr(sys.modules.get("numpy"), "generic", ()))
+        if numpy_scalar and type(scalar := thing.item()) is not type(thing):
+            return scalar
+        self._attached.append(thing)
+        self._nbytes += getattr(thing, "nbytes", 0) + 64
+        if self._nbytes > INLINE_BYTES:
+            raise _TooLarge
+        return msgspec.msgpack.Ext(_ATTACHMENT, (len(self._attached) - 1).to_bytes(2))
+
+
+class Decoder:
+    def __init__(self, kind: Any, what: str) -> None:
+        self.kind = kind
+        self.what = what
+        try:
+            self._decode = msgspec.msgpack.Decoder(kind, ext_hook=_attachment, dec_hook=_as).decode
+        except (TypeError, NameError) as error:
+            raise TypeError(f"{what} cannot be of type {kind!r}: {error}") from None
+
+    def decode(self, body: bytes, attachments: list[Any] | None) -> Any:
+        token = _attachments.set(attachments) if attachments else None
+        try:
+            # A decoded memoryview is a view of its input, and should be writable.
+            return self._decode(bytearray(body) if self.kind is memoryview else body)
+        except Exception as error:
+            raise self.misfit(error) from None
+        finally:
+            if token:
+                _attachments.reset(token)
+
+    def misfit(self, cause: object) -> aiordma.MessageError:
+        return aiordma.MessageError(f"{self.what} is not of its type: {printable(str(cause))}")
+
+
+def _attachment(code: int, data: memoryview) -> Any:
+    if code == _ATTACHMENT:
+        return _attachments.get()[int.from_bytes(data)]
+    return msgspec.msgpack.Ext(code, bytes(data))
+
+
+def _as(expected: Any, found: Any) -> Any:
+    expected = typing.get_origin(expected) or expected
+    if not isinstance(found, expected):
+        raise TypeError(f"Expected `{expected.__name__}`, got `{type(found).__name__}`")
+    return found

@@ -1,0 +1,338 @@
+"""`Pool`: choosing a worker for each call, and keeping connections to all of them."""
+
+import itertools
+from collections.abc import Awaitable, Callable, Generator, Iterable
+from functools import partial
+from typing import Any, Literal, Self
+
+import anyio
+import msgspec
+
+import aiordma
+
+from .._log import log, printable
+from .._tasks import Changes, Loop
+from ._backoff import Backoff
+from ._client import Caller, check_method, checked_timeout
+from ._errors import Unavailable
+from ._method import Method, Reply, Request
+
+State = Literal["connecting", "ready", "draining", "down"]
+
+
+class Worker(msgspec.Struct, frozen=True, kw_only=True):
+    """A snapshot of one of a pool's workers.
+
+    Attributes:
+        address: As it was added or, for one that joined, where it dialled from.
+        state: ``"connecting"`` for the first time, ``"ready"``, ``"draining"``, or ``"down"`` and
+            being dialled again.
+        in_flight: Calls that it has not answered, cancelled ones included.
+        error: Why it is down.
+    """
+
+    address: str
+    state: State
+    labels: frozenset[str]
+    in_flight: int
+    transport: str | None
+    error: str | None
+
+
+class _Member:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.conn: aiordma.Connection | None = None
+        self.caller: Caller | None = None  # once the worker has told its labels
+        self.labels: frozenset[str] = frozenset()
+        self.error: str | None = None
+        self.leaving = False
+        self.dialling = anyio.CancelScope()
+        self.calls = 0  # that someone still waits for
+        self.last_turn = 0
+
+    @property
+    def state(self) -> State:
+        if self.caller is None:
+            return "connecting" if self.error is None else "down"
+        if self.caller.ended or not (self.conn and self.conn.is_connected):
+            return "down"
+        return "ready" if self.caller.accepts_calls and not self.leaving else "draining"
+
+    @property
+    def in_flight(self) -> int:
+        return max(len(self.caller.pending), self.calls) if self.caller else 0
+
+    def serves(self, label: str | None) -> bool:
+        return (label is None or label in self.labels) and self.state == "ready"
+
+    def snapshot(self) -> Worker:
+        return Worker(
+            address=self.address,
+            state=self.state,
+            labels=self.labels,
+            in_flight=self.in_flight,
+            transport=self.conn.transport if self.conn else None,
+            error=self.error,
+        )
+
+
+class _Underway:
+    """Something that happens whether or not it is awaited."""
+
+    def __init__(self, wait: Callable[[], Awaitable[None]]) -> None:
+        self._wait = wait
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._wait().__await__()
+
+
+class Pool:
+    """Sends each call to the least busy worker that has its label. Use it with `async with`.
+
+    A call is tried on another worker only if it surely did not run, or its method is idempotent.
+
+    Args:
+        addresses: Workers to dial, and to dial again when they are lost.
+        attempt_timeout: Seconds to wait for one worker, before giving up on it for that call.
+    """
+
+    def __init__(
+        self,
+        addresses: Iterable[str] = (),
+        *,
+        attempt_timeout: float | None = None,
+        config: aiordma.Config | None = None,
+    ) -> None:
+        if isinstance(addresses, str):
+            raise TypeError(f"addresses are a collection, such as [{addresses!r}]")
+        self._attempt_timeout = checked_timeout(attempt_timeout, "attempt_timeout")
+        if attempt_timeout is not None and attempt_timeout <= 0:
+            raise ValueError(f"attempt_timeout must be above 0, not {attempt_timeout}")
+        self._config = config or aiordma.Config()
+        self._first_addresses = [self._checked(address) for address in addresses]
+        self._members: list[_Member] = []
+        self._turns = itertools.count(1)
+        self._changes = Changes()
+        self._loop: Loop | None = None
+        self._closed = False
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [member.snapshot() for member in self._members]
+
+    def add(self, address: str) -> Awaitable[None]:
+        """Start dialling a worker. Awaiting the result waits until it is ready or down."""
+        loop = self._check_open()
+        member = self._find(self._checked(address))
+        if member is None:
+            self._members.append(member := _Member(address))
+            loop.detach(partial(self._keep_connected, member))
+        return self._until(lambda: member.state != "connecting" or member not in self._members)
+
+    def remove(self, address: str) -> Awaitable[None]:
+        """Send a worker no new calls, and leave it when its calls are done. It can be awaited."""
+        self._check_open()
+        if (member := self._find(address)) is None:
+            raise KeyError(f"the pool has no worker {address!r}")
+        self._dismiss(member)
+        return self._until(lambda: member not in self._members)
+
+    async def wait_ready(self, label: str | None = None, *, count: int = 1) -> None:
+        """Wait until `count` workers with `label` are ready."""
+        self._check_open()
+        await self._until(
+            lambda: self._closed or sum(m.serves(label) for m in self._members) >= count
+        )
+        self._check_open()
+
+    async def admit(self, conn: aiordma.Connection) -> None:
+        """A handler for `aiordma.serve`, for workers that `Service.join`."""
+
+        async def dismiss_with(server: aiordma.Server) -> None:
+            await server.wait_closing()
+            self._dismiss(member)
+
+        if self._closed:
+            return
+        self._check_open()
+        host, port = conn.peer_address
+        self._members.append(
+            member := _Member(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+        )
+        try:
+            async with anyio.create_task_group() as tasks:
+                if (server := aiordma.Server.current()) is not None:
+                    tasks.start_soon(dismiss_with, server)
+                await self._attend(member, conn)
+                tasks.cancel_scope.cancel()
+        finally:
+            self._members.remove(member)
+            self._changes.announce()
+
+    async def call(
+        self,
+        method: Method[Request, Reply],
+        request: Request,
+        *,
+        label: str | None = None,
+        timeout: float | None = None,
+    ) -> Reply:
+        """As `Client.call`. `timeout` covers all attempts, and each worker is tried once at most.
+
+        Raises:
+            Unavailable: no worker with `label` is ready, and none is still connecting.
+        """
+        check_method(method)
+        if label is not None and not isinstance(label, str):
+            raise TypeError(f"a label is a string, not {type(label).__name__}")
+        timeout = checked_timeout(timeout)
+        deadline = None if timeout is None else anyio.current_time() + timeout
+        tried: list[Caller | None] = []
+        failure: Exception | None = None
+        while (member := await self._choose(label, tried, deadline)) is not None:
+            caller = member.caller
+            assert caller is not None
+            tried.append(caller)
+            member.calls += 1
+            try:
+                reply: Reply = await caller.call(method, request, self._allow(deadline), label)
+                return reply
+            except Unavailable as error:
+                failure = failure or error  # it must not hide an attempt that may have run
+            except (aiordma.BrokenError, TimeoutError) as error:
+                if not method.idempotent or (deadline and anyio.current_time() >= deadline):
+                    raise
+                failure = error
+            finally:
+                member.calls -= 1
+                if member.leaving or caller.ended:
+                    self._changes.announce()
+        raise failure or self._nobody(label)
+
+    def _allow(self, deadline: float | None) -> float | None:
+        if deadline is None:
+            return self._attempt_timeout
+        left = deadline - anyio.current_time()
+        return min(left, self._attempt_timeout or left)
+
+    async def _choose(
+        self, label: str | None, tried: list[Caller | None], deadline: float | None
+    ) -> _Member | None:
+        def candidates() -> list[_Member]:
+            self._check_open()
+            return [m for m in self._members if m.serves(label) and m.caller not in tried]
+
+        def all_known() -> bool:
+            return all(member.state != "connecting" for member in self._members)
+
+        if not (able := candidates()):
+            with anyio.move_on_after(deadline and deadline - anyio.current_time()) as scope:
+                await self._until(lambda: candidates() or all_known())
+            if scope.cancelled_caught:
+                raise TimeoutError(f"the call timed out while waiting: {self._nobody(label)}")
+            if not (able := candidates()):
+                return None
+        member = min(able, key=lambda m: (m.in_flight, m.last_turn))
+        member.last_turn = next(self._turns)
+        return member
+
+    def _nobody(self, label: str | None) -> Unavailable:
+        shown = self._members[:8]
+        states = "; ".join(
+            f"{m.address} is {m.state}, with "
+            + (m.error or printable(f"labels {sorted(m.labels)}", 200))
+            for m in shown
+        )
+        which = "" if label is None else f" with the label {label!r}"
+        return Unavailable(f"no worker{which} is ready: {states or 'the pool is empty'}")
+
+    async def _keep_connected(self, member: _Member) -> None:
+        backoff = Backoff()
+        try:
+            while not member.leaving:
+                before, conn = member.error, None
+                try:
+                    with anyio.CancelScope() as member.dialling:
+                        conn = await aiordma.connect(member.address, config=self._config)
+                    if conn is not None:
+                        async with conn:
+                            before = None if await self._attend(member, conn) else before
+                except (aiordma.Error, OSError) as error:
+                    member.error = str(error)
+                self._changes.announce()
+                if not member.leaving:
+                    if before is None:
+                        log("warning", "a worker is down", worker=member.address, why=member.error)
+                    with anyio.CancelScope() as member.dialling:
+                        await anyio.sleep(backoff.next_delay(was_connected=conn is not None))
+        finally:
+            self._members.remove(member)
+            self._changes.announce()
+
+    async def _attend(self, member: _Member, conn: aiordma.Connection) -> bool:
+        """Keep `member` in use for as long as `conn` serves. Returns whether it ever did."""
+
+        def changed() -> None:
+            if caller.status is not None:
+                member.caller, member.labels, member.error = caller, caller.status.labels, None
+            self._changes.announce()
+
+        def over() -> object:
+            # A call may still have a large reply to read after the worker has gone.
+            return self._closed or ((caller.ended or member.leaving) and not member.calls)
+
+        caller = Caller.of(conn)
+        member.conn, caller.on_change = conn, changed
+        try:
+            changed()
+            with anyio.move_on_after(self._config.connect_timeout):
+                await self._until(lambda: caller.status or over())
+            if caller.status is not None:
+                await self._until(over)
+            return caller.status is not None
+        finally:
+            caller.on_change = self._changes.announce
+            member.conn = member.caller = None
+            member.error = str(caller.ended or "it does not run an aiordma.rpc.Service")
+
+    def _dismiss(self, member: _Member) -> None:
+        member.leaving = True
+        member.dialling.cancel()
+        self._changes.announce()
+
+    def _find(self, address: str) -> _Member | None:
+        return next((m for m in self._members if m.address == address and not m.leaving), None)
+
+    def _checked(self, address: str) -> str:
+        aiordma.connect(address, config=self._config)  # checks its arguments, and nothing more
+        return address
+
+    def _check_open(self) -> Loop:
+        if self._closed:
+            raise aiordma.ClosedError("the pool is closed")
+        if self._loop is None:
+            raise RuntimeError("a Pool works only inside `async with`")
+        return self._loop
+
+    def _until(self, condition: Callable[[], object]) -> Awaitable[None]:
+        return _Underway(partial(self._changes.until, condition))
+
+    async def __aenter__(self) -> Self:
+        if self._loop is not None:
+            raise RuntimeError("a Pool can be entered only once")
+        self._loop = Loop()
+        for address in self._first_addresses:
+            self.add(address)
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Calls that are still running raise `ClosedError`, and their handlers are cancelled."""
+        self._closed = True
+        for member in self._members:
+            self._dismiss(member)
+            # A worker that has not answered may be hung, and would not answer a goodbye either.
+            if member.conn is not None and (kind is not None or member.in_flight):
+                member.conn.abort()
+        self._changes.announce()
+        await self._until(lambda: not self._members)

@@ -1,0 +1,226 @@
+"""The answering side of a connection.
+
+A task for each call would cost more than all the rest of it. So the task that reads a call also
+runs it, and only if the call has to wait is another task started to go on reading. A handler still
+spends its whole life in one task, under a cancel scope and in a context of its own.
+"""
+
+import contextvars
+import math
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
+from typing import Any, NamedTuple
+
+import anyio
+
+import aiordma
+
+from .._log import log, printable
+from .._tasks import Changes, Loop
+from . import _wire
+from ._errors import RemoteError, Unavailable
+from ._method import Context, Method, current
+from ._observe import observed, observers
+
+UNKNOWN = "(unknown)"  # what observers are told, in place of a name that the peer made up
+# A client counts a call as over a moment before we do, so an honest one can exceed its own limit.
+_MAX_RUNNING = 2 * _wire.MAX_CALLS
+
+
+class Route(NamedTuple):
+    method: Method[Any, Any]
+    handler: Callable[[Any], Awaitable[Any]]
+
+
+class Responder:
+    def __init__(
+        self, conn: aiordma.Connection, routes: Mapping[str, Route], labels: frozenset[str]
+    ) -> None:
+        self.loop = Loop()
+        self._conn = conn
+        self._routes = routes
+        self._labels = labels
+        self._calls = _wire.calls(conn)
+        self._outlet = _wire.Outlet(conn, _wire.answers(conn), self.loop)
+        self._running: dict[int, anyio.CancelScope] = {}
+        self._changes = Changes()
+        self._draining = False
+        self._tasks = anyio.create_task_group()
+        self._cancelled = anyio.get_cancelled_exc_class()
+        self._without_deadline = Context(conn, None)
+
+    def set_labels(self, labels: frozenset[str]) -> None:
+        self._labels = labels
+        self._post_status()
+
+    def drain(self) -> None:
+        self._draining = True
+        self._post_status()
+        self._changes.announce()
+
+    def abort_if_busy(self) -> None:
+        if self._running or self._outlet.backlog:
+            self._abort()
+
+    def _abort(self) -> None:
+        if self._conn.is_connected:  # a peer that is closing should still get its farewell
+            self._conn.abort()
+
+    def _post_status(self) -> None:
+        self._outlet.post(_wire.Status(_wire.VERSION, self._labels, self._draining))
+
+    async def run(self, server: aiordma.Server | None) -> None:
+        """Serve until the connection ends, or until drained."""
+
+        async def drain_with(server: aiordma.Server) -> None:
+            await server.wait_closing()
+            self.drain()
+
+        self._post_status()
+        async with self._tasks as tasks:
+            tasks.start_soon(self._read)
+            if server is not None:
+                tasks.start_soon(drain_with, server)
+            try:
+                await self._changes.until(lambda: self._draining and not self._running)
+                self._outlet.post(_wire.Goodbye())
+                await self._outlet.flushed()
+            except self._cancelled:
+                self.abort_if_busy()  # now, since a handler in a thread may be long in returning
+                raise
+            tasks.cancel_scope.cancel()
+
+    async def _read(self) -> None:
+        with anyio.CancelScope() as scope:
+            while (call := await self._next_call()) is not None:
+                deadline = None if call.timeout is None else anyio.current_time() + call.timeout
+                answering = self._answer(call, scope, deadline)
+                if await self._run_here(answering, call.id, scope, deadline):
+                    return
+                del call, answering
+            self._tasks.cancel_scope.cancel()
+
+    async def _next_call(self) -> _wire.Call | None:
+        outlet = self._outlet
+        while True:
+            if len(outlet.backlog) > _MAX_RUNNING:
+                await outlet.flushed()
+            try:
+                message: _wire.Call | _wire.Cancel = await self._calls.recv()
+            except aiordma.MessageError as error:
+                if (id := _wire.owner_of_unreadable()) is None:
+                    log("warning", "dropped a peer that broke the RPC protocol", how=str(error))
+                    self._abort()
+                    return None
+                text = f"the request cannot be decoded: {_wire.cause(error)}"
+                outlet.post(_wire.Failed(id, "MessageError", text))
+                continue
+            except aiordma.Error:
+                return None
+            if type(message) is _wire.Call:
+                return message
+            if (scope := self._running.get(message.id)) is not None:
+                scope.cancel()
+
+    @types.coroutine
+    def _run_here(
+        self,
+        answering: Coroutine[Any, Any, None],
+        id: int,
+        scope: anyio.CancelScope,
+        deadline: float | None,
+    ) -> Generator[Any, Any, bool]:
+        """Await `answering`. Returns whether it had to wait, and so gave the reading away."""
+        step = contextvars.copy_context().run
+        try:
+            waits_for = step(answering.send, None)
+        except StopIteration:
+            return False
+        self._running[id] = scope
+        self._tasks.start_soon(self._read)
+        try:
+            if deadline is not None:
+                scope.deadline = deadline
+            while True:
+                try:
+                    resume, outcome = answering.send, (yield waits_for)
+                except BaseException as error:
+                    resume, outcome = answering.throw, error
+                waits_for = step(resume, outcome)
+        except StopIteration:
+            return True
+        finally:
+            outcome = None
+            del self._running[id]
+            self._changes.announce()
+
+    async def _answer(
+        self, call: _wire.Call, scope: anyio.CancelScope, deadline: float | None
+    ) -> None:
+        current.set(self._without_deadline if deadline is None else Context(self._conn, deadline))
+        route, id = self._routes.get(call.method), call.id
+        try:
+            if observers:
+                name = UNKNOWN if route is None else route.method.name
+                with observed("server", name, self._conn, call.trace or {}):
+                    await self._run_call(call, route)
+            else:
+                await self._run_call(call, route)
+        except Unavailable as refusal:
+            self._outlet.post(_wire.Refused(id, str(refusal)))
+        except RemoteError as failure:
+            self._outlet.post(_wire.Failed(id, *failure.args))
+        except BaseException as error:
+            cancelled = isinstance(error, self._cancelled)
+            if cancelled and scope.cancel_called:
+                self._outlet.post(_wire.Stopped(id))
+            elif cancelled and anyio.current_effective_deadline() != -math.inf:
+                # asyncio's way of saying that something the handler awaited was cancelled.
+                self._outlet.post(_wire.Failed(id, "CancelledError", "the handler was cancelled"))
+            else:
+                self._abort()  # a goodbye would say that this call never ran
+                raise
+
+    async def _run_call(self, call: _wire.Call, route: Route | None) -> None:
+        refusal = self._reason_to_refuse(call)
+        if refusal or route is None:
+            if call.apart:
+                await _wire.refuse_apart(self._conn, call.apart)
+            if refusal:
+                raise Unavailable(refusal)
+            raise RemoteError("UnknownMethod", f"the worker has no method {call.method[:256]!r}")
+        method, handler = route
+        try:
+            if call.apart:
+                request = await _wire.receive_apart(self._conn, call.apart, method._request)
+            else:
+                request = method._request.decode(call.body, call.attached and call.attached[1])
+        except (aiordma.MessageError, TypeError) as error:
+            raise RemoteError(type(error).__name__, str(error)) from None
+        except aiordma.Error as error:
+            raise Unavailable(f"its request did not arrive: {error}") from None
+        try:
+            reply = await handler(request)
+            del request
+            carrier = _wire.Reply(call.id)
+            if not self._outlet.post_inline(carrier, reply, method._reply.what):
+                await self._outlet.send_apart(carrier, reply, method._reply, lambda: None)
+        except Exception as error:
+            log("info", "a call failed", method=method.name, exc_info=error)
+            raise RemoteError(type(error).__name__, _text_of(error)) from error
+
+    def _reason_to_refuse(self, call: _wire.Call) -> str | None:
+        if self._draining:
+            return "it is shutting down"
+        if call.label is not None and call.label not in self._labels:
+            return f"it does not have the label {call.label[:256]!r}"
+        if len(self._running) >= _MAX_RUNNING or call.id in self._running:
+            return "too many calls are in flight, or one with the same number"
+        return None
+
+
+def _text_of(error: Exception) -> str:
+    try:
+        return printable(str(error))
+    except Exception:
+        return "(its text cannot be shown)"

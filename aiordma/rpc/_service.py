@@ -1,0 +1,181 @@
+"""`Service`."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import Any, Generic, overload
+
+import anyio
+
+import aiordma
+
+from .._log import log
+from .._tasks import Changes
+from ._backoff import Backoff
+from ._client import check_method
+from ._method import Method, Reply, Request
+from ._responder import Responder, Route
+
+
+class _Registration(Generic[Request, Reply]):
+    """The decorator that `Service.handle` returns. It is a class so that it can be overloaded."""
+
+    def __init__(self, register: Callable[[Any], None]) -> None:
+        self._register = register
+
+    @overload
+    def __call__(
+        self, handler: Callable[[Request], Awaitable[Reply]]
+    ) -> Callable[[Request], Awaitable[Reply]]: ...
+    @overload
+    def __call__(self, handler: Callable[[Request], Reply]) -> Callable[[Request], Reply]: ...
+    def __call__(self, handler: Any) -> Any:
+        self._register(handler)
+        return handler
+
+
+class Service:
+    """A worker's methods. Pass it to `aiordma.serve`, or have it `join` a pool.
+
+    On `Server.shutdown`, running calls get the grace to finish, and new ones get `Unavailable`.
+
+    Args:
+        labels: What this worker has to offer. A `Pool` routes by them.
+    """
+
+    def __init__(self, labels: Iterable[str] = ()) -> None:
+        self._labels = _checked_labels(labels)
+        self._routes: dict[str, Route] = {}
+        self._responders: set[Responder] = set()
+        self._joins: set[anyio.CancelScope] = set()  # of those that are between connections
+        self._changes = Changes()
+        self._closing = False
+
+    @property
+    def labels(self) -> frozenset[str]:
+        """Setting them, from any thread, tells every pool. Running calls are not affected."""
+        return self._labels
+
+    @labels.setter
+    def labels(self, labels: Iterable[str]) -> None:
+        self._labels = _checked_labels(labels)
+        for responder in tuple(self._responders):
+            responder.loop.run_there(partial(self._share_labels, responder))
+
+    def _share_labels(self, responder: Responder) -> None:
+        responder.set_labels(self._labels)
+
+    def handle(
+        self, method: Method[Request, Reply], *, threads: int = 0
+    ) -> _Registration[Request, Reply]:
+        """Decorate the function that takes `method`'s request and returns its reply.
+
+        An async function runs on the loop. A plain one runs in up to `threads` threads, and can
+        notice that its call was cancelled with `anyio.from_thread.check_cancelled`.
+        """
+        check_method(method)
+        if type(threads) is not int or threads < 0:
+            raise ValueError(f"threads must be a whole number from 0 up, not {threads!r}")
+
+        def register(handler: Any) -> None:
+            if method.name in self._routes:
+                raise ValueError(f"the service already has a method {method.name!r}")
+            if _is_async(handler) == bool(threads):
+                raise TypeError(
+                    f"the handler of {method.name!r} must be an async function with threads=0, "
+                    "or a plain function with threads=1 or more"
+                )
+            run = _in_threads(handler, threads) if threads else handler
+            self._routes[method.name] = Route(method, run)
+
+        return _Registration(register)
+
+    async def __call__(self, conn: aiordma.Connection) -> None:
+        """Answer calls on `conn` until it ends, or the service or its server shuts down."""
+        responder = Responder(conn, self._routes, self._labels)
+        self._responders.add(responder)
+        try:
+            self._share_labels(responder)  # only now, since another thread may be setting them
+            if self._closing:
+                responder.drain()
+            server = aiordma.Server.current()
+            await responder.run(server if server and conn.id in server.connections else None)
+        finally:
+            self._responders.remove(responder)
+            self._changes.announce()
+
+    async def join(self, address: str, *, config: aiordma.Config | None = None) -> None:
+        """Work for the pool at `address`, dialling again whenever need be, until `shutdown`.
+
+        Raises:
+            AuthError: the controller holds another secret.
+        """
+        backoff, warned = Backoff(), False
+        while not self._closing:
+            conn = None
+            try:
+                conn = await self._unless_closing(partial(aiordma.connect, address, config=config))
+                if conn is not None:
+                    warned = False
+                    async with conn:
+                        await self(conn)
+            except aiordma.AuthError:
+                raise
+            except (aiordma.ConnectError, aiordma.BrokenError) as error:
+                if not warned and not self._closing:
+                    log("warning", "cannot reach the pool, and will keep trying", why=str(error))
+                warned = True
+            delay = backoff.next_delay(was_connected=conn is not None)
+            await self._unless_closing(partial(anyio.sleep, delay))
+
+    async def _unless_closing(self, step: Callable[[], Awaitable[Any]]) -> Any:
+        with anyio.CancelScope() as scope:
+            self._joins.add(scope)
+            try:
+                return None if self._closing else await step()
+            finally:
+                self._joins.remove(scope)
+
+    async def shutdown(self, grace: float = 0.0) -> None:
+        """Refuse new calls for good, give running ones `grace` seconds, and make `join` return.
+
+        A connection that still has calls running after that is aborted.
+        """
+        if not grace >= 0:
+            raise ValueError(f"grace must be seconds from 0 up, not {grace!r}")
+        self._closing = True
+        for scope in self._joins:
+            scope.cancel()
+        for responder in tuple(self._responders):
+            responder.drain()
+        try:
+            with anyio.move_on_after(grace):
+                await self._changes.until(lambda: not self._responders)
+        finally:
+            for responder in tuple(self._responders):
+                responder.abort_if_busy()
+
+
+def _checked_labels(labels: Iterable[str]) -> frozenset[str]:
+    checked = frozenset(labels)
+    if isinstance(labels, str) or not all(isinstance(label, str) for label in checked):
+        raise TypeError(f'labels are a collection of strings, such as ["gpu"], not {labels!r}')
+    "".join(checked).encode()  # a lone surrogate should fail here, not in every connection
+    return checked
+
+
+def _is_async(handler: object) -> bool:
+    return inspect.iscoroutinefunction(handler) or inspect.iscoroutinefunction(
+        type(handler).__call__
+    )
+
+
+def _in_threads(handler: Callable[[Any], Any], threads: int) -> Callable[[Any], Awaitable[Any]]:
+    limiter: anyio.lowlevel.RunVar[anyio.CapacityLimiter] = anyio.lowlevel.RunVar("threads")
+
+    async def run(request: Any) -> Any:
+        if limiter.get(None) is None:
+            limiter.set(anyio.CapacityLimiter(threads))
+        return await anyio.to_thread.run_sync(handler, request, limiter=limiter.get())
+
+    return run

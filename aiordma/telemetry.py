@@ -1,0 +1,196 @@
+"""Prometheus metrics and OpenTelemetry spans. Until one is asked for, calls do no work for it."""
+
+import asyncio
+import bisect
+import importlib
+import itertools
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+import anyio
+
+import aiordma
+
+from .rpc import RemoteError, Unavailable
+from .rpc._observe import Side, observers
+
+__all__ = ["Collector", "Tracing"]
+
+_BUCKETS = [float(f"{digit}e{power}") for power in range(-5, 2) for digit in (1, 2.5, 5)]
+_TOTALS = {
+    "connections_opened": "Connections made or accepted.",
+    "messages_sent": "Messages sent on queues.",
+    "messages_received": "Messages received on queues.",
+    "bytes_sent": "Bytes of messages sent.",
+    "bytes_received": "Bytes of messages received.",
+    "bytes_written": "Bytes written to peers' memory.",
+    "bytes_read": "Bytes read from peers' memory.",
+}
+_CAUSES = {
+    RemoteError: "remote",
+    Unavailable: "unavailable",
+    TimeoutError: "timeout",
+    aiordma.MessageError: "message",
+    aiordma.Error: "connection",
+}
+
+
+def _require(module: str, package: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise ImportError(f"this needs {package}: pip install {package}") from None
+
+
+def _cause_of(error: BaseException) -> str:
+    """One of a few fixed words, since a peer chooses `RemoteError.kind`."""
+    if isinstance(error, asyncio.CancelledError | anyio.get_cancelled_exc_class()):
+        return "cancelled"
+    return next((word for kind, word in _CAUSES.items() if isinstance(error, kind)), "other")
+
+
+class _Observer:
+    def __init__(self, observe: Any) -> None:
+        self._observe = observe
+        observers.append(observe)
+
+    def close(self) -> None:
+        """Stop watching calls. Leaving a `with` block does too."""
+        with suppress(ValueError):
+            observers.remove(self._observe)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class _Series:
+    def __init__(self) -> None:
+        self.running = 0
+        self.seconds = 0.0
+        self.buckets = [0] * (len(_BUCKETS) + 1)
+        self.errors = Counter[str]()
+
+
+class Collector(_Observer):
+    """The whole process, for prometheus_client: ``REGISTRY.register(Collector())``.
+
+    Connections count from the start of the process, and calls from when this is made.
+    """
+
+    def __init__(self) -> None:
+        self._families = _require("prometheus_client.core", "prometheus-client")
+        self._series: dict[tuple[Side, str], _Series] = {}
+        self._lock = threading.Lock()  # scrapes come from a thread of their own
+        super().__init__(self._measure)
+
+    @contextmanager
+    def _measure(self, side: Side, method: str, *_: object) -> Iterator[None]:
+        with self._lock:
+            if (series := self._series.get((side, method))) is None:
+                series = self._series[side, method] = _Series()
+            series.running += 1
+        began, cause = time.perf_counter(), None
+        try:
+            yield
+        except BaseException as error:
+            cause = _cause_of(error)
+            raise
+        finally:
+            seconds = time.perf_counter() - began
+            with self._lock:
+                series.running -= 1
+                series.seconds += seconds
+                series.buckets[bisect.bisect_left(_BUCKETS, seconds)] += 1
+                if cause is not None:
+                    series.errors[cause] += 1
+
+    def collect(self) -> list[Any]:
+        with self._lock:
+            calls = self._call_metrics()
+        return [*self._connection_metrics(), *calls]
+
+    def _connection_metrics(self) -> Iterator[Any]:
+        gauge, counter = self._families.GaugeMetricFamily, self._families.CounterMetricFamily
+        statistics = aiordma.statistics()
+        yield gauge("aiordma_pinned_bytes", "Memory pinned on devices.", statistics.pinned_bytes)
+        for field, text in {"connections": "Connections that are open.", **_TOTALS}.items():
+            kind = counter if field in _TOTALS else gauge
+            family = kind(f"aiordma_{field}", text, labels=["transport"])
+            for transport, totals in statistics.transports.items():
+                family.add_metric([transport], getattr(totals, field))
+            yield family
+
+    def _call_metrics(self) -> list[Any]:
+        families, labels = self._families, ["side", "method"]
+        calls = families.CounterMetricFamily("aiordma_rpc_calls", "Calls ended.", labels=labels)
+        errors = families.CounterMetricFamily(
+            "aiordma_rpc_errors", "Calls that ended without a reply.", labels=[*labels, "cause"]
+        )
+        running = families.GaugeMetricFamily(
+            "aiordma_rpc_calls_in_flight", "Calls that have not ended.", labels=labels
+        )
+        latency = families.HistogramMetricFamily(
+            "aiordma_rpc_duration_seconds", "How long calls took.", labels=labels
+        )
+        bounds = [*map(str, _BUCKETS), "+Inf"]
+        for key, series in self._series.items():
+            calls.add_metric(key, sum(series.buckets))
+            running.add_metric(key, series.running)
+            below = list(zip(bounds, itertools.accumulate(series.buckets), strict=True))
+            latency.add_metric(key, below, series.seconds)
+            for cause, count in series.errors.items():
+                errors.add_metric([*key, cause], count)
+        return [calls, errors, running, latency]
+
+
+class Tracing(_Observer):
+    """From when this is made, each call has a client span, and a server span that is its child.
+
+    Make one in each process. The context travels by the globally configured propagator.
+
+    Args:
+        tracer_provider: By default, OpenTelemetry's global one.
+    """
+
+    def __init__(self, tracer_provider: Any = None) -> None:
+        self._trace = _require("opentelemetry.trace", "opentelemetry-api")
+        self._propagate = _require("opentelemetry.propagate", "opentelemetry-api")
+        self._context = _require("opentelemetry.context", "opentelemetry-api")
+        self._tracer = self._trace.get_tracer("aiordma", tracer_provider=tracer_provider)
+        super().__init__(self._span)
+
+    @contextmanager
+    def _span(
+        self, side: Side, method: str, conn: aiordma.Connection, carrier: dict[str, str]
+    ) -> Iterator[None]:
+        attributes = {
+            "rpc.system": "aiordma",
+            "rpc.method": method,
+            "network.peer.address": conn.peer_address[0],
+            "network.peer.port": conn.peer_address[1],
+            "aiordma.transport": conn.transport,
+        }
+        # Attached, rather than only named as the parent, so that the handler sees the baggage.
+        parent = self._propagate.extract(carrier) if side == "server" else None
+        token = self._context.attach(self._context.get_current() if parent is None else parent)
+        kind = self._trace.SpanKind[side.upper()]
+        try:
+            with self._tracer.start_as_current_span(
+                method, kind=kind, attributes=attributes
+            ) as span:
+                if side == "client":
+                    self._propagate.inject(carrier)
+                try:
+                    yield
+                except BaseException as error:
+                    span.set_attribute("error.type", getattr(error, "kind", _cause_of(error)))
+                    raise
+        finally:
+            self._context.detach(token)

@@ -1,0 +1,44 @@
+"""Running the command line and the examples as a user would."""
+
+import os
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent.parent
+
+
+def run(*arguments, status=0, **variables):
+    command = [sys.executable, *arguments]
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def cli(*arguments, **options):
+    return run("-m", "aiordma", *arguments, **options)
+
+
+@contextmanager
+def started(*arguments, wrapper=(), **options):
+    command, pipe = [*wrapper, sys.executable, *arguments], subprocess.PIPE
+    with subprocess.Popen(
+        command, cwd=ROOT, stdin=pipe, stdout=pipe, text=True, **options
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def expect(process, pattern):
+    """Read the process's output up to the first line that matches."""
+    for line in process.stdout:
+        if match := re.search(pattern, line):
+            return match
+    raise AssertionError(f"the output ended without {pattern!r}")
