@@ -36,7 +36,8 @@ class Codec:
     decoders: tuple[Callable[[Any], Any], ...]
 
     def __init__(self, queue_name: str, kind: Any) -> None:
-        self._where = f"queue {printable(queue_name)!r} of {type_name(kind)}"
+        self._name = type_name(kind)
+        self._where = f"queue {printable(queue_name)!r} of {self._name}"
         raw = kind in (bytes, memoryview)
         self.encoding = RAW if raw else MSGPACK
         try:
@@ -71,7 +72,9 @@ class Codec:
 
     def _encode_msgpack(self, item: Any) -> Encoded:
         if not isinstance(item, self._accepted):
-            raise MessageError(f"cannot send on {self._where}: its type is {type(item).__name__}")
+            raise MessageError(
+                f"cannot send on {self._where}: expected {self._name}, got {type(item).__name__}"
+            )
         try:
             body = self._encode_body(item)
         except (TypeError, ValueError, OverflowError, RuntimeError, msgspec.EncodeError) as error:

@@ -6,7 +6,7 @@ groups, and could not be closed from another task.
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context
 from typing import Any, Protocol
@@ -32,6 +32,44 @@ class _Future(asyncio.Future[None]):
 
     async def wait(self) -> None:
         await self
+
+
+class Interrupter:
+    """Cancels the task that makes it as code for its loop expects: on asyncio, only once.
+
+    `scope` is the task's outermost. From now on nothing else reaches the task through it.
+    """
+
+    def __init__(self, loop: "Loop", scope: anyio.CancelScope, deadline: float | None) -> None:
+        scope.shield = True
+        self._scope = scope
+        self._task = None if loop._trio else asyncio.current_task()
+        self._timer: asyncio.Handle | None = None
+        self._fired = False
+        if deadline is not None and self._task is not None:
+            self._timer = loop._asyncio.call_at(deadline, self.fire)
+        elif deadline is not None:
+            scope.deadline = deadline
+
+    @property
+    def fired(self) -> bool:
+        return self._fired or self._scope.cancel_called
+
+    def fire(self) -> None:
+        if not self._fired:
+            self._fired = True
+            (self._task or self._scope).cancel()
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+
+def is_cancellation(error: BaseException) -> bool:
+    """trio's nurseries wrap it in a group."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_cancellation, error.exceptions))
+    return isinstance(error, asyncio.CancelledError | anyio.get_cancelled_exc_class())
 
 
 class Loop:
@@ -85,3 +123,27 @@ class Changes:
         while not condition():
             self._event = self._event or anyio.Event()
             await self._event.wait()
+
+
+async def run_all(*steps: Callable[[], Awaitable[object]]) -> None:
+    """Run `steps` side by side. The first error cancels the rest, and is raised bare.
+
+    Only a scope ever cancels a step, so its shields hold even against asyncio's `task.cancel()`.
+    """
+    errors: list[Exception] = []
+
+    async def run(step: Callable[[], Awaitable[object]]) -> None:
+        try:
+            await step()
+        except Exception as error:
+            errors.append(error)
+            tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        for step in steps:
+            tasks.start_soon(run, step)
+    if errors:
+        try:
+            raise errors[0]
+        finally:
+            errors.clear()

@@ -1,6 +1,5 @@
 """Prometheus metrics and OpenTelemetry spans. Until one is asked for, calls do no work for it."""
 
-import asyncio
 import bisect
 import importlib
 import itertools
@@ -11,10 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
-import anyio
-
 import aiordma
 
+from ._tasks import is_cancellation
 from .rpc import RemoteError, Unavailable
 from .rpc._observe import Side, observers
 
@@ -48,7 +46,7 @@ def _require(module: str, package: str) -> Any:
 
 def _cause_of(error: BaseException) -> str:
     """One of a few fixed words, since a peer chooses `RemoteError.kind`."""
-    if isinstance(error, asyncio.CancelledError | anyio.get_cancelled_exc_class()):
+    if is_cancellation(error):
         return "cancelled"
     return next((word for kind, word in _CAUSES.items() if isinstance(error, kind)), "other")
 
@@ -168,15 +166,12 @@ class Tracing(_Observer):
 
     @contextmanager
     def _span(
-        self, side: Side, method: str, conn: aiordma.Connection, carrier: dict[str, str]
+        self, side: Side, method: str, conn: aiordma.Connection | None, carrier: dict[str, str]
     ) -> Iterator[None]:
-        attributes = {
-            "rpc.system": "aiordma",
-            "rpc.method": method,
-            "network.peer.address": conn.peer_address[0],
-            "network.peer.port": conn.peer_address[1],
-            "aiordma.transport": conn.transport,
-        }
+        attributes: dict[str, str | int] = {"rpc.system": "aiordma", "rpc.method": method}
+        if conn is not None:
+            attributes["network.peer.address"], attributes["network.peer.port"] = conn.peer_address
+            attributes["aiordma.transport"] = conn.transport
         # Attached, rather than only named as the parent, so that the handler sees the baggage.
         parent = self._propagate.extract(carrier) if side == "server" else None
         token = self._context.attach(self._context.get_current() if parent is None else parent)

@@ -206,7 +206,7 @@ async def test_unfit_items_are_refused_and_the_queue_goes_on(configure, join):
     out, back = ends(pair, Job)
     for item, cause in [
         (Job(1, "x" * 1000), "max_message allows 1000"),
-        ("text", "cannot send on queue 'q' of Job: its type is str"),
+        ("text", "cannot send on queue 'q' of Job: expected Job, got str"),
         (Job(1, object()), "object is not a type"),
         (Job(2**70, ""), "cannot send"),
     ]:

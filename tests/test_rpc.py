@@ -7,12 +7,13 @@ import signal
 import threading
 import uuid
 import weakref
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import anyio
 import numpy as np
 import pytest
+import trio
 
 import aiordma
 from aiordma import rpc
@@ -46,6 +47,13 @@ def service_of(method, handler, **options):
     return service
 
 
+async def despite(wait):
+    """Ignore a cancellation, of either kind."""
+    with anyio.CancelScope(shield=True), suppress(asyncio.CancelledError):
+        return await wait()
+    await wait()
+
+
 async def settled(client):
     """Every call has been answered, and every queue of a large payload is freed at both ends."""
     ends = client.conn, *client.server.connections.values()
@@ -62,6 +70,8 @@ async def test_requests_and_replies_of_every_size_come_back_whole(served):
             assert (reply.name, reply.data.tobytes(), reply.blob) == ("é", data, data[:9])
             assert reply.data.flags.writeable
             assert (await client.call(ECHO, Job("", blob=data))).blob == data
+        for buffer in (np.arange(3), memoryview(b"strided")[::2]):
+            assert await client.call(BYTES, buffer) == buffer.tobytes()
         assert await client.call(ANYTHING, {"x": np.float32(0.5)}) == {"x": 0.5}
         await settled(client)
 
@@ -165,8 +175,7 @@ async def test_a_late_reply_is_dropped(served, size):
 
     async def stubborn(_):
         started.set()
-        with anyio.CancelScope(shield=True):
-            await go.wait()
+        await despite(go.wait)
         return bytes(size)
 
     async with served(service_of(method, stubborn)) as client:
@@ -246,6 +255,12 @@ async def test_past_max_message_only_that_call_fails(served):
         for size in (20 * KIB, 200 * KIB):
             with pytest.raises(aiordma.MessageError, match="max_message"):
                 await client.call(BYTES, bytes(size))
+        async with anyio.create_task_group() as tasks:  # and behind others that wait for the link
+            for _ in range(scaled(200)):
+                tasks.start_soon(client.call, BYTES, bytes(15 * KIB))
+            await anyio.lowlevel.checkpoint()
+            with pytest.raises(aiordma.MessageError, match="max_message"):
+                await client.call(BYTES, bytes(20 * KIB))
         await settled(client)
 
 
@@ -321,6 +336,67 @@ async def test_a_handler_that_awaits_a_cancelled_task_fails_alone(served):
         with pytest.raises(rpc.RemoteError, match="CancelledError"):
             await client.call(method, None)
         await client.call(WHO, None)
+
+
+async def test_a_cancelled_handler_cleans_up_as_its_loop_expects(served, loop_name):
+    method, events = rpc.Method("native", None, None), []
+
+    async def native(_):
+        events.append("started")
+        if loop_name == "trio":
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(trio.sleep_forever)
+                events.append("cleaned")
+        try:
+            await asyncio.sleep(999)
+        finally:
+            await asyncio.sleep(0.001)
+            events.append("cleaned")
+
+    async with served(service_of(method, native)) as client:
+        async with background(client.call, method, None):
+            await until(lambda: events)
+        await settled(client)
+        assert (events, await client.call(WHO, None)) == (["started", "cleaned"], "")
+
+
+async def test_calls_that_expire_behind_a_busy_handler_are_not_started(served):
+    method, started = rpc.Method("busy", None, None), []
+
+    async def busy(_):
+        started.append(rpc.context().deadline)
+        while anyio.current_time() <= started[0]:
+            pass
+
+    async with served(service_of(method, busy)) as client:
+        await client.call(WHO, None)
+        calls = [rpc._wire.Call(-n, b"\xc0", method="busy", timeout=0.2) for n in range(1, 9)]
+        await rpc._wire.calls(client.conn).send_many(calls)
+        await client.call(WHO, None)
+        assert len(started) == 1
+
+
+async def test_retrying_in_a_loop_lets_other_tasks_run(served):
+    async with served(Stall().service) as client, rpc.Pool() as pool:
+        await client.call(WHO, None)
+        await client.server.shutdown(200)
+        for caller in (client, pool):
+            async with background(anyio.sleep, 0.001) as other:
+                while not other.done():
+                    with pytest.raises(rpc.Unavailable):
+                        await caller.call(WHO, None)
+
+
+async def test_a_handler_can_shut_its_service_down(served):
+    method, service = rpc.Method("stop", None, None), rpc.Service()
+    service.handle(method)(partial(_shut_down, service))
+    async with served(service) as client:
+        assert await client.call(method, None) is None
+        await client.conn.wait_closed()
+
+
+async def _shut_down(service, _):
+    await service.shutdown(200)
 
 
 async def test_a_handler_can_call_its_caller(served):
@@ -410,6 +486,7 @@ def test_mistakes_in_a_definition_are_named():
     for make, error, text in [
         (lambda: rpc.Method("", int, int), ValueError, "1 to 256"),
         (lambda: rpc.Method("m", list[int] | tuple[int], int), TypeError, "the request of 'm'"),
+        (lambda: rpc.Method("m", int, Stall), TypeError, "not a Struct"),
         (lambda: rpc.Service("gpu"), TypeError, "collection of strings"),
         (lambda: rpc.Service([3]), TypeError, "collection of strings"),
         (lambda: service.handle(WHO)(str), TypeError, "threads=1 or more"),

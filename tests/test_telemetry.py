@@ -86,12 +86,16 @@ async def test_call_metrics_take_no_names_from_a_peer(scrape, pair):
             await until(lambda: stall.started)
             assert scrape()["rpc_calls_in_flight", "hold", "server"] == 1
         await until(lambda: stall.cancelled)
+        async with rpc.Pool() as pool:
+            with pytest.raises(rpc.Unavailable):
+                await pool.call(BYTES, b"")
         samples = scrape()
+    assert samples["rpc_errors_total", "bytes", "client", "unavailable"] == 1
     served = {key[1:] for key in samples if key[0] == "rpc_calls_total" and "server" in key}
     assert served == {("(unknown)", "server"), ("bytes", "server"), ("hold", "server")}
     assert samples["rpc_errors_total", "(unknown)", "remote", "server"] == 20
     assert samples["rpc_errors_total", "cancelled", "client", "hold"] == 1
-    assert samples["rpc_duration_seconds_bucket", "+Inf", "bytes", "client"] == 1
+    assert samples["rpc_duration_seconds_bucket", "+Inf", "bytes", "client"] == 2
     assert samples["rpc_duration_seconds_sum", "bytes", "client"] > 0
 
 

@@ -42,7 +42,7 @@ class Caller:
         self._loop = Loop()
         self._ids = itertools.count(1)
         self._places = anyio.Semaphore(_wire.MAX_CALLS, fast_acquire=True)
-        self._outlet = _wire.Outlet(conn, _wire.calls(conn), self._loop)
+        self._outlet = _wire.Outlet(conn, _wire.calls(conn), self._loop, self._cannot_send)
         self._answers = _wire.answers(conn)
         self._loop.detach(self._read)
 
@@ -76,6 +76,7 @@ class Caller:
         if timeout is None or timeout > 0:
             with anyio.move_on_after(timeout) as scope:
                 return await self._exchange(call, method, request, scope.deadline)
+        await anyio.lowlevel.checkpoint()
         raise self._late(method)
 
     async def _exchange(
@@ -89,10 +90,11 @@ class Caller:
         sent: list[bool] = []
         try:
             if not self.accepts_calls:
+                await anyio.lowlevel.checkpoint()  # the caller may be retrying in a loop
                 raise self._refusal()
             if deadline is not None:
                 call.timeout = max(0.0, deadline - anyio.current_time())
-            if self._outlet.post_inline(call, request, method._request.what):
+            if self._outlet.post_inline(call, request, method._request):
                 sent.append(True)
             else:
                 await self._outlet.send_apart(
@@ -133,6 +135,15 @@ class Caller:
         if type(answer) is _wire.Reply and answer.apart:
             await _wire.refuse_apart(self._conn, answer.apart)
 
+    def _cannot_send(self, id: int, error: aiordma.MessageError) -> None:
+        if (pending := self.pending.get(id)) is None:
+            return
+        if pending.abandoned:
+            self._forget(id)
+        else:
+            pending.answer = error
+            pending.answered.set()
+
     def _forget(self, id: int) -> None:
         del self.pending[id]
         self._places.release()
@@ -157,8 +168,6 @@ class Caller:
                 return Unavailable(f"{self._peer} did not run {method.name!r}: {printable(reason)}")
             case _wire.Stopped():
                 return self._late(method)
-            case aiordma.MessageError():
-                return method._reply.misfit(answer)
         failure: Exception = type(answer)(*answer.args)
         return failure
 
@@ -182,7 +191,7 @@ class Caller:
         except aiordma.MessageError as error:
             if (id := _wire.owner_of_unreadable()) not in self.pending:
                 return self._give_up(f"broke the RPC protocol: {error}")
-            answer = aiordma.MessageError(_wire.cause(error))
+            answer = aiordma.MessageError(f"the reply cannot be decoded: {_wire.cause(error)}")
         else:
             if type(answer) in (_wire.Status, _wire.Goodbye):
                 return self._take_notice(answer)

@@ -9,15 +9,17 @@ import aiordma
 Side = Literal["client", "server"]
 
 # The method's name is always one that this program has defined, never a peer's word. The dict goes
-# from client to server with the call.
-Observer = Callable[[Side, str, aiordma.Connection, dict[str, str]], AbstractContextManager[object]]
+# from client to server with the call. A call for which a pool has no worker has no connection.
+Observer = Callable[
+    [Side, str, aiordma.Connection | None, dict[str, str]], AbstractContextManager[object]
+]
 
 observers: list[Observer] = []
 
 
 @contextmanager
 def observed(
-    side: Side, method: str, conn: aiordma.Connection, trace: dict[str, str]
+    side: Side, method: str, conn: aiordma.Connection | None, trace: dict[str, str]
 ) -> Iterator[None]:
     with ExitStack() as stack:
         for observer in tuple(observers):

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import msgspec
+import msgspec.inspect
 
 import aiordma
 
@@ -29,17 +30,20 @@ class Encoder:
         self._attached: list[Any] = []
         self._nbytes = 0
 
-    def inline(self, item: Any, what: str) -> tuple[bytes, list[Any] | None] | None:
-        """The body and its attachments, or None if the item is too large to go inline."""
-        if type(item) in (bytes, bytearray, memoryview) and memoryview(item).nbytes > INLINE_BYTES:
-            return None
+    def inline(self, item: Any, decoder: "Decoder") -> tuple[bytes, list[Any] | None] | None:
+        """The body and its attachments, or None if the item needs a queue of its own."""
+        if type(item) in (bytes, bytearray, memoryview):
+            if len(item) > INLINE_BYTES or (type(item) is memoryview and not item.c_contiguous):
+                return None
+        elif decoder.kind in (bytes, memoryview) and hasattr(item, "shape"):
+            return None  # a queue of that type takes any array for its bytes
         try:
             body = self._encode(item)
             return (body, self._attached or None) if len(body) <= INLINE_BYTES else None
         except _TooLarge:
             return None
-        except (TypeError, ValueError, OverflowError, RuntimeError, msgspec.EncodeError) as error:
-            raise aiordma.MessageError(f"cannot encode {what}: {error}") from None
+        except Exception as error:
+            raise aiordma.MessageError(f"cannot encode {decoder.what}: {error}") from None
         finally:
             if self._attached:
                 self._attached, self._nbytes = [], 0
@@ -61,6 +65,9 @@ class Decoder:
         self.what = what
         try:
             self._decode = msgspec.msgpack.Decoder(kind, ext_hook=_attachment, dec_hook=_as).decode
+            info = msgspec.inspect.type_info(kind)
+            if isinstance(info, msgspec.inspect.CustomType) and not _is_attachable(info.cls):
+                raise TypeError("it is not a Struct, dataclass, array or tensor")
         except (TypeError, NameError) as error:
             raise TypeError(f"{what} cannot be of type {kind!r}: {error}") from None
 
@@ -77,6 +84,11 @@ class Decoder:
 
     def misfit(self, cause: object) -> aiordma.MessageError:
         return aiordma.MessageError(f"{self.what} is not of its type: {printable(str(cause))}")
+
+
+def _is_attachable(kind: Any) -> bool:
+    kind = typing.get_origin(kind) or kind
+    return kind in (object, aiordma.RemoteBuffer) or kind.__module__ in ("numpy", "torch")
 
 
 def _attachment(code: int, data: memoryview) -> Any:

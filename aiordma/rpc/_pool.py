@@ -16,6 +16,7 @@ from ._backoff import Backoff
 from ._client import Caller, check_method, checked_timeout
 from ._errors import Unavailable
 from ._method import Method, Reply, Request
+from ._observe import observed
 
 State = Literal["connecting", "ready", "draining", "down"]
 
@@ -208,7 +209,11 @@ class Pool:
                 member.calls -= 1
                 if member.leaving or caller.ended:
                     self._changes.announce()
-        raise failure or self._nobody(label)
+        if failure is not None:
+            raise failure
+        with observed("client", method.name, None, {}):
+            await anyio.lowlevel.checkpoint()  # the caller may be retrying in a loop
+            raise self._nobody(label)
 
     def _allow(self, deadline: float | None) -> float | None:
         if deadline is None:
@@ -292,6 +297,8 @@ class Pool:
                 await self._until(over)
             return caller.status is not None
         finally:
+            if caller.pending and conn.is_connected:
+                conn.abort()  # it has not answered, so it may not answer a goodbye either
             caller.on_change = self._changes.announce
             member.conn = member.caller = None
             member.error = str(caller.ended or "it does not run an aiordma.rpc.Service")
@@ -331,8 +338,7 @@ class Pool:
         self._closed = True
         for member in self._members:
             self._dismiss(member)
-            # A worker that has not answered may be hung, and would not answer a goodbye either.
-            if member.conn is not None and (kind is not None or member.in_flight):
+            if member.conn is not None and kind is not None:
                 member.conn.abort()
         self._changes.announce()
         await self._until(lambda: not self._members)

@@ -2,11 +2,10 @@
 
 A task for each call would cost more than all the rest of it. So the task that reads a call also
 runs it, and only if the call has to wait is another task started to go on reading. A handler still
-spends its whole life in one task, under a cancel scope and in a context of its own.
+spends its whole life in one task, in a context of its own.
 """
 
 import contextvars
-import math
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ import anyio
 import aiordma
 
 from .._log import log, printable
-from .._tasks import Changes, Loop
+from .._tasks import Changes, Interrupter, Loop, is_cancellation
 from . import _wire
 from ._errors import RemoteError, Unavailable
 from ._method import Context, Method, current
@@ -41,12 +40,14 @@ class Responder:
         self._routes = routes
         self._labels = labels
         self._calls = _wire.calls(conn)
-        self._outlet = _wire.Outlet(conn, _wire.answers(conn), self.loop)
-        self._running: dict[int, anyio.CancelScope] = {}
+        self._outlet = _wire.Outlet(conn, _wire.answers(conn), self.loop, self._cannot_send)
+        self._running: dict[int, Interrupter] = {}
         self._changes = Changes()
         self._draining = False
         self._tasks = anyio.create_task_group()
-        self._cancelled = anyio.get_cancelled_exc_class()
+        self._ended = False
+        self._seen_unread = 0  # messages that had arrived by `_seen_at`
+        self._seen_at = 0.0
         self._without_deadline = Context(conn, None)
 
     def set_labels(self, labels: frozenset[str]) -> None:
@@ -66,6 +67,9 @@ class Responder:
         if self._conn.is_connected:  # a peer that is closing should still get its farewell
             self._conn.abort()
 
+    def _cannot_send(self, id: int, error: aiordma.MessageError) -> None:
+        self._outlet.post(_wire.Failed(id, "MessageError", str(error)))
+
     def _post_status(self) -> None:
         self._outlet.post(_wire.Status(_wire.VERSION, self._labels, self._draining))
 
@@ -82,29 +86,48 @@ class Responder:
             if server is not None:
                 tasks.start_soon(drain_with, server)
             try:
-                await self._changes.until(lambda: self._draining and not self._running)
+                await self._changes.until(
+                    lambda: self._ended or (self._draining and not self._running)
+                )
                 self._outlet.post(_wire.Goodbye())
                 await self._outlet.flushed()
-            except self._cancelled:
+            finally:
+                self._ended = True
                 self.abort_if_busy()  # now, since a handler in a thread may be long in returning
-                raise
-            tasks.cancel_scope.cancel()
+                for call in self._running.values():
+                    call.fire()
+                tasks.cancel_scope.cancel()
 
     async def _read(self) -> None:
         with anyio.CancelScope() as scope:
-            while (call := await self._next_call()) is not None:
-                deadline = None if call.timeout is None else anyio.current_time() + call.timeout
-                answering = self._answer(call, scope, deadline)
-                if await self._run_here(answering, call.id, scope, deadline):
+            while (call := await self._next_call()) is not None and not self._ended:
+                deadline = None if call.timeout is None else self._arrival() + call.timeout
+                if deadline is not None and deadline <= anyio.current_time():
+                    await self._skip(call)
+                elif await self._run_here(self._answer(call, deadline), call.id, scope, deadline):
                     return
-                del call, answering
-            self._tasks.cancel_scope.cancel()
+                del call
+            self._ended = True
+            self._changes.announce()
+
+    def _arrival(self) -> float:
+        """The clocks are not shared, so a timeout counts from the first sign of its call."""
+        if self._seen_unread < 0:
+            self._seen_unread = self._calls.statistics().unread_messages
+            self._seen_at = anyio.current_time()
+        return self._seen_at
+
+    async def _skip(self, call: _wire.Call) -> None:
+        if call.apart:
+            await _wire.refuse_apart(self._conn, call.apart)
+        self._outlet.post(_wire.Stopped(call.id))
 
     async def _next_call(self) -> _wire.Call | None:
         outlet = self._outlet
         while True:
             if len(outlet.backlog) > _MAX_RUNNING:
                 await outlet.flushed()
+            self._seen_unread -= 1
             try:
                 message: _wire.Call | _wire.Cancel = await self._calls.recv()
             except aiordma.MessageError as error:
@@ -119,8 +142,8 @@ class Responder:
                 return None
             if type(message) is _wire.Call:
                 return message
-            if (scope := self._running.get(message.id)) is not None:
-                scope.cancel()
+            if (running := self._running.get(message.id)) is not None:
+                running.fire()
 
     @types.coroutine
     def _run_here(
@@ -136,11 +159,9 @@ class Responder:
             waits_for = step(answering.send, None)
         except StopIteration:
             return False
-        self._running[id] = scope
+        self._running[id] = Interrupter(self.loop, scope, deadline)
         self._tasks.start_soon(self._read)
         try:
-            if deadline is not None:
-                scope.deadline = deadline
             while True:
                 try:
                     resume, outcome = answering.send, (yield waits_for)
@@ -151,12 +172,10 @@ class Responder:
             return True
         finally:
             outcome = None
-            del self._running[id]
+            self._running.pop(id).close()
             self._changes.announce()
 
-    async def _answer(
-        self, call: _wire.Call, scope: anyio.CancelScope, deadline: float | None
-    ) -> None:
+    async def _answer(self, call: _wire.Call, deadline: float | None) -> None:
         current.set(self._without_deadline if deadline is None else Context(self._conn, deadline))
         route, id = self._routes.get(call.method), call.id
         try:
@@ -171,10 +190,9 @@ class Responder:
         except RemoteError as failure:
             self._outlet.post(_wire.Failed(id, *failure.args))
         except BaseException as error:
-            cancelled = isinstance(error, self._cancelled)
-            if cancelled and scope.cancel_called:
+            if id in self._running and self._running[id].fired and not _is_exit(error):
                 self._outlet.post(_wire.Stopped(id))
-            elif cancelled and anyio.current_effective_deadline() != -math.inf:
+            elif is_cancellation(error):
                 # asyncio's way of saying that something the handler awaited was cancelled.
                 self._outlet.post(_wire.Failed(id, "CancelledError", "the handler was cancelled"))
             else:
@@ -203,7 +221,7 @@ class Responder:
             reply = await handler(request)
             del request
             carrier = _wire.Reply(call.id)
-            if not self._outlet.post_inline(carrier, reply, method._reply.what):
+            if not self._outlet.post_inline(carrier, reply, method._reply):
                 await self._outlet.send_apart(carrier, reply, method._reply, lambda: None)
         except Exception as error:
             log("info", "a call failed", method=method.name, exc_info=error)
@@ -217,6 +235,12 @@ class Responder:
         if len(self._running) >= _MAX_RUNNING or call.id in self._running:
             return "too many calls are in flight, or one with the same number"
         return None
+
+
+def _is_exit(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(_is_exit, error.exceptions))
+    return not isinstance(error, Exception) and not is_cancellation(error)
 
 
 def _text_of(error: Exception) -> str:

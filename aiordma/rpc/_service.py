@@ -10,10 +10,10 @@ import anyio
 import aiordma
 
 from .._log import log
-from .._tasks import Changes
+from .._tasks import Changes, Loop, run_all
 from ._backoff import Backoff
 from ._client import check_method
-from ._method import Method, Reply, Request
+from ._method import Method, Reply, Request, current
 from ._responder import Responder, Route
 
 
@@ -139,7 +139,8 @@ class Service:
     async def shutdown(self, grace: float = 0.0) -> None:
         """Refuse new calls for good, give running ones `grace` seconds, and make `join` return.
 
-        A connection that still has calls running after that is aborted.
+        A connection that still has calls running after that is aborted. Called from a handler, it
+        returns at once, so that the handler's own call can finish.
         """
         if not grace >= 0:
             raise ValueError(f"grace must be seconds from 0 up, not {grace!r}")
@@ -148,6 +149,12 @@ class Service:
             scope.cancel()
         for responder in tuple(self._responders):
             responder.drain()
+        if current.get(None) is None:
+            await self._finish_within(grace)
+        else:
+            Loop().detach(partial(self._finish_within, grace))
+
+    async def _finish_within(self, grace: float) -> None:
         try:
             with anyio.move_on_after(grace):
                 await self._changes.until(lambda: not self._responders)
@@ -176,6 +183,12 @@ def _in_threads(handler: Callable[[Any], Any], threads: int) -> Callable[[Any], 
     async def run(request: Any) -> Any:
         if limiter.get(None) is None:
             limiter.set(anyio.CapacityLimiter(threads))
-        return await anyio.to_thread.run_sync(handler, request, limiter=limiter.get())
+        replies = []
+
+        async def in_a_thread() -> None:
+            replies.append(await anyio.to_thread.run_sync(handler, request, limiter=limiter.get()))
+
+        await run_all(in_a_thread)  # so that a cancelled call keeps its place until it returns
+        return replies[0]
 
     return run

@@ -13,6 +13,7 @@ import aiordma
 
 from .._log import log
 from .._tasks import Changes, Loop
+from ._errors import Unavailable
 from ._payload import Decoder, Encoder
 
 VERSION = 1
@@ -127,7 +128,7 @@ async def refuse_apart(conn: aiordma.Connection, token: int) -> None:
         await _open_announced(conn, token, bytes).aclose()
 
 
-def cause(error: aiordma.MessageError) -> str:
+def cause(error: aiordma.Error) -> str:
     """Without the name of a queue that the program never opened."""
     text = str(error)
     return (text.partition(": ")[2] or text) if "aiordma.rpc." in text else text
@@ -136,7 +137,14 @@ def cause(error: aiordma.MessageError) -> str:
 class Outlet:
     """Sends in order and without waiting, so that no cancellation leaves a message in doubt."""
 
-    def __init__(self, conn: aiordma.Connection, queue: aiordma.Queue[Any], loop: Loop) -> None:
+    def __init__(
+        self,
+        conn: aiordma.Connection,
+        queue: aiordma.Queue[Any],
+        loop: Loop,
+        cannot_send: Callable[[int, aiordma.MessageError], None],
+    ) -> None:
+        self._cannot_send = cannot_send
         self._conn = conn
         self._queue = queue
         self._loop = loop
@@ -165,24 +173,34 @@ class Outlet:
     async def _send_backlog(self) -> None:
         try:
             while batch := list(self.backlog):
-                await self._queue.send_many(batch)
+                try:
+                    await self._queue.send_many(batch)
+                except aiordma.MessageError:
+                    await self._send_singly(batch)
                 for _ in batch:
                     self.backlog.popleft()
-                self._changes.announce()
-        except aiordma.MessageError:
-            self._conn.abort()  # max_message is too small for RPC, and a call would wait for ever
         except aiordma.Error:
-            pass
+            if self._conn.is_connected:  # a call would wait for ever
+                self._conn.abort()
         finally:
             self.backlog.clear()
             self._changes.announce()
 
+    async def _send_singly(self, batch: list[Message]) -> None:
+        for message in batch:
+            try:
+                await self._queue.send(message)
+            except aiordma.MessageError as error:
+                if not isinstance(message, Carrier):
+                    raise
+                self._cannot_send(message.id, error)
+
     async def flushed(self) -> None:
         await self._changes.until(lambda: not self.backlog)
 
-    def post_inline(self, carrier: Carrier, item: Any, what: str) -> bool:
+    def post_inline(self, carrier: Carrier, item: Any, decoder: Decoder) -> bool:
         """Post `item` inside `carrier`, or return False if it must go by `send_apart`."""
-        if (encoded := self._encoder.inline(item, what)) is None:
+        if (encoded := self._encoder.inline(item, decoder)) is None:
             return False
         carrier.body, attachments = encoded
         try:
@@ -193,7 +211,7 @@ class Outlet:
             carrier.attached = Owner(carrier.id), attachments
             return self._try_now(carrier)
         except aiordma.MessageError as error:
-            raise aiordma.MessageError(f"cannot encode {what}: {cause(error)}") from None
+            raise aiordma.MessageError(f"cannot encode {decoder.what}: {cause(error)}") from None
 
     async def send_apart(
         self, carrier: Carrier, item: Any, decoder: Decoder, announced: Callable[[], object]
@@ -209,3 +227,5 @@ class Outlet:
             raise aiordma.MessageError(f"cannot encode {decoder.what}: {cause(error)}") from None
         except (aiordma.BrokenError, aiordma.ClosedError):
             pass
+        except aiordma.Error as error:
+            raise Unavailable(f"no queue is free for {decoder.what}: {cause(error)}") from None

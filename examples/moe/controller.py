@@ -22,7 +22,7 @@ from aiordma import rpc
 
 
 @asynccontextmanager
-async def local_workers(port: int, args: argparse.Namespace) -> AsyncIterator[None]:
+async def local_workers(address: str, args: argparse.Namespace) -> AsyncIterator[list]:
     command = [sys.executable, Path(__file__).with_name("worker.py"), f"--threads={args.threads}"]
     command += [f"--transport={args.transport}"] if args.transport else []
     workers = []
@@ -31,10 +31,10 @@ async def local_workers(port: int, args: argparse.Namespace) -> AsyncIterator[No
             homes = {e: {e % args.workers, (e + 1) % args.workers} for e in range(layer.EXPERTS)}
             experts = [str(e) for e in homes if number in homes[e]] or [str(number % layer.EXPERTS)]
             # In a group of its own, so that Ctrl-C stops the controller first.
-            worker = subprocess.Popen([*command, f"127.0.0.1:{port}", *experts], process_group=0)
+            worker = subprocess.Popen([*command, address, *experts], process_group=0)
             workers.append(worker)
             print(f"Worker {worker.pid} has experts {', '.join(experts)}", flush=True)
-        yield
+        yield workers
     finally:
         for worker in workers:
             worker.terminate()
@@ -45,10 +45,14 @@ async def local_workers(port: int, args: argparse.Namespace) -> AsyncIterator[No
                 worker.kill()
 
 
-async def run_batches(pool: rpc.Pool, args: argparse.Namespace) -> None:
+async def run_batches(pool: rpc.Pool, workers: list, args: argparse.Namespace) -> None:
     router = layer.load_router()
     experts = [layer.load_expert(number) for number in range(layer.EXPERTS)] if args.check else []
-    await pool.wait_ready(count=args.workers)
+    while len(pool.workers) < len(workers):
+        if any(worker.poll() is not None for worker in workers):
+            raise OSError("a worker ended before it joined")
+        await asyncio.sleep(0.05)
+    await pool.wait_ready(count=len(workers))
     for number in range(layer.EXPERTS):
         await pool.wait_ready(layer.label(number))
     transports = " and ".join(sorted({worker.transport or "" for worker in pool.workers}))
@@ -80,10 +84,10 @@ async def main() -> None:
     async with (
         rpc.Pool(attempt_timeout=5, config=config) as pool,
         aiordma.serve(pool.admit, host, int(port), config=config) as server,
-        local_workers(server.port, args),
+        local_workers(f"{host or '127.0.0.1'}:{server.port}", args) as workers,
     ):
         print(f"Workers can join on port {server.port}", flush=True)
-        work, stopped = map(asyncio.create_task, (run_batches(pool, args), stop.wait()))
+        work, stopped = map(asyncio.create_task, (run_batches(pool, workers, args), stop.wait()))
         await asyncio.wait([work, stopped], return_when=asyncio.FIRST_COMPLETED)
         if not work.cancel():
             work.result()

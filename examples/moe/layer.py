@@ -89,6 +89,6 @@ def set_up(args: argparse.Namespace) -> tuple[aiordma.Config, asyncio.Event]:
         server, _ = prometheus_client.start_http_server(args.metrics_port, "127.0.0.1")
         print(f"Metrics at http://127.0.0.1:{server.server_port}/metrics", flush=True)
     stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     return aiordma.Config(**{"transports": args.transport} if args.transport else {}), stop
