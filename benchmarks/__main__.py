@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import calls, contenders, memory
+from . import calls, contenders, memory, objects
 from .contenders import queue, streams
 from .harness import LOOPS, Contender, Job, rate, round_trip, run_pair
 
@@ -93,6 +93,7 @@ def host_comparisons() -> Iterator[Comparison]:
     )
     yield from _constant_costs("shm", 2000)
     yield from rpc_comparisons()
+    yield from object_comparisons()
     yield Comparison("TCP idle", "wake-ups", memory.idle("tcp", "wakeups"), {})
 
 
@@ -121,6 +122,21 @@ def rpc_comparisons() -> Iterator[Comparison]:
         ">= 3",
     )
     yield Comparison("RPC memory growth, a million calls", "KiB", calls.growth(10**6), {})
+
+
+def object_comparisons() -> Iterator[Comparison]:
+    size = 1024 * MIB
+    in_memory, on_disk = objects.get(size, from_disk=False), objects.get(size, from_disk=True)
+    floor = {"memcpy": memory.memcpy(size, 5)}
+    yield Comparison("objects, MemoryStore", "GB/s", in_memory, floor, ">= 0.8")
+    floor = {"readinto": objects.readinto(size)}
+    yield Comparison("objects, DirectoryStore", "GB/s", on_disk, floor, ">= 0.8")
+    peer = {"nginx, aiohttp": objects.nginx(size)}
+    yield Comparison("objects, DirectoryStore beside HTTP", "GB/s", on_disk, peer, ">= 2")
+    smaller = {"400 MiB": objects.server_memory(400 * MIB)}
+    yield Comparison(
+        "objects, server's memory, 4 GiB", "MiB", objects.server_memory(4 * size), smaller
+    )
 
 
 def verbs_comparisons() -> Iterator[Comparison]:

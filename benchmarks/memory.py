@@ -24,7 +24,7 @@ def touched(size: int) -> np.ndarray:
     return array
 
 
-async def _median_seconds(step: Callable[[], Awaitable[object]], count: int) -> float:
+async def median_seconds(step: Callable[[], Awaitable[object]], count: int) -> float:
     samples = []
     for _ in range(count + 2):
         began = time.perf_counter()
@@ -42,7 +42,7 @@ def memcpy(size: int, count: int) -> Job:
         async def copy() -> None:
             ctypes.memmove(destination.ctypes.data, source.ctypes.data, size)
 
-        return size / await _median_seconds(copy, count) / 1e9
+        return size / await median_seconds(copy, count) / 1e9
 
     return job
 
@@ -87,7 +87,7 @@ def scattered_pages(count: int) -> Job:
     async def lead(
         conn: aiordma.Connection, remote: aiordma.RemoteBuffer, local: np.ndarray
     ) -> float:
-        seconds = await _median_seconds(lambda: conn.write_pages(remote, local, pages, PAGE), 20)
+        seconds = await median_seconds(lambda: conn.write_pages(remote, local, pages, PAGE), 20)
         return count * PAGE / seconds / 1e9
 
     return _against_owner("shm", count * PAGE, lead)
@@ -121,7 +121,7 @@ def expose_and_revoke(transport: str, size: int, count: int) -> Job:
             async def cycle() -> None:
                 await (await conn.expose(buffer, "rw")).revoke()
 
-            return await _median_seconds(cycle, count) * 1e6
+            return await median_seconds(cycle, count) * 1e6
 
     return job
 

@@ -6,6 +6,7 @@ from .bench import bench
 from .demo import demo
 from .devices import devices
 from .doctor import doctor
+from .objects import objects
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -14,5 +15,5 @@ def main() -> None:
     """RDMA for async Python. Settings come from AIORDMA_* variables."""
 
 
-for command in (demo, devices, doctor, bench):
+for command in (demo, devices, doctor, bench, objects):
     main.add_command(command)

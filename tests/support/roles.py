@@ -7,6 +7,7 @@ import time
 import anyio
 
 import aiordma
+from aiordma import objects
 
 from .helpers import KIB, MIB, filled, noise
 
@@ -163,3 +164,29 @@ async def as_a_user_with_8_mib_to_lock(conn, pipe, size, config):
             await conn.write(remote, memoryview(buffer)[: len(remote)])
             await conn.write(remote, memoryview(buffer)[:KIB], notify=1)
         pipe.send(([entry for entry in logs if entry["log_level"] == "warning"], before, pinned()))
+
+
+async def put_for_ever(conn, pipe):
+    async def pieces():
+        yield b"new"
+        pipe.send("begun")
+        while True:
+            yield b"more"
+
+    await objects.ObjectClient(conn).put("k", pieces())
+
+
+async def serve_folder(conn, pipe, folder):
+    await objects.ObjectService(objects.DirectoryStore(folder))(conn)
+
+
+async def get_but_block(conn, pipe, size):
+    """Blocks its loop once the server has been told where to write."""
+    into = bytearray(size)
+    async with objects.ObjectClient(conn).open("k") as reader, anyio.create_task_group() as tasks:
+        tasks.start_soon(reader.readinto, into)
+        while conn.statistics().messages_sent < 2:
+            await anyio.lowlevel.checkpoint()
+        pipe.send("blocked")
+        pipe.recv()
+    pipe.send(into == noise(size))

@@ -1,0 +1,225 @@
+"""``aiordma objects``."""
+
+import asyncio
+import datetime
+import itertools
+import os
+import secrets
+import signal
+import stat
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from io import FileIO
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import click
+from anyio.to_thread import run_sync
+
+import aiordma
+from aiordma.objects import DirectoryStore, ObjectClient, ObjectService
+
+from .._log import printable, size_text
+from .._tasks import run_all
+from .common import load_config, run, transport_option
+
+_WINDOW = 16 << 20
+_GRACE = 10.0
+
+server_option = click.option(
+    "--server", "-s", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Its address."
+)
+
+
+@click.group()
+def objects() -> None:
+    """Serve a folder, and move files to and from it."""
+
+
+@objects.command()
+@click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False))
+@click.option("--listen", "-l", default="127.0.0.1", show_default=True, metavar="ADDRESS")
+@click.option("--read-only", is_flag=True, help="Refuse put and rm.")
+@transport_option
+def serve(folder: str, listen: str, read_only: bool, transport: str | None) -> None:
+    """Serve the files under DIR, until Ctrl-C or SIGTERM."""
+    config = load_config(transports=transport)
+
+    async def main() -> None:
+        service = ObjectService(DirectoryStore(folder), read_only=read_only)
+        stop, loop = asyncio.Event(), asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, stop.set)
+        async with aiordma.serve(service, listen, config=config) as server:
+            click.echo(f"Serving {printable(folder)} on port {server.port}")
+            await stop.wait()
+            await server.shutdown(_GRACE)
+
+    run(main())
+
+
+def _as_client(
+    server: str, transport: str | None, work: Callable[[ObjectClient], Awaitable[None]]
+) -> None:
+    config = load_config(transports=transport)
+
+    async def main() -> None:
+        # Like Ctrl-C, so that a partial file is removed.
+        asyncio.get_running_loop().add_signal_handler(
+            signal.SIGTERM, signal.raise_signal, signal.SIGINT
+        )
+        async with aiordma.connect(server, config=config) as conn:
+            await work(ObjectClient(conn))
+
+    run(main())
+
+
+@contextmanager
+def _progress(key: str, size: int | None) -> Iterator[Callable[[int], None]]:
+    moved = 0
+
+    def advance(nbytes: int) -> None:
+        nonlocal moved
+        moved += nbytes
+        bar.update(nbytes, moved)
+
+    with click.progressbar(
+        itertools.count(),
+        size,
+        label=printable(key, 40),
+        hidden=not sys.stderr.isatty(),
+        item_show_func=lambda nbytes: size_text(nbytes or moved),
+        file=sys.stderr,
+    ) as bar:
+        yield advance
+
+
+@contextmanager
+def _destination(name: str) -> Iterator[FileIO]:
+    """A file appears under its name only when it is complete."""
+    path = Path(os.path.realpath(name))
+    if name == "-" or (os.path.exists(name) and not os.path.isfile(name)):
+        with FileIO(1, "w", closefd=False) if name == "-" else FileIO(name, "w") as stream:
+            yield stream
+        return
+    unfinished = path.with_name(f".aiordma-partial-{secrets.token_hex(8)}")
+    try:
+        file = FileIO(unfinished, "x")
+    except OSError as error:
+        raise click.FileError(name, error.strerror) from None
+    try:
+        with file:
+            if path.exists():
+                os.fchmod(file.fileno(), path.stat().st_mode & 0o777)
+            yield file
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def _write_all(file: FileIO, data: memoryview) -> None:
+    while data:
+        data = data[os.write(file.fileno(), data) :]
+
+
+@objects.command()
+@click.argument("key")
+@click.argument("file", default=".")
+@server_option
+@transport_option
+def get(key: str, file: str, server: str, transport: str | None) -> None:
+    """Fetch KEY into FILE, which may be a folder, or - for standard output."""
+    if file != "-" and os.path.isdir(file):
+        file = os.path.join(file, PurePosixPath(key).name)
+
+    async def work(client: ObjectClient) -> None:
+        async with client.open(key) as reader:
+            size = min(reader.size, _WINDOW)
+            filling, spare = (memoryview(aiordma.allocate(size)) for _ in range(2))
+            with _destination(file) as output, _progress(key, reader.size) as advance:
+                counts = [await reader.readinto(filling)]
+
+                async def fetch(window: memoryview) -> None:
+                    counts.append(await reader.readinto(window))
+
+                while count := counts.pop():
+                    full, filling, spare = filling[:count], spare, filling
+                    save = partial(
+                        run_sync, _write_all, output, full, abandon_on_cancel=file == "-"
+                    )
+                    await run_all(save, partial(fetch, filling))
+                    advance(count)
+
+    _as_client(server, transport, work)
+
+
+@objects.command()
+@click.argument("key")
+@click.argument("file", type=click.File("rb"))
+@server_option
+@transport_option
+def put(key: str, file: Any, server: str, transport: str | None) -> None:
+    """Store FILE, or standard input if it is -, as KEY."""
+    source = FileIO(file.fileno(), closefd=False)
+    status = os.fstat(source.fileno())
+    size = status.st_size if stat.S_ISREG(status.st_mode) else None
+
+    def fill(window: memoryview) -> memoryview:
+        filled = 0
+        while filled < len(window) and (count := os.readv(source.fileno(), [window[filled:]])):
+            filled += count
+        return window[:filled]
+
+    async def pieces(advance: Callable[[int], None]) -> AsyncIterator[memoryview]:
+        window = memoryview(aiordma.allocate(_WINDOW))
+        while True:
+            yield (piece := await run_sync(fill, window, abandon_on_cancel=True))
+            advance(len(piece))
+            if len(piece) < len(window):
+                return
+
+    async def work(client: ObjectClient) -> None:
+        with _progress(key, size) as advance:
+            await client.put(key, pieces(advance))
+
+    _as_client(server, transport, work)
+
+
+@objects.command()
+@click.argument("prefix", default="")
+@click.option("--long", "-l", is_flag=True, help="With each object's size and time.")
+@server_option
+@transport_option
+def ls(prefix: str, long: bool, server: str, transport: str | None) -> None:
+    """List the keys that begin with PREFIX."""
+
+    async def work(client: ObjectClient) -> None:
+        for key in await client.list(prefix):
+            details = ""
+            if long:
+                try:
+                    info = await client.stat(key)
+                except KeyError:
+                    continue  # deleted since
+                when = datetime.datetime.fromtimestamp(info.modified)
+                details = f"{info.size:>14}  {when:%Y-%m-%d %H:%M}  "
+            click.echo(details + printable(key))
+
+    _as_client(server, transport, work)
+
+
+@objects.command()
+@click.argument("keys", nargs=-1, required=True, metavar="KEY...")
+@server_option
+@transport_option
+def rm(keys: tuple[str, ...], server: str, transport: str | None) -> None:
+    """Delete objects."""
+
+    async def work(client: ObjectClient) -> None:
+        for key in keys:
+            await client.delete(key)
+
+    _as_client(server, transport, work)

@@ -1,0 +1,116 @@
+"""`DirectoryStore`: the asynchronous side of a `Folder`."""
+
+import errno
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+
+import anyio
+from anyio.to_thread import run_sync
+
+import aiordma
+
+from ._errors import StoreError
+from ._folder import Folder
+from ._mover import Mover
+from ._store import ObjectInfo
+
+
+class _File:
+    """A `put` renames another file into place, so an open one stays as it was."""
+
+    def __init__(self, folder: Folder, key: str) -> None:
+        self._fd = folder.open(key)
+        self._version = self._current_version()
+        self.size = self._version[0]
+
+    def _current_version(self) -> tuple[int, int]:
+        status = os.fstat(self._fd)
+        return status.st_size, status.st_mtime_ns
+
+    async def send(self, mover: Mover, offset: int, remote: aiordma.RemoteBuffer) -> None:
+        await mover.write_from_disk(remote, partial(self._fill, offset))
+
+    def _fill(self, offset: int, buffer: memoryview, position: int) -> None:
+        filled = 0
+        while filled < len(buffer):
+            if not (count := os.preadv(self._fd, [buffer[filled:]], offset + position + filled)):
+                break
+            filled += count
+        if filled < len(buffer) or self._current_version() != self._version:
+            raise StoreError(errno.ESTALE, "another program changed the file while it was read")
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+class _Upload:
+    def __init__(self, folder: Folder, key: str) -> None:
+        self._folder = folder
+        self._key = key
+        self._fd, self._name = folder.begin_partial(key)
+        self._size = 0
+
+    async def append(self, mover: Mover, remote: aiordma.RemoteBuffer) -> None:
+        await mover.read_to_disk(remote, partial(self._drain, self._size))
+        self._size += len(remote)
+
+    def _drain(self, offset: int, buffer: memoryview, position: int) -> None:
+        written = 0
+        while written < len(buffer):
+            written += os.pwrite(self._fd, buffer[written:], offset + position + written)
+
+    async def commit(self) -> None:
+        await run_sync(os.fsync, self._fd)
+        await run_sync(self._folder.publish, self._name, self._key)
+
+    def close(self) -> None:
+        try:
+            self._folder.discard(self._name)
+        finally:
+            os.close(self._fd)
+
+
+async def _close_in_thread(close: Callable[[], None]) -> None:
+    """The last close of a deleted file frees its blocks, which takes time."""
+    with anyio.CancelScope(shield=True):
+        await run_sync(close)
+
+
+class DirectoryStore:
+    """Objects as plain files under `path`, with each key as the file's relative path.
+
+    Files that are there already are served. A symbolic link is followed only within the folder.
+    Making the store removes what a killed server had half written.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._folder = Folder(path)
+        self._folder.sweep()
+
+    @asynccontextmanager
+    async def open(self, key: str) -> AsyncIterator[_File]:
+        file = await run_sync(_File, self._folder, key)
+        try:
+            yield file
+        finally:
+            await _close_in_thread(file.close)
+
+    @asynccontextmanager
+    async def create(self, key: str) -> AsyncIterator[_Upload]:
+        upload = await run_sync(_Upload, self._folder, key)
+        try:
+            yield upload
+        finally:
+            await _close_in_thread(upload.close)
+
+    async def stat(self, key: str) -> ObjectInfo:
+        status = await run_sync(self._folder.stat, key)
+        return ObjectInfo(key, status.st_size, status.st_mtime)
+
+    async def keys(self, prefix: str) -> list[str]:
+        return await run_sync(self._folder.keys, prefix)
+
+    async def delete(self, key: str) -> None:
+        await run_sync(self._folder.delete, key)

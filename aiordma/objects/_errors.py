@@ -1,0 +1,28 @@
+"""What can be wrong with a request. Each is also the built-in error that a caller would expect."""
+
+import aiordma
+
+
+class RangeError(aiordma.Error, ValueError):
+    """The range does not lie within the object."""
+
+
+class StoreError(aiordma.Error, OSError):
+    """The store could not do it. `errno` says why: `ENOSPC` for a full disk, for example."""
+
+
+class NoSuchKey(aiordma.Error, KeyError):
+    def __str__(self) -> str:
+        return f"there is no object {self.args[0]!r}"
+
+
+class BadKey(aiordma.Error, ValueError):
+    pass
+
+
+class TooShort(aiordma.AccessError, ValueError):
+    pass
+
+
+class Forbidden(StoreError, PermissionError):
+    pass

@@ -1,0 +1,70 @@
+"""What the service needs of a store, and the rules for keys that all stores share."""
+
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+import msgspec
+
+import aiordma
+
+from ._errors import BadKey
+from ._mover import Mover
+
+PARTIAL = ".aiordma-partial-"  # begins the name of a file that is still being written
+_MAX_KEY, _MAX_PART = 1024, 255
+
+
+class ObjectInfo(msgspec.Struct, frozen=True):
+    """An object's key, its size in bytes, and when it was stored, in seconds since the epoch."""
+
+    key: str
+    size: int
+    modified: float
+
+
+class Snapshot(Protocol):
+    """An object as it was when opened, whatever is put or deleted since."""
+
+    size: int
+
+    async def send(self, mover: Mover, offset: int, remote: aiordma.RemoteBuffer) -> None:
+        """Fill `remote` with the bytes from `offset` on."""
+
+
+class Upload(Protocol):
+    """Nothing of it is seen until `commit`."""
+
+    async def append(self, mover: Mover, remote: aiordma.RemoteBuffer) -> None: ...
+    async def commit(self) -> None: ...
+
+
+class Store(Protocol):
+    def open(self, key: str) -> AbstractAsyncContextManager[Snapshot]: ...
+    def create(self, key: str) -> AbstractAsyncContextManager[Upload]: ...
+    async def stat(self, key: str) -> ObjectInfo: ...
+    async def keys(self, prefix: str) -> list[str]: ...
+    async def delete(self, key: str) -> None: ...
+
+
+def flaw_of(key: str) -> str | None:
+    try:
+        parts = key.encode().split(b"/")
+    except UnicodeEncodeError:
+        return "it is not valid Unicode"
+    if sum(map(len, parts)) + len(parts) - 1 > _MAX_KEY or max(map(len, parts)) > _MAX_PART:
+        return f"it may have {_MAX_KEY} bytes, and {_MAX_PART} between slashes"
+    if {b"", b".", b".."} & set(parts):
+        return "it must be a relative path with no empty part, no '.' and no '..'"
+    if "\0" in key:
+        return "it holds a NUL"
+    if any(part.startswith(PARTIAL.encode()) for part in parts):
+        return f"names that begin with {PARTIAL!r} are reserved"
+    return None
+
+
+def checked_key(key: str) -> str:
+    if not isinstance(key, str):
+        raise TypeError(f"a key is a string, not {type(key).__name__}")
+    if flaw := flaw_of(key):
+        raise BadKey(f"{key[:200]!r} cannot be a key: {flaw}")
+    return key
