@@ -19,8 +19,10 @@
     } while (0)
 
 __attribute__((target("avx2"))) static void stream_lines(char *to, const char *from, size_t size) {
-    /* Four pages at a time, since the hardware prefetcher follows each page separately. */
-    for (; size >= 4 * 4096; to += 4 * 4096, from += 4 * 4096, size -= 4 * 4096)
+    /* Four pages at a time, since Intel's prefetcher follows each page separately. On AMD the same
+     * pattern is three times slower than a plain sweep. */
+    int interleave = __builtin_cpu_is("intel");
+    for (; interleave && size >= 4 * 4096; to += 4 * 4096, from += 4 * 4096, size -= 4 * 4096)
         for (size_t line = 0; line < 4096; line += 128)
             for (size_t at = line; at < 4 * 4096; at += 4096) {
                 _mm_prefetch(from + at + 256, _MM_HINT_T0);

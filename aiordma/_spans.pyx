@@ -115,7 +115,7 @@ cdef class Spans:
             if self.total < LARGER_THAN_CACHE:
                 memmove(to + span.remote, source + span.local, span.length)
                 continue
-            if self.remaining:
+            if self.remaining and not self.within:
                 following = oriented(self.items[self.index], write)
                 expect_copy(to + following.remote, source + following.local, following.length)
             copy_past_cache(to + span.remote, source + span.local, span.length)
