@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from ._buffer.views import flat_view, is_tensor
+from ._buffer.views import Flat, flat_view, is_tensor
 
 Library = Literal["numpy", "torch"]
 _Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -23,7 +23,7 @@ class Header(msgspec.Struct, array_like=True):
     offset: _Size  # in the message's payload
 
 
-def take_apart(array: Any, offset: int) -> tuple[Header, memoryview]:
+def take_apart(array: Any, offset: int) -> tuple[Header, Flat]:
     """Copies only what is not contiguous already."""
     if is_tensor(array):
         plain = array.detach().resolve_conj().resolve_neg()

@@ -11,6 +11,7 @@ import msgspec
 import msgspec.inspect
 
 from . import _arrays
+from ._buffer.gpu import GpuMemory
 from ._buffer.views import flat_view, is_array, is_tensor
 from ._errors import AccessError, MessageError
 from ._log import printable
@@ -48,7 +49,7 @@ class Codec:
         self._decode_body = decoder.decode
         self._encode_body = msgspec.msgpack.Encoder(enc_hook=self._set_aside).encode
         self._accepted = _accepted_classes(kind)
-        self._parts: list[Part] = []
+        self._parts: list[Part | GpuMemory] = []
         self._payload: memoryview | None = None
         self.encode = self._encode_raw if raw else self._encode_msgpack
         from_raw: dict[Any, Any] = dict.fromkeys((bytes, Any, object), bytes)
@@ -68,6 +69,8 @@ class Codec:
             view = flat_view(item)
         except (TypeError, ValueError) as error:
             raise MessageError(f"cannot send on {self._where}: {error}") from None
+        if isinstance(view, GpuMemory):
+            return Scattered(RAW, len(view), [view], True)
         return bytes(view) if len(view) < _COPY_BELOW else Scattered(RAW, len(view), [view])
 
     def _encode_msgpack(self, item: Any) -> Encoded:
@@ -89,7 +92,7 @@ class Codec:
         parts.append(body + NUMBER.pack(len(body)))
         if len(parts) > 256:  # more than one system call takes
             parts = _join_small(parts)
-        return Scattered(WITH_ARRAYS, sum(map(len, parts)), parts)
+        return Scattered(WITH_ARRAYS, sum(map(len, parts)), parts, GpuMemory in map(type, parts))
 
     def _set_aside(self, thing: Any) -> Any:
         if isinstance(thing, RemoteBuffer):
@@ -139,10 +142,10 @@ class Codec:
         return MessageError(f"a message does not fit {self._where}: {printable(str(error))}")
 
 
-def _join_small(parts: list[Part]) -> list[Part]:
-    joined: list[Part] = []
+def _join_small(parts: list[Part | GpuMemory]) -> list[Part | GpuMemory]:
+    joined: list[Part | GpuMemory] = []
     for part in parts:
-        if len(part) >= 16 * _COPY_BELOW:
+        if isinstance(part, GpuMemory) or len(part) >= 16 * _COPY_BELOW:
             joined.append(part)
         elif joined and isinstance(joined[-1], bytearray):
             joined[-1] += part

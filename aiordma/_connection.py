@@ -34,6 +34,7 @@ class ConnectionStatistics(LinkStatistics, frozen=True, kw_only=True):
     bytes_written: int
     bytes_read: int
     pooled_bytes: int
+    gpu_path: str | None  # that GPU memory last took: "dma-buf", "peermem" or "staged"
 
 
 class Connection:
@@ -165,6 +166,7 @@ class Connection:
             bytes_written=self._transfers.bytes_written,
             bytes_read=self._transfers.bytes_read,
             pooled_bytes=pool.nbytes,
+            gpu_path=self._session.gpu_path,
         )
 
     async def aclose(self) -> None:

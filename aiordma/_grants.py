@@ -3,11 +3,14 @@
 import itertools
 import secrets
 from collections import deque
+from contextlib import ExitStack
 from typing import Any, Self
 
 import anyio
 
 from ._buffer import Loan, borrow
+from ._buffer.gpu import Range
+from ._buffer.staging import Landing, Staging
 from ._errors import ClosedError, Error, ProtocolError, RevokeError
 from ._loop import Stop, despite_cancellation
 from ._protocol import frames
@@ -32,7 +35,7 @@ class Grant:
         self._rights = rights
         self._key = session.link.export(loan, serial)
         secret = secrets.token_bytes(frames.SECRET_BYTES)
-        self._remote = RemoteBuffer(session.id, serial, secret, 0, len(loan.view))
+        self._remote = RemoteBuffer(session.id, serial, secret, 0, loan.nbytes)
         self._tags: deque[int] = deque()
         self._tags_taken = 0
         self._listeners = session.driver.waiters()
@@ -41,6 +44,9 @@ class Grant:
         self._confirmation: Request | None = None
         self._ended: Error | None = None
         self._released = False
+        self._landing: Landing | None = None
+        if loan.gpu:
+            session.gpu_path = loan.pins.route if self._key else "staged"
 
     @property
     def remote(self) -> RemoteBuffer:
@@ -67,6 +73,7 @@ class Grant:
         self._tags_taken += 1
         tag = self._tags.popleft()
         self._give_credit()
+        self._show_writes()
         return tag
 
     async def revoke(self) -> None:
@@ -107,6 +114,7 @@ class Grant:
             with anyio.move_on_after(min(_PATIENCE, session.config.close_timeout - waited)):
                 await (confirmation.settled.wait() if confirmation and asking else anyio.sleep(1))
         self._released = True
+        self._show_writes()
         self._release()
 
     def _end(self, error: Error, *, drop_tags: bool) -> None:
@@ -116,6 +124,7 @@ class Grant:
             self._tags.clear()
         self._table.live.pop(self._serial, None)
         self._table.parser.skip(Kind.WRITE_DATA, self._serial)
+        self._finish_landing(whole=False)
         for stop in self._reads:
             stop()
         self._listeners.wake_all()
@@ -137,10 +146,42 @@ class Grant:
             self._tags_taken = 0
             self._session.outbox.post(pack(Kind.NOTIFY_CREDIT, self._serial, taken))
 
-    def _range(self, right: int, offset: int, length: int) -> memoryview:
-        if not self._rights & right or offset + length > len(self._loan.view):
+    def _show_writes(self) -> None:
+        if self._loan.gpu and self._key:
+            self._loan.gpu.show_card_writes()
+
+    def _check_range(self, right: int, offset: int, length: int) -> None:
+        if not self._rights & right or offset + length > self._loan.nbytes:
             raise ProtocolError("it reached beyond its grant")
-        return self._loan.view[offset : offset + length]
+        if length > self._session.link.max_piece:
+            raise ProtocolError("it moved more in one frame than it may")
+
+    def _destination(self, offset: int, length: int) -> memoryview:
+        self._check_range(MAY_WRITE, offset, length)
+        if not self._loan.gpu:
+            return self._loan.view[offset : offset + length]
+        self._landing = self._landing or Landing(self._loan.gpu, self._session.link.max_piece)
+        return self._landing.place(offset, length)
+
+    def _finish_landing(self, *, whole: bool) -> None:
+        landing, self._landing = self._landing, None
+        if landing is not None:
+            landing.finish(whole=whole)
+
+    async def _serve_read(self, request: int, ranges: list[Range]) -> bool:
+        """Returns whether all of it was sent."""
+        gpu, view, sources = self._loan.gpu, self._loan.view, None
+        with ExitStack() as stack:
+            if gpu and self._ended is None:
+                await gpu.settled()
+                staging = stack.enter_context(Staging(gpu, self._session.link.max_piece))
+                sources = staging.download([each] for each in ranges)
+            for offset, length in ranges:
+                if self._ended is not None:
+                    return False
+                data = next(sources).view[:length] if sources else view[offset : offset + length]
+                await self._session.outbox.send(*around(Kind.READ_DATA, request, 0, data))
+        return True
 
     async def __aenter__(self) -> Self:
         return self
@@ -170,6 +211,8 @@ class GrantTable:
         loan = borrow(memory, write="w" in access, remote=True)
         try:
             await session.link.pin(loan)
+            if loan.gpu:
+                await loan.gpu.settled()
             await session.outbox.share_the_loop()
             session.check()
             if len(self.live) >= frames.MAX_GRANTS:
@@ -183,7 +226,7 @@ class GrantTable:
         # Posted at once, so that serials arrive in order. The wait after it makes sure that the
         # frame has left, since the descriptor may travel another way.
         payload = grant.remote._secret + grant._key
-        session.outbox.post(pack(Kind.GRANT, grant._serial, len(loan.view), payload, grant._rights))
+        session.outbox.post(pack(Kind.GRANT, grant._serial, loan.nbytes, payload, grant._rights))
         try:
             await session.outbox.drained()
         except BaseException:
@@ -193,11 +236,13 @@ class GrantTable:
 
     def locate_write(self, serial: int, offset: int, length: int) -> memoryview | None:
         grant = self.live.get(serial)
-        return grant._range(MAY_WRITE, offset, length) if grant else None
+        return grant._destination(offset, length) if grant else None
 
     def write_ended(self, frame: Frame) -> None:
         # A grant that is live now was live for every byte before.
-        self._reply(frame.value, DONE if frame.id in self.live else REVOKED)
+        if (grant := self.live.get(frame.id)) is not None:
+            grant._finish_landing(whole=True)
+        self._reply(frame.value, DONE if grant else REVOKED)
 
     def notified(self, frame: Frame) -> None:
         if (grant := self.live.get(frame.id)) is not None:
@@ -209,19 +254,17 @@ class GrantTable:
         grant, request = self.live.get(frame.id), frame.value
         if grant is None:
             return self._reply(request, REVOKED)
-        ranges = [grant._range(MAY_READ, *each) for each in RANGE.iter_unpack(frame.payload)]
-        too_long = any(len(view) > self.session.link.max_piece for view in ranges)
-        if self._reads >= frames.MAX_READS or too_long:
-            raise ProtocolError("it asked for more reads, or longer ones, than it may")
+        ranges = list(RANGE.iter_unpack(frame.payload))
+        for offset, length in ranges:
+            grant._check_range(MAY_READ, offset, length)
+        if self._reads >= frames.MAX_READS:
+            raise ProtocolError("it asked for more reads than it may")
 
         async def serve() -> None:
             status = REVOKED
             try:
-                for view in ranges:
-                    if grant._ended is not None:
-                        return
-                    await self.session.outbox.send(*around(Kind.READ_DATA, request, 0, view))
-                status = DONE
+                if await grant._serve_read(request, ranges):
+                    status = DONE
             except Error:
                 pass  # the connection has ended
             finally:

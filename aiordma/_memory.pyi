@@ -1,3 +1,5 @@
+from typing import Any
+
 from typing_extensions import Buffer
 
 class Memory:
@@ -6,6 +8,7 @@ class Memory:
     _readonly: bool
     _exports: int
     _owner: object
+    _gpu: Any
     def __init__(
         self, address: int, nbytes: int, owner: object, readonly: bool = False
     ) -> None: ...

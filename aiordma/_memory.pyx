@@ -20,6 +20,7 @@ cdef class Memory:
     cdef readonly bint _readonly
     cdef readonly Py_ssize_t _exports
     cdef public object _owner
+    cdef public object _gpu  # if set, the address is not the CPU's to touch
     cdef object __weakref__
 
     def __init__(self, uintptr_t address, Py_ssize_t nbytes, owner, bint readonly=False):
@@ -34,6 +35,8 @@ cdef class Memory:
     def __getbuffer__(self, Py_buffer *view, int flags):
         if self._owner is None:
             raise ValueError("the buffer is closed")
+        if self._gpu is not None:
+            raise BufferError("the buffer is on a GPU, so it has no host view")
         PyBuffer_FillInfo(view, self, <void *>self._address, self._nbytes, self._readonly, flags)
         self._exports += 1
 

@@ -4,7 +4,8 @@ from collections import deque
 
 import anyio
 
-from ._buffer import borrow
+from ._buffer import borrow, staging
+from ._buffer.gpu import GpuMemory
 from ._errors import Error, MessageError, QueueFull, TransferError
 from ._log import size_text
 from ._loop import Flag
@@ -88,7 +89,14 @@ class Sender:
         size = _size(message)
         if self._line or size >= 1 << 31 or not self._has_credit(size):
             return False
-        sent = self._outbox.send_now(*self._frame(self._scattered(message)))
+        message = self._scattered(message)
+        if message.on_gpu:
+            if not self._session.link.could_take(size):
+                return False
+            self._session.gpu_path = "staged"
+            parts = [p.copy_now() if isinstance(p, GpuMemory) else p for p in message.parts]
+            message = message._replace(parts=parts)
+        sent = self._outbox.send_now(*self._frame(message))
         if sent:
             self._flow.charge(1, size)
         return sent
@@ -174,7 +182,7 @@ class Sender:
             return True
         self._flow.charge(1, size)
         ticket.count, ticket.nbytes = 1, size
-        if size <= piece:
+        if size <= piece and not self._scattered(first).on_gpu:
             ticket.parts = self._frame(self._scattered(first))
         else:
             ticket.large = True
@@ -194,8 +202,8 @@ class Sender:
             key = (await landing.reply()).payload if landing else b""
             offset = 0
             for part in message.parts:
-                if not (key and len(part) >= _DIRECT_PART and await self._write(key, offset, part)):
-                    await self._send_pieces(offset, part)
+                send = self._send_gpu_part if isinstance(part, GpuMemory) else self._send_part
+                await send(key, offset, part)
                 offset += len(part)
             await self._outbox.deliver(commit)
         finally:
@@ -205,14 +213,35 @@ class Sender:
             elif landing and not begin.taken:
                 session.requests.forget(landing)
 
-    async def _write(self, key: bytes, offset: int, part: Part) -> bool:
+    async def _send_part(self, key: bytes, offset: int, part: Part) -> None:
+        if not await self._write(key, offset, part):
+            await self._send_pieces(offset, part)
+
+    async def _send_gpu_part(self, key: bytes, offset: int, gpu: GpuMemory) -> None:
+        await gpu.settled()
+        if await self._write(key, offset, gpu):
+            return
+        self._session.gpu_path = "staged"
+        with staging.Staging(gpu, staging.PIECE) as stages:
+            starts = range(0, len(gpu), stages.piece)
+            pieces = [(start, min(stages.piece, len(gpu) - start)) for start in starts]
+            bounces = stages.download([piece] for piece in pieces)
+            for bounce, (start, length) in zip(bounces, pieces, strict=True):
+                await self._send_part(key, offset + start, bounce.view[:length])
+
+    async def _write(self, key: bytes, offset: int, part: Part | GpuMemory) -> bool:
+        if not key or len(part) < _DIRECT_PART:
+            return False
         spans = Spans()
         spans.add(0, offset, len(part))
         with borrow(part, write=False) as loan:
             try:
-                return await self._session.link.transfer(Target(key), loan, spans, write=True)
+                written = await self._session.link.transfer(Target(key), loan, spans, write=True)
             except TransferError:
                 return False
+            if written and loan.gpu:
+                self._session.gpu_path = loan.pins.route
+            return written
 
     async def _send_pieces(self, offset: int, part: Part) -> None:
         step = self._session.link.max_piece

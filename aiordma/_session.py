@@ -38,6 +38,7 @@ class Session:
         self.state = State.OPEN
         self.error: Error | None = None  # what sending raises
         self.receive_error: Error | None = None  # what receiving raises, once all is read
+        self.gpu_path: str | None = None  # the way that GPU memory last took
         self.closed_here = False
         self.inherited = False
         self.on_stop: list[Callable[[Error], object]] = []  # again when this side closes later

@@ -15,6 +15,7 @@ from ._protocol.frames import MAY_READ, MAY_WRITE, Frame, Kind, pack
 from ._remote import RemoteBuffer
 from ._session import Session
 from ._spans import Spans
+from ._staged import move_staged
 from ._transports.link import Target, revoked_error
 
 _PAGES_PER_TURN = 16384
@@ -49,11 +50,11 @@ class Transfers:
         _check_tag(notify)
         grant = await self._find(remote, MAY_WRITE)
         with borrow(source, write=False) as local:
-            if len(local.view) > len(remote):
+            if local.nbytes > len(remote):
                 raise AccessError(
-                    f"the source has {len(local.view)} bytes, and the remote range {len(remote)}"
+                    f"the source has {local.nbytes} bytes, and the remote range {len(remote)}"
                 )
-            await self._move(grant, local, _whole(remote, len(local.view)), write=True)
+            await self._move(grant, local, _whole(remote, local.nbytes), write=True)
         await self._notify(grant, notify)
 
     async def read(self, remote: RemoteBuffer, into: Any) -> Any:
@@ -61,9 +62,9 @@ class Transfers:
         if into is None:
             into = memoryview((map_memory if len(remote) >= 1 << 20 else bytearray)(len(remote)))
         with borrow(into, write=True) as local:
-            if len(local.view) < len(remote):
+            if local.nbytes < len(remote):
                 raise UnusableMemoryError(
-                    f"`into` has {len(local.view)} bytes, and the remote range {len(remote)}; "
+                    f"`into` has {local.nbytes} bytes, and the remote range {len(remote)}; "
                     "slice the descriptor to read less"
                 )
             await self._move(grant, local, _whole(remote, len(remote)), write=False)
@@ -91,7 +92,7 @@ class Transfers:
                     await self._session.driver.pause()
                 some = pairs[start : start + _PAGES_PER_TURN]
                 try:
-                    spans.add_pages(some, page_size, len(local.view), remote._offset, len(remote))
+                    spans.add_pages(some, page_size, local.nbytes, remote._offset, len(remote))
                 except IndexError as error:
                     raise UnusableMemoryError(str(error)) from None
             await self._move(grant, local, spans, write=write)
@@ -131,10 +132,8 @@ class Transfers:
     async def _move(self, grant: PeerGrant, local: Loan, spans: Spans, *, write: bool) -> None:
         self.running += 1
         try:
-            if not spans.total:
-                pass
-            elif not await self._move_directly(grant, local, spans, write):
-                await (self.framed.write if write else self.framed.read)(grant, local, spans)
+            if spans.total:
+                await (self._move_gpu if local.gpu else self._move_host)(grant, write, local, spans)
         except Error as error:
             self._session.check()
             if grant.revoked and isinstance(error, TransferError):
@@ -146,6 +145,27 @@ class Transfers:
             self.bytes_written += spans.total
         else:
             self.bytes_read += spans.total
+
+    async def _move_host(self, grant: PeerGrant, write: bool, local: Loan, spans: Spans) -> None:
+        if not await self._move_directly(grant, local, spans, write):
+            await (self.framed.write if write else self.framed.read)(grant, local, spans)
+
+    async def _move_gpu(self, grant: PeerGrant, write: bool, local: Loan, spans: Spans) -> None:
+        async def move_piece(bounce: Loan, packed: Spans) -> None:
+            await self._session.outbox.share_the_loop()
+            self._session.check()
+            await self._move_host(grant, write, bounce, packed)
+
+        assert local.gpu is not None
+        await local.gpu.settled()
+        self._session.check()
+        if await self._move_directly(grant, local, spans, write):
+            self._session.gpu_path = local.pins.route
+            if not write:
+                local.gpu.show_card_writes()
+        else:
+            self._session.gpu_path = "staged"
+            await move_staged(local.gpu, spans, move_piece, write=write)
 
     async def _move_directly(
         self, grant: PeerGrant, local: Loan, spans: Spans, write: bool

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import calls, contenders, memory, objects
+from . import calls, contenders, memory, objects, stages
 from .contenders import queue, streams
 from .harness import LOOPS, Contender, Job, rate, round_trip, run_pair
 
@@ -94,6 +94,7 @@ def host_comparisons() -> Iterator[Comparison]:
     yield from _constant_costs("shm", 2000)
     yield from rpc_comparisons()
     yield from object_comparisons()
+    yield from pipeline_comparisons()
     yield Comparison("TCP idle", "wake-ups", memory.idle("tcp", "wakeups"), {})
 
 
@@ -137,6 +138,15 @@ def object_comparisons() -> Iterator[Comparison]:
     yield Comparison(
         "objects, server's memory, 4 GiB", "MiB", objects.server_memory(4 * size), smaller
     )
+
+
+def pipeline_comparisons() -> Iterator[Comparison]:
+    whole = {"unsplit": stages.token_time(split=False)}
+    yield Comparison("pipeline, a token", "ms", stages.token_time(split=True), whole, "<= 1.1")
+    ours, whole = stages.generation(4, split=True), {"unsplit": stages.generation(4, split=False)}
+    yield Comparison("pipeline, four in flight", "tokens/s", ours, whole, ">= 1.6")
+    gloo = {"gloo": round_trip(stages.gloo, 768, 3000)}
+    yield Comparison("pipeline hop and back", "µs", stages.through_a_stage(3000), gloo, "<= 1")
 
 
 def verbs_comparisons() -> Iterator[Comparison]:

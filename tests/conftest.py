@@ -19,6 +19,7 @@ from .support.helpers import SLOW
 from .support.processes import Peer
 
 ONLY_VERBS = bool(os.environ.get("AIORDMA_TEST_ONLY_VERBS"))
+HAS_GPU = os.path.exists("/dev/nvidiactl")
 LOOPS = {
     "asyncio": ("asyncio", {}),
     "uvloop": ("asyncio", {"use_uvloop": True}),
@@ -50,6 +51,7 @@ def pytest_collection_modifyitems(config, items):
         for item in items
         if (has_device if item.get_closest_marker("device") else not ONLY_VERBS)
         and (SLOW or not item.get_closest_marker("guest"))
+        and (HAS_GPU or not item.get_closest_marker("cuda"))
     ]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     # torch goes last, since every later garbage collection would have to walk through it.

@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import threading
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
@@ -174,6 +175,46 @@ async def test_cancelling_leaves_a_whole_object_and_no_litter(served, store, fol
         await until(lambda: set(os.listdir(folder)) <= {"k"})
 
 
+async def test_a_cancelled_put_cannot_overwrite_a_later_one(served, folder, monkeypatch):
+    go, syncs, fsync = threading.Event(), [], os.fsync
+
+    def first_is_slow(fd):
+        syncs.append(fd)
+        if len(syncs) == 1:
+            go.wait()
+        fsync(fd)
+
+    monkeypatch.setattr(os, "fsync", first_is_slow)
+    async with served(DirectoryStore(folder)) as client:
+        async with client._begin("put", "holds queue 0"), background(client.put, "k", b"cancelled"):
+            await until(lambda: syncs)
+        async with background(client.put, "k", b"later") as later:
+            turn = client.service._turn("k")
+            await until(lambda: later.done() or turn.statistics().tasks_waiting)
+            go.set()
+            await later()
+        await until(lambda: os.listdir(folder) == ["k"])
+        assert await client.get("k") == b"later"
+
+
+@pytest.mark.transports("shm")
+async def test_copies_that_nest_operations_do_not_run_out_of_queues(served):
+    async def copy(number):
+        async def pieces():
+            yield window[: await reader.readinto(window)]
+
+        async with client.open("k") as reader:
+            window = bytearray(9)
+            await client.put(str(number), pieces())
+
+    async with served(MemoryStore()) as client:
+        await client.put("k", b"abc")
+        async with anyio.create_task_group() as tasks:
+            for number in range(150):
+                tasks.start_soon(copy, number)
+        assert await client.get("149") == b"abc"
+
+
 async def test_shutdown_lets_a_running_operation_finish(served):
     async with served(MemoryStore()) as client:
         await client.put("k", b"abc")
@@ -210,6 +251,9 @@ async def test_no_key_reaches_outside_the_folder(served, folder, monkeypatch):
                 await client.get(key)
         assert await client.list() == ["alias", "plain"]
         assert await client.get("alias") == b"plain"
+        (root / "latest").symlink_to(".")
+        assert await client.list("latest/p") == ["latest/plain"]
+        assert await client.list("door/") == []
     assert {path.name: path.read_text() for path in outside.iterdir()} == {"secret": "secret"}
 
 
@@ -228,6 +272,8 @@ async def test_objects_are_plain_files_and_durable(served, folder, monkeypatch):
         await client.put("a/b", b"two")
         assert (folder / "a/b").read_bytes() == b"two"
         assert (folder / "a/b").stat().st_mode & 0o777 == 0o600
+        (folder / "empty").mkdir()
+        await client.put("empty", b"")
         for key in ("a", "a/b/c"):
             with pytest.raises(ValueError, match="both a file and a folder"):
                 await client.put(key, b"")

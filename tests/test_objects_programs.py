@@ -74,6 +74,18 @@ def test_a_failed_get_leaves_the_old_file_and_nothing_else(tmp_path, victim):
     assert {path.name: path.read_text() for path in out.iterdir()} == {"k": "old"}
 
 
+def test_streams_are_appended_to_and_can_be_interrupted(tmp_path):
+    (tmp_path / "k").write_bytes(bytes(MIB))
+    (log := tmp_path / "log").write_bytes(b"precious")
+    with serving(tmp_path) as server, open(log, "ab") as output:
+        subprocess.run([*OBJECTS, "get", "k", "/dev/stdout", server.option], stdout=output)
+        with started(*OBJECTS[1:], "get", "k", "-", server.option) as stalled:
+            stalled.stdout.read(1)
+            stalled.terminate()
+            assert stalled.wait() == 1
+    assert log.read_bytes() == b"precious" + bytes(MIB)
+
+
 def test_the_gateway_example(tmp_path):
     (tmp_path / "in").write_bytes(data := noise(5 * MIB))
     with started("examples/http_gateway.py", "serve", tmp_path, "--port=0") as gateway:

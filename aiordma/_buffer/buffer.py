@@ -11,12 +11,13 @@ from typing import Any, Self
 
 from .._config import Config
 from .._errors import ClosedError, InUseError, RegistrationError, UnusableMemoryError
-from .._memory import Memory, address_of, map_memory
+from .._memory import Memory, map_memory
 from .._rdma import binding, sysfs
 from .._rdma.binding import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE
 from .._rdma.device import OpenDevice
+from .gpu import GpuMemory
 from .pins import Pins
-from .views import flat_view
+from .views import flat_view, start_of
 
 _ALL_RIGHTS = LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ
 
@@ -26,13 +27,16 @@ class Buffer(Memory):
 
     Get one from `allocate` or `register`. It has the buffer protocol, so `memoryview(buffer)`,
     `numpy.frombuffer` and `torch.frombuffer` give views of it, and transfers recognise those.
+    One on a GPU has no such views: use the tensor's.
     """
 
     def __init__(
         self, memory: Any, access: int, *, fd: int = -1, within: "Loan | None" = None
     ) -> None:
-        view = memoryview(memory)
-        super().__init__(address_of(view), len(view), view, view.readonly)
+        view = flat_view(memory)
+        super().__init__(start_of(view), len(view), view, view.readonly)
+        self._gpu = view if isinstance(view, GpuMemory) else None
+        self._device = str(self._gpu.device) if self._gpu else "cpu"
         self._loans = 0
         if within is None:
             self._pins = Pins(self._address, len(view), view, access, fd)
@@ -43,8 +47,8 @@ class Buffer(Memory):
 
     @property
     def device(self) -> str:
-        """Where the memory is: ``"cpu"``."""
-        return "cpu"
+        """Where the memory is: ``"cpu"``, or a GPU such as ``"cuda:0"``."""
+        return self._device
 
     async def pin(self) -> None:
         """Pin now rather than at first use.
@@ -76,7 +80,7 @@ class Buffer(Memory):
                 "views; revoke, await or delete them first"
             )
         self._finish()
-        self._owner = None
+        self._owner = self._gpu = None
 
     def __enter__(self) -> Self:
         return self
@@ -116,8 +120,12 @@ class Loan:
             raise ClosedError("the buffer is closed")
         self.pins = buffer._pins
         self.address = address
+        self.nbytes = nbytes
         # Not a view of `buffer`: slices left behind in a traceback would count as uses of it.
         self.view = memoryview(Memory(address, nbytes, buffer._owner, buffer._readonly))
+        self.gpu = lender if isinstance(lender, GpuMemory) else None
+        if buffer._gpu is not None:
+            self.view = memoryview(b"")
         self._buffer: Buffer | None = buffer
         self._lender = lender
         self._passing = passing
@@ -126,7 +134,7 @@ class Loan:
     def close(self) -> None:
         buffer, self._buffer = self._buffer, None
         if buffer is not None:
-            self._lender = None
+            self._lender = self.gpu = None
             self.view = memoryview(b"")
             buffer._loans -= 1
             if self._passing:
@@ -208,12 +216,12 @@ def allocate(nbytes: int) -> Buffer:
 
 
 def register(memory: Any) -> Buffer:
-    """Make a `Buffer` of a contiguous buffer, array or tensor that the program already has.
+    """Make a `Buffer` of a contiguous buffer, array or tensor that the program has, CUDA included.
 
     The buffer keeps `memory` alive. Do not resize a tensor's storage meanwhile.
     """
     view = flat_view(memory)
-    address = address_of(view)
+    address = start_of(view)
     outer = _directory.containing(address, len(view))
     if outer is not None and outer._readonly <= view.readonly:
         return Buffer(view, 0, within=Loan(outer, address, len(view), view))
@@ -230,9 +238,11 @@ def borrow(memory: Any, *, write: bool, remote: bool = False) -> Loan:
     if isinstance(memory, Buffer):
         address, nbytes, readonly = memory._address, len(memory), memory._readonly
         buffer: Buffer | None = memory
+        if memory._gpu is not None:
+            memory = flat_view(memory)
     else:
         memory = flat_view(memory)
-        address, nbytes, readonly = address_of(memory), len(memory), memory.readonly
+        address, nbytes, readonly = start_of(memory), len(memory), memory.readonly
         buffer = _directory.containing(address, nbytes)
     if write and readonly:
         raise UnusableMemoryError("the memory is read-only, and it would have to be written to")

@@ -8,6 +8,7 @@ import anyio
 
 from .._errors import RegistrationError
 from .._rdma.device import OpenDevice, Pinned
+from .gpu import GpuMemory
 
 # Pinning costs time for each page. Above this size it is worth the trip to a thread.
 _PIN_IN_THREAD = 4 << 20
@@ -43,11 +44,17 @@ class Pins:
         with self._lock, device.kept_open():
             region = self.regions.get(device)
             if region is None:
-                region = Pinned(device, self.address, self.nbytes, self._access, owner)
+                export = owner.export if isinstance(owner, GpuMemory) else None
+                region = Pinned(device, self.address, self.nbytes, self._access, owner, export)
                 self.regions[device] = region
         if self._closed:
             self.unpin()
         return region
+
+    @property
+    def route(self) -> str:
+        """How a card reaches it, if it is on a GPU."""
+        return "dma-buf" if any(r.by_dmabuf for r in list(self.regions.values())) else "peermem"
 
     def pinned_bytes(self) -> int:
         return self.nbytes * len(self.regions)

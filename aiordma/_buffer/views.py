@@ -4,7 +4,11 @@ import sys
 from typing import Any
 
 from .._errors import UnusableMemoryError
-from .._memory import Memory
+from .._memory import Memory, address_of
+from . import gpu
+from .gpu import GpuMemory
+
+Flat = memoryview | GpuMemory
 
 
 def is_array(thing: object) -> bool:
@@ -15,8 +19,16 @@ def is_tensor(thing: object) -> bool:
     return isinstance(thing, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def flat_view(memory: Any) -> memoryview:
-    """The bytes of C-contiguous host memory. The view keeps that memory alive."""
+def start_of(view: Flat) -> int:
+    return view.address if isinstance(view, GpuMemory) else address_of(view)
+
+
+def flat_view(memory: Any) -> Flat:
+    """The bytes of C-contiguous memory. The view keeps that memory alive."""
+    if isinstance(memory, GpuMemory):
+        return memory
+    if isinstance(memory, Memory) and memory._gpu is not None:
+        return GpuMemory(memory._gpu.bytes)  # anew, since the caller's stream may be another now
     if is_tensor(memory):
         return _tensor_view(memory)
     if is_array(memory):
@@ -40,8 +52,8 @@ def _require_contiguous(contiguous: bool, remedy: str) -> None:
         raise UnusableMemoryError(f"the memory is not contiguous; {remedy} makes a copy that is")
 
 
-def _tensor_view(tensor: Any) -> memoryview:
-    if tensor.device.type != "cpu":
+def _tensor_view(tensor: Any) -> Flat:
+    if tensor.device.type not in ("cpu", "cuda"):
         raise UnusableMemoryError(f"the tensor is on {tensor.device}; tensor.cpu() moves it")
     if str(tensor.layout) != "torch.strided" or tensor.is_quantized or tensor.is_nested:
         raise UnusableMemoryError("the tensor is sparse, nested or quantized, not plain memory")
@@ -51,4 +63,6 @@ def _tensor_view(tensor: Any) -> memoryview:
     nbytes = tensor.numel() * tensor.element_size()
     if not nbytes:
         return memoryview(bytearray())
+    if gpu.is_on_gpu(tensor):
+        return GpuMemory(tensor)
     return memoryview(Memory(tensor.data_ptr(), nbytes, tensor.untyped_storage()))

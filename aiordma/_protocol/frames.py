@@ -6,7 +6,7 @@ must then report "not sent" finishes the frame with a zero, and the receiver dro
 
 import struct
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 HEADER = struct.Struct("<BBIQQ")  # kind, flag, payload length, id, value
 COUNTS = b"\x01"
@@ -62,7 +62,8 @@ class Scattered(NamedTuple):
 
     encoding: int
     size: int
-    parts: list[Part]
+    parts: list[Any]  # each a `Part` or, if `on_gpu`, perhaps a `GpuMemory`
+    on_gpu: bool = False
 
 
 Encoded = bytes | Scattered

@@ -140,8 +140,15 @@ class Pinned:
     """A registered region, which keeps its memory and its device alive."""
 
     def __init__(
-        self, device: OpenDevice, address: int, length: int, access: int, owner: object
+        self,
+        device: OpenDevice,
+        address: int,
+        length: int,
+        access: int,
+        owner: object,
+        export: Callable[[], tuple[int, int, int]] | None = None,
     ) -> None:
+        """`export` is for GPU memory, and gives a dma-buf's descriptor, address and length."""
         failure = f"cannot register {size_text(length)} on {device.name}"
         largest = device.context.limits.max_region
         if length > largest:
@@ -150,12 +157,21 @@ class Pinned:
                 f"{failure}: its largest region is {size_text(largest)}. "
                 "Remedy: use several smaller buffers.",
             )
+        self.by_dmabuf, no_dmabuf = False, None
+        if export is not None:
+            try:
+                self._region = _register_dmabuf(device.context, *export(), access)
+                self.by_dmabuf = True
+            except OSError as error:
+                no_dmabuf = error
         try:
-            self._region = device.context.register(address, length, access)
+            if not self.by_dmabuf:  # with nvidia-peermem loaded, this takes a GPU's address too
+                self._region = device.context.register(address, length, access)
         except OSError as error:
             code = error.errno or errno.EIO
-            cause = f"{failure} ({errno.errorcode.get(code, code)}). {_explain(code, length)}"
-            raise RegistrationError(code, cause) from None
+            cause = _explain_gpu(no_dmabuf) if no_dmabuf else _explain(code, length)
+            failure += f" ({errno.errorcode.get(code, code)}). {cause}"
+            raise RegistrationError(code, failure) from None
         self.lkey, self.rkey = self._region.lkey, self._region.rkey
         self._device = device.share()
         self._owner = owner
@@ -169,6 +185,22 @@ class Pinned:
                 self._region.close()
         self._device.release()
         self._owner = None
+
+
+def _register_dmabuf(
+    context: binding.Context, fd: int, address: int, length: int, access: int
+) -> binding.Region:
+    try:
+        return context.register_dmabuf(fd, address, length, access)
+    finally:
+        os.close(fd)  # the region holds a reference of its own
+
+
+def _explain_gpu(no_dmabuf: OSError) -> str:
+    return (
+        f"Cause: it is GPU memory, and both peermem and dma-buf failed ({no_dmabuf}). "
+        "Remedy: use NVIDIA's open kernel driver for dma-buf, or `modprobe nvidia-peermem`."
+    )
 
 
 def memlock_limit() -> int | None:

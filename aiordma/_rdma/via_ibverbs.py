@@ -133,6 +133,10 @@ class Context:
         region: binding.Region = self._domain.reg_mr(address, length, access)
         return region
 
+    def register_dmabuf(self, fd: int, address: int, length: int, access: int) -> binding.Region:
+        region: binding.Region = self._domain.reg_dmabuf_mr(0, length, address, fd, access)
+        return region
+
     def create_cq(self, depth: int) -> CQ:
         return CQ(self._raw, depth)
 

@@ -89,6 +89,24 @@ class Region:
         _close(self._raw)
 
 
+class DmaBufRegion:
+    """Past pyverbs, whose DmaBufMR cannot be given an address."""
+
+    def __init__(self, domain: Any, fd: int, address: int, length: int, access: int) -> None:
+        self._library = ctypes.CDLL("libibverbs.so.1", use_errno=True)
+        register = self._library.ibv_reg_dmabuf_mr
+        register.restype = ctypes.c_void_p
+        register.argtypes = [ctypes.c_void_p, *[ctypes.c_uint64] * 3, ctypes.c_int, ctypes.c_int]
+        self._raw = register(_c_struct(domain), 0, length, address, fd, access)
+        if not self._raw:
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        # In ibv_mr they follow two pointers, an address, a length and a 32-bit handle.
+        self.lkey, self.rkey = (ctypes.c_uint32 * 2).from_address(self._raw + 36)
+
+    def close(self) -> None:
+        self._library.ibv_dereg_mr(ctypes.c_void_p(self._raw))
+
+
 class CQ:
     def __init__(self, context: Any, depth: int) -> None:
         with _os_errors(), ExitStack() as undo:
@@ -221,6 +239,9 @@ class Context:
 
     def register(self, address: int, length: int, access: int) -> Region:
         return Region(self._domain, address, length, access)
+
+    def register_dmabuf(self, fd: int, address: int, length: int, access: int) -> DmaBufRegion:
+        return DmaBufRegion(self._domain, fd, address, length, access)
 
     def create_cq(self, depth: int) -> CQ:
         return CQ(self._raw, depth)

@@ -1,6 +1,7 @@
 """``aiordma doctor``."""
 
 import ctypes
+import importlib.util
 import ipaddress
 import os
 from collections.abc import Iterator
@@ -42,6 +43,7 @@ def doctor(address: str | None) -> None:
         findings += run(_path_to(address, config))
     elif not any(finding.verdict == "FAIL" for finding in findings):
         findings.append(run(_self_test(config)))
+    findings.append(run(_gpu_path(config)))
     if "verbs" not in config.transports:
         findings.append(
             Finding("FAIL", "settings", "AIORDMA_TRANSPORTS leaves out verbs", "add it")
@@ -131,6 +133,32 @@ async def _self_test(config: aiordma.Config) -> Finding:
     only_verbs = msgspec.structs.replace(config, transports=("verbs",))
     async with aiordma.serve(aiordma.Connection.wait_closed, port=0, config=only_verbs) as server:
         return await _rdma_path("test write", f"127.0.0.1:{server.port}", config)
+
+
+async def _gpu_path(config: aiordma.Config) -> Finding:
+    """Found out by exposing a tensor, since drivers alone do not tell."""
+    tensor = _gpu_tensor()
+    if tensor is None:
+        return Finding("note", "GPU", "none that torch can use; host memory is not affected")
+    config = msgspec.structs.replace(config, transports=("verbs", "shm"))
+    async with (
+        aiordma.serve(aiordma.Connection.wait_closed, port=0, config=config) as server,
+        aiordma.connect("127.0.0.1", server.port, config=config) as conn,
+        conn.expose(tensor, "rw"),
+    ):
+        path = conn.statistics().gpu_path
+    if path != "staged":
+        return Finding("ok", "GPU", f"the card reaches its memory directly, by {path}")
+    remedy = "with a card, use NVIDIA's open kernel driver or `modprobe nvidia-peermem`"
+    return Finding("note", "GPU", "its memory is staged through the host", remedy)
+
+
+def _gpu_tensor() -> object:
+    if not (os.path.exists("/dev/nvidiactl") and importlib.util.find_spec("torch")):
+        return None  # without importing torch, which takes seconds
+    import torch
+
+    return torch.empty(2 << 20, device="cuda") if torch.cuda.is_available() else None
 
 
 async def _path_to(address: str, config: aiordma.Config) -> list[Finding]:

@@ -4,29 +4,29 @@ import asyncio
 import datetime
 import itertools
 import os
-import secrets
+import re
 import signal
 import stat
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from io import FileIO
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import click
-from anyio.to_thread import run_sync
 
 import aiordma
 from aiordma.objects import DirectoryStore, ObjectClient, ObjectService
 
 from .._log import printable, size_text
 from .._tasks import run_all
+from . import files
 from .common import load_config, run, transport_option
 
 _WINDOW = 16 << 20
 _GRACE = 10.0
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 server_option = click.option(
     "--server", "-s", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Its address."
@@ -66,14 +66,17 @@ def _as_client(
     config = load_config(transports=transport)
 
     async def main() -> None:
-        # Like Ctrl-C, so that a partial file is removed.
-        asyncio.get_running_loop().add_signal_handler(
-            signal.SIGTERM, signal.raise_signal, signal.SIGINT
-        )
+        task = asyncio.current_task()
+        assert task is not None
+        for number in (signal.SIGTERM, signal.SIGHUP):  # as for Ctrl-C: a partial file must go
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         async with aiordma.connect(server, config=config) as conn:
             await work(ObjectClient(conn))
 
-    run(main())
+    try:
+        run(main())
+    except asyncio.CancelledError:
+        raise click.Abort from None
 
 
 @contextmanager
@@ -96,35 +99,6 @@ def _progress(key: str, size: int | None) -> Iterator[Callable[[int], None]]:
         yield advance
 
 
-@contextmanager
-def _destination(name: str) -> Iterator[FileIO]:
-    """A file appears under its name only when it is complete."""
-    path = Path(os.path.realpath(name))
-    if name == "-" or (os.path.exists(name) and not os.path.isfile(name)):
-        with FileIO(1, "w", closefd=False) if name == "-" else FileIO(name, "w") as stream:
-            yield stream
-        return
-    unfinished = path.with_name(f".aiordma-partial-{secrets.token_hex(8)}")
-    try:
-        file = FileIO(unfinished, "x")
-    except OSError as error:
-        raise click.FileError(name, error.strerror) from None
-    try:
-        with file:
-            if path.exists():
-                os.fchmod(file.fileno(), path.stat().st_mode & 0o777)
-            yield file
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
-
-
-def _write_all(file: FileIO, data: memoryview) -> None:
-    while data:
-        data = data[os.write(file.fileno(), data) :]
-
-
 @objects.command()
 @click.argument("key")
 @click.argument("file", default=".")
@@ -136,20 +110,17 @@ def get(key: str, file: str, server: str, transport: str | None) -> None:
         file = os.path.join(file, PurePosixPath(key).name)
 
     async def work(client: ObjectClient) -> None:
-        async with client.open(key) as reader:
+        async def fetch(window: memoryview) -> None:
+            counts.append(await reader.readinto(window))
+
+        async with client.open(key) as reader, files.destination(file) as output:
             size = min(reader.size, _WINDOW)
             filling, spare = (memoryview(aiordma.allocate(size)) for _ in range(2))
-            with _destination(file) as output, _progress(key, reader.size) as advance:
-                counts = [await reader.readinto(filling)]
-
-                async def fetch(window: memoryview) -> None:
-                    counts.append(await reader.readinto(window))
-
+            counts = [await reader.readinto(filling)]
+            with _progress(key, reader.size) as advance:
                 while count := counts.pop():
                     full, filling, spare = filling[:count], spare, filling
-                    save = partial(
-                        run_sync, _write_all, output, full, abandon_on_cancel=file == "-"
-                    )
+                    save = partial(files.in_background, files.write_all, output, file, full)
                     await run_all(save, partial(fetch, filling))
                     advance(count)
 
@@ -163,20 +134,13 @@ def get(key: str, file: str, server: str, transport: str | None) -> None:
 @transport_option
 def put(key: str, file: Any, server: str, transport: str | None) -> None:
     """Store FILE, or standard input if it is -, as KEY."""
-    source = FileIO(file.fileno(), closefd=False)
-    status = os.fstat(source.fileno())
+    status = os.fstat(file.fileno())
     size = status.st_size if stat.S_ISREG(status.st_mode) else None
-
-    def fill(window: memoryview) -> memoryview:
-        filled = 0
-        while filled < len(window) and (count := os.readv(source.fileno(), [window[filled:]])):
-            filled += count
-        return window[:filled]
 
     async def pieces(advance: Callable[[int], None]) -> AsyncIterator[memoryview]:
         window = memoryview(aiordma.allocate(_WINDOW))
         while True:
-            yield (piece := await run_sync(fill, window, abandon_on_cancel=True))
+            yield (piece := await files.in_background(files.fill, file.fileno(), window))
             advance(len(piece))
             if len(piece) < len(window):
                 return
@@ -206,7 +170,7 @@ def ls(prefix: str, long: bool, server: str, transport: str | None) -> None:
                     continue  # deleted since
                 when = datetime.datetime.fromtimestamp(info.modified)
                 details = f"{info.size:>14}  {when:%Y-%m-%d %H:%M}  "
-            click.echo(details + printable(key))
+            click.echo(details + _CONTROL.sub(lambda match: printable(match[0]), key))
 
     _as_client(server, transport, work)
 

@@ -4,8 +4,8 @@ import builtins
 import heapq
 import operator
 from collections.abc import AsyncIterable, AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
+from contextlib import asynccontextmanager, nullcontext, suppress
+from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -26,6 +26,9 @@ class _Channels:
     def __init__(self) -> None:
         self.free = list(range(_wire.CHANNELS))
         self.places = anyio.Semaphore(_wire.CHANNELS, fast_acquire=True)
+        # These run the caller's code, which may begin another operation and wait for it.
+        self.readers = anyio.Semaphore(_wire.CHANNELS // 2)
+        self.streaming_puts = anyio.Semaphore(_wire.CHANNELS // 4)
 
 
 _channels: WeakKeyDictionary[aiordma.Connection, _Channels] = WeakKeyDictionary()
@@ -118,27 +121,33 @@ class ObjectClient:
 
         Args:
             into: A buffer, array or tensor to write them to the start of. Memory from
-                `aiordma.allocate` is the fastest.
+                `aiordma.allocate` is the fastest. GPU memory has no view, so it is returned itself.
 
         Raises:
             RangeError: the range goes past the end of the object.
             ValueError: `into` is too short. Nothing was written to it.
         """
         memory = None if into is None else _flat(into)
-        async with self.open(key, offset=offset, length=length) as reader:
+        async with self._open(key, offset, length) as reader:
             memory = blank(reader.size) if memory is None else memory
             if len(memory) < reader.size:
                 raise TooShort(
                     f"`into` has {len(memory)} bytes, and {reader.size} of {key!r} were asked for"
                 )
             await reader.readinto(memory)
-        return memoryview(memory)[: reader.size]
+        on_gpu = getattr(memory, "device", "cpu") != "cpu"
+        return cast(memoryview, into) if on_gpu else memoryview(memory)[: reader.size]
 
     @asynccontextmanager
     async def open(
         self, key: str, *, offset: int = 0, length: int | None = None
     ) -> AsyncIterator[ObjectReader]:
         """Read an object piece by piece, in an `async with`. A `put` meanwhile does not show."""
+        async with self._channels.readers, self._open(key, offset, length) as reader:
+            yield reader
+
+    @asynccontextmanager
+    async def _open(self, key: str, offset: int, length: int | None) -> AsyncIterator[ObjectReader]:
         offset, length = operator.index(offset), None if length is None else operator.index(length)
         if not (0 <= offset < 1 << 63 and 0 <= (length or 0) < 1 << 63):
             raise RangeError(f"offset {offset} and length {length} are not a range of bytes")
@@ -154,9 +163,13 @@ class ObjectClient:
             data: A contiguous buffer, array or tensor. Or an async iterable of them, each of which
                 may be reused as soon as the next is asked for.
         """
-        async with self._begin("put", checked_key(key)) as operation:
+        streaming = isinstance(data, AsyncIterable)
+        async with (
+            self._channels.streaming_puts if streaming else nullcontext(),
+            self._begin("put", checked_key(key)) as operation,
+        ):
             await operation.hear(_wire.Done)
-            if isinstance(data, AsyncIterable):
+            if streaming:
                 async for piece in data:
                     await operation.offer(piece, "r")
             else:
@@ -173,6 +186,7 @@ class ObjectClient:
         """The keys that begin with `prefix`, sorted."""
         if not isinstance(prefix, str):
             raise TypeError(f"a prefix is a string, not {type(prefix).__name__}")
+        prefix.encode()  # raises for a lone surrogate
         keys: builtins.list[str] = []
         async with self._begin("list", prefix) as operation:
             while more := (await operation.hear(_wire.Keys)).keys:
@@ -200,6 +214,6 @@ class ObjectClient:
 
 def _flat(memory: Any) -> Any:
     """Something whose length is in bytes."""
-    with suppress(TypeError, ValueError):
+    with suppress(TypeError, ValueError, BufferError):
         return memoryview(memory).cast("B")
     return aiordma.register(memory)  # a tensor or an unusual array, or else this says what is wrong

@@ -11,7 +11,7 @@ import secrets
 import stat
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from ._errors import BadKey, NoSuchKey
@@ -52,18 +52,20 @@ class Folder:
         return fd
 
     @contextmanager
-    def _way_to(self, key: str) -> Iterator[list[int]]:
+    def _way_to(
+        self, key: str, is_wanted: Callable[[int], bool] = stat.S_ISREG
+    ) -> Iterator[list[int]]:
         """The root, each folder on the way, and the object's file."""
         with ExitStack() as stack:
             way = [self._root]
             try:
-                for name in key.split("/"):
+                for name in key.split("/") if key else ():
                     way.append(self._step(stack, way[-1], name, key))
             except OSError as error:
                 if error.errno in _ABSENT:
                     raise NoSuchKey(key) from None
                 raise
-            if not stat.S_ISREG(os.fstat(way[-1]).st_mode):
+            if not is_wanted(os.fstat(way[-1]).st_mode):
                 raise NoSuchKey(key)
             yield way
 
@@ -76,15 +78,37 @@ class Folder:
             return os.fstat(way[-1])
 
     def keys(self, prefix: str) -> list[str]:
-        found = []
-        for path, folders, names, _ in os.fwalk(dir_fd=self._root):
-            base = (path + "/").removeprefix("./")
-            folders[:] = [name for name in folders if _overlap(f"{base}{name}/", prefix)]
-            for key in (base + name for name in names):
-                if key.startswith(prefix) and not flaw_of(key):
-                    with suppress(NoSuchKey, BadKey, PermissionError), self._way_to(key):
-                        found.append(key)
+        """Links to folders are not entered, unless `prefix` itself leads through them."""
+        found, folders = [], [prefix[: prefix.rfind("/") + 1]]
+        while folders:
+            base = folders.pop()
+            for name, is_folder, is_file in self._entries(base):
+                key = base + name
+                if not key.startswith(prefix) or flaw_of(key):
+                    continue
+                if is_folder:
+                    folders.append(key + "/")
+                elif is_file or self._holds(key):
+                    found.append(key)
         return sorted(found)
+
+    def _entries(self, base: str) -> list[tuple[str, bool, bool]]:
+        if base and flaw_of(base[:-1]):
+            return []
+        with (
+            suppress(NoSuchKey, BadKey, PermissionError),
+            self._way_to(base[:-1], stat.S_ISDIR) as way,
+            _opened(".", os.O_RDONLY, way[-1]) as fd,
+            os.scandir(fd) as entries,
+        ):
+            plain = {"follow_symlinks": False}
+            return [(each.name, each.is_dir(**plain), each.is_file(**plain)) for each in entries]
+        return []
+
+    def _holds(self, key: str) -> bool:
+        with suppress(NoSuchKey, BadKey, PermissionError), self._way_to(key):
+            return True
+        return False
 
     def delete(self, key: str) -> None:
         """Folders that it leaves empty go too, so that their names can be keys again."""
@@ -92,11 +116,7 @@ class Folder:
             steps = list(zip(way, key.split("/"), strict=False))
             changed, name = steps.pop()
             os.unlink(name, dir_fd=changed)
-            with suppress(OSError):
-                for parent, name in reversed(steps):
-                    os.rmdir(name, dir_fd=parent)
-                    changed = parent
-            _sync(changed)
+            _sync(_prune(steps, changed))
 
     def begin_partial(self, key: str) -> tuple[int, str]:
         """A new file, whose lock tells a server that starts meanwhile to leave it alone."""
@@ -119,11 +139,17 @@ class Folder:
             way = [self._root]
             try:
                 with self._reshaping:
-                    for folder in folders:
-                        with suppress(FileExistsError):
-                            os.mkdir(folder, dir_fd=way[-1])
-                        way.append(self._step(stack, way[-1], folder, key))
-                    os.rename(partial, name, src_dir_fd=self._root, dst_dir_fd=way[-1])
+                    try:
+                        for folder in folders:
+                            with suppress(FileExistsError):
+                                os.mkdir(folder, dir_fd=way[-1])
+                            way.append(self._step(stack, way[-1], folder, key))
+                        with suppress(OSError):
+                            os.rmdir(name, dir_fd=way[-1])  # an empty folder is no key
+                        os.rename(partial, name, src_dir_fd=self._root, dst_dir_fd=way[-1])
+                    except BaseException:
+                        _prune(list(zip(way, folders, strict=False)), way[-1])
+                        raise
             except (NotADirectoryError, IsADirectoryError):
                 raise BadKey(
                     f"{key!r} clashes with another key: a name cannot be both a file and a folder"
@@ -145,5 +171,10 @@ class Folder:
                     self.discard(name)
 
 
-def _overlap(folder: str, prefix: str) -> bool:
-    return folder.startswith(prefix) or prefix.startswith(folder)
+def _prune(steps: list[tuple[int, str]], innermost: int) -> int:
+    """Remove empty folders, from the inside out. Returns the innermost that is left."""
+    with suppress(OSError):
+        for parent, name in reversed(steps):
+            os.rmdir(name, dir_fd=parent)
+            innermost = parent
+    return innermost

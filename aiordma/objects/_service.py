@@ -4,6 +4,7 @@ import errno
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import anyio
 
@@ -48,6 +49,7 @@ class ObjectService:
         self._store = store
         self._read_only = read_only
         self._pool = BufferPool(buffers, buffer_size)
+        self._turns: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._movers: dict[aiordma.Connection, Mover] = {}
 
     async def __call__(self, conn: aiordma.Connection) -> None:
@@ -88,12 +90,17 @@ class ObjectService:
             async with self._creating(key) as upload:
                 await conn.read(remote[:0])  # checks it, even for an empty object
                 await upload.append(self._mover(conn), remote)
-                await upload.commit()
+                async with self._turn(key):
+                    await upload.commit()
 
         await run_all(receive)
 
     def _mover(self, conn: aiordma.Connection) -> Mover:
         return self._movers.get(conn) or Mover(conn, self._pool)
+
+    def _turn(self, key: str) -> anyio.Lock:
+        """Changes to a key apply in order, or a cancelled put could land on top of a later one."""
+        return self._turns.setdefault(key, anyio.Lock(fast_acquire=True))
 
     def _check_writable(self) -> None:
         if self._read_only:
@@ -123,7 +130,8 @@ class ObjectService:
                 await queue.send(_wire.Keys([]))
             case "delete":
                 self._check_writable()
-                await self._store.delete(checked_key(key))
+                async with self._turn(key):
+                    await self._store.delete(checked_key(key))
                 await queue.send(_wire.Done())
             case _:
                 raise StoreError(errno.ENOSYS, "it does not know that operation")
@@ -147,7 +155,8 @@ class ObjectService:
             while not isinstance(message := await queue.recv(), _wire.Commit):
                 await upload.append(mover, _expect(message, _wire.Window).remote)
                 await queue.send(_wire.Done())
-            await upload.commit()
+            async with self._turn(key):
+                await upload.commit()
         await queue.send(_wire.Done())
 
 

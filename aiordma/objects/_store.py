@@ -11,7 +11,7 @@ from ._errors import BadKey
 from ._mover import Mover
 
 PARTIAL = ".aiordma-partial-"  # begins the name of a file that is still being written
-_MAX_KEY, _MAX_PART = 1024, 255
+_MAX_KEY, _MAX_PART, _MAX_DEPTH = 1024, 255, 64
 
 
 class ObjectInfo(msgspec.Struct, frozen=True):
@@ -53,6 +53,8 @@ def flaw_of(key: str) -> str | None:
         return "it is not valid Unicode"
     if sum(map(len, parts)) + len(parts) - 1 > _MAX_KEY or max(map(len, parts)) > _MAX_PART:
         return f"it may have {_MAX_KEY} bytes, and {_MAX_PART} between slashes"
+    if len(parts) > _MAX_DEPTH:
+        return f"it may have {_MAX_DEPTH} parts"
     if {b"", b".", b".."} & set(parts):
         return "it must be a relative path with no empty part, no '.' and no '..'"
     if "\0" in key:

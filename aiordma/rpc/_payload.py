@@ -54,7 +54,7 @@ class Encoder:
             return scalar
         self._attached.append(thing)
         self._nbytes += getattr(thing, "nbytes", 0) + 64
-        if self._nbytes > INLINE_BYTES:
+        if self._nbytes > INLINE_BYTES or getattr(thing, "is_cuda", False):  # it must be awaited
             raise _TooLarge
         return msgspec.msgpack.Ext(_ATTACHMENT, (len(self._attached) - 1).to_bytes(2))
 

@@ -7,7 +7,7 @@ import time
 import anyio
 
 import aiordma
-from aiordma import objects
+from aiordma import objects, pipeline
 
 from .helpers import KIB, MIB, filled, noise
 
@@ -190,3 +190,12 @@ async def get_but_block(conn, pipe, size):
         pipe.send("blocked")
         pipe.recv()
     pipe.send(into == noise(size))
+
+
+async def be_a_stuck_stage(conn, pipe, config):
+    def start():
+        return lambda item: (pipe.send("running"), pipe.recv())
+
+    async with aiordma.serve(pipeline.Stage(start, int), port=0, config=config) as server:
+        pipe.send(server.port)
+        await server.serve_forever()

@@ -296,6 +296,10 @@ class Context:
         with self.lock:
             return Region(self, address, length, access)
 
+    def register_dmabuf(self, fd, address, length, access):
+        require(os.fstat(fd).st_size == length and not address % 4096, "a range outside a dma-buf")
+        return self.register(address, length, access)
+
     def create_cq(self, depth):
         require(depth <= self.limits.max_cq_depth, "too deep a completion queue")
         return CQ(self, depth)

@@ -90,7 +90,7 @@ class ShmLink(Link):
         return self._board is None or self._board.peer_touches() != serial
 
     async def transfer(self, target: Target, local: Loan, spans: Spans, *, write: bool) -> bool:
-        if len(target.key) != _KEY.size:
+        if len(target.key) != _KEY.size or local.gpu:
             return False
         number, offset, slot, serial = _KEY.unpack(target.key)
         mapping = self._mappings.find(number)

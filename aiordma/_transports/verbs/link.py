@@ -102,7 +102,7 @@ class VerbsLink(Link):
                 self._lanes.closed(signal)
 
     async def pin(self, memory: Loan) -> None:
-        for rail in self._rails if len(memory.view) else ():
+        for rail in self._rails if memory.nbytes else ():
             try:
                 await memory.pins.on(rail.device)
             except RegistrationError as error:

@@ -1,0 +1,75 @@
+"""Moving GPU memory through two host buffers, one being copied while the link uses the other."""
+
+from collections.abc import Iterable, Iterator
+from typing import Self
+
+from .gpu import Bounce, GpuMemory, Range
+
+PIECE = 4 << 20
+MAX_RANGES = 256  # in a piece: each is a call into CUDA
+
+
+class Staging:
+    """Leaving its `with` waits for its copies, so that the GPU memory is the caller's again."""
+
+    def __init__(self, gpu: GpuMemory, piece: int) -> None:
+        self.piece = min(piece, len(gpu))
+        self._gpu = gpu
+        self._bounces: list[Bounce] = []
+
+    def next_bounce(self) -> Bounce:
+        """The one that was not used last, once its copy has ended."""
+        if len(self._bounces) < 2:
+            self._bounces.append(Bounce(self._gpu, self.piece))
+        else:
+            self._bounces.reverse()
+            self._bounces[-1].wait()
+        return self._bounces[-1]
+
+    def download(self, pieces: Iterable[list[Range]]) -> Iterator[Bounce]:
+        """Each piece in a bounce buffer, which is good until the next is asked for."""
+        ready = None
+        for ranges in pieces:
+            coming = self.next_bounce()
+            coming.start(ranges, to_gpu=False)
+            if ready is not None:
+                ready.wait()
+                yield ready
+            ready = coming
+        if ready is not None:
+            ready.wait()
+            yield ready
+
+    def wait(self) -> None:
+        for bounce in self._bounces:
+            bounce.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.wait()
+
+
+class Landing:
+    """Collects a peer's write frames for the GPU. A frame is whole by the time of the next call."""
+
+    def __init__(self, gpu: GpuMemory, largest_frame: int) -> None:
+        self._staging = Staging(gpu, max(PIECE, largest_frame))
+        self._bounce = self._staging.next_bounce()
+        self._ranges: list[Range] = []
+        self._filled = 0
+
+    def place(self, offset: int, length: int) -> memoryview:
+        if self._filled + length > self._staging.piece or len(self._ranges) == MAX_RANGES:
+            self._bounce.start(self._ranges, to_gpu=True)
+            self._bounce, self._ranges, self._filled = self._staging.next_bounce(), [], 0
+        self._ranges.append((offset, length))
+        self._filled += length
+        return self._bounce.view[self._filled - length : self._filled]
+
+    def finish(self, *, whole: bool) -> None:
+        """Unless `whole`, the last frame may be half way in, and what is collected is dropped."""
+        if whole:
+            self._bounce.start(self._ranges, to_gpu=True)
+        self._staging.wait()

@@ -1,0 +1,94 @@
+"""Local files and pipes, for commands that must stay interruptible."""
+
+import asyncio
+import fcntl
+import os
+import re
+import secrets
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+T = TypeVar("T")
+
+
+async def in_background(function: Callable[..., T], *arguments: Any) -> T:
+    """In a daemon thread: a pipe may never answer, and a pool's thread would hold up the exit."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def call() -> None:
+        try:
+            outcome.set_result(function(*arguments))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return await asyncio.wrap_future(outcome)
+
+
+def fill(fd: int, window: memoryview) -> memoryview:
+    """Shorter than `window` only at the end of the input."""
+    filled = 0
+    while filled < len(window) and (count := os.readv(fd, [window[filled:]])):
+        filled += count
+    return window[:filled]
+
+
+def write_all(fd: int, name: str, data: memoryview) -> None:
+    try:
+        while data:
+            data = data[os.write(fd, data) :]
+    except BrokenPipeError:
+        raise click.exceptions.Exit(1) from None  # the reader has all that it wants
+    except OSError as error:
+        raise _cannot_write(name, error) from None
+
+
+def _cannot_write(name: str, error: OSError) -> click.ClickException:
+    return click.ClickException(f"cannot write {name!r}: {error.strerror}")
+
+
+def _own_descriptor(name: str) -> int | None:
+    """Renaming over what such a name leads to would destroy a file that is being appended to."""
+    numbered = re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]+)", name)
+    return int(numbered[1]) if numbered else {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}.get(name)
+
+
+@asynccontextmanager
+async def destination(name: str) -> AsyncIterator[int]:
+    """A descriptor to write to. A file appears under its name only when it is complete.
+
+    It is left for the exit to close, since an abandoned thread may still be writing to it.
+    """
+    if (own := _own_descriptor(name)) is not None:
+        yield own
+        return
+    is_stream = name.endswith("/") or (os.path.exists(name) and not os.path.isfile(name))
+    path = Path(os.path.realpath(name))
+    unfinished = path.with_name(f".aiordma-partial-{secrets.token_hex(8)}")
+    try:
+        if is_stream:
+            fd = await in_background(os.open, name, os.O_WRONLY)
+        else:
+            fd = os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    except OSError as error:
+        raise _cannot_write(name, error) from None
+    if is_stream:
+        yield fd
+        return
+    try:
+        with suppress(OSError):
+            fcntl.flock(fd, fcntl.LOCK_EX)  # or a store that starts in this folder would remove it
+        with suppress(FileNotFoundError):
+            os.fchmod(fd, path.stat().st_mode & 0o777)
+        yield fd
+        await in_background(os.fsync, fd)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)

@@ -1,0 +1,159 @@
+"""`Pipeline`."""
+
+from collections import deque
+from contextlib import suppress
+from typing import Any, Generic, Self, TypeVar, overload
+
+import anyio
+
+import aiordma
+
+from .._tasks import Loop, Signal
+from ._hop import (
+    VERSION,
+    Downstream,
+    Hello,
+)
+
+T = TypeVar("T")
+
+
+class _Run:
+    def __init__(self, done: Signal) -> None:
+        self.done = done
+        self.output: Any = None
+        self.error: aiordma.Error | None = None
+
+
+class Pipeline(Generic[T]):
+    """The driver of a line of stages. Use it with `async with`.
+
+    Args:
+        address: The first stage's.
+        output: The type of what the last stage returns.
+        in_flight: How many items may be in the line at once. Further calls of `run` wait.
+
+    Raises:
+        ConnectError: on entering, if the first stage cannot be reached.
+        StageError: on entering, if a later one cannot, or a `start` raises.
+    """
+
+    @overload
+    def __init__(
+        self,
+        address: str,
+        output: type[T],
+        *,
+        in_flight: int = 4,
+        config: aiordma.Config | None = None,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, address: str, output: Any, *, in_flight: int = 4, config: aiordma.Config | None = None
+    ) -> None: ...
+    def __init__(
+        self, address: str, output: Any, *, in_flight: int = 4, config: aiordma.Config | None = None
+    ) -> None:
+        if type(in_flight) is not int or in_flight < 1:
+            raise ValueError(f"in_flight must be a whole number from 1 up, not {in_flight!r}")
+        self._connecting = aiordma.connect(address, config=config)
+        self._hello = Hello(VERSION, 1, address)
+        self._output = output
+        self._places = anyio.Semaphore(in_flight, fast_acquire=True)
+        self._sending = anyio.Lock(fast_acquire=True)
+        self._runs: deque[_Run] = deque()
+        self._first: Downstream | None = None
+        self._ended: aiordma.Error | None = None
+
+    @property
+    def transport(self) -> str:
+        """Of the connection to the first stage."""
+        return self._entered().conn.transport
+
+    async def run(self, item: Any) -> T:
+        """Pass `item` through every stage. Items go through in the order of the calls.
+
+        If cancelled after `item` was sent, the stages still run it, and its output is dropped.
+
+        Raises:
+            StageError: this and every later call fails.
+            MessageError: `item` cannot be sent, or the output is not of its type.
+        """
+        items = self._entered().items
+        run = _Run(self._loop.signal())
+        async with self._sending:
+            await self._places.acquire()
+            before = items.statistics().messages_sent
+            self._runs.append(run)
+            if self._ended is not None:
+                self._finish(None, self._ended)
+                await anyio.lowlevel.checkpoint()
+            else:
+                try:
+                    await items.send(item)
+                except aiordma.BrokenError:
+                    pass  # the reader learns which stage it was
+                except BaseException:
+                    # A cancelled send may have delivered, and then its output will come.
+                    if items.statistics().messages_sent == before and run in self._runs:
+                        self._runs.pop()
+                        self._places.release()
+                    raise
+        await run.done.wait()
+        if run.error is not None:
+            raise type(run.error)(*run.error.args)
+        output: T = run.output
+        return output
+
+    async def _read(self) -> None:
+        first = self._entered()
+        ending: aiordma.Error = aiordma.ClosedError("the pipeline is closed")
+        try:
+            with suppress(aiordma.EndOfQueue, aiordma.BrokenError):
+                while True:
+                    try:
+                        self._finish(await first.outputs.recv(), None)
+                    except aiordma.MessageError as error:
+                        self._finish(None, error)
+            failure = await first.verdict()
+            ending = failure.error() if failure else aiordma.BrokenError("the stages have ended")
+            first.conn.abort()
+        except aiordma.ClosedError:
+            pass
+        finally:
+            self._ended = ending
+            while self._runs:
+                self._finish(None, ending)
+
+    def _finish(self, output: Any, error: aiordma.Error | None) -> None:
+        if not self._runs:
+            return self._entered().conn.abort()  # an output that nobody asked for
+        run = self._runs.popleft()
+        run.output, run.error = output, error
+        run.done.set()
+        self._places.release()
+
+    def _entered(self) -> Downstream:
+        if self._first is None:
+            raise RuntimeError("a Pipeline works only inside `async with`")
+        return self._first
+
+    async def __aenter__(self) -> Self:
+        if self._first is not None:
+            raise RuntimeError("a Pipeline can be entered only once")
+        conn = await self._connecting
+        try:
+            first = Downstream(conn, self._hello, self._output)
+            if failure := await first.greet():
+                raise failure.error()
+        except BaseException:
+            conn.abort()
+            raise
+        self._first, self._loop = first, Loop()
+        self._loop.detach(self._read)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        """Running calls raise `ClosedError`, and every stage drops this driver's state."""
+        self._entered().conn.abort()
+        await anyio.lowlevel.cancel_shielded_checkpoint()

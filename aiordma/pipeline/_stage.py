@@ -1,0 +1,172 @@
+"""`Stage`."""
+
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, suppress
+from typing import Any, TypeVar
+
+import anyio
+
+import aiordma
+
+from .._log import log
+from .._tasks import Loop, run_all
+from ._hop import (
+    VERSION,
+    Downstream,
+    Failure,
+    Hello,
+    Ready,
+    control_queue,
+    items_queue,
+    outputs_queue,
+)
+
+T = TypeVar("T")
+
+_MAX_STAGES = 256
+
+
+class Stage:
+    """One stage. Pass it to `aiordma.serve`.
+
+    Args:
+        start: Called for each driver. It returns the function from an input to an output, and so
+            whatever state that holds ends with the driver. Both run in one thread of their own, in
+            order, and nothing is ever retried.
+        input: The type of what this stage receives: any that a queue can carry.
+        next: The next stage's address. Without one, outputs go back to the driver.
+        config: For dialling `next`.
+    """
+
+    def __init__(
+        self,
+        start: Callable[[], Callable[[Any], Any]],
+        input: Any,
+        *,
+        next: str | None = None,
+        config: aiordma.Config | None = None,
+    ) -> None:
+        if not callable(start):
+            raise TypeError(f"start must be a function, not {type(start).__name__}")
+        if next is not None:
+            aiordma.connect(next, config=config)  # checks its arguments, and nothing more
+        self._start = start
+        self._input = input
+        self._next = next
+        self._config = config
+
+    async def __call__(self, conn: aiordma.Connection) -> None:
+        """Work for one driver, until it leaves or a stage fails."""
+        control = control_queue(conn)
+        hello = await control.recv()
+        if not isinstance(hello, Hello):
+            raise aiordma.MessageError("a pipeline must begin with its greeting")
+
+        async def work() -> None:
+            try:
+                failure = await self._work(conn, hello)
+            except Exception as error:
+                failure = Failure.of(hello, error)
+                if conn.is_connected:
+                    log("warning", "a stage failed", stage=hello.stage, exc_info=error)
+            with suppress(aiordma.Error):
+                await outputs_queue(conn, Any).send_eof()
+                await control.send(failure or Ready())
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(work)
+            await conn.wait_closed()
+            tasks.cancel_scope.cancel()
+
+    async def _work(self, conn: aiordma.Connection, hello: Hello) -> Failure | None:
+        if hello.version != VERSION:
+            raise ValueError(f"it speaks version {VERSION}, and the driver {hello.version}")
+        if hello.stage > _MAX_STAGES:
+            raise ValueError(f"there are over {_MAX_STAGES} stages: does `next` form a loop?")
+        items, outputs = items_queue(conn, self._input), outputs_queue(conn, Any)
+        async with AsyncExitStack() as stack:
+            thread = _Thread()
+            stack.callback(thread.close)
+            await thread.start(self._start)
+            if self._next is None:
+                await control_queue(conn).send(Ready())
+                async for item in items:
+                    await outputs.send(await thread.step(item))
+                return None
+            following = Hello(VERSION, hello.stage + 1, self._next)
+            try:
+                onward = await aiordma.connect(self._next, config=self._config)
+            except aiordma.ConnectError as error:
+                return Failure.of(following, error, lost=True)
+            stack.callback(onward.abort)  # whatever is still on its way has nobody to go to
+            downstream = Downstream(onward, following, Any)
+            if failure := await downstream.greet():
+                return failure
+            await control_queue(conn).send(Ready())
+            return await _pass_on(items, thread.step, downstream, outputs)
+
+
+async def _pass_on(
+    items: aiordma.Queue[Any],
+    step: Callable[[Any], Awaitable[Any]],
+    downstream: Downstream,
+    outputs: aiordma.Queue[Any],
+) -> Failure | None:
+    """If `step` raises, the items before it still get their outputs."""
+    errors: list[Exception] = []
+    verdicts: list[Failure | None] = []
+    forwarding = anyio.CancelScope()
+
+    async def forward() -> None:
+        with forwarding:
+            try:
+                async for item in items:
+                    await downstream.items.send(await step(item))
+            except Exception as error:
+                errors.append(error)
+            await downstream.items.send_eof()
+
+    async def relay() -> None:
+        while True:
+            try:
+                output = await downstream.outputs.recv()
+            except (aiordma.EndOfQueue, aiordma.BrokenError):
+                break
+            await outputs.send(output)
+        verdicts.append(await downstream.verdict())
+        forwarding.cancel()
+
+    await run_all(forward, relay)
+    if errors and verdicts[0] is None:
+        raise errors.pop()
+    return verdicts[0]
+
+
+class _Thread:
+    """Always the same thread, so that what `start` sets up for its thread holds for each step."""
+
+    def __init__(self) -> None:
+        self._loop = Loop()
+        self._executor = ThreadPoolExecutor(1, "aiordma-stage")
+        self._function: Any = None
+
+    async def start(self, start: Callable[[], Callable[[Any], Any]]) -> None:
+        self._function = await self._run(start)
+
+    def step(self, item: Any) -> Awaitable[Any]:
+        return self._run(self._function, item)
+
+    async def _run(self, function: Callable[..., T], *arguments: Any) -> T:
+        done = self._loop.signal()
+        future = self._executor.submit(function, *arguments)
+        future.add_done_callback(lambda _: self._loop.run_there(done.set))
+        await done.wait()
+        try:
+            return future.result()
+        finally:
+            del future  # which its own exception would keep alive, and the driver's state with it
+
+    def close(self) -> None:
+        self._function = None  # the driver's state goes now, not at the next collection
+        self._executor.shutdown(wait=False, cancel_futures=True)

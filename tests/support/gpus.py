@@ -1,0 +1,138 @@
+"""A real GPU, and host memory standing in for one.
+
+The stand-in is as late as CUDA may be: a kernel or a copy takes effect only when something waits
+for its stream. So a missing wait, or a buffer that is reused too soon, shows as wrong bytes.
+"""
+
+import contextlib
+import errno
+import os
+import sys
+
+from aiordma._buffer import gpu
+from aiordma._rdma import binding
+from aiordma._rdma.device import OpenDevice
+
+
+class Real:
+    path = None  # whatever this machine can do
+
+    def tensor(self, values):
+        """The values are written by a kernel that has not run yet."""
+        torch = sys.modules["torch"]
+        source, tensor = values.cuda(), torch.zeros_like(values, device="cuda")
+        torch.cuda._sleep(20_000_000)
+        return tensor.copy_(source)
+
+    def values(self, tensor):
+        return tensor.cpu()
+
+
+class Stream:
+    def __init__(self):
+        self.work = []
+
+    def record_event(self):
+        return Event(self, list(self.work))
+
+    def query(self):
+        return not self.work
+
+
+class Event:
+    def __init__(self, stream, work):
+        self.stream, self.work = stream, work
+
+    def query(self):
+        return not self.work
+
+    def synchronize(self):
+        with sys.modules["torch"].inference_mode():
+            for step in self.work:
+                with contextlib.suppress(ValueError):
+                    self.stream.work.remove(step)
+                    step()
+
+
+class StandIn:
+    """Also plays `torch.cuda`. `path` is how a card can reach its memory, if at all."""
+
+    def __init__(self, monkeypatch, path):
+        import torch
+
+        self.path, self.flushes, self.largest_bounce = path, 0, 0
+        self._storages = []
+        self._kernels, self._copies, self._active = Stream(), Stream(), None
+        copy = torch.Tensor.copy_
+
+        def late_copy(to, source, non_blocking=False):
+            if self._active is None:
+                return copy(to, source, non_blocking)
+            self._active.work.append(lambda: copy(to, source))
+
+        def page_locked(nbytes):
+            self.largest_bounce = max(self.largest_bounce, nbytes)
+            return torch.full([nbytes], 0xEE, dtype=torch.uint8)
+
+        monkeypatch.setattr(torch.Tensor, "copy_", late_copy)
+        monkeypatch.setattr(gpu, "is_on_gpu", lambda tensor: self._holds(tensor.data_ptr()))
+        monkeypatch.setattr(gpu, "_cuda", lambda: self)
+        monkeypatch.setattr(gpu, "_page_locked", page_locked)
+        monkeypatch.setattr(gpu, "_copy_stream", lambda device: self._copies)
+        monkeypatch.setattr(gpu, "_export_dmabuf", self._export)
+        monkeypatch.setattr(gpu, "_flush_card_writes", self._flush)
+        if path == "staged":
+            self._refuse_registration(monkeypatch)
+
+    def _refuse_registration(self, monkeypatch):
+        opened = OpenDevice.__init__
+
+        def open_device(device, library: binding.Binding, name):
+            opened(device, library, name)
+            register = device.context.register
+
+            def host_only(address, *rest):
+                if self._holds(address):
+                    raise OSError(errno.EFAULT, "Bad address")
+                return register(address, *rest)
+
+            device.context.register = host_only
+
+        monkeypatch.setattr(OpenDevice, "__init__", open_device)
+        monkeypatch.setattr("aiordma._rdma.device._open", {})
+
+    def _holds(self, address):
+        return any(0 <= address - s.data_ptr() < s.nbytes() for s in self._storages)
+
+    def _export(self, address, nbytes):
+        if self.path == "staged":
+            raise RuntimeError("the driver has no dma-buf")
+        fd = os.memfd_create("dma-buf")  # which a real kernel refuses, so that peermem is next
+        os.ftruncate(fd, nbytes)
+        return fd
+
+    def _flush(self):
+        self.flushes += 1
+
+    def current_stream(self, device):
+        return self._kernels
+
+    def device(self, device):
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def stream(self, stream):
+        self._active = stream
+        yield
+        self._active = None
+
+    def tensor(self, values):
+        tensor = values.new_zeros(values.shape)
+        self._storages.append(tensor.untyped_storage())
+        self._kernels.work.append(lambda: tensor.copy_(values))
+        return tensor
+
+    def values(self, tensor):
+        assert not self._copies.work, "a copy is still running"
+        self._kernels.record_event().synchronize()
+        return tensor.clone()
