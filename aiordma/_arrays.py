@@ -1,5 +1,6 @@
 """numpy arrays and torch tensors, as a small header and their bytes."""
 
+import functools
 import importlib
 import math
 import re
@@ -8,7 +9,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from ._buffer.views import Flat, flat_view, is_tensor
+from ._buffer.views import Flat, flat_view, is_tensor, tensor_view
+from ._errors import UnusableMemoryError
 
 Library = Literal["numpy", "torch"]
 _Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -26,14 +28,38 @@ class Header(msgspec.Struct, array_like=True):
 def take_apart(array: Any, offset: int) -> tuple[Header, Flat]:
     """Copies only what is not contiguous already."""
     if is_tensor(array):
-        plain = array.detach().resolve_conj().resolve_neg()
-        view = flat_view(plain.contiguous() if str(plain.layout) == "torch.strided" else plain)
-        dtype = str(array.dtype).removeprefix("torch.")
-        return Header("torch", dtype, list(array.shape), offset), view
+        try:
+            view = tensor_view(array)
+        except UnusableMemoryError:
+            plain = array.detach().resolve_conj().resolve_neg()
+            view = tensor_view(plain.contiguous() if "strided" in str(plain.layout) else plain)
+        return Header("torch", _torch_name(array.dtype), list(array.shape), offset), view
     if hasattr(array, "mask"):
         raise TypeError("a masked array would lose its mask; send .data and .mask")
-    header = Header("numpy", _describe(array.dtype), list(array.shape), offset)
+    describe = _describe_plain if array.dtype.isbuiltin == 1 else _describe
+    header = Header("numpy", describe(array.dtype), list(array.shape), offset)
     return header, flat_view(sys.modules["numpy"].asarray(array, order="C"))
+
+
+@functools.cache
+def _torch_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.lru_cache(256)
+def _named_dtype(library: Library, name: str) -> Any:
+    if library == "numpy":
+        return _numpy_dtype(name)
+    torch = _library("torch")
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype) or str(dtype).startswith("torch.q"):
+        raise ValueError(f"unknown dtype {name!r}")
+    return dtype
+
+
+@functools.lru_cache(256)
+def _describe_plain(dtype: Any) -> Any:
+    return _describe(dtype)
 
 
 def _describe(dtype: Any) -> Any:
@@ -77,16 +103,17 @@ def _library(name: str) -> Any:
 def put_together(header: Header, payload: memoryview) -> Any:
     """An array over `payload`, with no copy. Raises ValueError or TypeError for a false header."""
     library = _library(header.library)
-    if header.library == "numpy":
+    if isinstance(header.dtype, str):
+        dtype = _named_dtype(header.library, header.dtype)
+    elif header.library == "numpy":
         dtype = _numpy_dtype(header.dtype)
     else:
-        dtype = vars(library).get(str(header.dtype))
-        if not isinstance(dtype, library.dtype) or str(dtype).startswith("torch.q"):
-            raise ValueError(f"unknown dtype {header.dtype!r}")
+        raise ValueError("a tensor cannot have a structured dtype")
     nbytes = math.prod(header.shape) * dtype.itemsize
     if header.offset + nbytes > len(payload) or header.offset % 16:
         raise ValueError("an array lies outside its message")
     if not nbytes:
         return library.empty(header.shape, dtype=dtype)
     data = payload[header.offset : header.offset + nbytes]
-    return library.frombuffer(data, dtype=dtype).reshape(header.shape)
+    flat = library.frombuffer(data, dtype=dtype)
+    return flat if len(header.shape) == 1 else flat.reshape(header.shape)

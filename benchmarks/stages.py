@@ -1,4 +1,4 @@
-"""distilgpt2 in one process and in two, and one hop of its hidden state. One torch thread each."""
+"""GPT-2 in one process and in two, and one hop of its hidden state. One torch thread each."""
 
 import asyncio
 import os
@@ -16,9 +16,9 @@ from aiordma.pipeline import Pipeline, Stage
 
 from .harness import Channel, Job, Side
 
-MODEL = "distilbert/distilgpt2"
-BALANCED = 5  # the head costs about as much as five layers
-TOKENS = 48
+MODEL = "openai-community/gpt2"
+BALANCED = 9  # of twelve layers, since the head costs about as much as five
+TOKENS = 40
 
 
 def _torch() -> Any:

@@ -30,7 +30,7 @@ def flat_view(memory: Any) -> Flat:
     if isinstance(memory, Memory) and memory._gpu is not None:
         return GpuMemory(memory._gpu.bytes)  # anew, since the caller's stream may be another now
     if is_tensor(memory):
-        return _tensor_view(memory)
+        return tensor_view(memory)
     if is_array(memory):
         if memory.dtype.hasobject:
             raise UnusableMemoryError("an array of objects holds pointers, not data")
@@ -52,15 +52,15 @@ def _require_contiguous(contiguous: bool, remedy: str) -> None:
         raise UnusableMemoryError(f"the memory is not contiguous; {remedy} makes a copy that is")
 
 
-def _tensor_view(tensor: Any) -> Flat:
-    if tensor.device.type not in ("cpu", "cuda"):
+def tensor_view(tensor: Any) -> Flat:
+    if not (tensor.is_cpu or tensor.is_cuda):
         raise UnusableMemoryError(f"the tensor is on {tensor.device}; tensor.cpu() moves it")
-    if str(tensor.layout) != "torch.strided" or tensor.is_quantized or tensor.is_nested:
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_quantized or tensor.is_nested:
         raise UnusableMemoryError("the tensor is sparse, nested or quantized, not plain memory")
     _require_contiguous(tensor.is_contiguous(), "tensor.contiguous()")
     if tensor.is_conj() or tensor.is_neg():
         raise UnusableMemoryError("the tensor is a lazy view; use .resolve_conj().resolve_neg()")
-    nbytes = tensor.numel() * tensor.element_size()
+    nbytes = tensor.nbytes
     if not nbytes:
         return memoryview(bytearray())
     if gpu.is_on_gpu(tensor):

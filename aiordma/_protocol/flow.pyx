@@ -137,9 +137,9 @@ cdef class Flow:
         self.unacknowledged -= count
         self.unacknowledged_cost -= cost
 
-    cdef char *frame(self, char *out, bytes message) noexcept:
+    cdef char *frame(self, char *out, bytes message, int encoding) noexcept:
         cdef Py_ssize_t size = PyBytes_GET_SIZE(message)
-        (<Header *>out)[0] = Header(MESSAGE, self.encoding, htole32(size), htole64(self.id), 0)
+        (<Header *>out)[0] = Header(MESSAGE, encoding, htole32(size), htole64(self.id), 0)
         memcpy(out + sizeof(Header), PyBytes_AS_STRING(message), size)
         out[sizeof(Header) + size] = 1
         return out + OVERHEAD + size
@@ -151,15 +151,20 @@ cdef class Flow:
 
     cdef bint send_if_easy(self, message) except -1:
         cdef Gate gate = self.gate
-        if type(message) is not bytes or not self.unobstructed or not gate.clear:
+        if not self.unobstructed or not gate.clear:
             return False
+        cdef int encoding = self.encoding
+        if type(message) is not bytes:
+            if message.size > gate.largest or message.on_gpu:
+                return False
+            encoding, message = message.encoding, b"".join(message.parts)
         cdef Py_ssize_t size = PyBytes_GET_SIZE(message)
         if size > gate.largest or size > self.max_message or not self.has_credit(size):
             return False
         if gate.turn_is_over():
             return False
         frame = PyBytes_FromStringAndSize(NULL, size + OVERHEAD)
-        self.frame(PyBytes_AS_STRING(frame), <bytes>message)
+        self.frame(PyBytes_AS_STRING(frame), <bytes>message, encoding)
         cdef int outcome = gate.try_send(frame)
         if outcome == SENT:
             self.charge(1, size)
@@ -181,7 +186,7 @@ cdef class Flow:
         frames = PyBytes_FromStringAndSize(NULL, total + (end - start) * OVERHEAD)
         cdef char *out = PyBytes_AS_STRING(frames)
         for index in range(start, end):
-            out = self.frame(out, <bytes>messages[index])
+            out = self.frame(out, <bytes>messages[index], self.encoding)
         return frames, end - start, total
 
     cpdef int admit(self, uint64_t size, int encoding) except -1:

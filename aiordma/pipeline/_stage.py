@@ -1,9 +1,10 @@
 """`Stage`."""
 
+import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
-from typing import Any, TypeVar
+from queue import SimpleQueue
+from typing import Any, cast
 
 import anyio
 
@@ -21,8 +22,6 @@ from ._hop import (
     items_queue,
     outputs_queue,
 )
-
-T = TypeVar("T")
 
 _MAX_STAGES = 256
 
@@ -86,9 +85,9 @@ class Stage:
             raise ValueError(f"there are over {_MAX_STAGES} stages: does `next` form a loop?")
         items, outputs = items_queue(conn, self._input), outputs_queue(conn, Any)
         async with AsyncExitStack() as stack:
-            thread = _Thread()
+            thread = _Thread(self._start)
             stack.callback(thread.close)
-            await thread.start(self._start)
+            await thread.outcome()
             if self._next is None:
                 await control_queue(conn).send(Ready())
                 async for item in items:
@@ -144,29 +143,44 @@ async def _pass_on(
 
 
 class _Thread:
-    """Always the same thread, so that what `start` sets up for its thread holds for each step."""
+    """Always the same thread, so that what `start` sets up for its thread holds for each step.
 
-    def __init__(self) -> None:
+    The driver's state lives on its stack. A `ThreadPoolExecutor` would add a third to a hop.
+    """
+
+    def __init__(self, start: Callable[[], Callable[[Any], Any]]) -> None:
         self._loop = Loop()
-        self._executor = ThreadPoolExecutor(1, "aiordma-stage")
-        self._function: Any = None
+        self._items: SimpleQueue[Any] = SimpleQueue()
+        self._done = self._loop.signal()
+        self._outputs: list[Any] = []
+        self._errors: list[Exception] = []
+        threading.Thread(target=self._work, args=(start,), name="aiordma-stage").start()
 
-    async def start(self, start: Callable[[], Callable[[Any], Any]]) -> None:
-        self._function = await self._run(start)
+    def _work(self, start: Callable[[], Callable[[Any], Any]]) -> None:
+        try:
+            function = start()
+            self._outputs.append(None)
+            while True:
+                self._loop.run_there(self._done.set)
+                if (item := self._items.get()) is self:
+                    return
+                self._outputs.append(function(item))
+        except BaseException as error:
+            # SystemExit would end the server, and StopIteration cannot cross a coroutine.
+            unfit = isinstance(error, StopIteration) or not isinstance(error, Exception)
+            self._errors.append(RuntimeError(repr(error)) if unfit else cast(Exception, error))
+            self._loop.run_there(self._done.set)
+
+    async def outcome(self) -> Any:
+        await self._done.wait()
+        if self._errors:
+            raise self._errors.pop()
+        return self._outputs.pop()
 
     def step(self, item: Any) -> Awaitable[Any]:
-        return self._run(self._function, item)
-
-    async def _run(self, function: Callable[..., T], *arguments: Any) -> T:
-        done = self._loop.signal()
-        future = self._executor.submit(function, *arguments)
-        future.add_done_callback(lambda _: self._loop.run_there(done.set))
-        await done.wait()
-        try:
-            return future.result()
-        finally:
-            del future  # which its own exception would keep alive, and the driver's state with it
+        self._done = self._loop.signal()
+        self._items.put(item)
+        return self.outcome()
 
     def close(self) -> None:
-        self._function = None  # the driver's state goes now, not at the next collection
-        self._executor.shutdown(wait=False, cancel_futures=True)
+        self._items.put(self)
