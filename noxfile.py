@@ -1,10 +1,12 @@
-"""`nox` runs lint, types, tests and verbs. `nox -s bench` measures."""
+"""`nox` runs the sessions that CI does. `nox --list` shows the rest."""
 
 import os
 import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
+import zipfile
 from pathlib import Path
 
 import nox
@@ -12,7 +14,7 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent / "tools"))
 import guest
 
-nox.options.sessions = ["lint", "types", "tests", "verbs"]
+nox.options.sessions = ["lint", "types", "docs", "package", "tests", "verbs"]
 nox.options.reuse_existing_virtualenvs = True
 
 TORCH = "torch==2.13.0"
@@ -39,7 +41,43 @@ def types(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """The suite, over shm, TCP and a strict stand-in for a card."""
     session.install("-e", ".[test]", TORCH)
-    session.run("pytest", "-q", "-m", "not device", *session.posargs)
+    session.run("pytest", "-q", "-n", "2", "-m", "not device", *session.posargs)
+
+
+@nox.session(python=["3.11", "3.12", "3.13"])
+def pythons(session: nox.Session) -> None:
+    """The suite on each supported Python, less the tests that need torch."""
+    session.install("-e", ".[test]")
+    session.run(
+        "pytest", "-q", "-n", "2", "-m", "not device", "-k", "not tensors", *session.posargs
+    )
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the site into build/site. A broken link fails it."""
+    session.install("mkdocs<2", "mkdocs-material", "mkdocstrings[python]")
+    session.run("mkdocs", "build", "--strict", silent=True)
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """Build a wheel and a source package into dist, and run the demo from each and from git."""
+    session.install("build")
+    shutil.rmtree("dist", ignore_errors=True)
+    session.run("python", "-m", "build", silent=True)
+    (wheel,), (source,) = (Path("dist").resolve().glob(kind) for kind in ("*.whl", "*.tar.gz"))
+    names = zipfile.ZipFile(wheel).namelist()
+    stubs = [name.partition(".")[0] + ".pyi" for name in names if name.endswith(".so")]
+    if missing := {"aiordma/py.typed", *stubs} - set(names):
+        session.error(f"the wheel lacks {missing}")
+    for origin in (wheel, source, f"git+{Path.cwd().as_uri()}"):
+        with tempfile.TemporaryDirectory() as elsewhere, session.chdir(elsewhere):
+            session.run("python", "-m", "venv", ".")
+            for command in (("pip", "install", "-q", origin), ("aiordma", "demo")):
+                session.run(
+                    f"{elsewhere}/bin/{command[0]}", *command[1:], external=True, silent=True
+                )
 
 
 def _has_device() -> bool:
@@ -101,6 +139,24 @@ def verbs(session: nox.Session) -> None:
         print(f"With {binding}:\n{run.communicate()[0]}", flush=True)
     if any(run.returncode for run in runs):
         session.error("the suite failed on verbs")
+
+
+@nox.session(venv_backend="venv")
+def pyverbs59(session: nox.Session) -> None:
+    """The suite on pyverbs 59, which needs libibverbs of that release. It needs micromamba."""
+    rdma_core = Path(session.virtualenv.location, "rdma-core")
+    if not rdma_core.exists():
+        create = "micromamba", "create", "-qy", "-p", rdma_core, "-c", "conda-forge", "rdma-core=59"
+        session.run(*create, external=True)
+    session.env["LD_LIBRARY_PATH"] = session.env["LIBRARY_PATH"] = str(rdma_core / "lib")
+    session.env["CPATH"] = str(rdma_core / "include")
+    session.install("cython<3.1", "setuptools", "wheel")
+    session.install("--no-build-isolation", "pyverbs==59.0")
+    _prepare_for_verbs(session)
+    session.run("pytest", "-q", "--collect-only", silent=True)
+    chosen = shlex.join(["-k", "not tensors and not dask", *session.posargs])
+    command = f"AIORDMA_TEST_ONLY_VERBS=1 python -m pytest -q {chosen}"
+    session.run(*_on_verbs(session, "pyverbs", command), external=True)
 
 
 @nox.session(**WITH_SYSTEM_PYVERBS)

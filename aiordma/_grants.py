@@ -3,7 +3,7 @@
 import itertools
 import secrets
 from collections import deque
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 import anyio
@@ -114,7 +114,6 @@ class Grant:
             with anyio.move_on_after(min(_PATIENCE, session.config.close_timeout - waited)):
                 await (confirmation.settled.wait() if confirmation and asking else anyio.sleep(1))
         self._released = True
-        self._show_writes()
         self._release()
 
     def _end(self, error: Error, *, drop_tags: bool) -> None:
@@ -124,13 +123,16 @@ class Grant:
             self._tags.clear()
         self._table.live.pop(self._serial, None)
         self._table.parser.skip(Kind.WRITE_DATA, self._serial)
-        self._finish_landing(whole=False)
+        with suppress(RuntimeError):
+            self._finish_landing(whole=False)
         for stop in self._reads:
             stop()
         self._listeners.wake_all()
 
     def _release(self) -> None:
         self._table.holding.discard(self)
+        with suppress(RuntimeError):  # CUDA has failed, which the program's next call will say
+            self._show_writes()
         self._loan.close()
 
     def _tag_arrived(self, tag: int) -> None:
@@ -267,6 +269,8 @@ class GrantTable:
                     status = DONE
             except Error:
                 pass  # the connection has ended
+            except RuntimeError as error:  # from CUDA. As when a write cannot land, it is fatal
+                self.session.lost(error)
             finally:
                 self._reads -= 1
                 grant._reads.remove(stop)

@@ -222,6 +222,10 @@ class Sender:
         if await self._write(key, offset, gpu):
             return
         self._session.gpu_path = "staged"
+        async with self._session.stagings:
+            await self._send_staged(key, offset, gpu)
+
+    async def _send_staged(self, key: bytes, offset: int, gpu: GpuMemory) -> None:
         with staging.Staging(gpu, staging.PIECE) as stages:
             starts = range(0, len(gpu), stages.piece)
             pieces = [(start, min(stages.piece, len(gpu) - start)) for start in starts]

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import anyio
+
 from . import _fork
 from ._config import Config
 from ._errors import BrokenError, ClosedError, EndOfQueue, Error, ProtocolError, fresh
@@ -38,6 +40,7 @@ class Session:
         self.state = State.OPEN
         self.error: Error | None = None  # what sending raises
         self.receive_error: Error | None = None  # what receiving raises, once all is read
+        self.stagings = anyio.Semaphore(2, fast_acquire=True)  # bounds page-locked memory
         self.gpu_path: str | None = None  # the way that GPU memory last took
         self.closed_here = False
         self.inherited = False

@@ -165,7 +165,8 @@ class Transfers:
                 local.gpu.show_card_writes()
         else:
             self._session.gpu_path = "staged"
-            await move_staged(local.gpu, spans, move_piece, write=write)
+            async with self._session.stagings:
+                await move_staged(local.gpu, spans, move_piece, write=write)
 
     async def _move_directly(
         self, grant: PeerGrant, local: Loan, spans: Spans, write: bool

@@ -41,7 +41,7 @@ def _require(module: str, package: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise ImportError(f"this needs {package}: pip install {package}") from None
+        raise ImportError(f"this needs {package}: pip install 'aiordma[telemetry]'") from None
 
 
 def _cause_of(error: BaseException) -> str:

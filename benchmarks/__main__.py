@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import calls, contenders, memory, objects, stages
+from . import calls, contenders, dask_cluster, memory, objects, stages, startup
 from .contenders import queue, streams
 from .harness import LOOPS, Contender, Job, rate, round_trip, run_pair
 
@@ -95,6 +95,9 @@ def host_comparisons() -> Iterator[Comparison]:
     yield from rpc_comparisons()
     yield from object_comparisons()
     yield from pipeline_comparisons()
+    yield from dask_comparisons() if not _has_routes() else ()
+    base = {"its libraries": startup.importing("anyio, msgspec, structlog")}
+    yield Comparison("import", "ms", startup.importing("aiordma"), base, "<= 1.5")
     yield Comparison("TCP idle", "wake-ups", memory.idle("tcp", "wakeups"), {})
 
 
@@ -147,6 +150,15 @@ def pipeline_comparisons() -> Iterator[Comparison]:
     yield Comparison("pipeline, four in flight", "tokens/s", ours, whole, ">= 1.6")
     gloo = {"gloo": round_trip(stages.gloo, 768, 3000)}
     yield Comparison("pipeline hop and back", "µs", stages.through_a_stage(3000), gloo, "<= 1")
+
+
+def dask_comparisons() -> Iterator[Comparison]:
+    for title, work, target in [
+        ("Dask, 1 GiB of arrays", "move_arrays", "<= 0.667"),
+        ("Dask, 10,000 tiny tasks", "tiny_tasks", "<= 1"),
+    ]:
+        ours, tcp = (dask_cluster.on_cluster(work, scheme) for scheme in ("aiordma", "tcp"))
+        yield Comparison(title, "s", ours, {"tcp://": tcp}, target)
 
 
 def verbs_comparisons() -> Iterator[Comparison]:

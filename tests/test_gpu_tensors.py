@@ -106,6 +106,22 @@ async def test_tensors_are_left_alone_after_a_cancel_or_a_revoke(gpu, pair, loop
             assert same(gpu.values(owned), values(SIZE)) and same(gpu.values(into), values(SIZE))
 
 
+@pytest.mark.transports("tcp")
+async def test_tensors_on_a_failed_gpu_do_not_hold_up_closing(pair, monkeypatch, logs):
+    gpu = gpus.StandIn(monkeypatch, "staged")
+
+    def fail(event):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    grant = await pair[1].expose(gpu.tensor(values(SIZE)), "rw")
+    monkeypatch.setattr(gpus.Event, "synchronize", fail)
+    with pytest.raises(aiordma.BrokenError):
+        await pair[0].write(grant.remote, noise(SIZE))
+    await pair[1].wait_closed()
+    await grant.revoke()
+    assert len(logs("error")) == 1
+
+
 async def test_tensors_as_objects(gpu, pair):
     client, into = ObjectClient(pair[0]), gpu.tensor(values(SIZE, 1))
     async with background(ObjectService(MemoryStore()), pair[1]):

@@ -166,6 +166,25 @@ async def test_what_cannot_start_is_refused_on_entering(line, drive):
         await drive(nobody).__aenter__()
 
 
+async def test_a_run_that_is_still_sending_also_names_the_stage(line, drive):
+    async def run():
+        with pytest.raises(StageError, match="stage 1"):
+            await pipeline.run(bytes(LARGE))
+
+    first, *_ = await line(lambda: lambda item: 1 // 0, kind=bytes)
+    async with drive(first) as pipeline, anyio.create_task_group() as tasks:
+        for _ in range(4):
+            tasks.start_soon(run)
+
+
+async def test_a_server_that_is_no_stage_is_given_up_on(configure):
+    async with aiordma.serve(aiordma.Connection.wait_closed, port=0, config=configure()) as server:
+        pipeline = Pipeline(f"127.0.0.1:{server.port}", int, config=configure())
+        pipeline._config = configure(connect_timeout=0.01)
+        with pytest.raises(StageError, match="is it a Stage"):
+            await pipeline.__aenter__()
+
+
 async def test_wrong_types(line, drive):
     first, *_ = await line(lambda: lambda number: number or "nought")
     async with drive(first) as pipeline:

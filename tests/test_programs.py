@@ -6,12 +6,13 @@ import re
 import shutil
 import subprocess
 import sys
+import urllib.request
 
 import pytest
 
 import aiordma
 
-from .support.programs import ROOT, cli, run, started
+from .support.programs import ROOT, cli, expect, run, started
 
 real_transports = pytest.mark.transports("shm", "tcp", "verbs")
 QUICK = ["--seconds", "0.02", "--large", "512KiB"]
@@ -184,3 +185,21 @@ def test_a_forked_child_that_exits_normally_harms_nothing(transport):
     variables = os.environ | {"AIORDMA_TRANSPORTS": transport}
     result = subprocess.run([sys.executable, "-c", FORK_AND_EXIT], env=variables, stdout=-1)
     assert result.stdout == b"unharmed\n"
+
+
+def test_the_fastapi_example_under_uvicorn():
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with started("examples/web_app.py", "127.0.0.1:0") as worker:
+        variables = os.environ | {"WORKERS": "127.0.0.1:" + expect(worker, r"port (\d+)")[1]}
+        uvicorn = "-m", "uvicorn", "examples.web_app:app", "--port=0"
+        with started(*uvicorn, env=variables, stderr=subprocess.STDOUT) as app:
+            url = expect(app, r"http://[\d.:]+")[0] + "/shout?text=hello"
+            with direct.open(url) as response:
+                assert json.load(response) == {"text": "HELLO"}
+            worker.kill()
+            worker.wait()
+            with pytest.raises(urllib.error.HTTPError, match="503") as refusal:
+                direct.open(url)
+            refusal.value.close()
+            app.terminate()
+            expect(app, "Application shutdown complete")

@@ -137,5 +137,5 @@ def test_unused_telemetry_imports_nothing_and_a_missing_package_is_named(monkeyp
     )
     subprocess.run([sys.executable, "-c", check], check=True)
     monkeypatch.setitem(sys.modules, "prometheus_client.core", None)
-    with pytest.raises(ImportError, match="pip install prometheus-client"):
+    with pytest.raises(ImportError, match=r"pip install 'aiordma\[telemetry\]'"):
         telemetry.Collector()

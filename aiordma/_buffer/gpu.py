@@ -65,14 +65,18 @@ class GpuMemory:
     def __len__(self) -> int:
         return len(self.bytes)
 
+    def _kernels_so_far(self) -> Any:
+        # A blocking event sleeps in `synchronize`, where the default kind would spin.
+        return self._stream.record_event(_cuda().Event(blocking=True))
+
     async def settled(self) -> None:
         """Wait for the kernels that the caller's stream has been given so far."""
-        if not (event := self._stream.record_event()).query():
+        if not (event := self._kernels_so_far()).query():
             await anyio.to_thread.run_sync(event.synchronize, abandon_on_cancel=True)
 
     def copy_now(self) -> memoryview:
         """For calls that cannot wait, so it blocks."""
-        self._stream.record_event().synchronize()
+        self._kernels_so_far().synchronize()
         bounce = Bounce(self, len(self))
         bounce.start([(0, len(self))], to_gpu=False)
         bounce.wait()
@@ -112,7 +116,9 @@ class Bounce:
     def start(self, ranges: Iterable[Range], *, to_gpu: bool) -> None:
         stream, position = _copy_stream(self._gpu.device), 0
         # In inference mode, since a tensor that was made in it can be written to only there.
-        with _cuda().stream(stream), sys.modules["torch"].inference_mode():
+        # The device comes first, or leaving the stream would make a context on the previous one.
+        unchecked = sys.modules["torch"].inference_mode()
+        with _cuda().device(self._gpu.device), _cuda().stream(stream), unchecked:
             for offset, length in ranges:
                 there = self._gpu.bytes[offset : offset + length]
                 here = self._host[position : position + length]

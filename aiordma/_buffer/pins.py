@@ -27,11 +27,14 @@ class Pins:
         self.regions: dict[OpenDevice, Pinned] = {}
         self._lock = threading.Lock()
         self._closed = False
+        self._gpu_refusals: dict[str, tuple[object, ...]] = {}  # slow to get, and here to stay
 
     async def on(self, device: OpenDevice) -> Pinned:
         """The region on `device`, registered at first need."""
         if (region := self.regions.get(device)) is not None:
             return region
+        if (refusal := self._gpu_refusals.get(device.name)) is not None:
+            raise RegistrationError(*refusal)
         if self.nbytes < _PIN_IN_THREAD:
             return self._pin(device)
         return await anyio.to_thread.run_sync(self._pin, device, abandon_on_cancel=True)
@@ -45,7 +48,12 @@ class Pins:
             region = self.regions.get(device)
             if region is None:
                 export = owner.export if isinstance(owner, GpuMemory) else None
-                region = Pinned(device, self.address, self.nbytes, self._access, owner, export)
+                try:
+                    region = Pinned(device, self.address, self.nbytes, self._access, owner, export)
+                except RegistrationError as error:
+                    if export is not None:
+                        self._gpu_refusals[device.name] = error.args
+                    raise
                 self.regions[device] = region
         if self._closed:
             self.unpin()

@@ -5,7 +5,7 @@ from typing import Self
 
 from .gpu import Bounce, GpuMemory, Range
 
-PIECE = 4 << 20
+PIECE = 2 << 20  # two of them, and the rings, fit the usual 8 MiB of locked memory
 MAX_RANGES = 256  # in a piece: each is a call into CUDA
 
 

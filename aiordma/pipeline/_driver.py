@@ -59,6 +59,7 @@ class Pipeline(Generic[T]):
         self._connecting = aiordma.connect(address, config=config)
         self._hello = Hello(VERSION, 1, address)
         self._output = output
+        self._config = config
         self._places = anyio.Semaphore(in_flight, fast_acquire=True)
         self._sending = anyio.Lock(fast_acquire=True)
         self._runs: deque[_Run] = deque()
@@ -91,7 +92,7 @@ class Pipeline(Generic[T]):
             else:
                 try:
                     await items.send(item)
-                except aiordma.BrokenError:
+                except (aiordma.BrokenError, aiordma.ClosedError):
                     pass  # the reader learns which stage it was
                 except BaseException:
                     # A cancelled send may have delivered, and then its output will come.
@@ -144,7 +145,7 @@ class Pipeline(Generic[T]):
         conn = await self._connecting
         try:
             first = Downstream(conn, self._hello, self._output)
-            if failure := await first.greet():
+            if failure := await first.greet(self._config):
                 raise failure.error()
         except BaseException:
             conn.abort()

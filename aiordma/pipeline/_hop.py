@@ -7,6 +7,7 @@ third carries the greeting and, after the last output, why there are no more.
 from contextlib import suppress
 from typing import Annotated, Any, Self
 
+import anyio
 import msgspec
 
 import aiordma
@@ -33,7 +34,7 @@ class StageError(aiordma.Error):
         return printable("stage {} at {} failed: {}: {}".format(*self.args))
 
 
-class _StageLost(StageError, aiordma.BrokenError):
+class StageLost(StageError, aiordma.BrokenError):
     def __new__(cls, *_: object) -> Self:
         return super().__new__(cls)  # or OSError would take the arguments for an errno and a file
 
@@ -60,7 +61,7 @@ class Failure(msgspec.Struct, tag=2):
         return cls(stage.stage, stage.address, type(error).__name__, printable(str(error)), lost)
 
     def error(self) -> StageError:
-        kind = _StageLost if self.lost else StageError
+        kind = StageLost if self.lost else StageError
         return kind(self.stage, self.address, self.kind, self.text)
 
 
@@ -86,10 +87,15 @@ class Downstream:
         self._control = control_queue(conn)
         self._hello = hello
 
-    async def greet(self) -> Failure | None:
+    async def greet(self, config: aiordma.Config | None) -> Failure | None:
+        """It answers twice: at once, and when it and all after it have started, however long."""
         with suppress(aiordma.BrokenError):
             await self._control.send(self._hello)
-        return await self.verdict()
+        with anyio.move_on_after((config or aiordma.Config()).connect_timeout) as scope:
+            failure = await self.verdict()
+        if scope.cancelled_caught:
+            return Failure.of(self._hello, TimeoutError("no answer; is it a Stage?"), lost=True)
+        return failure or await self.verdict()
 
     async def verdict(self) -> Failure | None:
         """None for a `Ready`, or for a stage that has passed on all that it was given."""

@@ -1,5 +1,7 @@
 """`Stage`."""
 
+import inspect
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
@@ -84,6 +86,7 @@ class Stage:
         if hello.stage > _MAX_STAGES:
             raise ValueError(f"there are over {_MAX_STAGES} stages: does `next` form a loop?")
         items, outputs = items_queue(conn, self._input), outputs_queue(conn, Any)
+        await control_queue(conn).send(Ready())
         async with AsyncExitStack() as stack:
             thread = _Thread(self._start)
             stack.callback(thread.close)
@@ -100,7 +103,7 @@ class Stage:
                 return Failure.of(following, error, lost=True)
             stack.callback(onward.abort)  # whatever is still on its way has nobody to go to
             downstream = Downstream(onward, following, Any)
-            if failure := await downstream.greet():
+            if failure := await downstream.greet(self._config):
                 return failure
             await control_queue(conn).send(Ready())
             return await _pass_on(items, thread.step, downstream, outputs)
@@ -159,12 +162,15 @@ class _Thread:
     def _work(self, start: Callable[[], Callable[[Any], Any]]) -> None:
         try:
             function = start()
+            if not callable(function) or inspect.iscoroutinefunction(function):
+                raise TypeError(f"start must return a plain function, not {function!r}")
             self._outputs.append(None)
             while True:
                 self._loop.run_there(self._done.set)
                 if (item := self._items.get()) is self:
                     return
                 self._outputs.append(function(item))
+                _finish_kernels()
         except BaseException as error:
             # SystemExit would end the server, and StopIteration cannot cross a coroutine.
             unfit = isinstance(error, StopIteration) or not isinstance(error, Exception)
@@ -184,3 +190,10 @@ class _Thread:
 
     def close(self) -> None:
         self._items.put(self)
+
+
+def _finish_kernels() -> None:
+    """The output is sent from the loop's thread, which does not know this one's CUDA stream."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is not None and hasattr(cuda, "is_initialized") and cuda.is_initialized():
+        cuda.current_stream().record_event(cuda.Event(blocking=True)).synchronize()

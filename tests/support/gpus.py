@@ -32,7 +32,7 @@ class Stream:
     def __init__(self):
         self.work = []
 
-    def record_event(self):
+    def record_event(self, event=None):
         return Event(self, list(self.work))
 
     def query(self):
@@ -113,6 +113,9 @@ class StandIn:
 
     def _flush(self):
         self.flushes += 1
+
+    def Event(self, blocking):
+        return None
 
     def current_stream(self, device):
         return self._kernels

@@ -1,0 +1,257 @@
+"""Dask's ``aiordma://`` address scheme. Dask finds it by its entry point; nobody need import it.
+
+A Dask message begins with one message of ours: a count, each frame's length, and the small frames.
+Each large frame follows as a message of its own, so that it is neither joined nor split, and its
+memory can be freed apart from the others'.
+"""
+
+import asyncio
+import os
+import struct
+import weakref
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import aiordma
+
+try:
+    from distributed.comm.addressing import parse_host_port, unparse_host_port
+    from distributed.comm.core import (
+        BaseListener,
+        Comm,
+        CommClosedError,
+        Connector,
+        FatalCommClosedError,
+    )
+    from distributed.comm.tcp import BaseTCPBackend
+    from distributed.comm.utils import ensure_concrete_host, from_frames, to_frames
+    from distributed.utils import ensure_ip, ensure_memoryview
+except ImportError as error:
+    raise ImportError(f"{error}; for Dask, run: pip install 'aiordma[dask]'") from None
+
+__all__ = ["Backend"]
+
+_SCHEME = "aiordma://"
+_JOIN_BELOW = 4096
+
+# Dask expects a write not to wait for the peer to read, and bounds its own traffic.
+_DEFAULTS = {"queue_bytes": 1 << 30, "max_message": 1 << 40, "max_connections": 1 << 20}
+
+
+def _config(address: str, connection_args: dict[str, Any]) -> aiordma.Config:
+    if connection_args.get("require_encryption"):
+        raise RuntimeError(
+            f"Dask's security settings require encryption, and {_SCHEME}{address} has none; "
+            "use tls://"
+        )
+    settings: dict[str, Any] = {
+        name: value
+        for name, value in _DEFAULTS.items()
+        if not os.environ.get(f"AIORDMA_{name.upper()}", "").strip()
+    }
+    return aiordma.Config(**settings)
+
+
+def _address(host: str, port: int) -> str:
+    return f"{_SCHEME}{unparse_host_port(host, port)}"
+
+
+def _pack(frames: list[memoryview]) -> bytes:
+    lengths = struct.pack(f"<{len(frames) + 1}Q", len(frames), *map(len, frames))
+    return b"".join([lengths, *(frame for frame in frames if len(frame) < _JOIN_BELOW)])
+
+
+def _abort_soon(loop: asyncio.AbstractEventLoop, conn: aiordma.Connection) -> None:
+    """Not at once, since the garbage collector calls from any thread, between any two steps."""
+    try:
+        loop.call_soon_threadsafe(conn.abort)
+    except RuntimeError:  # the loop has closed, so nothing else is using the connection
+        with suppress(RuntimeError):
+            conn.abort()
+
+
+class _Comm(Comm):
+    def __init__(self, conn: aiordma.Connection, peer: str, deserialize: bool) -> None:
+        super().__init__(deserialize=deserialize)
+        self._conn = conn
+        self._queue = conn.queue("aiordma.dask1", memoryview)
+        self._local_addr = _address(*conn.local_address)
+        self._peer_addr = _SCHEME + peer
+        self._writing = asyncio.Lock()
+        self._abort = weakref.finalize(self, _abort_soon, asyncio.get_running_loop(), conn)
+        self._abort.atexit = False
+
+    @property
+    def local_address(self) -> str:
+        return self._local_addr
+
+    @property
+    def peer_address(self) -> str:
+        return self._peer_addr
+
+    @property
+    def extra_info(self) -> dict[str, Any]:
+        return {"transport": self._conn.transport}
+
+    async def read(self, deserializers: Any = None) -> Any:
+        self._check()
+        try:
+            frames = await self._receive_frames()
+        except (aiordma.Error, struct.error) as error:
+            raise self._lost(error) from error
+        except BaseException:
+            self.abort()  # as over TCP: part of a message may have been taken
+            raise
+        return await from_frames(frames, self.deserialize, deserializers, self.allow_offload)
+
+    async def _receive_frames(self) -> list[memoryview]:
+        head = await self._queue.recv()
+        (count,) = struct.unpack_from("<Q", head)
+        frames, position = [], 8 * (count + 1)
+        for length in struct.unpack_from(f"<{count}Q", head, 8):
+            if length < _JOIN_BELOW:
+                frames.append(head[position : (position := position + length)])
+            else:
+                frames.append(await self._queue.recv())
+            if len(frames[-1]) != length:
+                raise aiordma.MessageError("a frame is not as long as was announced")
+        return frames
+
+    async def write(self, msg: Any, serializers: Any = None, on_error: str = "message") -> int:
+        self._check()
+        options = self.handshake_options
+        frames = await to_frames(
+            msg,
+            allow_offload=self.allow_offload,
+            serializers=serializers,
+            on_error=on_error,
+            context={"sender": self.local_info, "recipient": self.remote_info, **options},
+            # Shards would have to be joined again. Only compression needs them.
+            frame_split_size=None if options.get("compression") else 1 << 62,
+        )
+        frames = [ensure_memoryview(frame) for frame in frames]
+        try:
+            async with self._writing:
+                await self._queue.send(_pack(frames))  # type: ignore[arg-type]
+                for frame in frames:
+                    if len(frame) >= _JOIN_BELOW:
+                        await self._queue.send(frame)
+        except aiordma.Error as error:
+            raise self._lost(error) from error
+        except BaseException:
+            self.abort()
+            raise
+        return sum(map(len, frames))
+
+    async def close(self) -> None:
+        if self._abort.detach():
+            try:
+                async with self._writing:
+                    with suppress(aiordma.BrokenError):
+                        await self._conn.aclose()
+            finally:
+                self._conn.abort()
+
+    def abort(self) -> None:
+        self._abort()
+
+    def closed(self) -> bool:
+        if not self._abort.alive:
+            return True
+        return not (self._conn.is_connected or self._queue.statistics().unread_messages)
+
+    def _check(self) -> None:
+        if not self._abort.alive:
+            raise CommClosedError(f"{self!r} was closed on this side")
+
+    def _lost(self, cause: Exception) -> CommClosedError:
+        self.abort()
+        return CommClosedError(f"in {self!r}: {cause}")
+
+
+class _Connector(Connector):
+    async def connect(self, address: str, deserialize: bool = True, **connection_args: Any) -> Comm:
+        config = _config(address, connection_args)
+        try:
+            conn = await aiordma.connect(*parse_host_port(address), config=config)
+        except aiordma.AuthError as error:
+            raise FatalCommClosedError(str(error)) from error  # trying again cannot help
+        return _Comm(conn, address, deserialize)
+
+
+class _Listener(BaseListener):
+    prefix = _SCHEME  # Dask's workers read this, though the base class does not declare it
+
+    def __init__(
+        self,
+        address: str,
+        handle_comm: Callable[[Comm], Awaitable[None]],
+        deserialize: bool = True,
+        allow_offload: bool = True,
+        default_host: str | None = None,
+        default_port: int = 0,
+        **connection_args: Any,
+    ) -> None:
+        super().__init__()
+        self._config = _config(address, connection_args)
+        self.ip, self.port = parse_host_port(address, default_port)
+        self._handle_comm = handle_comm
+        self._deserialize = deserialize
+        self._allow_offload = allow_offload
+        self._default_host = default_host
+        self._listener: aiordma.Listener | None = None
+
+    async def start(self) -> None:
+        self._listener = await aiordma.listen(self.ip, self.port, config=self._config)
+        self.ip, self.port = ensure_ip(self.ip), self._listener.port
+        _keep(self._accept(self._listener))
+
+    def stop(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener is not None:
+            listener.close()
+
+    async def _accept(self, listener: aiordma.Listener) -> None:
+        async for conn in listener:
+            comm = _Comm(conn, unparse_host_port(*conn.peer_address), self._deserialize)
+            comm.allow_offload = self._allow_offload
+            _keep(self._attend(comm))
+            del comm
+
+    async def _attend(self, comm: Comm) -> None:
+        if self._listener is None:
+            comm.abort()
+            return
+        try:
+            await self.on_connection(comm)
+        except CommClosedError:
+            return
+        await self._handle_comm(comm)
+
+    def get_host_port(self) -> tuple[str, int]:
+        return self.ip, self.port
+
+    @property
+    def listen_address(self) -> str:
+        return _address(self.ip, self.port)
+
+    @property
+    def contact_address(self) -> str:
+        host = ensure_concrete_host(self.ip, default_host=self._default_host)
+        return _address(host, self.port)
+
+
+_tasks: set[asyncio.Future[None]] = set()  # the loop itself holds tasks only weakly
+
+
+def _keep(work: Awaitable[None]) -> None:
+    _tasks.add(task := asyncio.ensure_future(work))
+    task.add_done_callback(_tasks.discard)
+
+
+class Backend(BaseTCPBackend):
+    """Addresses are hosts and ports, as with ``tcp://``."""
+
+    _connector_class = _Connector
+    _listener_class = _Listener

@@ -1,0 +1,38 @@
+site_name: aiordma
+site_dir: build/site
+theme:
+  name: material
+  font: false
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            members_order: source
+            merge_init_into_class: false
+            show_root_heading: true
+            show_source: false
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - index.md
+  - choosing.md
+  - guide.md
+  - rpc.md
+  - objects.md
+  - pipeline.md
+  - integrations.md
+  - memory.md
+  - rdma.md
+  - containers.md
+  - api.md
+  - reference.md
+  - design.md
+  - wire-format.md
+  - performance.md
+  - development.md

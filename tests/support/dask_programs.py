@@ -1,0 +1,129 @@
+"""What the Dask tests run, each in a process and a network namespace of its own.
+
+Nothing here imports aiordma, since users need not.
+"""
+
+import asyncio
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import distributed
+import numpy as np
+from distributed.comm import CommClosedError, connect, listen
+
+QUIET = {"dashboard_address": None, "protocol": "aiordma://", "threads_per_worker": 1}
+
+
+def transports(dask_worker):
+    return {comm.extra_info["transport"] for comm in dask_worker._comms}
+
+
+def shuffle(client, size):
+    import dask.array as da
+
+    data = np.random.default_rng(0).random((size, size))
+    rows = da.from_array(data, chunks=(size // 8, size)) * 2
+    return rows.rechunk((size, size // 8), method="p2p").cumsum(0), (data * 2).cumsum(0)
+
+
+def cluster(transport):
+    with distributed.LocalCluster(n_workers=3, **QUIET) as local, local.get_client() as client:
+        assert client.scheduler.address.startswith("aiordma://")
+        result, expected = shuffle(client, 1600)
+        assert np.array_equal(result.compute(), expected)
+        assert set.union(*client.run(transports).values()) == {transport}
+
+        def stall(block):
+            distributed.Queue("pids").put(os.getpid())
+            distributed.Event("go").wait()
+            return block
+
+        running = client.compute(result.map_blocks(stall, meta=expected[:0]))
+        os.kill(distributed.Queue("pids").get(), signal.SIGKILL)
+        distributed.Event("go").set()
+        assert np.array_equal(running.result(), expected)
+
+
+def commands(transport):
+    dask, address = [sys.executable, "-m", "dask"], "aiordma://127.0.0.1:8786"
+    scheduler = subprocess.Popen([*dask, "scheduler", "--protocol", "aiordma", "--no-dashboard"])
+    worker = subprocess.Popen([*dask, "worker", address, "--no-dashboard"])
+    try:
+        with distributed.Client(address, timeout=120) as client:
+            assert client.submit(sum, [1, 2]).result() == 3
+            assert list(client.run(transports).values()) == [{transport}]
+    finally:
+        for process in (worker, scheduler):
+            process.send_signal(signal.SIGINT)
+            assert process.wait() == 0
+
+
+async def small_run(transport):
+    """In one process, for an emulated machine."""
+    async with (
+        distributed.Scheduler(protocol="aiordma", host="127.0.0.1", dashboard_address=":0") as s,
+        distributed.Worker(s.address) as a,
+        distributed.Worker(s.address) as b,
+        distributed.Client(s.address, asynchronous=True, timeout=120) as client,
+    ):
+        made = client.submit(np.arange, 100_000, workers=[a.address])
+        assert await client.submit(np.sum, made, workers=[b.address]) == 4_999_950_000
+        assert transports(a) == {transport}
+
+
+async def fails(kind, awaitable):
+    try:
+        await awaitable
+    except kind as error:
+        return str(error)
+    raise AssertionError(f"no {kind.__name__}")
+
+
+async def contract(transport):
+    accepted = asyncio.Queue()
+
+    async def pair():
+        return await connect(listener.contact_address), await accepted.get()
+
+    async with listen("aiordma://127.0.0.1:0", accepted.put) as listener:
+        near, far = await pair()
+        arrays = [np.arange(size, dtype="u1") for size in (0, 9, 5000, 70 << 20)]
+        await near.write({"x": [distributed.protocol.to_serialize(each) for each in arrays]})
+        await near.close()
+        assert near.closed() and not far.closed()
+        for sent, arrived in zip(arrays, (await far.read())["x"], strict=True):
+            assert np.array_equal(sent, arrived) and arrived.flags.writeable
+        assert far._conn.statistics().messages_received == 4, "a frame is one message"
+        for comm in (far, near):
+            await fails(CommClosedError, comm.read())
+            await fails(CommClosedError, comm.write("late"))
+
+        near, far = await pair()
+        threading.Thread(target=near.abort).start()
+        await fails(CommClosedError, far.read())
+        near, far = await pair()
+        del near
+        gc.collect()
+        await fails(CommClosedError, far.read())
+
+        pairs = [await pair() for _ in range(512)]
+        await pairs[0][0].write("the first still works")
+        assert await pairs[0][1].read() == "the first still works"
+        await asyncio.gather(*(comm.close() for both in pairs for comm in both))
+
+        secure = connect(listener.contact_address, require_encryption=True)
+        assert "require encryption" in await fails(RuntimeError, secure)
+        os.environ["AIORDMA_SECRET"] = "another"
+        assert "secret" in await fails(OSError, connect(listener.contact_address, timeout=999))
+    assert "Timed out" in await fails(OSError, connect(listener.contact_address, timeout=0.05))
+    secure = distributed.Scheduler(protocol="aiordma", security=distributed.Security.temporary())
+    assert "failed to start" in await fails(RuntimeError, secure.start())
+
+
+if __name__ == "__main__":
+    if asyncio.iscoroutine(outcome := globals()[sys.argv[1]](os.environ["AIORDMA_TRANSPORTS"])):
+        asyncio.run(outcome)
