@@ -14,7 +14,7 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent / "tools"))
 import guest
 
-nox.options.sessions = ["lint", "types", "docs", "package", "tests", "verbs"]
+nox.options.sessions = ["lint", "types", "docs", "package", "tests", "verbs", "hosts"]
 nox.options.reuse_existing_virtualenvs = True
 
 TORCH = "torch==2.13.0"
@@ -99,8 +99,8 @@ WITH_SYSTEM_PYVERBS = (
 )
 
 
-def _prepare_for_verbs(session: nox.Session, *extra: str) -> None:
-    if not _has_device() and (guest.missing_programs() or len(BINDINGS) < 2):
+def _prepare_for_verbs(session: nox.Session, *extra: str, guests: bool = False) -> None:
+    if (guests or not _has_device()) and (guest.missing_programs() or len(BINDINGS) < 2):
         stop = session.error if os.environ.get("CI") else session.skip
         stop(f"no RDMA device and no guest. To enable: sudo apt-get install {guest.PACKAGES}")
     session.install("-e", ".[test]", *extra)
@@ -141,6 +141,74 @@ def verbs(session: nox.Session) -> None:
         session.error("the suite failed on verbs")
 
 
+@nox.session(**WITH_SYSTEM_PYVERBS)
+def hosts(session: nox.Session) -> None:
+    """Two guests on a bad wire, then TCP between two namespaces. `-- long` tries worse wires."""
+    _prepare_for_verbs(session, guests=True)
+    session.run("python", "-c", "import structlog, tests.support.two_hosts")  # compiles them
+    program = (
+        f"AIORDMA_TEST_WIRES={(session.posargs or ['short'])[0]} python -m tests.support.two_hosts"
+    )
+    near, far = (
+        f"AIORDMA_TRANSPORTS=verbs AIORDMA_VERBS_BINDING={binding} {program} {side} $SELF $PEER eth0"
+        for side, binding in zip(("near", "far"), BINDINGS, strict=True)
+    )
+    over_tcp = f"unshare -n env AIORDMA_TRANSPORTS=tcp {program} namespaces"
+    session.run("python", "tools/guest.py", "--second", far, f"{near} && {over_tcp}")
+
+
+@nox.session
+def model(session: nox.Session) -> None:
+    """Many more random programs than the suite runs."""
+    session.install("-e", ".[test]")
+    variables = {"AIORDMA_TEST_EXAMPLES": (session.posargs or ["500"])[0]}
+    session.run("pytest", "-q", "-n", "2", "tests/test_model.py", "-k", "random", env=variables)
+
+
+@nox.session(**WITH_SYSTEM_PYVERBS)
+def soak(session: nox.Session) -> None:
+    """Ten minutes of traffic and killed peers on each transport. An argument gives other seconds."""
+    _prepare_for_verbs(session)
+    command = f"AIORDMA_TEST_SOAK_SECONDS={(session.posargs or ['600'])[0]} python -m pytest -qs"
+    command += " tests/test_soak.py -k 'not uvloop and not trio'"
+    session.run("sh", "-c", f"{command} -m 'not device'", external=True)
+    session.run(*_on_verbs(session, BINDINGS[0], f"{command} -m device"), external=True)
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """Each parser for ten minutes, with the Cython code under AddressSanitizer. It needs clang."""
+    session.install("atheris", "numpy")
+    flags = "-fsanitize=address,fuzzer-no-link"
+    build = {"CC": "clang", "LDSHARED": "clang -shared", "CFLAGS": flags, "LDFLAGS": flags}
+    corpus = Path("build/fuzz").resolve()
+    with tempfile.TemporaryDirectory() as folder:
+        # From a copy, so that no earlier build is reused, and the sanitized one is not left here.
+        shutil.copytree(
+            ".", folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*", "build", "*.so")
+        )
+        with session.chdir(folder):
+            session.install("-e", ".", env=build)
+            home = session.run("python", "-c", "import atheris; print(atheris.path())", silent=True)
+            variables = {
+                "LD_PRELOAD": f"{home.strip()}/asan_with_fuzzer.so",
+                "ASAN_OPTIONS": "detect_leaks=0",
+                "PYTHONMALLOC": "malloc",
+            }
+            limits = "-timeout=20", "-malloc_limit_mb=64", f"-artifact_prefix={corpus}/"
+            limits += (f"-max_total_time={(session.posargs or ['600'])[0]}",)
+            for target in session.posargs[1:] or (
+                "handshake",
+                "frames",
+                "ring",
+                "arrays",
+                "descriptor",
+            ):
+                session.run(
+                    "python", "-m", "tests.fuzz", target, corpus / target, *limits, env=variables
+                )
+
+
 @nox.session(venv_backend="venv")
 def pyverbs59(session: nox.Session) -> None:
     """The suite on pyverbs 59, which needs libibverbs of that release. It needs micromamba."""
@@ -150,7 +218,7 @@ def pyverbs59(session: nox.Session) -> None:
         session.run(*create, external=True)
     session.env["LD_LIBRARY_PATH"] = session.env["LIBRARY_PATH"] = str(rdma_core / "lib")
     session.env["CPATH"] = str(rdma_core / "include")
-    session.install("cython<3.1", "setuptools", "wheel")
+    session.install("cython<3.1", "scikit-build-core", "cmake", "ninja", "setuptools")
     session.install("--no-build-isolation", "pyverbs==59.0")
     _prepare_for_verbs(session)
     session.run("pytest", "-q", "--collect-only", silent=True)

@@ -65,6 +65,8 @@ def _describe_plain(dtype: Any) -> Any:
 def _describe(dtype: Any) -> Any:
     if dtype.hasobject:
         raise TypeError(f"an array of dtype {dtype} holds pointers, not data")
+    if not dtype.itemsize:
+        raise TypeError(f"the items of dtype {dtype} have no size")
     if dtype.type.__module__.startswith("ml_dtypes"):  # bfloat16 and float8, which numpy lacks
         return f"ml_dtypes.{dtype.name}"
     description = importlib.import_module("numpy.lib.format").dtype_to_descr(dtype)
@@ -112,6 +114,8 @@ def put_together(header: Header, payload: memoryview) -> Any:
     nbytes = math.prod(header.shape) * dtype.itemsize
     if header.offset + nbytes > len(payload) or header.offset % 16:
         raise ValueError("an array lies outside its message")
+    if not dtype.itemsize and math.prod(header.shape):
+        raise ValueError("an array's items have no size")  # numpy would give each one a byte
     if not nbytes:
         return library.empty(header.shape, dtype=dtype)
     data = payload[header.offset : header.offset + nbytes]

@@ -139,7 +139,8 @@ class Codec:
         return _arrays.put_together(header, self._payload)
 
     def explain(self, error: Exception) -> MessageError:
-        return MessageError(f"a message does not fit {self._where}: {printable(str(error))}")
+        cause = "it needs too much memory" if isinstance(error, MemoryError) else str(error)
+        return MessageError(f"a message does not fit {self._where}: {printable(cause)}")
 
 
 def _join_small(parts: list[Part | GpuMemory]) -> list[Part | GpuMemory]:

@@ -150,7 +150,7 @@ class VerbsConfig(msgspec.Struct, frozen=True, kw_only=True):
         "verbs.mtu", None, _automatic_or(_one_of(256, 512, 1024, 2048, 4096))
     )
     lanes: int = _setting("verbs.lanes", 2, _whole(1, 16))
-    cq_depth: int = _setting("verbs.cq_depth", 256, _whole(128, 16384))
+    cq_depth: int = _setting("verbs.cq_depth", 200, _whole(128, 16384))
     service_level: int = _setting("verbs.service_level", 0, _whole(0, 15))
     traffic_class: int = _setting("verbs.traffic_class", 0, _whole(0, 255))
     hop_limit: int = _setting("verbs.hop_limit", 64, _whole(1, 255))

@@ -96,6 +96,9 @@ class Session:
         elif isinstance(cause, ProtocolError):
             reason = f"the peer broke the protocol: {cause}"
             log("warning", "dropped a peer that broke the protocol", peer=self.peer, how=str(cause))
+        elif isinstance(cause, MemoryError):
+            reason = "this side ran out of memory for a message; max_message can bound them"
+            log("warning", "dropped a peer for lack of memory", peer=self.peer)
         elif isinstance(cause, OSError):
             reason = str(cause)
         else:

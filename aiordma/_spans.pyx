@@ -79,12 +79,12 @@ cdef class Spans:
             self.within = 0
         return Span(span.local + start, span.remote + start, length)
 
-    def take(self, int64_t most_bytes, Py_ssize_t most_spans):
+    def take(self, int64_t most_bytes, Py_ssize_t most_spans, int64_t longest=1 << 62):
         """Advance, and return the (local offset, remote offset, length) that were passed."""
         cdef Span span
         cdef list taken = []
         while self.remaining and most_bytes and len(taken) < most_spans:
-            span = self.step(most_bytes)
+            span = self.step(min(most_bytes, longest))
             most_bytes -= span.length
             taken.append((span.local, span.remote, span.length))
         return taken

@@ -170,6 +170,12 @@ async def spawn(configure, loop_name):
             peer.conn = await listeners[0].accept()
         return peer
 
+    def forget(peer):
+        peers.remove(peer)
+        peer.close()
+        peer.conn.abort()
+
+    spawn.forget = forget
     yield spawn
     for peer in peers:
         peer.close()

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import urllib.request
@@ -106,56 +105,14 @@ def test_the_readmes_program_runs():
     assert run("-c", program).stdout == "HELLO over shm\n"
 
 
-def _can_make_namespaces():
-    return shutil.which("ip") and subprocess.run(["unshare", "-rn", "true"]).returncode == 0
-
-
-TWO_HOSTS = """
-import asyncio, os, subprocess, sys, time, aiordma
-
-def ip(command):
-    subprocess.run(["ip", *command.split()], check=True)
-
-async def main(side):
-    config = aiordma.Config(peer_timeout=3, secret="s")
-    if side == "near":
-        far = subprocess.Popen(["unshare", "-n", *sys.orig_argv[:3], "far"], stdin=-1, stdout=-1)
-        far.stdout.readline()
-        ip(f"link add near type veth peer name far netns {far.pid}")
-        ip("addr add 192.0.2.101/24 dev near"), ip("link set near up")
-        async with aiordma.listen("192.0.2.101", config=config) as listener:
-            far.stdin.close()
-            conn = await listener.accept()
-    else:
-        print(flush=True), sys.stdin.read()
-        ip("addr add 192.0.2.102/24 dev far"), ip("link set far up")
-        conn = await aiordma.connect("192.0.2.101", config=config)
-    queue = conn.queue("q", str)
-    await queue.send("hello")
-    await queue.recv()
-    if side == "near":
-        ip("link set near down")
-    try:
-        await queue.recv()
-    except aiordma.BrokenError as error:
-        print(conn.transport, conn.declined["shm"], error, file=sys.stderr)
-    if side == "near":
-        far.wait()
-
-asyncio.run(main(sys.argv[1]))
-"""
-
-
 def test_across_network_namespaces_it_falls_to_tcp_and_notices_a_cut_link():
-    if not _can_make_namespaces():
-        pytest.skip("needs `unshare -rn` and iproute2")
-    command = ["unshare", "-rn", sys.executable, "-c", TWO_HOSTS, "near"]
-    variables = os.environ | {"AIORDMA_TRANSPORTS": "shm,tcp"}
-    result = subprocess.run(command, capture_output=True, text=True, env=variables)
+    """`nox -s hosts` adds loss and delay, which need a kernel with netem."""
+    command = ["unshare", "-rn", sys.executable, "-m", "tests.support.two_hosts", "namespaces"]
+    variables = os.environ | {"AIORDMA_TRANSPORTS": "shm,tcp", "AIORDMA_TEST_WIRES": "none"}
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=variables)
     assert result.returncode == 0, result.stderr
-    assert (
-        len(re.findall(r"(?m)^tcp .*another network namespace.*peer_timeout", result.stderr)) == 2
-    )
+    assert "tcp: intact" in result.stdout and "the pool recovered" in result.stdout
+    assert "another network namespace" in result.stderr
 
 
 FORK_AND_EXIT = """

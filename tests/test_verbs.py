@@ -57,6 +57,20 @@ async def test_infiniband_goes_by_lid_and_never_pairs_with_roce(sysfs, join):
         await join(verbs(devices="ib"), verbs(devices="roce"))
 
 
+async def test_infiniband_uses_a_global_route_where_it_must(sysfs, join, monkeypatch):
+    def needs_one(qp, route, *rest, connect=strict_card.QP.connect):
+        if route.gid_index is None:
+            raise OSError(22, "Invalid argument")
+        connect(qp, route, *rest)
+
+    add_device(sysfs, "ib", [("fe80::1", V1)], link_layer="InfiniBand", lid=7)
+    near, _ = await join(verbs(gid_index=0), verbs())
+    assert near.statistics().paths[0].peer_address == "fe80::1"
+    monkeypatch.setattr(strict_card.QP, "connect", needs_one)
+    near, _ = await join(verbs())
+    assert near.statistics().paths[0].peer_address == "fe80::1"
+
+
 async def test_both_sides_use_the_smaller_mtu(sysfs, join):
     add_device(sysfs, "a")
     add_device(sysfs, "b")

@@ -5,6 +5,7 @@ are ABI, so neither binding's enums are needed.
 """
 
 import importlib
+import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, cast
 
@@ -60,6 +61,7 @@ class Route(NamedTuple):
     mtu: int
     timeout: int
     max_rd_atomic: int
+    largest_work: int  # bytes in one work request
     config: VerbsConfig
 
     def address_fields(self) -> dict[str, int]:
@@ -186,7 +188,9 @@ class Context(Protocol):
         """All of a dma-buf, whose first byte work will then know as `address`."""
 
     def create_cq(self, depth: int) -> CQ: ...
-    def create_qp(self, cq: CQ, sends: int, recvs: int, inline: int) -> QP: ...
+    def create_qp(self, cq: CQ, sends: int, recvs: int, inline: int) -> QP:
+        """Never with sq_sig_all: mlx5 would finish small reads by a CPU copy, even into a GPU."""
+
     def close(self) -> None: ...
 
 
@@ -204,6 +208,8 @@ _REMEDIES = {
 
 def load(choice: str | None) -> Binding:
     """The chosen binding, or the first that imports."""
+    # Or, once a device has been removed, every destroy fails and its descriptors stay open.
+    os.environ.setdefault("RDMAV_ALLOW_DISASSOC_DESTROY", "1")
     problems = []
     for name in [choice] if choice else BINDINGS:
         try:

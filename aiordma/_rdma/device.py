@@ -1,5 +1,6 @@
 """Open devices, shared by every connection and buffer of the process."""
 
+import ctypes
 import errno
 import os
 import resource
@@ -18,6 +19,8 @@ RAISE_MEMLOCK = (
     "Docker: --ulimit memlock=-1)"
 )
 
+FORK_REMEDY = "use Linux 5.12 or later, or set RDMAV_FORK_SAFE=1"
+
 _EVENT_TEXT = {
     0: "completion queue overrun",
     1: "queue pair failed",
@@ -25,6 +28,7 @@ _EVENT_TEXT = {
     10: "port went down",
 }
 _DEVICE_FATAL = 8
+_FAULTS = {2, 3, *_EVENT_TEXT}  # with a queue pair's request and access errors
 
 # Reentrant, because the garbage collector may unpin a buffer at any moment.
 _lock = threading.RLock()
@@ -40,7 +44,27 @@ def _forget_parents_devices() -> None:
     _open.clear()
 
 
-os.register_at_fork(after_in_child=_forget_parents_devices)
+def fork_is_safe() -> bool:
+    """Before Linux 5.12, a parent that writes after a fork gets new pages, and the card the old."""
+    try:
+        return bool(ctypes.CDLL("libibverbs.so.1").ibv_is_fork_initialized())
+    except (OSError, AttributeError):
+        return True  # there is no way to tell
+
+
+def _warn_of_unsafe_fork() -> None:
+    if _pinned_bytes and not fork_is_safe():
+        log("warning", "this kernel may corrupt pinned memory after a fork", remedy=FORK_REMEDY)
+
+
+os.register_at_fork(after_in_child=_forget_parents_devices, after_in_parent=_warn_of_unsafe_fork)
+
+
+@contextmanager
+def events_held_off() -> Iterator[None]:
+    """For destroying a queue. That waits, with the GIL, for any event that a thread has fetched."""
+    with _lock:
+        yield
 
 
 def pinned_bytes() -> int:
@@ -73,7 +97,7 @@ class OpenDevice:
         self.context = library.open_device(name)
         descriptors = _command_descriptors() - before | {self.context.event_fd}
         self._descriptors = [_fork.Descriptor(fd, owned=False) for fd in descriptors]
-        self.inherited = False
+        self.inherited = self._gone = False
         self.observers: set[Callable[[], None]] = set()  # called from any thread after a fault
         self._users = 0
 
@@ -114,7 +138,7 @@ class OpenDevice:
             self._retire()
             for descriptor in self._descriptors:
                 descriptor.close()
-            with suppress(OSError):  # a device that was removed has nothing left to close
+            with suppress(OSError):  # the device may have been removed
                 self.context.close()
 
     def _retire(self) -> None:
@@ -124,16 +148,18 @@ class OpenDevice:
 
     def handle_events(self) -> bool:
         """Acknowledge asynchronous events. Returns False once the device is gone for good."""
-        events = self.context.take_events()
+        with _lock:
+            events = self.context.take_events()
         for event in events:
             if event in _EVENT_TEXT:
                 log("warning", "RDMA device event", device=self.name, what=_EVENT_TEXT[event])
-        if events:
+        if _FAULTS.intersection(events):  # each observer makes slow calls to the card
             for observer in list(self.observers):
                 observer()
         if _DEVICE_FATAL in events:
+            self._gone = True
             self._retire()
-        return _DEVICE_FATAL not in events
+        return not self._gone
 
 
 class Pinned:

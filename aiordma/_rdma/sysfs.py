@@ -50,6 +50,10 @@ def firmware(device: str) -> str:
     return read(ROOT / device / "fw_ver")
 
 
+def is_soft_roce(device: str) -> bool:
+    return read(ROOT / device / "node_desc") == "rxe"
+
+
 def bus(device: str) -> str:
     hardware = ROOT / device / "device"
     if not hardware.exists():

@@ -218,9 +218,8 @@ class Context:
             found = self._raw.query_device()
             self._domain = _hold(pd.PD(self._raw))
             undo.pop_all()
-        self.limits = Limits(
-            found.max_mr_size, found.max_cqe, found.max_qp_wr, found.max_qp_rd_atom
-        )
+        reads = min(found.max_qp_rd_atom, found.max_qp_init_rd_atom)
+        self.limits = Limits(found.max_mr_size, found.max_cqe, found.max_qp_wr, reads)
 
     def query(self, port: int) -> PortLimits:
         with _os_errors():

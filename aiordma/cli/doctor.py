@@ -12,7 +12,7 @@ import msgspec
 
 import aiordma
 from aiordma._rdma import binding
-from aiordma._rdma.device import RAISE_MEMLOCK, memlock_limit
+from aiordma._rdma.device import FORK_REMEDY, RAISE_MEMLOCK, fork_is_safe, memlock_limit
 
 from .common import load_config, run
 
@@ -43,6 +43,8 @@ def doctor(address: str | None) -> None:
         findings += run(_path_to(address, config))
     elif not any(finding.verdict == "FAIL" for finding in findings):
         findings.append(run(_self_test(config)))
+    if aiordma.devices() and not fork_is_safe():
+        findings.append(Finding("note", "fork", "it can corrupt pinned memory", FORK_REMEDY))
     findings.append(run(_gpu_path(config)))
     if "verbs" not in config.transports:
         findings.append(

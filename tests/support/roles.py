@@ -3,6 +3,7 @@
 import os
 import resource
 import time
+import typing
 
 import anyio
 
@@ -199,3 +200,18 @@ async def be_a_stuck_stage(conn, pipe, config):
     async with aiordma.serve(pipeline.Stage(start, int), port=0, config=config) as server:
         pipe.send(server.port)
         await server.serve_forever()
+
+
+async def report_under_a_memory_cap(conn, pipe):
+    """Tells what each `recv` gave, with room for only 128 MiB more."""
+    with open("/proc/self/statm") as pages:
+        cap = int(pages.read().split()[0]) * resource.getpagesize() + 128 * MIB
+    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+    queue = conn.queue("q", typing.Any)
+    pipe.send("capped")
+    while conn.is_connected:
+        try:
+            outcome = await queue.recv()
+        except aiordma.Error as error:
+            outcome = error
+        pipe.send((type(outcome).__name__, str(outcome)))

@@ -2,11 +2,19 @@
 """A byte ring in shared memory, one for each direction, and the board of live grants.
 
 Waking. A reader that runs dry sets `reader_asleep`, fences, and looks at `written` again. A writer
-publishes `written`, fences, and looks at `reader_asleep`. Both fences are sequentially consistent,
-so one comes first, and the side with the later fence sees the other's store: either the reader sees
-the bytes or the writer sees the flag and rings. Weaker ordering would not do on any CPU, since even
-x86 lets a load pass an earlier store. `writer_asleep` and `read` work the same way for space.
-Counters are stored with release and loaded with acquire, which orders the bytes themselves.
+publishes `written`, fences, and looks at `reader_asleep`. `writer_asleep` and `read` work the same
+way for space. The argument is in C11's memory model, so it holds on Arm and POWER as on x86:
+
+- Sequentially consistent fences have one total order. A load after the later fence sees a store
+  before the earlier one, so either the reader sees the bytes or the writer sees the flag and rings.
+  Release and acquire alone would not do on any CPU, since even x86 lets a load pass a store.
+- A flag is cleared only by a swap that is followed by a ring, and the bell stays rung until read.
+  So clearing a flag that was just set again costs a spare wake-up, never a lost one.
+- Counters are stored with release and loaded with acquire. That puts the bytes before `written`,
+  and the reader's copy before `read`, after which the writer may overwrite them.
+
+tests/spin/ring.pml checks every interleaving of a model with delayed stores, and that each of the
+four fences is needed. Change the two together.
 
 Trust. The peer can write anything here. Each side keeps its own counter privately, reads the other
 one once, and checks it before use, so a lie can spoil the bytes but never an address.
@@ -19,7 +27,7 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memcpy
-from posix.unistd cimport read, write
+from posix.unistd cimport write
 
 from aiordma._errors import ProtocolError
 
@@ -30,7 +38,19 @@ cdef extern from *:
     #define swap(p, v) __atomic_exchange_n((p), (v), __ATOMIC_ACQ_REL)
     #define will_write(p) __builtin_prefetch((p), 1)
     #define fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+
+    #include <errno.h>
+    #include <sys/uio.h>
+    #include <unistd.h>
+    /* The peer shares the bell's O_NONBLOCK flag, and could clear it. */
+    static void silence_bell(int fd) {
+        uint64_t count;
+        struct iovec into = {&count, 8};
+        if (preadv2(fd, &into, 1, -1, RWF_NOWAIT) < 0 && errno != EAGAIN)
+            (void)!read(fd, &count, 8);  /* an older kernel */
+    }
     """
+    void silence_bell(int) nogil
     uint64_t load(uint64_t *) nogil
     void store(uint64_t *, uint64_t) nogil
     uint64_t swap(uint64_t *, uint64_t) nogil
@@ -136,8 +156,7 @@ cdef class Ring:
         return 1
 
     def bell_rang(self):
-        cdef uint64_t count
-        read(self.own_bell, &count, 8)
+        silence_bell(self.own_bell)
         self.wakeups += 1
         self.drain(True)
 

@@ -7,8 +7,8 @@ from functools import partial
 
 from ... import _fork
 from ..._loop import Driver, Stop, nothing
-from ..._rdma.binding import QP, Completion
-from ..._rdma.device import OpenDevice
+from ..._rdma.binding import CQ, QP, Completion
+from ..._rdma.device import OpenDevice, events_held_off
 
 
 class CompletionQueue:
@@ -74,8 +74,7 @@ class CompletionQueue:
             self.closed = True
             self._stop()
             self._descriptor.close()
-            with suppress(OSError):
-                self.cq.close()
+            destroy_cq(self.cq)
 
 
 def new_psn() -> int:
@@ -98,8 +97,13 @@ def destroy(qp: QP) -> None:
     """
     with suppress(OSError):
         qp.fail()
-    with suppress(OSError):
+    with suppress(OSError), events_held_off():
         qp.close()
+
+
+def destroy_cq(cq: CQ) -> None:
+    with suppress(OSError), events_held_off():
+        cq.close()
 
 
 class _EventWatch:

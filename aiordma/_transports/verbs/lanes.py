@@ -25,7 +25,7 @@ from .completions import CompletionQueue, destroy, has_failed, new_psn
 from .rail import Accept, Close, Closed, Open, Rail, Signal
 from .transfer import Span, Transfer
 
-_DEPTH = 128
+_DEPTH = 127  # a card adds one, and rounds up to a power of two
 _BATCH_SPANS = 31
 _BATCH_BYTES = 1 << 20
 _LANE_BYTES = 4 << 20  # in flight: enough to fill a link, and little to wait out on cancelling
@@ -69,14 +69,14 @@ class Lanes:
         self._unconfirmed: set[int] = set()
         self._flush_targets: dict[Rail, tuple[int, int]] = {}
         self._cleanup = ExitStack()
-        self._batch_bytes = min(
-            _BATCH_BYTES, *(end.max_transfer for rail in rails for end in (rail.near, rail.far))
-        )
+        self._largest_work = min(rail.route.largest_work for rail in rails)
         self.lanes: dict[int, Lane] = {}
         self.posted = self.resets = self.wakeups = 0
 
     def submit(self, transfer: Transfer) -> None:
         self._waiting.append(transfer)
+        if transfer.target.revoked:  # while its memory was being pinned
+            transfer.stop(revoked_error())
         self.pump()
 
     def pump(self) -> None:
@@ -84,8 +84,6 @@ class Lanes:
         stuck = 0
         while stuck < len(self._waiting):
             transfer = self._waiting.popleft()
-            if transfer.target.revoked:
-                transfer.stop(revoked_error())
             if not transfer.has_more:
                 continue
             self._waiting.append(transfer)
@@ -145,7 +143,7 @@ class Lanes:
         return lane
 
     def _post(self, lane: Lane, transfer: Transfer) -> None:
-        spans = transfer.next_batch(self._batch_bytes, _BATCH_SPANS)
+        spans = transfer.next_batch(_BATCH_BYTES, _BATCH_SPANS, self._largest_work)
         id = next(self._ids)
         lkey, rkey = transfer.keys[lane.rail]
         opcode = WRITE if transfer.write else READ

@@ -10,12 +10,13 @@ import msgspec
 from ..._config import Config, VerbsConfig
 from ..._log import printable
 from ..._rdma.binding import Route
-from ..._rdma.sysfs import Gid, Port
+from ..._rdma.sysfs import Gid, Port, is_soft_roce
 
 MAX_ENDPOINTS = 32
 
 # From best to worst.
 SAME_AS_STREAM, ROUTABLE, ROUTABLE_V1, LINK_LOCAL = range(4)
+_ROUTED_INFINIBAND = "InfiniBand with a GRH"
 
 
 class Endpoint(msgspec.Struct, frozen=True):
@@ -61,13 +62,15 @@ def choices(port: Port, config: VerbsConfig, stream_host: str) -> list[Choice]:
         raise LookupError(f"the port is {port.state}")
     infiniband = port.link_layer == "InfiniBand"
     if infiniband and config.gid_index is None:
-        return [Choice("InfiniBand", ROUTABLE, None)]
+        # Some ports, such as virtual functions, refuse a path that has no global route header.
+        routed = [Choice(_ROUTED_INFINIBAND, ROUTABLE_V1, gid) for gid in port.gids[:1]]
+        return [Choice("InfiniBand", ROUTABLE, None), *routed]
     gids = [gid for gid in port.gids if config.gid_index in (None, gid.index)]
     if not gids:
         which = "" if config.gid_index is None else f" at index {config.gid_index}"
         raise LookupError(f"the port has no GID{which}; give its interface an IP address")
     if infiniband:
-        return [Choice("InfiniBand", ROUTABLE, gids[0])]
+        return [Choice(_ROUTED_INFINIBAND, ROUTABLE, gids[0])]
     best: dict[str, Choice] = {}
     for choice in sorted((_rate(gid, stream_host) for gid in gids), key=lambda c: c.rank):
         best.setdefault(choice.fabric, choice)
@@ -113,13 +116,20 @@ def route(ours: Endpoint, theirs: Endpoint, config: Config) -> Route:
     # Half of peer_timeout for all the tries, since a card may round each wait up.
     each_try = config.peer_timeout / 2 / (verbs.retry_count + 1)
     fitting = min(max(math.floor(math.log2(each_try / 4.096e-6)), 10), 20)
+    mtu, largest = min(ours.mtu, theirs.mtu), min(ours.max_transfer, theirs.max_transfer)
+    if ours.gid != theirs.gid and is_soft_roce(ours.device):
+        # It starts its count of retries over only at an acknowledgement, which comes at the end of
+        # a work request. A long one runs out of retries under loss or reordering, however steadily
+        # it advances. Four packets get through even at one a try.
+        largest = max(4 * mtu, 4096)
     return Route(
         port=ours.port,
         gid_index=ours.gid_index,
         peer_gid=theirs.gid,
         peer_lid=theirs.lid,
-        mtu=min(ours.mtu, theirs.mtu),
+        mtu=mtu,
         timeout=verbs.timeout or fitting,
         max_rd_atomic=min(ours.max_rd_atomic, theirs.max_rd_atomic),
+        largest_work=largest,
         config=verbs,
     )

@@ -3,7 +3,8 @@
 
 A write's immediate says how long it is, whether it skipped to the ring's start, and how many of the
 peer's writes we have consumed. That one count returns both ring space and posted receives. The
-sender stages bytes at the offset where they will land, so the count frees the staging space too.
+sender stages bytes at the offset where they will land, so the count frees the staging space too: a
+card may read it again to resend, but the peer's card drops what it already has.
 
 When nothing flows the other way, an empty write carries the count, each time a quarter of the ring
 or of the receives has been used. Empty writes never cause a reply, so at most eight are ever
@@ -19,7 +20,7 @@ from libc.stdint cimport int64_t, uint32_t, uintptr_t
 from libc.string cimport memcpy
 
 from aiordma._errors import ProtocolError
-from aiordma._rdma.binding import INLINE, SIGNALED, WRITE_WITH_IMM, status_text
+from aiordma._rdma.binding import INLINE, SIGNALED, WRITE, WRITE_WITH_IMM, status_text
 
 cdef enum:
     SIZE = 96 << 10  # twice this, and a card's own queues, stay within 256 KiB
@@ -43,7 +44,7 @@ cdef class Pipe:
     cdef object memory, qp, post_work, post_failed, lkey, rkey
     cdef char *ring
     cdef char *staging
-    cdef int64_t depth, max_inline, peer_address, peer_receives
+    cdef int64_t depth, max_inline, peer_address, peer_receives, largest_work
     cdef int64_t written, freed, read  # positions in an endless ring
     cdef object ends  # of our writes that the peer has not counted
     cdef int64_t uncounted, retired, owed, owed_data, owed_bytes, consumed
@@ -64,7 +65,8 @@ cdef class Pipe:
         self.post_failed = post_failed
         self.ends = deque()
 
-    def open(self, peer_address, rkey, peer_receives):
+    def open(self, peer_address, rkey, peer_receives, largest_work):
+        self.largest_work = min(largest_work, SIZE)
         self.peer_address = peer_address
         self.rkey = rkey
         self.peer_receives = peer_receives
@@ -81,7 +83,7 @@ cdef class Pipe:
             size += len(part)
         if offset + size > SIZE:
             skip, offset = SIZE - offset, 0
-        if self.written + skip + size - self.freed > SIZE or not self.may_post(RESERVE):
+        if self.written + skip + size - self.freed > SIZE or not self.may_post(RESERVE, size):
             self.refused = True
             return 0
         for part in parts:
@@ -93,26 +95,35 @@ cdef class Pipe:
         self.written += skip + size
         return self.post(offset, size, SKIPPED if skip else 0)
 
-    cdef bint may_post(self, int reserve) noexcept:
-        if self.closed or self.posted - self.retired >= self.depth:
+    cdef bint may_post(self, int reserve, int64_t size) noexcept:
+        if self.closed or self.posted - self.retired + size // self.largest_work >= self.depth:
             return False
         return self.uncounted < self.peer_receives - reserve
 
-    cdef int post(self, int64_t offset, int64_t size, int skipped) except -1:
+    cdef tuple work(self, opcode, int64_t offset, int64_t size, int64_t immediate):
         self.posted += 1
         # A card frees the slots of unsignalled sends only when a later, signalled one is polled.
         cdef int flags = 0 if self.posted % SIGNAL_EVERY else signaled_flag
         if 0 < size <= self.max_inline:
             flags |= inline_flag
-        work = (
-            self.posted, WRITE_WITH_IMM, flags, <uintptr_t>self.staging + offset, size, self.lkey,
-            self.peer_address + offset, self.rkey, size | skipped | self.owed << COUNT_SHIFT,
+        return (
+            self.posted, opcode, flags, <uintptr_t>self.staging + offset, size, self.lkey,
+            self.peer_address + offset, self.rkey, immediate,
         )
+
+    cdef int post(self, int64_t offset, int64_t size, int skipped) except -1:
+        cdef int64_t immediate = size | skipped | self.owed << COUNT_SHIFT
+        cdef list chain = []
+        while size > self.largest_work:
+            chain.append(self.work(WRITE, offset, self.largest_work, 0))
+            offset += self.largest_work
+            size -= self.largest_work
+        chain.append(self.work(WRITE_WITH_IMM, offset, size, immediate))
         self.owed = self.owed_data = self.owed_bytes = 0
         self.ends.append(self.written)
         self.uncounted += 1
         try:
-            self.post_work((work,))
+            self.post_work(chain)
         except OSError as error:
             self.peer_receives = 0  # so that nothing follows the gap
             self.post_failed(error)
@@ -134,7 +145,7 @@ cdef class Pipe:
             self.refused = False
             self.writable()
         if self.owed_data >= (self.depth - REPOST_EVERY) // 4 or self.owed_bytes >= SIZE // 4:
-            if self.may_post(0):
+            if self.may_post(0, 0):
                 self.post(0, 0, 0)
 
     cdef int arrived(self, uint32_t immediate) except -1:

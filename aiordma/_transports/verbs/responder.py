@@ -1,12 +1,12 @@
 """The passive ends of the peer's lanes, through which it reaches this side's memory."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from ... import _fork
 from ..._errors import ProtocolError
 from ..._rdma.binding import CQ, QP, Handle
-from .completions import destroy, new_psn
+from .completions import destroy, destroy_cq, new_psn
 from .rail import Accept, Closed, Open, Rail, Signal
 
 
@@ -37,7 +37,7 @@ class Responder:
     def _cq(self, rail: Rail) -> CQ:
         if rail not in self._cqs:
             cq = self._cqs[rail] = rail.device.context.create_cq(1)
-            self._cleanup.callback(cq.close)
+            self._cleanup.callback(destroy_cq, cq)
             self._cleanup.callback(_fork.Descriptor(cq.fd, owned=False).close)
         return self._cqs[rail]
 
@@ -54,5 +54,4 @@ class Responder:
     def close(self) -> None:
         while self.lanes:
             destroy(self.lanes.popitem()[1])
-        with suppress(OSError):
-            self._cleanup.close()
+        self._cleanup.close()

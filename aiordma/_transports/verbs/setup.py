@@ -98,6 +98,7 @@ async def open_link(exchange: Exchange) -> Link:
         rails: list[Rail] = []
         wires: list[Wire] = []
         failures = 0
+        failed_by_lid = 0
         pairs = path.pairings(ours.endpoints, theirs.endpoints, initiator=exchange.initiator)
         for near, far in pairs:
             if len(rails) == stripes or failures == _MAX_FAILED_PATHS:
@@ -108,6 +109,8 @@ async def open_link(exchange: Exchange) -> Link:
                 continue
             if shares_near and shares_far:
                 continue
+            if not rails and near.fabric == "InfiniBand" and failed_by_lid == _MAX_FAILED_PATHS - 2:
+                continue  # leave tries for the same ports with a global route header
             rail = Rail(survey.devices[near.device], near, far, path.route(near, far, config))
             try:
                 wire = await _prove(exchange, rail, failures)
@@ -116,6 +119,7 @@ async def open_link(exchange: Exchange) -> Link:
                     await exchange.decline(str(declined))
                 survey.declined[f"{near} to {far}"] = str(declined)
                 failures += 1
+                failed_by_lid += near.fabric == "InfiniBand"
                 continue
             (always if rails else undo).callback(wire.close)
             rails.append(rail)

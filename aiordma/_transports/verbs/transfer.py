@@ -44,9 +44,11 @@ class Transfer:
     def has_more(self) -> bool:
         return self.error is None and bool(self._spans.remaining or self._again)
 
-    def next_batch(self, most_bytes: int, most_spans: int) -> list[Span]:
+    def next_batch(self, most_bytes: int, most_spans: int, longest: int) -> list[Span]:
         self._in_flight += 1
-        return self._again.popleft() if self._again else self._spans.take(most_bytes, most_spans)
+        if self._again:
+            return self._again.popleft()
+        return self._spans.take(most_bytes, most_spans, longest)
 
     def batch_ended(self, unfinished: list[Span] | None = None) -> None:
         self._in_flight -= 1

@@ -17,6 +17,9 @@ from .pipe import RING_BYTES, SPARE_RECEIVES, Pipe
 
 MAX_PIECE = RING_BYTES // 3 - OVERHEAD
 
+# mlx5 then has send entries of 320 bytes, and the default depth of them fits in 32 KiB.
+_INLINE = 124
+
 Bits24 = Annotated[int, msgspec.Meta(ge=0, lt=1 << 24)]
 
 
@@ -40,7 +43,7 @@ class Wire:
             self.completions = CompletionQueue(driver, device, 2 * depth)
             undo.callback(self.completions.close)
             try:
-                self.qp = device.context.create_qp(self.completions.cq, depth, depth, 128)
+                self.qp = device.context.create_qp(self.completions.cq, depth, depth, _INLINE)
             except OSError:  # no call tells how much a card can send inline
                 self.qp = device.context.create_qp(self.completions.cq, depth, depth, 0)
             undo.callback(destroy, self.qp)
@@ -52,7 +55,7 @@ class Wire:
 
     def connect(self, route: Route, peer: WireEnd) -> None:
         self.qp.connect(route, self.end.psn, Handle(peer.number, peer.psn))
-        self.pipe.open(peer.address, peer.rkey, peer.receives)
+        self.pipe.open(peer.address, peer.rkey, peer.receives, route.largest_work)
 
     def close(self) -> None:
         self.pipe.close()

@@ -1,0 +1,94 @@
+/* The wake-up protocol of aiordma/_transports/shm/ring.pyx, for one direction.
+ *
+ * A store waits in its CPU's buffer, and lands at any later time and in any order with the other
+ * word's; only a fence waits for it. A lost wake-up shows as a deadlock. -DOMIT=n leaves out the
+ * n-th fence, and the test checks that each of the four is needed.
+ */
+#define SIZE 4
+#define TOTAL 7
+#define NONE 255
+
+byte written, read, reader_asleep, writer_asleep;
+byte new_written = NONE, new_read = NONE, new_reader_asleep = NONE, new_writer_asleep = NONE;
+bool reader_bell, writer_bell;
+
+#define LAND(word, buffered) :: d_step { buffered != NONE -> word = buffered; buffered = NONE }
+#define WRITER_FENCE(n) (OMIT == n || (new_written == NONE && new_writer_asleep == NONE))
+#define READER_FENCE(n) (OMIT == n || (new_read == NONE && new_reader_asleep == NONE))
+
+active proctype memory() {
+end:
+    do
+    LAND(written, new_written)
+    LAND(read, new_read)
+    LAND(reader_asleep, new_reader_asleep)
+    LAND(writer_asleep, new_writer_asleep)
+    od
+}
+
+inline wake(asleep, bell) {
+    if
+    :: asleep ->
+        d_step { was_asleep = asleep; asleep = 0 }
+        if :: was_asleep -> bell = true :: else fi
+    :: else
+    fi
+}
+
+/* try_send, and the outbox that calls it again after the bell. */
+active proctype writer() {
+    byte own, size;
+    bool was_asleep;
+    do
+    :: own >= TOTAL -> break
+    :: else ->
+        select (size : 1 .. SIZE / 2);
+        size = (own + size > TOTAL -> 1 : size);
+        do
+        :: own - read + size <= SIZE -> break
+        :: else ->
+            new_writer_asleep = 1;
+            WRITER_FENCE(1);
+            if
+            :: own - read + size <= SIZE -> break
+            :: else -> atomic { writer_bell -> writer_bell = false }
+            fi
+        od;
+        own = own + size;
+        new_written = own;
+        WRITER_FENCE(2);
+        wake(reader_asleep, reader_bell)
+    od
+}
+
+/* drain: after the bell, or from `poll`, which must not be relied on. */
+active proctype reader() {
+    byte own, waiting, size, polls = 2;
+    bool then_sleep = true, was_asleep;
+    do
+    :: true ->
+        do
+        :: waiting = written - own;
+            if
+            :: waiting == 0 && !then_sleep -> break
+            :: waiting == 0 && then_sleep ->
+                new_reader_asleep = 1;
+                READER_FENCE(3);
+                if :: written == own -> break :: else fi
+            :: waiting > 0 && size > 0 -> reader_bell = true; break  /* other tasks' turn */
+            :: waiting > 0 ->
+                select (size : 1 .. waiting);
+                own = own + size;
+                new_read = own;
+                READER_FENCE(4);
+                if :: waiting - size <= SIZE / 2 -> wake(writer_asleep, writer_bell) :: else fi
+            fi
+        od;
+        size = 0;
+        if
+        :: own == TOTAL -> break
+        :: own < TOTAL && polls > 0 -> polls--; then_sleep = false
+        :: own < TOTAL -> atomic { reader_bell -> reader_bell = false }; then_sleep = true
+        fi
+    od
+}
