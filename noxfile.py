@@ -150,8 +150,8 @@ def hosts(session: nox.Session) -> None:
         f"AIORDMA_TEST_WIRES={(session.posargs or ['short'])[0]} python -m tests.support.two_hosts"
     )
     near, far = (
-        f"AIORDMA_TRANSPORTS=verbs AIORDMA_VERBS_BINDING={binding} {program} {side} $SELF $PEER eth0"
-        for side, binding in zip(("near", "far"), BINDINGS, strict=True)
+        f"AIORDMA_TRANSPORTS=verbs AIORDMA_VERBS_BINDING={name} {program} {side} $SELF $PEER eth0"
+        for side, name in zip(("near", "far"), BINDINGS, strict=True)
     )
     over_tcp = f"unshare -n env AIORDMA_TRANSPORTS=tcp {program} namespaces"
     session.run("python", "tools/guest.py", "--second", far, f"{near} && {over_tcp}")
@@ -167,7 +167,7 @@ def model(session: nox.Session) -> None:
 
 @nox.session(**WITH_SYSTEM_PYVERBS)
 def soak(session: nox.Session) -> None:
-    """Ten minutes of traffic and killed peers on each transport. An argument gives other seconds."""
+    """Ten minutes of traffic and killed peers on each transport, or the seconds given."""
     _prepare_for_verbs(session)
     command = f"AIORDMA_TEST_SOAK_SECONDS={(session.posargs or ['600'])[0]} python -m pytest -qs"
     command += " tests/test_soak.py -k 'not uvloop and not trio'"
@@ -195,7 +195,13 @@ def fuzz(session: nox.Session) -> None:
                 "ASAN_OPTIONS": "detect_leaks=0",
                 "PYTHONMALLOC": "malloc",
             }
-            limits = "-timeout=20", "-malloc_limit_mb=64", f"-artifact_prefix={corpus}/"
+            limits = (
+                "-timeout=20",
+                "-detect_leaks=0",
+                "-len_control=20",
+                "-malloc_limit_mb=64",
+                f"-artifact_prefix={corpus}/",
+            )
             limits += (f"-max_total_time={(session.posargs or ['600'])[0]}",)
             for target in session.posargs[1:] or (
                 "handshake",
@@ -230,7 +236,7 @@ def pyverbs59(session: nox.Session) -> None:
 @nox.session(**WITH_SYSTEM_PYVERBS)
 def bench(session: nox.Session) -> None:
     """aiordma beside its peers and floors. Arguments go to `python -m benchmarks`."""
-    session.install("-e", ".[test]", TORCH, "grpcio", "pyzmq", "ucxx-cu12")
+    session.install("-e", ".[test]", TORCH, "grpcio", "matplotlib", "pyzmq", "ucxx-cu12")
     command = f"python -m benchmarks {shlex.join(session.posargs)}"
     if subprocess.run("unshare -rn ip link set lo up", shell=True).returncode == 0:
         session.run("unshare", "-rn", "sh", "-c", f"ip link set lo up; {command}", external=True)

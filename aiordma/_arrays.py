@@ -111,10 +111,11 @@ def put_together(header: Header, payload: memoryview) -> Any:
         dtype = _numpy_dtype(header.dtype)
     else:
         raise ValueError("a tensor cannot have a structured dtype")
-    nbytes = math.prod(header.shape) * dtype.itemsize
+    count = math.prod(header.shape)
+    nbytes = count * dtype.itemsize
     if header.offset + nbytes > len(payload) or header.offset % 16:
         raise ValueError("an array lies outside its message")
-    if not dtype.itemsize and math.prod(header.shape):
+    if not dtype.itemsize and count:
         raise ValueError("an array's items have no size")  # numpy would give each one a byte
     if not nbytes:
         return library.empty(header.shape, dtype=dtype)

@@ -81,3 +81,12 @@ def blank_bytes(Py_ssize_t nbytes):
     """An uninitialised `bytes`, and a view through which to fill all of it before it is used."""
     blank = PyBytes_FromStringAndSize(NULL, nbytes)
     return blank, memoryview(Memory(<uintptr_t>PyBytes_AS_STRING(blank), nbytes, blank))
+
+
+def keep_freed_memory():
+    """Have glibc keep a queue's worth of freed memory, rather than fault it in for each message.
+
+    By default it returns all but 128 KiB to the kernel, which makes messages from 4 KiB several
+    times slower. It raises that limit by itself whenever a large block is freed, so free one.
+    """
+    PyBytes_FromStringAndSize(NULL, 8 << 20)

@@ -13,7 +13,8 @@ from ._protocol.flow import Gate
 from ._protocol.frames import Part
 from ._transports.link import PARTLY, REFUSED, SENT, Link
 
-_FAST_PATH_BYTES = 1 << 14
+_WORTH_TRYING = 1 << 14  # on a link that may take only a part, which then has to be retracted
+_JOIN_UP_TO = 2048
 _MAX_PARTS = 512  # in one call: sendmsg takes 1024
 # Frames that no task waits for are answers to the peer. Credits bound them, unless it cheats.
 _MAX_UNATTENDED = 1 << 18
@@ -39,8 +40,9 @@ class Parcel:
 
 class Outbox:
     def __init__(self, driver: Driver, link: Link, overrun: Callable[[Exception], None]) -> None:
-        largest = -1 if link.deferred else _FAST_PATH_BYTES
-        self.gate = Gate(link.try_send, link.retract, largest)
+        largest = link.max_piece if link.all_or_nothing else -1 if link.deferred else _WORTH_TRYING
+        joined = _JOIN_UP_TO if link.all_or_nothing else _WORTH_TRYING
+        self.gate = Gate(link.try_send, link.retract, joined, largest)
         self._driver = driver
         self._link = link
         self._overrun = overrun
@@ -61,7 +63,10 @@ class Outbox:
 
     async def send(self, *parts: Part) -> None:
         """Send frames and wait until they have gone. However it ends, it is done with `parts`."""
-        await self.deliver(Parcel(parts, Flag(self._driver)))
+        await self.share_the_loop()
+        easy = parts and self._link.all_or_nothing and self._error is None and not self._waiting
+        if not (easy and self._link.try_send(*parts) == SENT):
+            await self.deliver(Parcel(parts, Flag(self._driver)))
 
     async def drained(self) -> None:
         """Wait until all that was posted has gone."""

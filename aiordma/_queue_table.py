@@ -11,6 +11,7 @@ from typing import Any
 from ._codec import Codec, type_name
 from ._errors import BrokenError, EndOfQueue, Error, ProtocolError
 from ._log import printable
+from ._memory import keep_freed_memory
 from ._pool import Pool
 from ._protocol.flow import Flow
 from ._protocol.frames import NUMBER, Frame, Kind, pack
@@ -36,6 +37,7 @@ class Pair:
 
 class QueueTable:
     def __init__(self, session: Session) -> None:
+        keep_freed_memory()
         self._session = session
         self._ids = itertools.count(1)
         self._open_here: dict[str, Queue[Any]] = {}
@@ -74,8 +76,9 @@ class QueueTable:
         flow = pair.flow
         flow.id = next(self._ids)
         flow.encoding, flow.encode, flow.decoders = codec.encoding, codec.encode, codec.decoders
+        flow.plain_class, flow.encode_plain = codec.plain_class, codec.encode_plain
         flow.capacity = capacity or flow.capacity
-        pair.receiver.wants_views = kind is memoryview
+        flow.wants_views = kind is memoryview
         session.outbox.post(pack(Kind.OPEN, flow.id, capacity or 0, encoded_name))
         pair.sender.advance()
 

@@ -32,7 +32,6 @@ class Receiver:
         self._pool = pool
         self._assembly: Assembly | None = None
         self._spin_turn_ends = 0.0
-        self.wants_views = False
         self.waiters = session.driver.waiters()
         self.error: Error | None = None  # raised once the inbox is empty
         flow.parked, flow.wake = self.waiters.parked, self.waiters.wake
@@ -88,7 +87,7 @@ class Receiver:
         self._flow.admit(size, encoding)
         if direct and not (self._session.link.direct_messages and size >= _POOL_FROM):
             raise ProtocolError("it asked to write a message directly where it cannot")
-        as_bytes = encoding == MSGPACK or (encoding == RAW and not self.wants_views)
+        as_bytes = encoding == MSGPACK or (encoding == RAW and not self._flow.wants_views)
         payload: Any
         if as_bytes and not direct:
             payload, view = blank_bytes(size)

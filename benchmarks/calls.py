@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import statistics
 import time
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -14,7 +13,7 @@ import anyio
 from aiordma import rpc
 
 from .contenders import connection
-from .harness import Job, Side
+from .harness import Job, Latency, Side
 
 Call = Callable[[], Awaitable[Any]]
 Library = Callable[[Side, int], AbstractAsyncContextManager[Call | None]]  # None on the worker
@@ -112,7 +111,7 @@ def round_trip(library: Library, count: int) -> Job:
                 began = time.perf_counter()
                 await call()
                 samples.append(time.perf_counter() - began)
-        return statistics.median(samples[-count:]) * 1e6
+        return Latency.of(samples[-count:])
 
     return job
 

@@ -4,9 +4,11 @@ import asyncio
 import os
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 
 import aiordma
@@ -27,12 +29,27 @@ async def connection(side: Side, **settings: Any) -> AsyncIterator[aiordma.Conne
         yield conn
 
 
-def queue(transport: str, *, spin: float = 0, arrays: bool = False) -> Contender:
+class Point(msgspec.Struct):
+    id: int
+    weight: float
+    name: str
+
+
+def queue(transport: str, kind: type = bytes, *, spin: float = 0, idle: int = 0) -> Contender:
+    """`idle` more connections, and as many more queues, are open and unused."""
+
     @asynccontextmanager
     async def open(side: Side, size: int) -> AsyncIterator[Channel]:
-        async with connection(side, transports=transport, spin=spin) as conn:
-            data = conn.queue("data", np.ndarray if arrays else bytes)
-            yield Channel(data.send, data.recv, np.ones(size, "u1") if arrays else os.urandom(size))
+        async with AsyncExitStack() as stack:
+            for _ in range(idle + 1):
+                conn = await stack.enter_async_context(
+                    connection(side, transports=transport, spin=spin)
+                )
+            for number in range(idle):
+                conn.queue(str(number), bytes)
+            makers = {bytes: os.urandom, Point: lambda _: Point(7, 0.5, "three fields")}
+            data, make = conn.queue("data", kind), makers.get(kind, lambda n: np.ones(n, "u1"))
+            yield Channel(data.send, data.recv, make(size))
 
     return open
 
@@ -89,10 +106,16 @@ def streams(family: int) -> Contender:
 
     @asynccontextmanager
     async def open(side: Side, size: int) -> AsyncIterator[Channel]:
-        reader, writer = await asyncio.open_connection(sock=_connected_socket(side, family))
+        sock = _connected_socket(side, family)
+        if family == socket.AF_UNIX:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+        reader, writer = await asyncio.open_connection(sock=sock, limit=max(size, 1 << 16))
 
         async def send(message: bytes) -> None:
-            writer.write(len(message).to_bytes(4) + message)
+            if size < 16384:
+                writer.write(len(message).to_bytes(4) + message)
+            else:
+                writer.writelines([len(message).to_bytes(4), message])
             await writer.drain()
 
         async def recv() -> bytes:
@@ -130,8 +153,43 @@ async def pyzmq(side: Side, size: int) -> AsyncIterator[Channel]:
             side.swap(address)
         else:
             sock.connect(side.swap())
-        yield Channel(sock.send, sock.recv, os.urandom(size))
+        copy = size < 65536
+        send, recv = partial(sock.send, copy=copy), partial(sock.recv, copy=copy)
+        yield Channel(send, recv, os.urandom(size))
         await asyncio.to_thread(side.swap)
+
+
+@asynccontextmanager
+async def grpc_stream(side: Side, size: int) -> AsyncIterator[Channel]:
+    """One two-way stream of plain bytes, on a Unix socket."""
+    os.environ["GRPC_VERBOSITY"] = "NONE"
+    import grpc
+
+    options = [("grpc.max_receive_message_length", -1), ("grpc.http2.max_frame_size", 2**24 - 1)]
+    if side.leads:
+        async with grpc.aio.insecure_channel(side.swap(), options) as channel:
+            call = channel.stream_stream("/bench/stream")()
+            await call.wait_for_connection()
+            yield Channel(call.write, call.read, os.urandom(size))
+            await asyncio.to_thread(side.swap)
+        return
+    begun: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+
+    async def stream(_: object, context: Any) -> None:
+        await context.send_initial_metadata(())
+        begun.set_result(context)
+        await asyncio.Event().wait()
+
+    handlers = {"stream": grpc.stream_stream_rpc_method_handler(stream)}
+    handler = grpc.method_handlers_generic_handler("bench", handlers)
+    server = grpc.aio.server(handlers=[handler], options=options)
+    server.add_insecure_port(address := f"unix-abstract:aiordma-bench-{os.getpid()}")
+    await server.start()
+    side.swap(address)
+    context = await begun
+    yield Channel(context.write, context.read, os.urandom(size))
+    await asyncio.to_thread(side.swap)
+    os._exit(0)  # stopping would log the stream's cancellation
 
 
 def ucxx(progress_mode: str) -> Contender:

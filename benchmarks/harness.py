@@ -64,6 +64,18 @@ def run_pair(job: Job, loop: str) -> Any:
             process.join()
 
 
+class Latency(float):
+    """The median of some samples in microseconds, which also knows their 99th percentile."""
+
+    p99: float
+
+    @classmethod
+    def of(cls, seconds: list[float]) -> "Latency":
+        latency = cls(statistics.median(seconds) * 1e6)
+        latency.p99 = sorted(seconds)[len(seconds) * 99 // 100] * 1e6
+        return latency
+
+
 def round_trip(contender: Contender, size: int, count: int) -> Job:
     """Median microseconds, after a warm-up of a fifth as many."""
 
@@ -79,7 +91,7 @@ def round_trip(contender: Contender, size: int, count: int) -> Job:
                 else:
                     await recv()
                     await send(message)
-        return statistics.median(samples[-count:]) * 1e6
+        return Latency.of(samples[-count:])
 
     return job
 

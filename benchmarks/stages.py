@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -14,7 +13,7 @@ from typing import Any
 import aiordma
 from aiordma.pipeline import Pipeline, Stage
 
-from .harness import Channel, Job, Side
+from .harness import Channel, Job, Latency, Side
 
 MODEL = "openai-community/gpt2"
 BALANCED = 9  # of twelve layers, since the head costs about as much as five
@@ -89,7 +88,7 @@ def through_a_stage(count: int) -> Job:
                 began = time.perf_counter()
                 await pipeline.run(hidden)
                 samples.append(time.perf_counter() - began)
-        return statistics.median(samples[-count:]) * 1e6
+        return Latency.of(samples[-count:])
 
     return job
 

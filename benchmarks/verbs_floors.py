@@ -3,7 +3,7 @@
 import asyncio
 import subprocess
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import aiordma
@@ -79,13 +79,12 @@ async def bare_loop(side: Side, size: int) -> AsyncIterator[Channel]:
     await asyncio.to_thread(side.swap)
 
 
-def perftest(program: str, size: int, count: int) -> Job:
-    """Its average bandwidth in GB/s, with its own default depth."""
-
+def _between_processes(
+    arguments: list[str], gid_option: str, figure: Callable[[str], float]
+) -> Job:
     async def job(side: Side) -> float:
         end = Survey(aiordma.Config().verbs, "").endpoints[0]
-        command = [program, "-F", "-d", end.device, "-s", str(size), "-n", str(count)]
-        command += ["--report_gbits", "--output=bandwidth", "-x", str(end.gid_index or 0)]
+        command = [*arguments, "-d", end.device, gid_option, str(end.gid_index or 0)]
         if not side.leads:
             subprocess.run(command, check=True, capture_output=True)
             return 0
@@ -93,7 +92,19 @@ def perftest(program: str, size: int, count: int) -> Job:
             time.sleep(0.5)
             client = subprocess.run([*command, "127.0.0.1"], capture_output=True, text=True)
             if client.returncode == 0:
-                return float(client.stdout.split()[-1]) / 8
+                return figure(client.stdout)
         raise RuntimeError(client.stderr)
 
     return job
+
+
+def perftest(program: str, size: int, count: int) -> Job:
+    """Its average bandwidth in GB/s, with its own default depth."""
+    arguments = f"{program} -F -s {size} -n {count} --report_gbits --output=bandwidth"
+    return _between_processes(arguments.split(), "-x", lambda text: float(text.split()[-1]) / 8)
+
+
+def pingpong(size: int, count: int) -> Job:
+    """Its mean round trip in microseconds, sleeping on the completion channel."""
+    arguments = f"ibv_rc_pingpong -e -s {size} -n {count}"
+    return _between_processes(arguments.split(), "-g", lambda text: float(text.split()[-2]))

@@ -37,7 +37,9 @@ def test_bench_alone():
 def test_bench_and_doctor_against_a_listener(transport):
     with started("-m", "aiordma", "bench", "--listen", "-t", transport, "127.0.0.1:0") as listener:
         address = "127.0.0.1:" + re.search(r"\d+", listener.stdout.readline())[0]
-        assert f"{transport} on " in cli("bench", address, "-t", transport, *QUICK).stdout
+        table = cli("bench", address, "-t", transport, *QUICK).stdout
+        assert f"{transport} on " in table
+        assert table.count(" by ib_") == (3 if transport == "verbs" else 0)
         output = cli("doctor", address, status=int(transport != "verbs")).stdout
     assert f"programs would use {transport}" in output
     assert ("ok    path" if transport == "verbs" else "FAIL  path") in output

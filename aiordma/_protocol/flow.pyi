@@ -15,7 +15,11 @@ class Gate:
     messages_received: int
     bytes_received: int
     def __init__(
-        self, try_send: Callable[[bytes], int], retract: Callable[[], None], largest: int
+        self,
+        try_send: Callable[..., int],
+        retract: Callable[[], None],
+        largest_joined: int,
+        largest: int,
     ) -> None: ...
     def turn_is_over(self) -> bool: ...
     def new_turn(self) -> None: ...
@@ -24,6 +28,8 @@ class Flow:
     id: int
     encoding: int
     encode: Callable[[Any], Encoded]
+    plain_class: Any
+    encode_plain: Callable[[Any], bytes]
     capacity: int
     unobstructed: bool
     peer_opened: bool
@@ -39,6 +45,7 @@ class Flow:
     peer_finished: bool
     peer_blocked: bool
     assembling: bool
+    wants_views: bool
     report_every: int
     taken: int
     unread: int

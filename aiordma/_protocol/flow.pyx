@@ -57,13 +57,15 @@ cdef class Gate:
     """What the queues of one connection share: the way to the link, the turn and the totals."""
 
     cdef object try_send, retract
-    cdef Py_ssize_t largest
+    cdef Py_ssize_t largest_joined, largest
     cdef int calls
     cdef int64_t turn_began
     cdef public bint clear  # nothing waits in the outbox
     cdef public int64_t messages_sent, bytes_sent, messages_received, bytes_received
 
-    def __init__(self, try_send, retract, largest):
+    def __init__(self, try_send, retract, largest_joined, largest):
+        """Messages up to `largest` bytes are tried at once: joined into one frame, or in parts."""
+        self.largest_joined = largest_joined
         self.try_send = try_send
         self.retract = retract
         self.largest = largest
@@ -93,6 +95,7 @@ cdef class Flow:
 
     cdef public int encoding  # of a message that is a plain bytes object
     cdef public object encode
+    cdef public object plain_class, encode_plain  # a shortcut for items that hold no arrays
     cdef public int64_t capacity
     cdef public bint unobstructed  # open for sending, and no sender waits
     cdef public bint peer_opened
@@ -101,7 +104,7 @@ cdef class Flow:
     cdef object inbox, enqueue, dequeue
     cdef public object decoders, report
     cdef public object parked, wake  # the receivers that wait, and the way to wake one
-    cdef public bint discarding, peer_finished, peer_blocked, assembling
+    cdef public bint discarding, peer_finished, peer_blocked, assembling, wants_views
     cdef public int64_t report_every
     cdef int64_t admitted_cost, taken_cost
     cdef readonly int64_t taken, unread, unread_bytes, messages_received, bytes_received
@@ -146,26 +149,43 @@ cdef class Flow:
 
     def offer(self, item):
         """Encode and, if nothing at all stands in the way, send. Returns the message if unsent."""
-        message = item if type(item) is bytes and self.encoding == RAW else self.encode(item)
+        if type(item) is bytes and self.encoding == RAW:
+            message = item
+        elif type(item) is self.plain_class:
+            try:
+                message = self.encode_plain(item)
+            except Exception:
+                message = self.encode(item)  # which copes, or says why not
+        else:
+            message = self.encode(item)
         return None if self.send_if_easy(message) else message
 
     cdef bint send_if_easy(self, message) except -1:
         cdef Gate gate = self.gate
+        cdef int encoding = self.encoding, outcome
+        cdef Py_ssize_t size
+        cdef Header header
         if not self.unobstructed or not gate.clear:
             return False
-        cdef int encoding = self.encoding
-        if type(message) is not bytes:
-            if message.size > gate.largest or message.on_gpu:
+        if type(message) is bytes:
+            size, parts = PyBytes_GET_SIZE(message), None
+        else:
+            encoding, size, parts, on_gpu = message
+            if on_gpu:
                 return False
-            encoding, message = message.encoding, b"".join(message.parts)
-        cdef Py_ssize_t size = PyBytes_GET_SIZE(message)
         if size > gate.largest or size > self.max_message or not self.has_credit(size):
             return False
         if gate.turn_is_over():
             return False
-        frame = PyBytes_FromStringAndSize(NULL, size + OVERHEAD)
-        self.frame(PyBytes_AS_STRING(frame), <bytes>message, encoding)
-        cdef int outcome = gate.try_send(frame)
+        if size <= gate.largest_joined:
+            frame = PyBytes_FromStringAndSize(NULL, size + OVERHEAD)
+            payload = message if parts is None else b"".join(parts)
+            self.frame(PyBytes_AS_STRING(frame), <bytes>payload, encoding)
+            outcome = gate.try_send(frame)
+        else:
+            header = Header(MESSAGE, encoding, htole32(size), htole64(self.id), 0)
+            first = PyBytes_FromStringAndSize(<char *>&header, sizeof(Header))
+            outcome = gate.try_send(first, *(parts or (message,)), b"\x01")
         if outcome == SENT:
             self.charge(1, size)
         elif outcome == PARTLY:
@@ -320,7 +340,7 @@ cdef class Parser:
             if self.flow is None:
                 raise ProtocolError("it sent on a queue that it has not opened")
             self.flow.admit(header.length, header.flag)
-            if header.flag == WITH_ARRAYS:
+            if header.flag == WITH_ARRAYS or (header.flag == RAW and self.flow.wants_views):
                 self.target = PyByteArray_FromStringAndSize(NULL, header.length)
                 self.cursor = PyByteArray_AS_STRING(self.target)
                 return 0

@@ -47,6 +47,7 @@ def bench(
 ) -> None:
     """Measure round trip, rate and bandwidth.
 
+    On verbs, where both hosts have perftest, its figures for the same path are shown too.
     Alone, it starts a second process. Between two hosts, set AIORDMA_SECRET on both, and run:
 
     \b
@@ -57,15 +58,49 @@ def bench(
     if listen:
         return run(_listen(address or "127.0.0.1", config))
     results = run(_measure(address, config, small, large, seconds))
-    click.echo(json.dumps(results, indent=2) if as_json else _TABLE.format(**results))
+    click.echo(json.dumps(results, indent=2) if as_json else _table(results))
 
 
-_TABLE = """\
-{transport} on {loop}, to {peer}
-  Round trip, {small_bytes:,} B: {round_trip_us:,.1f} µs (99th percentile {round_trip_p99_us:,.1f})
-  Rate, {small_bytes:,} B: {messages_per_second:,.0f} messages/s
-  Bandwidth, {large_bytes:,} B: send {send_mb_per_second:,.0f} MB/s, \
-write {write_mb_per_second:,.0f} MB/s, read {read_mb_per_second:,.0f} MB/s"""
+def _table(results: dict[str, Any]) -> str:
+    small, large = (f"{results[f'{size}_bytes']:,} B" for size in ("small", "large"))
+    rows = [
+        (f"Round trip, {small}", "round_trip_us", "µs"),
+        ("  99th percentile", "round_trip_p99_us", "µs"),
+        (f"Rate, {small}", "messages_per_second", "messages/s"),
+        *(
+            (f"{kind}, {large}", f"{kind}_mb_per_second", "MB/s")
+            for kind in ("send", "write", "read")
+        ),
+    ]
+    lines = ["{transport} on {loop}, to {peer}".format(**results)]
+    for title, key, unit in rows:
+        line = f"  {title[0].upper() + title[1:]:26}{results[key]:>14,.1f} {unit:12}"
+        if (figure := results["perftest"].get(key)) is not None:
+            line += f"{figure:>12,.1f} by {_PERFTEST[key]}"
+        lines.append(line.rstrip())
+    if results["transport"] == "verbs" and len(results["perftest"]) < len(_PERFTEST):
+        lines.append(
+            "For perftest's figures, install it on both hosts, and let it use any TCP port."
+        )
+    return "\n".join(lines)
+
+
+_PERFTEST = {
+    "round_trip_us": "ib_write_lat, which spins",
+    "write_mb_per_second": "ib_write_bw",
+    "read_mb_per_second": "ib_read_bw",
+}
+
+
+async def _perftest(meter: Meter, ours: dict[str, Any]) -> dict[str, float]:
+    small, large, figures = ours["small_bytes"], ours["large_bytes"], {}
+    if one_way := await meter.beside("ib_write_lat", small, 1e6 / ours["round_trip_us"]):
+        figures["round_trip_us"] = 2 * one_way
+    for program in ("ib_write_bw", "ib_read_bw"):
+        key = f"{program.split('_')[1]}_mb_per_second"
+        if gigabits := await meter.beside(program, large, ours[key] * 1e6 / large):
+            figures[key] = gigabits * 125
+    return figures
 
 
 async def _listen(address: str, config: aiordma.Config) -> None:
@@ -108,4 +143,5 @@ async def _measure(
         for kind in ("write", "read"):
             progress(kind)
             results[f"{kind}_mb_per_second"] = await meter.transfers(large, kind) * large / 1e6
+        results["perftest"] = await _perftest(meter, results)
     return results

@@ -10,6 +10,7 @@ import anyio
 
 import aiordma
 
+from . import perftest
 from .partner import Order, data_queue
 
 
@@ -91,6 +92,16 @@ class Meter:
                 await move(remote, local)
 
         return await self._per_second(run)
+
+    async def beside(self, program: perftest.Program, size: int, per_second: float) -> float | None:
+        """perftest's figure, if both hosts have it. `per_second` is about how many it will do."""
+        if not perftest.is_usable(self._conn, program):
+            return None
+        count = min(max(8, int(per_second * self._seconds)), 1_000_000)
+        await self._orders.send(Order(program, size, count))
+        port = await self._conn.queue("ports", int | None).recv()
+        await self._answers.recv()
+        return port and await perftest.measure(self._conn, program, size, count, port)
 
 
 def _filled(size: int) -> aiordma.Buffer:

@@ -5,22 +5,23 @@ import os
 import secrets
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Annotated, Literal
 
 import msgspec
 
 import aiordma
 
+from . import perftest
 from .common import run
 
 MAX_SIZE = 1 << 30
 
 
 class Order(msgspec.Struct):
-    """Echo or swallow `count` messages, or expose `size` bytes until the next order."""
+    """Echo or swallow `count` messages, or until the next order expose memory or run perftest."""
 
-    task: Literal["echo", "swallow", "expose"]
+    task: Literal["echo", "swallow", "expose", perftest.Program]
     size: Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)]
     count: int = 0
 
@@ -33,21 +34,26 @@ def data_queue(conn: aiordma.Connection, size: int) -> aiordma.Queue[bytes | mem
 
 async def follow_orders(conn: aiordma.Connection) -> None:
     answers = conn.queue("answers", aiordma.RemoteBuffer | None)
-    grant = None
-    async for order in conn.queue("orders", Order):
-        if grant is not None:
-            await grant.revoke()
-        data = data_queue(conn, order.size)
-        grant = None
-        if order.task == "echo":
-            for _ in range(order.count):
-                await data.send(await data.recv())
-        elif order.task == "swallow":
-            for _ in range(order.count):
-                await data.recv()
-        else:
-            grant = await conn.expose(aiordma.allocate(order.size), "rw")
-        await answers.send(grant.remote if grant else None)
+    async with AsyncExitStack() as standing:
+        async for order in conn.queue("orders", Order):
+            await standing.aclose()
+            data, remote = data_queue(conn, order.size), None
+            if order.task == "echo":
+                for _ in range(order.count):
+                    await data.send(await data.recv())
+            elif order.task == "swallow":
+                for _ in range(order.count):
+                    await data.recv()
+            elif order.task == "expose":
+                exposing = conn.expose(aiordma.allocate(order.size), "rw")
+                remote = (await standing.enter_async_context(exposing)).remote
+            else:
+                port = None
+                if perftest.is_usable(conn, order.task):
+                    serving = perftest.far_end(conn, order.task, order.size, order.count)
+                    port = await standing.enter_async_context(serving)
+                await conn.queue("ports", int | None).send(port)
+            await answers.send(remote)
 
 
 @asynccontextmanager

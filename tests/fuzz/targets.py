@@ -31,7 +31,7 @@ EDGES.append(2**64 - 1)
 
 
 class Choices(io.BytesIO):
-    """Turns the fuzzer's bytes into values that are small or on an edge, as interesting ones are."""
+    """Turns the fuzzer's bytes into values that are mostly small, or on an edge."""
 
     def byte(self):
         return int.from_bytes(self.read(1))

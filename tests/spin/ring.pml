@@ -42,7 +42,7 @@ active proctype writer() {
     do
     :: own >= TOTAL -> break
     :: else ->
-        select (size : 1 .. SIZE / 2);
+        select (size : 1 .. SIZE - 1);
         size = (own + size > TOTAL -> 1 : size);
         do
         :: own - read + size <= SIZE -> break

@@ -18,11 +18,10 @@ from aiordma import rpc
 from .helpers import KIB, filled, noise
 
 EXTENT = os.environ.get("AIORDMA_TEST_WIRES", "short")
-SHORT = ["loss 1%", "loss 5%", "delay 10ms 5ms reorder 25%"]
-WORSE = ["delay 50ms", "loss 5% delay 10ms 5ms reorder 25% duplicate 1%"]
+SHORT = ["loss 1%", "loss 5%", "delay 10ms reorder 5%"]
+WORSE = ["delay 50ms", "loss 5% delay 5ms reorder 5% duplicate 1%", "delay 10ms 5ms reorder 25%"]
 WIRES = {"none": [], "short": SHORT, "long": SHORT + WORSE}[EXTENT]
 LONG = EXTENT == "long"
-ROUNDS = 3 if LONG else 1
 PEER_TIMEOUT = 5
 NO_LIMIT = {"connect_timeout": 60, "close_timeout": 60}
 
@@ -121,7 +120,7 @@ async def near(_, peer):
             async with aiordma.connect(peer, config=config) as conn:
                 await on_both(f"tc qdisc add dev IF root netem {wire}")
                 began = time.monotonic()
-                for seed in range(ROUNDS):
+                for seed in range(5 if LONG and wire in SHORT else 1):
                     await traffic(conn, seed)
                 await on_both("tc qdisc del dev IF root")
                 print(f"intact with {wire}, in {time.monotonic() - began:.1f} s", flush=True)

@@ -22,7 +22,8 @@ _COPY_PER_TURN = 4 << 20
 
 
 class ShmLink(Link):
-    max_piece = 1 << 19
+    max_piece = (1 << 20) + 4096  # so that an array of 1 MiB is one frame, with its header
+    all_or_nothing = True
 
     def __init__(
         self,

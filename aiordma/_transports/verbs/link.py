@@ -33,7 +33,7 @@ _decode_signal = msgspec.msgpack.Decoder(Signal).decode
 
 class VerbsLink(Link):
     max_piece = MAX_PIECE
-    direct_messages = True
+    all_or_nothing = direct_messages = True
 
     def __init__(
         self, exchange: Exchange, wire: Wire, rails: list[Rail], declined: dict[str, str]

@@ -1,0 +1,164 @@
+"""The CPU time of the verbs path, with no device, and the sizes that follow from it.
+
+aiordma's share is timed over a card that does nothing. A binding's share is its time to build the
+requests, with the call into libibverbs left out. Neither has the driver's own work.
+"""
+
+import asyncio
+import ctypes
+import os
+import random
+import statistics
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import aiordma
+from aiordma._loop import current_driver
+from aiordma._rdma import binding
+from aiordma._rdma.binding import SIGNALED, WRITE, WRITE_WITH_IMM, Limits, Route
+from aiordma._session import Limits as SessionLimits
+from aiordma._session import Session
+from aiordma._transports.verbs.link import VerbsLink
+from aiordma._transports.verbs.rail import Rail
+from aiordma._transports.verbs.wire import Wire
+
+PAGE, PAGES, MESSAGES = 4096, 4096, 100_000
+
+
+def _ignore(*arguments: object) -> None:
+    pass
+
+
+class IdleCard:
+    """Work completes at once, and moves only the frames that a connection sends to itself."""
+
+    name = binding = "idle"
+    inherited = False
+    limits = Limits(1 << 40, 1 << 16, 1 << 15, 16)
+    number = max_inline = lkey = rkey = 1
+
+    def __init__(self) -> None:
+        self.context, self.observers, self.event_fd = self, set(), os.eventfd(0)
+
+    def share(self) -> "IdleCard":
+        return self
+
+    release = close = _ignore
+    kept_open = staticmethod(nullcontext)
+
+    def register(self, *arguments: object) -> "IdleCard":
+        return self
+
+    def create_cq(self, depth: int) -> "IdleQueue":
+        return IdleQueue()
+
+    def create_qp(self, cq: "IdleQueue", *arguments: object) -> "IdleQueue":
+        return cq
+
+
+class IdleQueue:
+    """A queue pair and its completion queue in one."""
+
+    number = max_inline = 1
+    connect = post_recvs = fail = close = arm = _ignore
+
+    def __init__(self) -> None:
+        self.fd = os.eventfd(0, os.EFD_NONBLOCK)
+        self._completions: list[binding.Completion] = []
+
+    def clear(self) -> None:
+        with suppress(BlockingIOError):
+            os.eventfd_read(self.fd)
+
+    def poll(self, limit: int) -> list[binding.Completion]:
+        polled, self._completions = self._completions, []
+        return polled
+
+    def post(self, chain: list[binding.Work]) -> None:
+        if not self._completions:
+            os.eventfd_write(self.fd, 1)
+        id, opcode, flags, address, length, _, remote, _, immediate = chain[-1]
+        if opcode == WRITE_WITH_IMM:
+            ctypes.memmove(remote, address, length)
+            self._completions.append((0, 0, immediate))
+        if flags & SIGNALED:
+            self._completions.append((id, 0, 0))
+
+
+def _connection_to_itself() -> aiordma.Connection:
+    driver, card, config = current_driver(), IdleCard(), aiordma.Config()
+    wire = Wire(driver, card, config.verbs.cq_depth)
+    route = Route(1, None, bytes(16), 0, 4096, 14, 16, 1 << 30, config.verbs)
+    wire.connect(route, wire.end)
+    stream = SimpleNamespace(watch_for_end=_ignore, abort=_ignore)
+    exchange = SimpleNamespace(driver=driver, config=config, stream=stream)
+    link = VerbsLink(exchange, wire, [Rail(card, None, None, route)], {})
+    session = Session(driver, link, config, SessionLimits(4 << 20, 1 << 30, 9), "0" * 32, "")
+    return aiordma.Connection(session, "verbs", {}, ("", 0), ("", 0))
+
+
+async def _own_share() -> tuple[float, float]:
+    """Seconds for a message, sent and received, and for a page."""
+    conn = _connection_to_itself()
+    queue, message = conn.queue("q", bytes), bytes(64)
+    memory = aiordma.allocate(PAGE * PAGES)
+    remote = (await conn.expose(memory, "w")).remote
+    pages = list(enumerate(random.Random(0).sample(range(PAGES), PAGES)))
+    per_message, per_page = [], []
+    for _ in range(7):
+        began = time.thread_time()
+        for _ in range(MESSAGES // 32):
+            for _ in range(32):
+                await queue.send(message)
+            for _ in range(32):
+                await queue.recv()
+        per_message.append((time.thread_time() - began) / MESSAGES)
+        began = time.thread_time()
+        for _ in range(20):
+            await conn.write_pages(remote, memory, pages, PAGE)
+        per_page.append((time.thread_time() - began) / 20 / PAGES)
+    conn.abort()
+    return statistics.median(per_message), statistics.median(per_page)
+
+
+def _seconds(step: Callable[[], object], count: int) -> float:
+    return min(timeit.repeat(step, number=count, repeat=5, timer=time.thread_time)) / count
+
+
+def _posters() -> Iterator[tuple[str, Callable[[Any], None]]]:
+    for name in ("pyverbs", "ibverbs"):
+        with suppress(OSError):
+            adapter: Any = binding.load(name)
+            qp = object.__new__(adapter.QP)
+            qp._raw = SimpleNamespace(post_send=id)
+            if name == "pyverbs":
+                qp._sge = adapter.wr.SGE(0, 0, 0)
+                qp._send = adapter.wr.SendWR(num_sge=1, sg=[qp._sge])
+            yield name, qp.post
+
+
+def report() -> None:
+    message, page = asyncio.run(_own_share())
+    one = [(1, WRITE_WITH_IMM, 0, 1 << 40, 87, 9, 1 << 40, 9, 87)]
+    card = IdleQueue()
+    scratch = ctypes.addressof(memory := ctypes.create_string_buffer(128))
+    idle = [(1, WRITE_WITH_IMM, 0, scratch, 87, 9, scratch, 9, 87)]
+    message -= _seconds(partial(card.post, idle), 10_000)
+    del memory
+    batch = [(1, WRITE, 0, 1 << 40, PAGE, 9, 1 << 40, 9, 0)] * 31
+    print("verbs, cost on the host. The sizes at which one core would fill a link are a projection")
+    for name, post in _posters():
+        shares = _seconds(partial(post, one), 20_000), _seconds(partial(post, batch), 1000) / 31
+        for what, own, theirs in zip(("message", "page"), (message, page), shares, strict=True):
+            sizes = [
+                f"{(own + theirs) * rate / 8e-9 / 1024:.0f} KiB at {rate}" for rate in (100, 400)
+            ]
+            print(
+                f"    a {what}: aiordma {own * 1e6:.2f} µs, {name} {theirs * 1e6:.2f} µs; "
+                f"{' and '.join(sizes)} Gb/s"
+            )
