@@ -69,7 +69,7 @@ async def test_what_cannot_travel_is_refused(pair):
 
 async def test_the_pool_is_reused_and_gives_memory_back(pair):
     out, back = (conn.queue("q", np.ndarray) for conn in pair)
-    size = 2 * MIB if pair[0].transport == "tcp" else 512 * KIB
+    size = 1280 * 1024  # more than one frame, on every transport
     for n in range(4):
         await out.send(np.full(size, n, "u1"))
         kept = await back.recv()
