@@ -223,8 +223,10 @@ def pyverbs59(session: nox.Session) -> None:
         create = "micromamba", "create", "-qy", "-p", rdma_core, "-c", "conda-forge", "rdma-core=59"
         session.run(*create, external=True)
     session.env["LD_LIBRARY_PATH"] = session.env["LIBRARY_PATH"] = str(rdma_core / "lib")
+    session.env["CMAKE_PREFIX_PATH"] = str(rdma_core)
+    session.env["CFLAGS"] = "-O0"  # it builds several times sooner
     session.env["CPATH"] = str(rdma_core / "include")
-    session.install("cython<3.1", "scikit-build-core", "cmake", "ninja", "setuptools")
+    session.install("cython<3.1", "scikit-build-core", "cmake", "ninja", "setuptools-scm")
     session.install("--no-build-isolation", "pyverbs==59.0")
     _prepare_for_verbs(session)
     session.run("pytest", "-q", "--collect-only", silent=True)
