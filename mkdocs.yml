@@ -33,6 +33,7 @@ nav:
   - api.md
   - reference.md
   - design.md
+  - robustness.md
   - wire-format.md
   - performance.md
   - development.md

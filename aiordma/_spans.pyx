@@ -64,10 +64,6 @@ cdef class Spans:
                 size,
             )
 
-    def rewind(self):
-        self.index = self.within = 0
-        self.remaining = self.total
-
     cdef inline Span step(self, int64_t most) noexcept nogil:
         cdef Span span = self.items[self.index]
         cdef int64_t start = self.within

@@ -72,13 +72,17 @@ def _abort_soon(loop: asyncio.AbstractEventLoop, conn: aiordma.Connection) -> No
 
 
 class _Comm(Comm):
-    def __init__(self, conn: aiordma.Connection, peer: str, deserialize: bool) -> None:
+    def __init__(
+        self, conn: aiordma.Connection, peer: str, deserialize: bool, patience: float
+    ) -> None:
         super().__init__(deserialize=deserialize)
         self._conn = conn
         self._queue = conn.queue("aiordma.dask1", memoryview)
         self._local_addr = _address(*conn.local_address)
         self._peer_addr = _SCHEME + peer
         self._writing = asyncio.Lock()
+        self._patience = patience
+        self._closing = self._write_failed = False
         self._abort = weakref.finalize(self, _abort_soon, asyncio.get_running_loop(), conn)
         self._abort.atexit = False
 
@@ -103,7 +107,10 @@ class _Comm(Comm):
         except BaseException:
             self.abort()  # as over TCP: part of a message may have been taken
             raise
-        return await from_frames(frames, self.deserialize, deserializers, self.allow_offload)
+        try:
+            return await from_frames(frames, self.deserialize, deserializers, self.allow_offload)
+        except EOFError as error:
+            raise self._lost(error) from error
 
     async def _receive_frames(self) -> list[memoryview]:
         head = await self._queue.recv()
@@ -137,6 +144,9 @@ class _Comm(Comm):
                 for frame in frames:
                     if len(frame) >= _JOIN_BELOW:
                         await self._queue.send(frame)
+        except aiordma.BrokenError as error:
+            self._write_failed = True  # no abort, since what has arrived can still be read
+            raise CommClosedError(f"in {self!r}: {error}") from error
         except aiordma.Error as error:
             raise self._lost(error) from error
         except BaseException:
@@ -145,24 +155,25 @@ class _Comm(Comm):
         return sum(map(len, frames))
 
     async def close(self) -> None:
-        if self._abort.detach():
-            try:
-                async with self._writing:
-                    with suppress(aiordma.BrokenError):
+        self._closing = True
+        try:
+            with suppress(aiordma.BrokenError, TimeoutError):
+                async with asyncio.timeout(self._patience), self._writing:
+                    if self._abort.alive:
                         await self._conn.aclose()
-            finally:
-                self._conn.abort()
+        finally:
+            self.abort()
 
     def abort(self) -> None:
         self._abort()
 
     def closed(self) -> bool:
-        if not self._abort.alive:
+        if self._closing or self._write_failed or not self._abort.alive:
             return True
         return not (self._conn.is_connected or self._queue.statistics().unread_messages)
 
     def _check(self) -> None:
-        if not self._abort.alive:
+        if self._closing or not self._abort.alive:
             raise CommClosedError(f"{self!r} was closed on this side")
 
     def _lost(self, cause: Exception) -> CommClosedError:
@@ -177,7 +188,7 @@ class _Connector(Connector):
             conn = await aiordma.connect(*parse_host_port(address), config=config)
         except aiordma.AuthError as error:
             raise FatalCommClosedError(str(error)) from error  # trying again cannot help
-        return _Comm(conn, address, deserialize)
+        return _Comm(conn, address, deserialize, config.close_timeout)
 
 
 class _Listener(BaseListener):
@@ -204,7 +215,7 @@ class _Listener(BaseListener):
 
     async def start(self) -> None:
         self._listener = await aiordma.listen(self.ip, self.port, config=self._config)
-        self.ip, self.port = ensure_ip(self.ip), self._listener.port
+        self.ip, self.port = ensure_ip(self.ip) if self.ip else "0.0.0.0", self._listener.port
         _keep(self._accept(self._listener))
 
     def stop(self) -> None:
@@ -214,7 +225,8 @@ class _Listener(BaseListener):
 
     async def _accept(self, listener: aiordma.Listener) -> None:
         async for conn in listener:
-            comm = _Comm(conn, unparse_host_port(*conn.peer_address), self._deserialize)
+            peer = unparse_host_port(*conn.peer_address)
+            comm = _Comm(conn, peer, self._deserialize, self._config.close_timeout)
             comm.allow_offload = self._allow_offload
             _keep(self._attend(comm))
             del comm

@@ -8,7 +8,7 @@ import pytest
 
 import aiordma
 
-from .support.helpers import KIB, LARGE, MIB, noise, until
+from .support.helpers import KIB, LARGE, noise, until
 
 pytestmark = pytest.mark.anyio
 

@@ -219,7 +219,7 @@ async def test_a_peer_that_runs_no_service_is_shown_as_down(configure):
         pool = rpc.Pool(config=configure())
         async with pool, aiordma.connect("127.0.0.1", server.port, config=configure()) as conn:
             pool._config = configure(connect_timeout=0.01)
-            member = rpc._pool._Member("silent")
+            member = rpc._member.Member("silent")
             assert not await pool._attend(member, conn)
             assert (member.state, member.error) == (
                 "down",

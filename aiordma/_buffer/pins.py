@@ -7,7 +7,8 @@ from collections.abc import Callable
 import anyio
 
 from .._errors import RegistrationError
-from .._rdma.device import OpenDevice, Pinned
+from .._rdma.device import OpenDevice
+from .._rdma.regions import Pinned
 from .gpu import GpuMemory
 
 # Pinning costs time for each page. Above this size it is worth the trip to a thread.

@@ -3,7 +3,6 @@
 import ctypes
 import errno
 import os
-import resource
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,13 +10,8 @@ from pathlib import Path
 
 from .. import _fork
 from .._errors import RegistrationError
-from .._log import log, size_text
+from .._log import log
 from . import binding
-
-RAISE_MEMLOCK = (
-    "raise the limit (ulimit -l unlimited; systemd: LimitMEMLOCK=infinity; "
-    "Docker: --ulimit memlock=-1)"
-)
 
 FORK_REMEDY = "use Linux 5.12 or later, or set RDMAV_FORK_SAFE=1"
 
@@ -71,7 +65,7 @@ def pinned_bytes() -> int:
     return _pinned_bytes
 
 
-def _count_pinned(nbytes: int) -> None:
+def count_pinned(nbytes: int) -> None:
     global _pinned_bytes
     with _lock:
         _pinned_bytes += nbytes
@@ -160,97 +154,3 @@ class OpenDevice:
             self._gone = True
             self._retire()
         return not self._gone
-
-
-class Pinned:
-    """A registered region, which keeps its memory and its device alive."""
-
-    def __init__(
-        self,
-        device: OpenDevice,
-        address: int,
-        length: int,
-        access: int,
-        owner: object,
-        export: Callable[[], tuple[int, int, int]] | None = None,
-    ) -> None:
-        """`export` is for GPU memory, and gives a dma-buf's descriptor, address and length."""
-        failure = f"cannot register {size_text(length)} on {device.name}"
-        largest = device.context.limits.max_region
-        if length > largest:
-            raise RegistrationError(
-                errno.EINVAL,
-                f"{failure}: its largest region is {size_text(largest)}. "
-                "Remedy: use several smaller buffers.",
-            )
-        self.by_dmabuf, no_dmabuf = False, None
-        if export is not None:
-            try:
-                self._region = _register_dmabuf(device.context, *export(), access)
-                self.by_dmabuf = True
-            except OSError as error:
-                no_dmabuf = error
-        try:
-            if not self.by_dmabuf:  # with nvidia-peermem loaded, this takes a GPU's address too
-                self._region = device.context.register(address, length, access)
-        except OSError as error:
-            code = error.errno or errno.EIO
-            cause = _explain_gpu(no_dmabuf) if no_dmabuf else _explain(code, length)
-            failure += f" ({errno.errorcode.get(code, code)}). {cause}"
-            raise RegistrationError(code, failure) from None
-        self.lkey, self.rkey = self._region.lkey, self._region.rkey
-        self._device = device.share()
-        self._owner = owner
-        self._length = length
-        _count_pinned(length)
-
-    def close(self) -> None:
-        if not self._device.inherited:
-            _count_pinned(-self._length)
-            with suppress(OSError):
-                self._region.close()
-        self._device.release()
-        self._owner = None
-
-
-def _register_dmabuf(
-    context: binding.Context, fd: int, address: int, length: int, access: int
-) -> binding.Region:
-    try:
-        return context.register_dmabuf(fd, address, length, access)
-    finally:
-        os.close(fd)  # the region holds a reference of its own
-
-
-def _explain_gpu(no_dmabuf: OSError) -> str:
-    return (
-        f"Cause: it is GPU memory, and both peermem and dma-buf failed ({no_dmabuf}). "
-        "Remedy: use NVIDIA's open kernel driver for dma-buf, or `modprobe nvidia-peermem`."
-    )
-
-
-def memlock_limit() -> int | None:
-    """The bytes this process may pin, or None if nothing limits it."""
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    may_exceed = int(_process_status("CapEff"), 16) >> 14 & 1  # CAP_IPC_LOCK
-    return None if limit == resource.RLIM_INFINITY or may_exceed else limit
-
-
-def _process_status(field: str) -> str:
-    return Path("/proc/self/status").read_text().partition(f"\n{field}:")[2].split()[0]
-
-
-def _explain(code: int, length: int) -> str:
-    limit = memlock_limit()
-    pinned = int(_process_status("VmPin")) << 10
-    # A range can straddle a page at each end, and whole pages count.
-    over = limit is not None and pinned + length + 2 * resource.getpagesize() > limit
-    if code in (errno.ENOMEM, errno.EPERM) and limit is not None and over:
-        return (
-            f"Cause: registering pins memory, RLIMIT_MEMLOCK allows only {size_text(limit)}, "
-            f"and {size_text(pinned)} is pinned already. Remedy: register less, or {RAISE_MEMLOCK}."
-        )
-    return (
-        f"Cause: {os.strerror(code)}; a mapped file or read-only mapping often cannot be pinned. "
-        "Remedy: use memory from aiordma.allocate."
-    )

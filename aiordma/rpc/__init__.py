@@ -2,8 +2,9 @@
 
 from ._client import Client
 from ._errors import RemoteError, Unavailable
+from ._member import Worker
 from ._method import Context, Method, context
-from ._pool import Pool, Worker
+from ._pool import Pool
 from ._service import Service
 
 __all__ = [

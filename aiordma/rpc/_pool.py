@@ -3,10 +3,9 @@
 import itertools
 from collections.abc import Awaitable, Callable, Generator, Iterable
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import anyio
-import msgspec
 
 import aiordma
 
@@ -15,67 +14,9 @@ from .._tasks import Changes, Loop
 from ._backoff import Backoff
 from ._client import Caller, check_method, checked_timeout
 from ._errors import Unavailable
+from ._member import Member, Worker
 from ._method import Method, Reply, Request
 from ._observe import observed
-
-State = Literal["connecting", "ready", "draining", "down"]
-
-
-class Worker(msgspec.Struct, frozen=True, kw_only=True):
-    """A snapshot of one of a pool's workers.
-
-    Attributes:
-        address: As it was added or, for one that joined, where it dialled from.
-        state: ``"connecting"`` for the first time, ``"ready"``, ``"draining"``, or ``"down"`` and
-            being dialled again.
-        in_flight: Calls that it has not answered, cancelled ones included.
-        error: Why it is down.
-    """
-
-    address: str
-    state: State
-    labels: frozenset[str]
-    in_flight: int
-    transport: str | None
-    error: str | None
-
-
-class _Member:
-    def __init__(self, address: str) -> None:
-        self.address = address
-        self.conn: aiordma.Connection | None = None
-        self.caller: Caller | None = None  # once the worker has told its labels
-        self.labels: frozenset[str] = frozenset()
-        self.error: str | None = None
-        self.leaving = False
-        self.dialling = anyio.CancelScope()
-        self.calls = 0  # that someone still waits for
-        self.last_turn = 0
-
-    @property
-    def state(self) -> State:
-        if self.caller is None:
-            return "connecting" if self.error is None else "down"
-        if self.caller.ended or not (self.conn and self.conn.is_connected):
-            return "down"
-        return "ready" if self.caller.accepts_calls and not self.leaving else "draining"
-
-    @property
-    def in_flight(self) -> int:
-        return max(len(self.caller.pending), self.calls) if self.caller else 0
-
-    def serves(self, label: str | None) -> bool:
-        return (label is None or label in self.labels) and self.state == "ready"
-
-    def snapshot(self) -> Worker:
-        return Worker(
-            address=self.address,
-            state=self.state,
-            labels=self.labels,
-            in_flight=self.in_flight,
-            transport=self.conn.transport if self.conn else None,
-            error=self.error,
-        )
 
 
 class _Underway:
@@ -112,7 +53,7 @@ class Pool:
             raise ValueError(f"attempt_timeout must be above 0, not {attempt_timeout}")
         self._config = config or aiordma.Config()
         self._first_addresses = [self._checked(address) for address in addresses]
-        self._members: list[_Member] = []
+        self._members: list[Member] = []
         self._turns = itertools.count(1)
         self._changes = Changes()
         self._loop: Loop | None = None
@@ -127,7 +68,7 @@ class Pool:
         loop = self._check_open()
         member = self._find(self._checked(address))
         if member is None:
-            self._members.append(member := _Member(address))
+            self._members.append(member := Member(address))
             loop.detach(partial(self._keep_connected, member))
         return self._until(lambda: member.state != "connecting" or member not in self._members)
 
@@ -159,7 +100,7 @@ class Pool:
         self._check_open()
         host, port = conn.peer_address
         self._members.append(
-            member := _Member(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+            member := Member(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
         )
         try:
             async with anyio.create_task_group() as tasks:
@@ -223,8 +164,8 @@ class Pool:
 
     async def _choose(
         self, label: str | None, tried: list[Caller | None], deadline: float | None
-    ) -> _Member | None:
-        def candidates() -> list[_Member]:
+    ) -> Member | None:
+        def candidates() -> list[Member]:
             self._check_open()
             return [m for m in self._members if m.serves(label) and m.caller not in tried]
 
@@ -252,7 +193,7 @@ class Pool:
         which = "" if label is None else f" with the label {label!r}"
         return Unavailable(f"no worker{which} is ready: {states or 'the pool is empty'}")
 
-    async def _keep_connected(self, member: _Member) -> None:
+    async def _keep_connected(self, member: Member) -> None:
         backoff = Backoff()
         try:
             while not member.leaving:
@@ -275,7 +216,7 @@ class Pool:
             self._members.remove(member)
             self._changes.announce()
 
-    async def _attend(self, member: _Member, conn: aiordma.Connection) -> bool:
+    async def _attend(self, member: Member, conn: aiordma.Connection) -> bool:
         """Keep `member` in use for as long as `conn` serves. Returns whether it ever did."""
 
         def changed() -> None:
@@ -303,12 +244,12 @@ class Pool:
             member.conn = member.caller = None
             member.error = str(caller.ended or "it does not run an aiordma.rpc.Service")
 
-    def _dismiss(self, member: _Member) -> None:
+    def _dismiss(self, member: Member) -> None:
         member.leaving = True
         member.dialling.cancel()
         self._changes.announce()
 
-    def _find(self, address: str) -> _Member | None:
+    def _find(self, address: str) -> Member | None:
         return next((m for m in self._members if m.address == address and not m.leaving), None)
 
     def _checked(self, address: str) -> str:

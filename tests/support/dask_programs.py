@@ -89,12 +89,15 @@ async def contract(transport):
     async def pair():
         return await connect(listener.contact_address), await accepted.get()
 
+    async with listen("aiordma://:0", accepted.put, default_host="192.0.2.1") as everywhere:
+        assert everywhere.contact_address.startswith("aiordma://192.0.2.1:")
     async with listen("aiordma://127.0.0.1:0", accepted.put) as listener:
         near, far = await pair()
         arrays = [np.arange(size, dtype="u1") for size in (0, 9, 5000, 70 << 20)]
         await near.write({"x": [distributed.protocol.to_serialize(each) for each in arrays]})
         await near.close()
         assert near.closed() and not far.closed()
+        await fails(CommClosedError, far.write("must not drop what has arrived"))
         for sent, arrived in zip(arrays, (await far.read())["x"], strict=True):
             assert np.array_equal(sent, arrived) and arrived.flags.writeable
         assert far._conn.statistics().messages_received == 4, "a frame is one message"

@@ -19,7 +19,7 @@ from ..._loop import Driver
 from ..._memory import map_memory
 from ..._rdma import binding
 from ..._rdma.binding import QP, READ, SIGNALED, WRITE, Completion, Handle, Work
-from ..._rdma.device import Pinned
+from ..._rdma.regions import Pinned
 from ..link import revoked_error
 from .completions import CompletionQueue, destroy, has_failed, new_psn
 from .rail import Accept, Close, Closed, Open, Rail, Signal

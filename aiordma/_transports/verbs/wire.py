@@ -11,7 +11,8 @@ from ..._protocol.frames import OVERHEAD
 from ..._protocol.handshake import Record
 from ..._rdma import binding
 from ..._rdma.binding import Handle, Route
-from ..._rdma.device import OpenDevice, Pinned
+from ..._rdma.device import OpenDevice
+from ..._rdma.regions import Pinned
 from .completions import CompletionQueue, destroy, new_psn
 from .pipe import RING_BYTES, SPARE_RECEIVES, Pipe
 

@@ -1,0 +1,69 @@
+"""What a pool knows of one worker."""
+
+from typing import Literal
+
+import anyio
+import msgspec
+
+import aiordma
+
+from ._client import Caller
+
+State = Literal["connecting", "ready", "draining", "down"]
+
+
+class Worker(msgspec.Struct, frozen=True, kw_only=True):
+    """A snapshot of one of a pool's workers.
+
+    Attributes:
+        address: As it was added or, for one that joined, where it dialled from.
+        state: ``"connecting"`` for the first time, ``"ready"``, ``"draining"``, or ``"down"`` and
+            being dialled again.
+        in_flight: Calls that it has not answered, cancelled ones included.
+        error: Why it is down.
+    """
+
+    address: str
+    state: State
+    labels: frozenset[str]
+    in_flight: int
+    transport: str | None
+    error: str | None
+
+
+class Member:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.conn: aiordma.Connection | None = None
+        self.caller: Caller | None = None  # once the worker has told its labels
+        self.labels: frozenset[str] = frozenset()
+        self.error: str | None = None
+        self.leaving = False
+        self.dialling = anyio.CancelScope()
+        self.calls = 0  # that someone still waits for
+        self.last_turn = 0
+
+    @property
+    def state(self) -> State:
+        if self.caller is None:
+            return "connecting" if self.error is None else "down"
+        if self.caller.ended or not (self.conn and self.conn.is_connected):
+            return "down"
+        return "ready" if self.caller.accepts_calls and not self.leaving else "draining"
+
+    @property
+    def in_flight(self) -> int:
+        return max(len(self.caller.pending), self.calls) if self.caller else 0
+
+    def serves(self, label: str | None) -> bool:
+        return (label is None or label in self.labels) and self.state == "ready"
+
+    def snapshot(self) -> Worker:
+        return Worker(
+            address=self.address,
+            state=self.state,
+            labels=self.labels,
+            in_flight=self.in_flight,
+            transport=self.conn.transport if self.conn else None,
+            error=self.error,
+        )
