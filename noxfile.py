@@ -117,16 +117,23 @@ def _on_verbs(session: nox.Session, binding: str, command: str, *options: str) -
     return [sys.executable, "tools/guest.py", *options, f"AIORDMA_TEST_EMULATED=1 {command}"]
 
 
+def _one_loop(binding: str) -> str:
+    """In the guest, what is built on the core runs on one loop for each binding."""
+    loop = "asyncio" if binding == "pyverbs" else "trio"
+    return "" if _has_device() else f"AIORDMA_TEST_ONE_LOOP={loop}"
+
+
 @nox.session(**WITH_SYSTEM_PYVERBS)
 def verbs(session: nox.Session) -> None:
     """The suite on real verbs, with each binding: on a device, or else on Soft-RoCE in a guest."""
     _prepare_for_verbs(session, TORCH)
     session.run("pytest", "-q", "--collect-only", silent=True)
+    session.run("python", "-c", "import aiordma.dask, tests.support.dask_programs")  # compiles them
     command = f"AIORDMA_TEST_ONLY_VERBS=1 python -m pytest -q {shlex.join(session.posargs)}"
     variables = os.environ | {"PATH": f"{session.bin}:{os.environ['PATH']}"}
     runs = [
         subprocess.Popen(
-            _on_verbs(session, binding, command, "--cores", "1"),
+            _on_verbs(session, binding, f"{_one_loop(binding)} {command}", "--cores", "1"),
             env=variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -231,7 +238,7 @@ def pyverbs59(session: nox.Session) -> None:
     _prepare_for_verbs(session)
     session.run("pytest", "-q", "--collect-only", silent=True)
     chosen = shlex.join(["-k", "not tensors and not dask", *session.posargs])
-    command = f"AIORDMA_TEST_ONLY_VERBS=1 python -m pytest -q {chosen}"
+    command = f"{_one_loop('pyverbs')} AIORDMA_TEST_ONLY_VERBS=1 python -m pytest -q {chosen}"
     session.run(*_on_verbs(session, "pyverbs", command), external=True)
 
 

@@ -2,6 +2,7 @@
 
 AIORDMA_TEST_ONLY_VERBS=1 keeps just the tests that touch a real device, and makes a skip a failure.
 AIORDMA_TEST_EMULATED=1 says that this is the guest, and scales sizes and counts down.
+AIORDMA_TEST_ONE_LOOP names the only loop for what is built on the core, where time is short.
 """
 
 import gc
@@ -19,6 +20,17 @@ from .support.helpers import SLOW
 from .support.processes import Peer
 
 ONLY_VERBS = bool(os.environ.get("AIORDMA_TEST_ONLY_VERBS"))
+ONE_LOOP = os.environ.get("AIORDMA_TEST_ONE_LOOP")
+BUILT_ON_THE_CORE = {
+    "gpu_tensors",
+    "model",
+    "objects",
+    "pipeline",
+    "pool",
+    "rpc",
+    "soak",
+    "streams",
+}
 HAS_GPU = os.path.exists("/dev/nvidiactl")
 LOOPS = {
     "asyncio": ("asyncio", {}),
@@ -42,16 +54,28 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("transport", chosen, indirect=True)
 
 
+def _loop_of(item):
+    return item.callspec.params.get("anyio_backend") if hasattr(item, "callspec") else None
+
+
+def _repeats_on_another_loop(item, functions_on_the_one_loop):
+    built_on_the_core = item.path.stem.removeprefix("test_") in BUILT_ON_THE_CORE
+    elsewhere = _loop_of(item) != ONE_LOOP and item.function in functions_on_the_one_loop
+    return bool(ONE_LOOP) and built_on_the_core and elsewhere
+
+
 def pytest_collection_modifyitems(config, items):
     has_device = any(p.state == "ACTIVE" for d in aiordma.devices() for p in d.ports)
     if ONLY_VERBS and not has_device:
         raise pytest.UsageError("there is no active RDMA device")
+    functions_on_the_one_loop = {item.function for item in items if _loop_of(item) == ONE_LOOP}
     kept = [
         item
         for item in items
         if (has_device if item.get_closest_marker("device") else not ONLY_VERBS)
         and (SLOW or not item.get_closest_marker("guest"))
         and (HAS_GPU or not item.get_closest_marker("cuda"))
+        and not _repeats_on_another_loop(item, functions_on_the_one_loop)
     ]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     # torch goes last, since every later garbage collection would have to walk through it.

@@ -174,10 +174,8 @@ CALLS = {
 @pytest.mark.anyio
 @pytest.mark.parametrize("call", [call for call in CALLS if not (SLOW and "direct" in call)])
 async def test_cancelling_at_every_await(configure, loop_name, call):
-    timings = [False] if loop_name == "trio" else [False, True]
-    cases = list(itertools.product(ways(loop_name), timings))
-    # In the guest the two asyncio loops share the cases between them.
-    for way, late in cases[loop_name == "uvloop" :: 2] if SLOW else cases:
+    timings = [False] if loop_name == "trio" or SLOW else [False, True]
+    for way, late in itertools.product(ways(loop_name), timings):
         for at in itertools.count():
             async with world_of(configure) as world:
                 await CALLS[call](world, how := Interruption(way, at, late))
