@@ -40,7 +40,8 @@ class Parcel:
 
 class Outbox:
     def __init__(self, driver: Driver, link: Link, overrun: Callable[[Exception], None]) -> None:
-        largest = link.max_piece if link.all_or_nothing else -1 if link.deferred else _WORTH_TRYING
+        whole = max(link.max_piece, link.max_whole)
+        largest = whole if link.all_or_nothing else -1 if link.deferred else _WORTH_TRYING
         joined = _JOIN_UP_TO if link.all_or_nothing else _WORTH_TRYING
         self.gate = Gate(link.try_send, link.retract, joined, largest)
         self._driver = driver

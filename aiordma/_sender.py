@@ -182,7 +182,7 @@ class Sender:
             return True
         self._flow.charge(1, size)
         ticket.count, ticket.nbytes = 1, size
-        if size <= piece and not self._scattered(first).on_gpu:
+        if size <= max(piece, self._session.link.max_whole) and not self._scattered(first).on_gpu:
             ticket.parts = self._frame(self._scattered(first))
         else:
             ticket.large = True

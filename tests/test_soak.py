@@ -49,6 +49,8 @@ async def test_peers_come_and_go_and_nothing_is_lost_or_left(spawn):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(traffic.serve, peer.conn, counter)
             await until(lambda: counter[0] >= enough or not peer.conn.is_connected)
+            if not totals["peers"] and peer.conn.transport == "verbs":
+                assert all(holdings().values()), "the counts that must stay flat do count"
             peer.signal(signal.SIGKILL)
         assert await peer.exit_code() == -signal.SIGKILL, "the peer saw something wrong"
         spawn.forget(peer)

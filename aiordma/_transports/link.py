@@ -86,6 +86,7 @@ class Link(ABC):
     """An ordered pipe of bytes, and perhaps direct access to the peer's memory."""
 
     max_piece: int  # a payload that always fits sooner or later, with its header
+    max_whole = 0  # if more: the same, for a message that is then spared being cut into pieces
     all_or_nothing = False  # `try_send` never returns PARTLY
     deferred = False  # sending needs further turns of the loop, so nothing can be retracted
     direct_messages = False  # large messages are better written directly than sent in pieces

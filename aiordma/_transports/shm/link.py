@@ -22,7 +22,8 @@ _COPY_PER_TURN = 4 << 20
 
 
 class ShmLink(Link):
-    max_piece = (1 << 20) + 4096  # so that an array of 1 MiB is one frame, with its header
+    max_piece = 1 << 19  # several fit in the ring, so that both sides copy at once
+    max_whole = (1 << 20) + 4096  # an array of 1 MiB, with its header
     all_or_nothing = True
 
     def __init__(
