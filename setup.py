@@ -4,6 +4,7 @@ from setuptools import Extension, setup
 MODULES = ["_memory", "_spans", "_protocol.flow", "_transports.shm.ring", "_transports.verbs.pipe"]
 
 setup(
+    options={"build_ext": {"parallel": True}},
     ext_modules=cythonize(
         [
             Extension(
@@ -17,5 +18,7 @@ setup(
         ],
         build_dir="build",
         language_level=3,
-    )
+        # Plain C methods, which the interpreter calls fastest.
+        compiler_directives={"binding": False, "always_allow_keywords": False},
+    ),
 )

@@ -50,7 +50,7 @@ class Codec:
         self._encode_body = msgspec.msgpack.Encoder(enc_hook=self._set_aside).encode
         self._accepted = _accepted_classes(kind)
         self.plain_class = None if raw or self._libraries else kind
-        self.encode_plain = msgspec.msgpack.Encoder().encode
+        self.encode_into = msgspec.msgpack.Encoder().encode_into
         self._parts: list[Part | GpuMemory] = []
         self._payload: memoryview | None = None
         self.encode = self._encode_raw if raw else self._encode_msgpack

@@ -1,8 +1,9 @@
-/* Copying past the cache.
+/* Two ways to copy that beat memcpy when a large amount is copied in many small calls, as it is so
+ * that other tasks get their turn. memcpy chooses its method by the size of one call.
  *
- * memcpy switches to non-temporal stores only when one call is larger than the cache. A large
- * transfer is copied in many small calls, so that other tasks get their turn, and each of them
- * would first read every destination line just to overwrite it. That costs about 40%.
+ * copy_past_cache uses non-temporal stores, which do not first read each destination line just to
+ * overwrite it. copy_fetching_ahead is for the ring, whose lines are in the other core's cache: it
+ * asks for both sides' lines early, and so has more of them on the way at once.
  */
 #include <stdint.h>
 #include <string.h>
@@ -34,22 +35,48 @@ __attribute__((target("avx2"))) static void stream_lines(char *to, const char *f
         STREAM_LINE(to + at, from + at);
 }
 
-static inline void copy_past_cache(char *to, const char *from, size_t size) {
-    uintptr_t distance = to > from ? to - from : from - to;
-    if (size < 2048 || distance < size || !__builtin_cpu_supports("avx2")) {
-        memmove(to, from, size);
-        return;
-    }
+typedef void line_copier(char *to, const char *from, size_t size);
+
+static inline void in_whole_lines(line_copier copy, char *to, const char *from, size_t size) {
     size_t head = -(uintptr_t)to % 64, body = (size - head) & ~(size_t)63;
     memcpy(to, from, head);
-    stream_lines(to + head, from + head, body);
+    copy(to + head, from + head, body);
     memcpy(to + head + body, from + head + body, size - head - body);
+}
+
+static inline void copy_past_cache(char *to, const char *from, size_t size) {
+    uintptr_t distance = to > from ? to - from : from - to;
+    if (size < 2048 || distance < size || !__builtin_cpu_supports("avx2"))
+        memmove(to, from, size);
+    else
+        in_whole_lines(stream_lines, to, from, size);
+}
+
+__attribute__((target("avx2,prfchw"))) static void
+fetch_and_copy_lines(char *to, const char *from, size_t size) {
+    for (size_t at = 0; at < size; at += 64) {
+        __builtin_prefetch(to + at + 2048, 1);
+        __builtin_prefetch(from + at + 2048, 0);
+        __m256i low = _mm256_loadu_si256((const __m256i *)(from + at));
+        __m256i high = _mm256_loadu_si256((const __m256i *)(from + at) + 1);
+        _mm256_store_si256((__m256i *)(to + at), low);
+        _mm256_store_si256((__m256i *)(to + at) + 1, high);
+    }
+}
+
+/* The two may not overlap. */
+static inline void copy_fetching_ahead(char *to, const char *from, size_t size) {
+    if (size < 8192 || !__builtin_cpu_supports("avx2"))
+        memcpy(to, from, size);
+    else
+        in_whole_lines(fetch_and_copy_lines, to, from, size);
 }
 
 /* Non-temporal stores are not ordered with later ones until this. */
 #define finish_copying _mm_sfence
 #else
 #define copy_past_cache memmove
+#define copy_fetching_ahead memcpy
 #define finish_copying()
 #endif
 

@@ -4,7 +4,6 @@ from collections import deque
 
 from ._buffer import Loan
 from ._errors import ProtocolError, TransferError
-from ._loop import Flag
 from ._outbox import Parcel
 from ._protocol import frames
 from ._protocol.flow import Parser
@@ -44,7 +43,7 @@ class FramedTransfers:
                 for here, there, length in spans.take(room, _FRAMES_PER_PARCEL):
                     data = local.view[here : here + length]
                     parts += around(Kind.WRITE_DATA, grant.serial, there, data)
-                parcel = Parcel(tuple(parts), Flag(session.driver))
+                parcel = Parcel(tuple(parts))
                 try:
                     await session.outbox.deliver(parcel)
                 finally:

@@ -5,7 +5,7 @@ piece, so tasks take turns, and a large message cannot hold up a small one.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from ._errors import Error, ProtocolError, fresh
 from ._loop import Driver, Flag
@@ -25,7 +25,7 @@ class Parcel:
 
     __slots__ = ("done", "error", "parts", "taken")
 
-    def __init__(self, parts: tuple[Part, ...], done: Flag | None) -> None:
+    def __init__(self, parts: tuple[Part, ...], done: Flag | None = None) -> None:
         self.parts = parts
         self.done = done
         self.taken = False  # by the link, so it will arrive whatever its task does
@@ -40,8 +40,7 @@ class Parcel:
 
 class Outbox:
     def __init__(self, driver: Driver, link: Link, overrun: Callable[[Exception], None]) -> None:
-        whole = max(link.max_piece, link.max_whole)
-        largest = whole if link.all_or_nothing else -1 if link.deferred else _WORTH_TRYING
+        largest = link.max_whole if link.all_or_nothing else -1 if link.deferred else _WORTH_TRYING
         joined = _JOIN_UP_TO if link.all_or_nothing else _WORTH_TRYING
         self.gate = Gate(link.try_send, link.retract, joined, largest)
         self._driver = driver
@@ -52,22 +51,23 @@ class Outbox:
         self._refused = False
         self._error: Error | None = None
 
+    def _sent_at_once(self, *parts: Part) -> bool:
+        link = self._link
+        return self.gate.clear and link.all_or_nothing and link.try_send(*parts) == SENT
+
     def post(self, frame: bytes, *, last_words: bool = False) -> None:
         """Send a frame in its turn, with nobody waiting for it."""
-        if self._error is not None and not last_words:
+        if self._sent_at_once(frame) or (self._error is not None and not last_words):
             return
         if len(self._waiting) == _MAX_UNATTENDED:
             overrun = ProtocolError("it keeps asking and does not read the answers")
             self._driver.call_from_thread(lambda: self._overrun(overrun))
-        self.add(Parcel((frame,), None))
+        self.add(Parcel((frame,)))
         self.flush()
 
-    async def send(self, *parts: Part) -> None:
+    def send(self, *parts: Part) -> Awaitable[None]:
         """Send frames and wait until they have gone. However it ends, it is done with `parts`."""
-        await self.share_the_loop()
-        easy = parts and self._link.all_or_nothing and self._error is None and not self._waiting
-        if not (easy and self._link.try_send(*parts) == SENT):
-            await self.deliver(Parcel(parts, Flag(self._driver)))
+        return self.deliver(Parcel(parts))
 
     async def drained(self) -> None:
         """Wait until all that was posted has gone."""
@@ -75,13 +75,18 @@ class Outbox:
             await self.send()
 
     async def deliver(self, parcel: Parcel) -> None:
-        assert parcel.done is not None
-        await self.share_the_loop()
-        if self._error is not None:
-            raise fresh(self._error)
-        self.add(parcel)
-        self.flush()
+        """As `send`, for a caller that must know afterwards whether the parcel was `taken`."""
         try:
+            if self.gate.turn_is_over():
+                await self.end_turn()
+            if parcel.parts and self._sent_at_once(*parcel.parts):
+                parcel.taken = True
+                return parcel.finish()
+            if self._error is not None:
+                raise fresh(self._error)
+            parcel.done = Flag(self._driver)
+            self.add(parcel)
+            self.flush()
             await parcel.done.wait()
         except BaseException:
             self.withdraw(parcel)
@@ -145,7 +150,7 @@ class Outbox:
                     parcel.finish()
                 else:
                     self._settling.append(parcel)
-        self.gate.clear = not self._waiting
+        self.gate.clear = not self._waiting and self._error is None
 
     def _next_batch(self) -> tuple[int, list[Part]]:
         """Neighbours go together, as one system call or work request."""
@@ -162,6 +167,7 @@ class Outbox:
     def stop(self, error: Error) -> None:
         """Fail every task that waits, and accept only last words."""
         self._error = error
+        self.gate.clear = False
         self._link.detach()
         for parcel in (*self._settling, *self._waiting):
             if parcel.done is not None:

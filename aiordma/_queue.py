@@ -59,8 +59,6 @@ class Queue(ObjectStream[T], Generic[T]):
         self._sender = sender
         self._receiver = receiver
         self._on_close = on_close
-        self._offer = flow.offer
-        self._take = flow.take
         self._spins = session.config.spin > 0
 
     @property
@@ -79,12 +77,12 @@ class Queue(ObjectStream[T], Generic[T]):
             ClosedError: this side closed the queue or called `send_eof`.
             BrokenError: the peer no longer reads, or the connection failed.
         """
-        if (message := self._offer(item)) is not None:
+        if (message := self._flow.offer(item)) is not None:
             await self._sender.send([message])
 
     def send_nowait(self, item: T) -> None:
         """As `send`, but raises `QueueFull` unless all of the message fits on the link now."""
-        if (message := self._offer(item)) is not None:
+        if (message := self._flow.offer(item)) is not None:
             self._sender.send_nowait(message)
 
     async def send_many(self, items: Iterable[T]) -> None:
@@ -112,7 +110,7 @@ class Queue(ObjectStream[T], Generic[T]):
         """
         while True:
             try:
-                item: T = self._take(True)
+                item: T = self._flow.take(True)
             except Exception as error:
                 raise self._codec.explain(error) from None
             if item is not EMPTY:
@@ -133,7 +131,7 @@ class Queue(ObjectStream[T], Generic[T]):
         if not self._flow.unread:
             raise QueueEmpty("no message is waiting")
         try:
-            item: T = self._take(False)
+            item: T = self._flow.take(False)
         except Exception as error:
             raise self._codec.explain(error) from None
         return item

@@ -76,7 +76,7 @@ class QueueTable:
         flow = pair.flow
         flow.id = next(self._ids)
         flow.encoding, flow.encode, flow.decoders = codec.encoding, codec.encode, codec.decoders
-        flow.plain_class, flow.encode_plain = codec.plain_class, codec.encode_plain
+        flow.plain_class, flow.encode_into = codec.plain_class, codec.encode_into
         flow.capacity = capacity or flow.capacity
         flow.wants_views = kind is memoryview
         session.outbox.post(pack(Kind.OPEN, flow.id, capacity or 0, encoded_name))

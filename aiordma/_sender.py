@@ -112,6 +112,10 @@ class Sender:
     async def send(self, messages: list[Encoded]) -> None:
         try:
             self._check()
+            if len(messages) == 1 and self._outbox.gate.turn_is_over():
+                await self._outbox.end_turn()
+                if self._flow.send_if_easy(messages[0]):
+                    return
             self._check_size(max(messages, key=_size, default=b""))
             sent = 0
             while sent < len(messages):
@@ -175,14 +179,15 @@ class Sender:
         size = _size(first)
         if not self._has_credit(size):
             return False
-        piece = self._session.link.max_piece
+        link = self._session.link
         if isinstance(first, bytes) and size < _JOIN_BELOW:
-            run, ticket.count, ticket.nbytes = self._flow.pack(ticket.messages, ticket.start, piece)
+            packed = self._flow.pack(ticket.messages, ticket.start, link.max_piece)
+            run, ticket.count, ticket.nbytes = packed
             ticket.parts = (run,)
             return True
         self._flow.charge(1, size)
         ticket.count, ticket.nbytes = 1, size
-        if size <= max(piece, self._session.link.max_whole) and not self._scattered(first).on_gpu:
+        if size <= link.max_whole and not self._scattered(first).on_gpu:
             ticket.parts = self._frame(self._scattered(first))
         else:
             ticket.large = True
@@ -195,8 +200,8 @@ class Sender:
         landing = session.requests.new() if direct else None
         asking = NUMBER.pack(landing.id) if landing else b""
         frame = pack(Kind.BEGIN, id, message.size, asking, flag=message.encoding)
-        begin = Parcel((frame,), Flag(session.driver))
-        commit = Parcel((pack(Kind.COMMIT, id),), Flag(session.driver))
+        begin = Parcel((frame,))
+        commit = Parcel((pack(Kind.COMMIT, id),))
         try:
             await self._outbox.deliver(begin)
             key = (await landing.reply()).payload if landing else b""
@@ -248,10 +253,13 @@ class Sender:
             return written
 
     async def _send_pieces(self, offset: int, part: Part) -> None:
-        step = self._session.link.max_piece
-        for start in range(0, len(part), step):
-            with memoryview(part)[start : start + step] as piece:
-                await self._outbox.send(*around(Kind.PIECE, self._flow.id, offset + start, piece))
+        step, start = self._session.link.max_piece, 0
+        with memoryview(part) as view:
+            while (start := self._flow.send_easy_pieces(offset, view, start, step)) < len(view):
+                with view[start : start + step] as piece:
+                    frame = around(Kind.PIECE, self._flow.id, offset + start, piece)
+                    await self._outbox.send(*frame)
+                start += step
 
     def finish(self, error: Error, last_frame: bytes) -> None:
         """Refuse new messages, and send `last_frame` behind those that are waiting."""

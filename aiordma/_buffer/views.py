@@ -36,8 +36,8 @@ def flat_view(memory: Any) -> Flat:
             raise UnusableMemoryError("an array of objects holds pointers, not data")
         _require_contiguous(memory.flags.c_contiguous, "numpy.ascontiguousarray(array)")
         # Through uint8, since the buffer protocol cannot describe every dtype.
-        flat = sys.modules["numpy"].asarray(memory).reshape(-1)
-        return memoryview(flat.view("u1") if flat.nbytes else bytearray())
+        numpy = sys.modules["numpy"]
+        return memoryview(numpy.frombuffer(memory, "u1") if memory.nbytes else bytearray())
     try:
         view = memoryview(memory)
     except TypeError:

@@ -4,17 +4,15 @@
 Everything else, and every decision about waiting, is made in Python. See frames.py for the format.
 """
 
-from collections import deque
-
-from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
-from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
+cimport cython
+from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_GET_SIZE, PyByteArray_Resize
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from aiordma._errors import ProtocolError
-from aiordma._memory import Memory
+from aiordma._protocol.frames import Scattered
 
 cdef extern from "<endian.h>":
     uint32_t htole32(uint32_t)
@@ -31,6 +29,7 @@ cdef packed struct Header:
 
 cdef enum:
     MESSAGE = 0
+    PIECE = 1
     LAST_DATA_KIND = 3
     RAW = 0
     WITH_ARRAYS = 2
@@ -53,10 +52,21 @@ cdef inline int64_t now() noexcept:
     return time.tv_sec * 1000000000 + time.tv_nsec
 
 
+cdef inline Py_ssize_t length_of(payload) except -1:
+    return PyBytes_GET_SIZE(payload) if type(payload) is bytes else len(payload)
+
+
+cdef bytes header_of(int kind, int flag, uint32_t length, uint64_t id, uint64_t value):
+    cdef Header header = Header(kind, flag, htole32(length), htole64(id), htole64(value))
+    return PyBytes_FromStringAndSize(<char *>&header, sizeof(Header))
+
+
+@cython.final
 cdef class Gate:
     """What the queues of one connection share: the way to the link, the turn and the totals."""
 
     cdef object try_send, retract
+    cdef bytearray spare_frame
     cdef Py_ssize_t largest_joined, largest
     cdef int calls
     cdef int64_t turn_began
@@ -77,7 +87,11 @@ cdef class Gate:
             return False  # a request and its reply never read the clock
         if self.calls == 4:
             self.turn_began = now()
-        elif self.calls > TURN_CALLS or now() - self.turn_began > TURN_TIME:
+        elif self.calls > TURN_CALLS:
+            self.calls = TURN_CALLS
+            return True
+        # Calls that have proved to be quick cost not much more than the clock does.
+        elif (self.calls < 16 or self.calls % 4 == 0) and now() - self.turn_began > TURN_TIME:
             self.calls = TURN_CALLS
             return True
         return False
@@ -85,7 +99,13 @@ cdef class Gate:
     cpdef void new_turn(self) noexcept:
         self.calls = 0
 
+    cdef bint sent(self, int outcome) except -1:
+        if outcome == PARTLY:
+            self.retract()
+        return outcome == SENT
 
+
+@cython.final
 cdef class Flow:
     """One queue's credits, in both directions, and its inbox."""
 
@@ -95,14 +115,15 @@ cdef class Flow:
 
     cdef public int encoding  # of a message that is a plain bytes object
     cdef public object encode
-    cdef public object plain_class, encode_plain  # a shortcut for items that hold no arrays
+    cdef public object plain_class, encode_into  # a shortcut for items that hold no arrays
     cdef public int64_t capacity
     cdef public bint unobstructed  # open for sending, and no sender waits
     cdef public bint peer_opened
     cdef readonly int64_t unacknowledged, unacknowledged_cost, messages_sent, bytes_sent
 
-    cdef object inbox, enqueue, dequeue
-    cdef public object decoders, report
+    cdef list inbox  # its last `unread` entries
+    cdef public tuple decoders
+    cdef public object report
     cdef public object parked, wake  # the receivers that wait, and the way to wake one
     cdef public bint discarding, peer_finished, peer_blocked, assembling, wants_views
     cdef public int64_t report_every
@@ -114,9 +135,7 @@ cdef class Flow:
         self.window = window
         self.max_message = max_message
         self.capacity = self.report_every = 1 << 62
-        self.inbox = deque()
-        self.enqueue = self.inbox.append
-        self.dequeue = self.inbox.popleft
+        self.inbox = []
 
     cpdef bint has_credit(self, int64_t size) noexcept:
         if self.unacknowledged >= self.capacity:
@@ -140,11 +159,15 @@ cdef class Flow:
         self.unacknowledged -= count
         self.unacknowledged_cost -= cost
 
+    cdef char *enclose(self, char *frame, Py_ssize_t size, int encoding) noexcept:
+        """Write the two ends of a frame. Returns where its payload goes."""
+        (<Header *>frame)[0] = Header(MESSAGE, encoding, htole32(size), htole64(self.id), 0)
+        frame[sizeof(Header) + size] = 1
+        return frame + sizeof(Header)
+
     cdef char *frame(self, char *out, bytes message, int encoding) noexcept:
         cdef Py_ssize_t size = PyBytes_GET_SIZE(message)
-        (<Header *>out)[0] = Header(MESSAGE, encoding, htole32(size), htole64(self.id), 0)
-        memcpy(out + sizeof(Header), PyBytes_AS_STRING(message), size)
-        out[sizeof(Header) + size] = 1
+        memcpy(self.enclose(out, size, encoding), PyBytes_AS_STRING(message), size)
         return out + OVERHEAD + size
 
     def offer(self, item):
@@ -152,30 +175,54 @@ cdef class Flow:
         if type(item) is bytes and self.encoding == RAW:
             message = item
         elif type(item) is self.plain_class:
-            try:
-                message = self.encode_plain(item)
-            except Exception:
-                message = self.encode(item)  # which copes, or says why not
+            return self.offer_plain(item)
         else:
             message = self.encode(item)
         return None if self.send_if_easy(message) else message
 
-    cdef bint send_if_easy(self, message) except -1:
+    cdef offer_plain(self, item):
+        """Encodes straight into a frame, which is used again and again."""
+        cdef Gate gate = self.gate
+        cdef bytearray frame = gate.spare_frame or bytearray(OVERHEAD)
+        gate.spare_frame = None  # encoding can run the program's code, which may send too
+        try:
+            self.encode_into(item, frame, sizeof(Header))
+        except Exception:
+            message = self.encode(item)  # which copes, or says why not
+            return None if self.send_if_easy(message) else message
+        cdef Py_ssize_t size = PyByteArray_GET_SIZE(frame) - sizeof(Header)
+        if size > gate.largest_joined:
+            del frame[:sizeof(Header)]
+            message = Scattered(self.encoding, size, [frame])
+            return None if self.send_if_easy(message) else message
+        PyByteArray_Resize(frame, size + OVERHEAD)
+        cdef char *payload = self.enclose(PyByteArray_AS_STRING(frame), size, self.encoding)
+        if self.is_easy(size) and gate.sent(gate.try_send(frame)):
+            self.charge(1, size)
+            gate.spare_frame = frame
+            return None
+        return PyBytes_FromStringAndSize(payload, size)
+
+    cdef inline bint is_easy(self, Py_ssize_t size) noexcept:
+        return (
+            self.unobstructed
+            and self.gate.clear
+            and size <= min(self.gate.largest, self.max_message)
+            and self.has_credit(size)
+            and not self.gate.turn_is_over()
+        )
+
+    cpdef bint send_if_easy(self, message) except -1:
         cdef Gate gate = self.gate
         cdef int encoding = self.encoding, outcome
         cdef Py_ssize_t size
-        cdef Header header
-        if not self.unobstructed or not gate.clear:
-            return False
         if type(message) is bytes:
             size, parts = PyBytes_GET_SIZE(message), None
         else:
-            encoding, size, parts, on_gpu = message
+            encoding, size, parts, on_gpu = <tuple>message
             if on_gpu:
                 return False
-        if size > gate.largest or size > self.max_message or not self.has_credit(size):
-            return False
-        if gate.turn_is_over():
+        if not self.is_easy(size):
             return False
         if size <= gate.largest_joined:
             frame = PyBytes_FromStringAndSize(NULL, size + OVERHEAD)
@@ -183,14 +230,27 @@ cdef class Flow:
             self.frame(PyBytes_AS_STRING(frame), <bytes>payload, encoding)
             outcome = gate.try_send(frame)
         else:
-            header = Header(MESSAGE, encoding, htole32(size), htole64(self.id), 0)
-            first = PyBytes_FromStringAndSize(<char *>&header, sizeof(Header))
+            first = header_of(MESSAGE, encoding, size, self.id, 0)
             outcome = gate.try_send(first, *(parts or (message,)), b"\x01")
-        if outcome == SENT:
-            self.charge(1, size)
-        elif outcome == PARTLY:
-            gate.retract()
-        return outcome == SENT
+        if not gate.sent(outcome):
+            return False
+        self.charge(1, size)
+        return True
+
+    def send_easy_pieces(self, uint64_t offset, view, Py_ssize_t start, Py_ssize_t step):
+        """Send `view` from `start` on, while the link takes whole pieces. Returns where it stopped.
+
+        `view` belongs at `offset` in the large message.
+        """
+        cdef Gate gate = self.gate
+        cdef Py_ssize_t size, end = len(view)
+        while start < end and gate.clear and step <= gate.largest and not gate.turn_is_over():
+            size = min(step, end - start)
+            first = header_of(PIECE, 0, size, self.id, offset + start)
+            if not gate.sent(gate.try_send(first, view[start : start + size], b"\x01")):
+                break
+            start += size
+        return start
 
     def pack(self, list messages, Py_ssize_t start, Py_ssize_t room):
         """Frame and charge as many as credit and `room` allow. Returns (frames, count, bytes)."""
@@ -224,9 +284,9 @@ cdef class Flow:
     cpdef deliver(self, int encoding, payload):
         if self.discarding:
             return
-        cdef int64_t size = len(payload)
+        cdef int64_t size = length_of(payload)
         # Most messages need no tuple, and so make no work for the garbage collector.
-        self.enqueue(payload if encoding == self.encoding and self.id else (encoding, payload))
+        self.inbox.append(payload if encoding == self.encoding and self.id else (encoding, payload))
         self.admitted_cost += size + BOOKKEEPING
         self.unread += 1
         self.unread_bytes += size
@@ -246,11 +306,10 @@ cdef class Flow:
         if fairly and self.gate.turn_is_over():
             return EMPTY
         cdef int encoding = self.encoding
-        payload = self.dequeue()
+        payload = self.pop_oldest()
         if type(payload) is tuple:
             encoding, payload = <tuple>payload
-        cdef int64_t size = len(payload)
-        self.unread -= 1
+        cdef int64_t size = length_of(payload)
         self.unread_bytes -= size
         self.taken += 1
         self.taken_cost += size + BOOKKEEPING
@@ -260,8 +319,16 @@ cdef class Flow:
             or self.taken_cost >= self.window // 8
         ):
             self.report()
-        decode = (<tuple>self.decoders)[encoding]
+        decode = self.decoders[encoding]
         return payload if decode is type(payload) else decode(payload)
+
+    cdef inline pop_oldest(self):
+        cdef Py_ssize_t oldest = len(self.inbox) - self.unread
+        payload, self.inbox[oldest] = self.inbox[oldest], None
+        self.unread -= 1
+        if oldest >= max(64, self.unread):
+            del self.inbox[: oldest + 1]
+        return payload
 
     def collect_credit(self):
         """The (messages, cost) taken since the last call, which the peer may now spend again."""
@@ -273,126 +340,8 @@ cdef class Flow:
 
     def discard(self):
         self.discarding = True
-        self.inbox.clear()
+        self.inbox = []
         self.unread = self.unread_bytes = 0
 
 
-cdef class Parser:
-    """Turns a link's bytes, however they are cut up, into deliveries and calls.
-
-    A data frame's payload goes straight to the view that `locate(kind, id, value, length)` gives,
-    or nowhere if that is None. Other frames go to `handle(kind, flag, id, value, payload)`.
-    """
-
-    cdef dict flows
-    cdef object locate, handle
-    cdef Header header  # a private copy, since a peer can rewrite a shared ring at any time
-    cdef size_t header_filled, remaining
-    cdef char *cursor  # NULL while a payload is being skipped
-    cdef object target  # keeps the memory under the cursor alive
-    cdef Flow flow
-    cdef bint stopped
-
-    def __init__(self, dict flows, locate, handle):
-        self.flows = flows
-        self.locate = locate
-        self.handle = handle
-
-    def feed(self, data):
-        cdef Py_buffer view
-        PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
-        try:
-            self.consume(<const char *>view.buf, view.len)
-        finally:
-            PyBuffer_Release(&view)
-
-    cdef int consume(self, const char *data, size_t left) except -1:
-        cdef size_t step
-        while left and not self.stopped:
-            if self.header_filled < sizeof(Header):
-                step = min(left, sizeof(Header) - self.header_filled)
-                memcpy(<char *>&self.header + self.header_filled, data, step)
-                self.header_filled += step
-                if self.header_filled == sizeof(Header):
-                    self.begin()
-            elif self.remaining:
-                step = min(left, self.remaining)
-                if self.cursor:
-                    memcpy(self.cursor, data, step)
-                    self.cursor += step
-                self.remaining -= step
-            else:
-                step = 1
-                self.finish(data[0])
-            data += step
-            left -= step
-        return 0
-
-    cdef int begin(self) except -1:
-        cdef Header *header = &self.header
-        cdef Py_buffer view
-        header.length = le32toh(header.length)
-        header.id = le64toh(header.id)
-        header.value = le64toh(header.value)
-        self.remaining = header.length
-        if header.kind == MESSAGE:
-            self.flow = self.flows.get(header.id)
-            if self.flow is None:
-                raise ProtocolError("it sent on a queue that it has not opened")
-            self.flow.admit(header.length, header.flag)
-            if header.flag == WITH_ARRAYS or (header.flag == RAW and self.flow.wants_views):
-                self.target = PyByteArray_FromStringAndSize(NULL, header.length)
-                self.cursor = PyByteArray_AS_STRING(self.target)
-                return 0
-        elif header.kind <= LAST_DATA_KIND:
-            self.target = self.locate(header.kind, header.id, header.value, header.length)
-            if self.target is not None:
-                PyObject_GetBuffer(self.target, &view, PyBUF_WRITABLE)
-                if view.len == header.length:
-                    self.cursor = <char *>view.buf
-                PyBuffer_Release(&view)
-                if self.cursor == NULL and header.length:
-                    raise ProtocolError("it sent data past the end of its destination")
-            return 0
-        elif header.length > MAX_CONTROL_PAYLOAD:
-            raise ProtocolError(f"it sent a control frame of {header.length} bytes")
-        self.target = PyBytes_FromStringAndSize(NULL, header.length)
-        self.cursor = PyBytes_AS_STRING(self.target)
-        return 0
-
-    cdef int finish(self, uint8_t counts) except -1:
-        cdef Header header = self.header
-        payload, self.target = self.target, None
-        self.cursor = NULL
-        self.header_filled = 0
-        if counts > 1:
-            raise ProtocolError("a frame did not end where its header said")
-        if counts and header.kind == MESSAGE:
-            self.flow.deliver(header.flag, payload)
-        elif counts and header.kind > LAST_DATA_KIND:
-            self.handle(header.kind, header.flag, header.id, header.value, payload)
-        self.flow = None
-        return 0
-
-    def window(self, size_t least):
-        """The rest of this payload's destination, if that long, for a socket to fill directly."""
-        if self.cursor == NULL or self.remaining < least:
-            return None
-        return Memory(<uintptr_t>self.cursor, self.remaining, self.target)
-
-    def advance(self, size_t filled):
-        assert self.cursor != NULL and filled <= self.remaining
-        self.cursor += filled
-        self.remaining -= filled
-
-    def skip(self, int kind, uint64_t id):
-        """If such a data frame is half way in, leave its destination alone from now on."""
-        if self.header_filled == sizeof(Header) and self.header.kind == kind:
-            if self.header.id == id:
-                self.cursor = NULL
-                self.target = None
-
-    def stop(self):
-        self.stopped = True
-        self.cursor = NULL
-        self.target = self.flow = None
+include "parser.pxi"

@@ -60,7 +60,7 @@ def revoked_error() -> AccessError:
 class LinkStatistics(msgspec.Struct, frozen=True, kw_only=True):
     """The transport's share of a connection's statistics."""
 
-    wakeups: int  # times the event loop called the link
+    wakeups: int  # times the link had run dry, and was woken
     work_requests: int = 0
     pinned_bytes: int = 0  # by the link itself, not by the program's buffers
     lanes: int = 0
@@ -86,10 +86,14 @@ class Link(ABC):
     """An ordered pipe of bytes, and perhaps direct access to the peer's memory."""
 
     max_piece: int  # a payload that always fits sooner or later, with its header
-    max_whole = 0  # if more: the same, for a message that is then spared being cut into pieces
     all_or_nothing = False  # `try_send` never returns PARTLY
     deferred = False  # sending needs further turns of the loop, so nothing can be retracted
     direct_messages = False  # large messages are better written directly than sent in pieces
+
+    @property
+    def max_whole(self) -> int:
+        """The largest message that is spared being cut into pieces."""
+        return self.max_piece
 
     @abstractmethod
     def start(self, sink: Sink) -> None: ...
@@ -108,7 +112,7 @@ class Link(ABC):
     def retract(self) -> None:
         """Detach, and make the receiver drop the partly sent frame."""
 
-    def poll(self) -> None:
+    def poll(self) -> object:
         """Deliver what has arrived, without waiting for the loop."""
 
     async def pin(self, memory: Loan) -> None:

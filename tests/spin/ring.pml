@@ -37,7 +37,7 @@ inline wake(asleep, bell) {
 
 /* try_send, and the outbox that calls it again after the bell. */
 active proctype writer() {
-    byte own, size;
+    byte own, size, step;
     bool was_asleep;
     do
     :: own >= TOTAL -> break
@@ -54,41 +54,51 @@ active proctype writer() {
             :: else -> atomic { writer_bell -> writer_bell = false }
             fi
         od;
-        own = own + size;
-        new_written = own;
-        WRITER_FENCE(2);
-        wake(reader_asleep, reader_bell)
+        do  /* a long frame is published in steps */
+        :: size == 0 -> break
+        :: else ->
+            select (step : 1 .. size);
+            own = own + step;
+            size = size - step;
+            new_written = own;
+            WRITER_FENCE(2);
+            wake(reader_asleep, reader_bell)
+        od
     od
 }
 
-/* drain: after the bell, or from `poll`, which must not be relied on. */
+/* bell_rang, or else `poll`, which must not be relied on. */
 active proctype reader() {
     byte own, waiting, size, polls = 2;
-    bool then_sleep = true, was_asleep;
+    bool was_asleep;
+    goto fall_asleep;
     do
-    :: true ->
+    :: own == TOTAL -> break
+    :: own < TOTAL ->
+        if
+        :: polls > 0 -> polls--
+        :: reader_bell ->
+            if
+            :: written == own ->
+                reader_bell = false;
+fall_asleep:    new_reader_asleep = 1;
+                READER_FENCE(3);
+                if :: written != own -> reader_bell = true :: else fi
+            :: else
+            fi
+        fi;
         do
         :: waiting = written - own;
             if
-            :: waiting == 0 && !then_sleep -> break
-            :: waiting == 0 && then_sleep ->
-                new_reader_asleep = 1;
-                READER_FENCE(3);
-                if :: written == own -> break :: else fi
-            :: waiting > 0 && size > 0 -> reader_bell = true; break  /* other tasks' turn */
+            :: waiting == 0 -> break
             :: waiting > 0 ->
                 select (size : 1 .. waiting);
                 own = own + size;
                 new_read = own;
                 READER_FENCE(4);
-                if :: waiting - size <= SIZE / 2 -> wake(writer_asleep, writer_bell) :: else fi
+                if :: waiting - size <= SIZE / 2 -> wake(writer_asleep, writer_bell) :: else fi;
+                if :: break :: skip fi  /* other tasks' turn */
             fi
-        od;
-        size = 0;
-        if
-        :: own == TOTAL -> break
-        :: own < TOTAL && polls > 0 -> polls--; then_sleep = false
-        :: own < TOTAL -> atomic { reader_bell -> reader_bell = false }; then_sleep = true
-        fi
+        od
     od
 }

@@ -20,16 +20,18 @@ Trust. The peer can write anything here. Each side keeps its own counter private
 one once, and checks it before use, so a lie can spoil the bytes but never an address.
 """
 
-from cpython.buffer cimport (
-    PyBUF_READ, PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer,
-)
+cimport cython
+from cpython.buffer cimport PyBUF_READ, PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_GET_SIZE
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport uint64_t, uintptr_t
-from libc.string cimport memcpy
 from posix.unistd cimport write
 
 from aiordma._errors import ProtocolError
+
+cdef extern from "_copy.h":
+    void copy_fetching_ahead(char *, const char *, size_t)
 
 cdef extern from *:
     """
@@ -59,7 +61,7 @@ cdef extern from *:
 
 cdef enum:
     SIZE = 1 << 21
-    STRIDE = 1 << 17  # space is given back this often, so that both sides copy at once
+    STRIDE = 1 << 17  # each side shows its progress this often, so that both copy at once
     SLOTS = 1 << 16
 
 cdef struct Half:
@@ -87,13 +89,14 @@ cdef inline void ring_bell(int fd) noexcept:
     write(fd, &one, 8)  # fails only when the counter is full, and then the sleeper wakes anyway
 
 
+@cython.final
 cdef class Ring:
     cdef object segment
     cdef Half *outgoing
     cdef Half *incoming
     cdef int own_bell, peer_bell
     cdef uint64_t written, read, peer_read
-    cdef bint wants_room
+    cdef bint wants_room, slept
     cdef object feed, writable, failed
     cdef readonly uint64_t wakeups
 
@@ -108,7 +111,8 @@ cdef class Ring:
         self.feed = feed
         self.writable = writable
         self.failed = failed
-        self.drain(True)
+        self.fall_asleep()
+        self.poll()
 
     def close(self):
         self.segment = self.feed = self.writable = self.failed = None
@@ -120,11 +124,21 @@ cdef class Ring:
         return self.written - self.peer_read + size <= SIZE
 
     cdef void put(self, const char *data, size_t size) noexcept:
-        cdef size_t offset = self.written % SIZE
-        cdef size_t first = min(size, SIZE - offset)
-        memcpy(self.outgoing.data + offset, data, first)
-        memcpy(self.outgoing.data, data + first, size - first)
-        self.written += size
+        cdef size_t step
+        while size:
+            step = min(size, STRIDE - self.written % STRIDE)
+            copy_fetching_ahead(self.outgoing.data + self.written % SIZE, data, step)
+            self.written += step
+            data += step
+            size -= step
+            if size:
+                self.publish()
+
+    cdef inline void publish(self) noexcept:
+        store(self.outgoing.written, self.written)
+        fence()
+        if load(self.outgoing.reader_asleep) and swap(self.outgoing.reader_asleep, 0):
+            ring_bell(self.peer_bell)
 
     def try_send(self, *parts):
         cdef uint64_t size = 0
@@ -142,50 +156,51 @@ cdef class Ring:
         for part in parts:
             if type(part) is bytes:
                 self.put(PyBytes_AS_STRING(part), PyBytes_GET_SIZE(part))
+            elif type(part) is bytearray:
+                self.put(PyByteArray_AS_STRING(part), PyByteArray_GET_SIZE(part))
             else:
                 PyObject_GetBuffer(part, &view, PyBUF_SIMPLE)
                 self.put(<char *>view.buf, min(view.len, len(part)))
                 PyBuffer_Release(&view)
-        store(self.outgoing.written, self.written)
-        fence()
-        if load(self.outgoing.reader_asleep) and swap(self.outgoing.reader_asleep, 0):
-            ring_bell(self.peer_bell)
+        self.publish()
         # The fence waits for every line that was stored to, so fetch the next ones meanwhile.
         will_write(self.outgoing.data + (self.written + 192) % SIZE)
         will_write(self.outgoing.data + (self.written + 256) % SIZE)
         return 1
 
     def bell_rang(self):
-        silence_bell(self.own_bell)
-        self.wakeups += 1
-        self.drain(True)
+        """While there is something to read the bell stays rung, so the loop will call again.
 
-    def poll(self):
-        """Deliver what has arrived. Any bell that announced it is still on its way to the loop."""
-        self.drain(False)
+        Answering a message thus waits for no system call, and a busy writer need not ring.
+        """
+        self.wakeups += self.slept
+        self.slept = False
+        if self.segment is not None and load(self.incoming.written) == self.read:
+            silence_bell(self.own_bell)
+            self.fall_asleep()
+        self.poll()
 
-    cdef drain(self, bint then_sleep):
+    cdef void fall_asleep(self) noexcept:
+        self.slept = True
+        store(self.incoming.reader_asleep, 1)
+        fence()
+        if load(self.incoming.written) != self.read:
+            ring_bell(self.own_bell)
+
+    cpdef poll(self):
+        """Deliver what has arrived, or a turn's worth of it. The bell is rung for any rest."""
         segment, feed = self.segment, self.feed  # held, since a callback may close the ring
         if segment is None:
             return
         cdef Half *ring = self.incoming
         cdef uint64_t end = self.read + 2 * SIZE, waiting, offset, size
         try:
-            while True:
+            while self.read < end:
                 waiting = load(ring.written) - self.read
                 if waiting == 0:
-                    if not then_sleep:
-                        break
-                    store(ring.reader_asleep, 1)
-                    fence()
-                    if load(ring.written) == self.read:
-                        break
-                    continue
+                    break
                 if waiting > SIZE:
                     raise ProtocolError("it corrupted the shared ring")
-                if self.read >= end:
-                    ring_bell(self.own_bell)  # come back after other tasks have had a turn
-                    break
                 offset = self.read % SIZE
                 size = min(waiting, SIZE - offset, <uint64_t>STRIDE)
                 feed(PyMemoryView_FromMemory(ring.data + offset, size, PyBUF_READ))
@@ -199,7 +214,7 @@ cdef class Ring:
                     if swap(ring.writer_asleep, 0):
                         ring_bell(self.peer_bell)
                 if size == waiting and size < STRIDE:
-                    end = self.read  # caught up: hand these over before chasing the writer
+                    break  # caught up: hand these over before chasing the writer
         except Exception as error:
             if self.segment is not None:
                 self.failed(error)

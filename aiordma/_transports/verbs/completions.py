@@ -22,42 +22,52 @@ class CompletionQueue:
         self._descriptor = _fork.Descriptor(self.cq.fd, owned=False)
         self._depth = depth
         self._stop: Stop = nothing
+        self._slept = False
         self.closed = False
 
     def watch(self) -> None:
         self._stop = self._driver.watch(self.cq.fd, self._readable)
-        self._readable()
+        self._fall_asleep()
 
     def unwatch(self) -> None:
         self._stop()
 
     def _readable(self) -> None:
+        """While there are completions the event stays unread, so the loop will call again.
+
+        Answering a message thus waits for no system call, and a busy card need not interrupt.
+        Each poll takes as much as the queue can hold, so a busy peer cannot keep us in here.
+        """
+        self.wakeups += self._slept
+        self._slept = False
+        if not self.poll():
+            self._fall_asleep()
+
+    def _fall_asleep(self) -> None:
         """Arming asks for one event for the next completion, and says nothing of earlier ones.
 
-        So poll again after arming, or one that slipped in would wait for ever. Polling before it
-        too keeps some cards from raising an event for what we already have. Each poll takes as
-        much as the queue can hold, so there is no loop in which a busy peer could keep us.
+        So poll again after arming, or one that slipped in would wait for ever.
         """
         if self.closed:
             return
-        self.wakeups += 1
-        cq = self.cq
+        self._slept = True
         try:
-            cq.clear()
-            completions = cq.poll(self._depth)
-            cq.arm()
-            completions += cq.poll(self._depth)
-            if completions:
-                self.completed(completions)
+            self.cq.clear()
+            self.cq.arm()
         except Exception as error:
             self._fail(error)
+        else:
+            self.poll()
 
-    def poll(self) -> None:
+    def poll(self) -> bool:
+        """Returns False if there was nothing."""
         try:
-            if not self.closed and (completions := self.cq.poll(self._depth)):
-                self.completed(completions)
+            if self.closed or not (completions := self.cq.poll(self._depth)):
+                return False
+            self.completed(completions)
         except Exception as error:
             self._fail(error)
+        return True
 
     def fail_soon(self, error: Exception) -> None:
         """Report a failed post from the loop, rather than from inside whoever posted."""

@@ -1,0 +1,138 @@
+# Part of flow.pyx, so that a message reaches its inbox without a Python call.
+
+from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.bytearray cimport PyByteArray_FromStringAndSize
+from libc.stdint cimport uintptr_t
+
+from aiordma._memory import Memory
+
+cdef extern from "_copy.h":
+    void copy_fetching_ahead(char *, const char *, size_t)
+
+
+@cython.final
+cdef class Parser:
+    """Turns a link's bytes, however they are cut up, into deliveries and calls.
+
+    A data frame's payload goes straight to the view that `locate(kind, id, value, length)` gives,
+    or nowhere if that is None. Other frames go to `handle(kind, flag, id, value, payload)`.
+    """
+
+    cdef dict flows
+    cdef object locate, handle
+    cdef Header header  # a private copy, since a peer can rewrite a shared ring at any time
+    cdef size_t header_filled, remaining
+    cdef char *cursor  # NULL while a payload is being skipped
+    cdef object target  # keeps the memory under the cursor alive
+    cdef Flow flow  # of the last message
+    cdef uint64_t flow_id
+    cdef bint stopped
+
+    def __init__(self, dict flows, locate, handle):
+        self.flows = flows
+        self.locate = locate
+        self.handle = handle
+
+    def feed(self, data):
+        cdef Py_buffer view
+        PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
+        try:
+            self.consume(<const char *>view.buf, view.len)
+        finally:
+            PyBuffer_Release(&view)
+
+    cdef int consume(self, const char *data, size_t left) except -1:
+        cdef size_t step
+        while left and not self.stopped:
+            if self.header_filled == 0 and left >= sizeof(Header):
+                step = self.header_filled = sizeof(Header)
+                memcpy(&self.header, data, sizeof(Header))
+                self.begin()
+            elif self.header_filled < sizeof(Header):
+                step = min(left, sizeof(Header) - self.header_filled)
+                memcpy(<char *>&self.header + self.header_filled, data, step)
+                self.header_filled += step
+                if self.header_filled == sizeof(Header):
+                    self.begin()
+            elif self.remaining:
+                step = min(left, self.remaining)
+                if self.cursor:
+                    copy_fetching_ahead(self.cursor, data, step)
+                    self.cursor += step
+                self.remaining -= step
+            else:
+                step = 1
+                self.finish(data[0])
+            data += step
+            left -= step
+        return 0
+
+    cdef int begin(self) except -1:
+        cdef Header *header = &self.header
+        cdef Py_buffer view
+        header.length = le32toh(header.length)
+        header.id = le64toh(header.id)
+        header.value = le64toh(header.value)
+        self.remaining = header.length
+        if header.kind == MESSAGE:
+            if self.flow is None or self.flow_id != header.id:
+                self.flow, self.flow_id = self.flows.get(header.id), header.id
+            if self.flow is None:
+                raise ProtocolError("it sent on a queue that it has not opened")
+            self.flow.admit(header.length, header.flag)
+            if header.flag == WITH_ARRAYS or (header.flag == RAW and self.flow.wants_views):
+                self.target = PyByteArray_FromStringAndSize(NULL, header.length)
+                self.cursor = PyByteArray_AS_STRING(self.target)
+                return 0
+        elif header.kind <= LAST_DATA_KIND:
+            self.target = self.locate(header.kind, header.id, header.value, header.length)
+            if self.target is not None:
+                PyObject_GetBuffer(self.target, &view, PyBUF_WRITABLE)
+                if view.len == header.length:
+                    self.cursor = <char *>view.buf
+                PyBuffer_Release(&view)
+                if self.cursor == NULL and header.length:
+                    raise ProtocolError("it sent data past the end of its destination")
+            return 0
+        elif header.length > MAX_CONTROL_PAYLOAD:
+            raise ProtocolError(f"it sent a control frame of {header.length} bytes")
+        self.target = PyBytes_FromStringAndSize(NULL, header.length)
+        self.cursor = PyBytes_AS_STRING(self.target)
+        return 0
+
+    cdef int finish(self, uint8_t counts) except -1:
+        cdef Header header = self.header
+        payload, self.target = self.target, None
+        self.cursor = NULL
+        self.header_filled = 0
+        if counts > 1:
+            raise ProtocolError("a frame did not end where its header said")
+        if counts and header.kind == MESSAGE:
+            self.flow.deliver(header.flag, payload)
+        elif counts and header.kind > LAST_DATA_KIND:
+            self.flow = None  # this frame may close it
+            self.handle(header.kind, header.flag, header.id, header.value, payload)
+        return 0
+
+    def window(self, size_t least):
+        """The rest of this payload's destination, if that long, for a socket to fill directly."""
+        if self.cursor == NULL or self.remaining < least:
+            return None
+        return Memory(<uintptr_t>self.cursor, self.remaining, self.target)
+
+    def advance(self, size_t filled):
+        assert self.cursor != NULL and filled <= self.remaining
+        self.cursor += filled
+        self.remaining -= filled
+
+    def skip(self, int kind, uint64_t id):
+        """If such a data frame is half way in, leave its destination alone from now on."""
+        if self.header_filled == sizeof(Header) and self.header.kind == kind:
+            if self.header.id == id:
+                self.cursor = NULL
+                self.target = None
+
+    def stop(self):
+        self.stopped = True
+        self.cursor = NULL
+        self.target = self.flow = None
