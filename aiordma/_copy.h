@@ -1,9 +1,11 @@
 /* Two ways to copy that beat memcpy when a large amount is copied in many small calls, as it is so
  * that other tasks get their turn. memcpy chooses its method by the size of one call.
  *
- * copy_past_cache uses non-temporal stores, which do not first read each destination line just to
- * overwrite it. copy_fetching_ahead is for the ring, whose lines are in the other core's cache: it
- * asks for both sides' lines early, and so has more of them on the way at once.
+ * copy_fetching_ahead is for the ring, whose lines are in the other core's cache. It asks for both
+ * sides' lines early, and so has more of them on the way at once.
+ *
+ * copy_past_cache is for transfers. Its non-temporal stores do not first read each destination line
+ * just to overwrite it.
  */
 #include <stdint.h>
 #include <string.h>
@@ -11,13 +13,24 @@
 #if defined(__x86_64__) && defined(__GNUC__)
 #include <immintrin.h>
 
-#define STREAM_LINE(to, from)                                                                     \
+#define COPY_LINE(store, to, from)                                                                \
     do {                                                                                          \
         __m256i low = _mm256_loadu_si256((const __m256i *)(from));                                \
         __m256i high = _mm256_loadu_si256((const __m256i *)(from) + 1);                           \
-        _mm256_stream_si256((__m256i *)(to), low);                                                \
-        _mm256_stream_si256((__m256i *)(to) + 1, high);                                           \
+        store((__m256i *)(to), low);                                                              \
+        store((__m256i *)(to) + 1, high);                                                         \
     } while (0)
+
+typedef void line_copier(char *to, const char *from, size_t size);
+
+__attribute__((target("avx2,prfchw"))) static void
+fetch_lines(char *to, const char *from, size_t size) {
+    for (size_t at = 0; at < size; at += 64) {
+        __builtin_prefetch(to + at + 2048, 1);
+        __builtin_prefetch(from + at + 2048, 0);
+        COPY_LINE(_mm256_store_si256, to + at, from + at);
+    }
+}
 
 __attribute__((target("avx2"))) static void stream_lines(char *to, const char *from, size_t size) {
     /* Four pages at a time, since Intel's prefetcher follows each page separately. On AMD the same
@@ -28,14 +41,12 @@ __attribute__((target("avx2"))) static void stream_lines(char *to, const char *f
             for (size_t at = line; at < 4 * 4096; at += 4096) {
                 _mm_prefetch(from + at + 256, _MM_HINT_T0);
                 _mm_prefetch(from + at + 320, _MM_HINT_T0);
-                STREAM_LINE(to + at, from + at);
-                STREAM_LINE(to + at + 64, from + at + 64);
+                COPY_LINE(_mm256_stream_si256, to + at, from + at);
+                COPY_LINE(_mm256_stream_si256, to + at + 64, from + at + 64);
             }
     for (size_t at = 0; at < size; at += 64)
-        STREAM_LINE(to + at, from + at);
+        COPY_LINE(_mm256_stream_si256, to + at, from + at);
 }
-
-typedef void line_copier(char *to, const char *from, size_t size);
 
 static inline void in_whole_lines(line_copier copy, char *to, const char *from, size_t size) {
     size_t head = -(uintptr_t)to % 64, body = (size - head) & ~(size_t)63;
@@ -44,39 +55,29 @@ static inline void in_whole_lines(line_copier copy, char *to, const char *from, 
     memcpy(to + head + body, from + head + body, size - head - body);
 }
 
-static inline void copy_past_cache(char *to, const char *from, size_t size) {
-    uintptr_t distance = to > from ? to - from : from - to;
-    if (size < 2048 || distance < size || !__builtin_cpu_supports("avx2"))
-        memmove(to, from, size);
-    else
-        in_whole_lines(stream_lines, to, from, size);
-}
-
-__attribute__((target("avx2,prfchw"))) static void
-fetch_and_copy_lines(char *to, const char *from, size_t size) {
-    for (size_t at = 0; at < size; at += 64) {
-        __builtin_prefetch(to + at + 2048, 1);
-        __builtin_prefetch(from + at + 2048, 0);
-        __m256i low = _mm256_loadu_si256((const __m256i *)(from + at));
-        __m256i high = _mm256_loadu_si256((const __m256i *)(from + at) + 1);
-        _mm256_store_si256((__m256i *)(to + at), low);
-        _mm256_store_si256((__m256i *)(to + at) + 1, high);
-    }
-}
-
 /* The two may not overlap. */
 static inline void copy_fetching_ahead(char *to, const char *from, size_t size) {
     if (size < 8192 || !__builtin_cpu_supports("avx2"))
         memcpy(to, from, size);
     else
-        in_whole_lines(fetch_and_copy_lines, to, from, size);
+        in_whole_lines(fetch_lines, to, from, size);
+}
+
+static inline void copy_past_cache(char *to, const char *from, size_t size) {
+    uintptr_t distance = to > from ? to - from : from - to;
+    /* One core of these Xeons streams more slowly than it fetches. */
+    int streams_slowly = __builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake");
+    if (size < 2048 || distance < size || !__builtin_cpu_supports("avx2"))
+        memmove(to, from, size);
+    else
+        in_whole_lines(streams_slowly ? fetch_lines : stream_lines, to, from, size);
 }
 
 /* Non-temporal stores are not ordered with later ones until this. */
 #define finish_copying _mm_sfence
 #else
-#define copy_past_cache memmove
 #define copy_fetching_ahead memcpy
+#define copy_past_cache memmove
 #define finish_copying()
 #endif
 
