@@ -117,10 +117,10 @@ def _on_verbs(session: nox.Session, binding: str, command: str, *options: str) -
     return [sys.executable, "tools/guest.py", *options, f"AIORDMA_TEST_EMULATED=1 {command}"]
 
 
-def _one_loop(binding: str) -> str:
-    """In the guest, what is built on the core runs on one loop for each binding."""
-    loop = "asyncio" if binding == "pyverbs" else "trio"
-    return "" if _has_device() else f"AIORDMA_TEST_ONE_LOOP={loop}"
+def _fewer_loops(binding: str) -> str:
+    """The two guests share the loops between them."""
+    loops = "asyncio,uvloop" if binding == "pyverbs" else "trio,uvloop"
+    return "" if _has_device() else f"AIORDMA_TEST_LOOPS={loops}"
 
 
 @nox.session(**WITH_SYSTEM_PYVERBS)
@@ -133,7 +133,7 @@ def verbs(session: nox.Session) -> None:
     variables = os.environ | {"PATH": f"{session.bin}:{os.environ['PATH']}"}
     runs = [
         subprocess.Popen(
-            _on_verbs(session, binding, f"{_one_loop(binding)} {command}", "--cores", "1"),
+            _on_verbs(session, binding, f"{_fewer_loops(binding)} {command}", "--cores", "1"),
             env=variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -238,7 +238,7 @@ def pyverbs59(session: nox.Session) -> None:
     _prepare_for_verbs(session)
     session.run("pytest", "-q", "--collect-only", silent=True)
     chosen = shlex.join(["-k", "not tensors and not dask", *session.posargs])
-    command = f"{_one_loop('pyverbs')} AIORDMA_TEST_ONLY_VERBS=1 python -m pytest -q {chosen}"
+    command = f"{_fewer_loops('pyverbs')} AIORDMA_TEST_ONLY_VERBS=1 python -m pytest -q {chosen}"
     session.run(*_on_verbs(session, "pyverbs", command), external=True)
 
 

@@ -1,14 +1,11 @@
 """Items to bytes and back, checked against a queue's type."""
 
-import dataclasses
-import functools
 import sys
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
-import msgspec.inspect
 
 from . import _arrays
 from ._buffer.gpu import GpuMemory
@@ -17,6 +14,7 @@ from ._errors import AccessError, MessageError
 from ._log import printable
 from ._protocol.frames import MSGPACK, NUMBER, RAW, WITH_ARRAYS, Encoded, Part, Scattered
 from ._remote import RemoteBuffer
+from ._types import accepted_classes, array_libraries, check_custom, type_name
 
 # msgpack extension types. Those below are left to applications.
 _ARRAY, _REMOTE = 126, 127
@@ -24,10 +22,6 @@ _ALIGNMENT = 64
 _COPY_BELOW = 4096
 
 _decode_header = msgspec.msgpack.Decoder(_arrays.Header).decode
-
-
-def type_name(kind: Any) -> str:
-    return kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
 
 
 class Codec:
@@ -42,13 +36,13 @@ class Codec:
         raw = kind in (bytes, memoryview)
         self.encoding = RAW if raw else MSGPACK
         try:
-            decoder = msgspec.msgpack.Decoder(kind, ext_hook=self._revive, dec_hook=_mismatch)
-            self._libraries = _array_libraries(kind)
+            decoder = msgspec.msgpack.Decoder(kind, ext_hook=self._revive, dec_hook=check_custom)
+            self._libraries = array_libraries(kind)
         except (TypeError, NameError) as error:
             raise TypeError(f"a queue cannot carry {type_name(kind)}: {error}") from None
         self._decode_body = decoder.decode
         self._encode_body = msgspec.msgpack.Encoder(enc_hook=self._set_aside).encode
-        self._accepted = _accepted_classes(kind)
+        self._accepted = accepted_classes(kind)
         self.plain_class = None if raw or self._libraries else kind
         self.encode_into = msgspec.msgpack.Encoder().encode_into
         self._parts: list[Part | GpuMemory] = []
@@ -66,7 +60,7 @@ class Codec:
         if type(item) is bytes:
             return item
         try:
-            if isinstance(item, memoryview) and not item.c_contiguous:
+            if isinstance(item, memoryview) and not item.c_contiguous and item.format != "O":
                 return item.tobytes()
             view = flat_view(item)
         except (TypeError, ValueError) as error:
@@ -164,65 +158,3 @@ def _writable_view(payload: Any) -> memoryview:
 
 def _unexpected_bytes(payload: object) -> None:
     raise ValueError("the peer sent plain bytes")
-
-
-def _mismatch(expected: Any, found: Any) -> Any:
-    """msgspec asks this for each type it does not know, with what `_revive` made."""
-    expected = typing.get_origin(expected) or expected
-    if not isinstance(found, expected):
-        raise TypeError(f"Expected `{expected.__name__}`, got `{type(found).__name__}`")
-    return found
-
-
-def _accepted_classes(kind: Any) -> Any:
-    """A quick check before sending. The receiver checks every field."""
-    numpy = sys.modules.get("numpy")
-    scalars = {str: (str,), int: (int,), float: (int, float), bool: (bool,)}
-    if kind in scalars:
-        return scalars[kind] + ((numpy.generic,) if numpy else ())
-    is_class = isinstance(kind, type) and not typing.is_typeddict(kind) and kind is not Any
-    if is_class and (issubclass(kind, msgspec.Struct) or dataclasses.is_dataclass(kind)):
-        return kind
-    return kind if is_class and _library_of(kind) else object
-
-
-def _library_of(kind: Any) -> str | None:
-    for module, name in (("numpy", "ndarray"), ("torch", "Tensor"), (__name__, "RemoteBuffer")):
-        if kind is getattr(sys.modules.get(module), name, None):
-            return module
-    return None
-
-
-def _array_libraries(kind: Any) -> set[str]:
-    """Those that a message of this type may need. Raises TypeError for a type that cannot work."""
-    try:
-        hash(kind)
-    except TypeError:
-        return _find_array_libraries.__wrapped__(kind)
-    return _find_array_libraries(kind)
-
-
-@functools.lru_cache(256)  # it takes longer than all the rest of opening a queue
-def _find_array_libraries(kind: Any) -> set[str]:
-    found = set()
-    for node in _walk(msgspec.inspect.type_info(kind), set()):
-        custom = node.cls if isinstance(node, msgspec.inspect.CustomType) else None
-        if isinstance(node, msgspec.inspect.AnyType) or custom is object:
-            found |= {"numpy", "torch"}
-        elif custom is not None:
-            library = _library_of(typing.get_origin(custom) or custom)
-            if library is None:
-                raise TypeError(f"{type_name(custom)} is not a Struct, dataclass, array or tensor")
-            found.add(library)
-    return found
-
-
-def _walk(node: Any, seen: set[int]) -> Iterator[Any]:
-    if isinstance(node, tuple):
-        for child in node:
-            yield from _walk(child, seen)
-    elif isinstance(node, msgspec.inspect.Type | msgspec.inspect.Field) and id(node) not in seen:
-        seen.add(id(node))
-        yield node
-        for name in node.__struct_fields__:
-            yield from _walk(getattr(node, name), seen)

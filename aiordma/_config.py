@@ -11,7 +11,7 @@ import msgspec
 TRANSPORTS = ("shm", "verbs", "tcp")
 BINDINGS = ("pyverbs", "ibverbs")
 
-_BYTE_UNITS = {"": 1, "b": 1} | {
+BYTE_UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
@@ -30,7 +30,7 @@ def _require(value: Any, condition: object) -> Any:
     return value
 
 
-def _quantity(value: Any, units: dict[str, Any]) -> Any:
+def quantity(value: Any, units: dict[str, Any]) -> Any:
     if isinstance(value, str):
         match = re.fullmatch(r"([\d._]+(?:e[-+]?\d+)?)\s*(\D*)", value.strip().lower())
         match = _require(match, match)
@@ -41,7 +41,7 @@ def _quantity(value: Any, units: dict[str, Any]) -> Any:
 
 def _size(least: int) -> _Rule:
     def convert(value: Any) -> int:
-        size = _quantity(value, _BYTE_UNITS)
+        size = quantity(value, BYTE_UNITS)
         return int(_require(size, least <= size < 1 << 62))
 
     return _Rule(f'a size of at least {least} bytes, such as 4194304 or "4MiB"', convert)
@@ -49,7 +49,7 @@ def _size(least: int) -> _Rule:
 
 def _seconds(least: float) -> _Rule:
     def convert(value: Any) -> float:
-        seconds = _quantity(value, _TIME_UNITS)
+        seconds = quantity(value, _TIME_UNITS)
         return float(_require(seconds, least <= seconds <= 1e6))
 
     return _Rule(f'seconds from {least:g} to 1000000, such as 2.5 or "50ms"', convert)

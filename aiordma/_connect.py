@@ -7,10 +7,11 @@ from typing import Any
 import anyio
 from anyio.abc import ByteStream
 
-from ._address import address_text, parse_address
+from ._address import parse_address
 from ._config import Config, config_or_default
 from ._connection import Connection
 from ._errors import ConnectError
+from ._log import address_text
 from ._loop import Driver, current_driver
 from ._negotiate import attempt, authenticate, negotiate
 from ._opening import Opening

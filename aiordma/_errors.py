@@ -9,7 +9,9 @@ Error
 ├── QueueFull           also anyio.WouldBlock
 ├── QueueEmpty          also anyio.WouldBlock
 ├── MessageError        also ValueError
+├── InUseError          also BufferError; not public
 ├── AccessError
+│   └── UnusableMemoryError   also ValueError; not public
 ├── TransferError
 ├── RevokeError
 └── RegistrationError   also OSError

@@ -16,7 +16,7 @@ class HasDescriptor(Protocol):
 
 
 class Inheritable(Protocol):
-    def forked(self) -> None:
+    def _forked(self) -> None:
         """Become unusable, without touching the loop or anything the parent shares."""
 
 
@@ -34,7 +34,7 @@ def withhold(holder: D) -> D:
 
 
 def notify(inheritable: N) -> N:
-    """Have `forked` called in each child."""
+    """Have `_forked` called in each child."""
     _objects.add(inheritable)
     return inheritable
 
@@ -67,7 +67,7 @@ def _in_child() -> None:
         if null not in descriptors:
             os.close(null)
     for inheritable in list(_objects):
-        inheritable.forked()
+        inheritable._forked()
     _descriptors.clear()
     _objects.clear()
 

@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any, Self
 
 from . import _fork
-from ._address import DEFAULT_PORT, address_text, is_loopback, parse_address
+from ._address import DEFAULT_PORT, is_loopback, parse_address
 from ._config import Config, config_or_default
 from ._connection import Connection
 from ._errors import ClosedError, ConnectError, ProtocolError
-from ._log import log
+from ._log import address_text, log
 from ._loop import Stop, current_driver
 from ._negotiate import attempt, authenticate, negotiate
 from ._opening import Opening
@@ -100,7 +100,7 @@ class Listener:
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         await self.aclose()
 
-    def forked(self) -> None:
+    def _forked(self) -> None:
         self._closed = "the listener belongs to the parent process"
         self._inherited = True
         self._handshakes = {}
@@ -179,7 +179,9 @@ class Listener:
         return await self._admit(exchange)
 
     async def _admit(self, exchange: Exchange) -> Connection:
-        if self._admitted >= self._config.max_connections:
+        # One that has ended still holds its messages until it is accepted.
+        ended = sum(waiting._session.freed.is_set for waiting in self._ready)
+        if self._admitted + ended >= self._config.max_connections:
             reason = f"the listener is at max_connections ({self._config.max_connections})"
             await exchange.refuse(reason, "connection")
             raise ConnectError(reason)

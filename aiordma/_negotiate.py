@@ -9,10 +9,9 @@ from contextlib import contextmanager
 
 import anyio
 
-from ._address import address_text
 from ._connection import Connection
 from ._errors import AuthError, ConnectError, ProtocolError
-from ._log import log, printable
+from ._log import address_text, log, printable
 from ._protocol.handshake import Hello, Keys, Proof, Terms
 from ._session import Limits, Session
 from ._transports.exchange import Exchange, PeerDeclined

@@ -8,7 +8,7 @@ import itertools
 from collections import deque
 from typing import Any
 
-from ._codec import Codec, type_name
+from ._codec import Codec
 from ._errors import BrokenError, EndOfQueue, Error, ProtocolError
 from ._log import printable
 from ._memory import keep_freed_memory
@@ -19,6 +19,7 @@ from ._queue import Queue
 from ._receiver import Receiver
 from ._sender import Sender
 from ._session import Session
+from ._types import type_name
 
 MAX_NAME_BYTES = 1024
 

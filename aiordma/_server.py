@@ -19,12 +19,12 @@ from ._opening import Opening
 
 Handler = Callable[[Connection], Awaitable[object]]
 
-# On leaving `async with`, how long handlers whose peers have gone may take to read what is left.
-_LAST_MESSAGES_SECONDS = 1.0
+# What a handler gets with no grace, if its peer has gone or it called `shutdown` itself.
+_LAST_WORDS_SECONDS = 1.0
 
 
-_handling: "contextvars.ContextVar[tuple[Server, Connection] | tuple[None, None]]"
-_handling = contextvars.ContextVar("handling", default=(None, None))
+_servers: "dict[Connection, Server]" = {}  # of the connections whose handlers are running
+_handling = contextvars.ContextVar[Connection | None]("handling", default=None)
 
 
 class Server:
@@ -47,15 +47,17 @@ class Server:
         self._driver = current_driver()
         self._context = contextvars.copy_context()
         self._cancel: dict[Connection, Stop] = {}  # of handlers that have not returned
+        self._spared: set[Connection] = set()  # of handlers that have called `shutdown`
+        self._spared_for = _LAST_WORDS_SECONDS
         self._changed = self._driver.waiters()
         self._closing = Flag(self._driver)
         self._closed = Flag(self._driver)
         listener._hand_over = self._start
 
     @staticmethod
-    def current() -> "Server | None":
-        """The server whose handler is calling, if any, so that a handler can `wait_closing`."""
-        return _handling.get()[0]
+    def of(connection: Connection) -> "Server | None":
+        """The server that is handling `connection`, if any, whose `wait_closing` it can await."""
+        return _servers.get(connection)
 
     def _start(self, connection: Connection) -> None:
         self._connections[connection.id] = connection
@@ -65,7 +67,8 @@ class Server:
     async def _run(self, connection: Connection) -> None:
         peer = connection._session.peer
         peer_left = True
-        _handling.set((self, connection))
+        _handling.set(connection)
+        _servers[connection] = self
         try:
             async with connection:
                 try:
@@ -82,12 +85,14 @@ class Server:
                 log("error", "a handler failed", peer=peer, id=connection.id, exc_info=error)
         finally:
             self._cancel.pop(connection, None)
-            del self._connections[connection.id]
+            del self._connections[connection.id], _servers[connection]
             self._changed.wake_all()
 
     async def serve_forever(self) -> None:
         """Wait until `shutdown` has finished."""
         await self._closed.wait()
+        with anyio.move_on_after(self._spared_for):
+            await self._until(lambda: not self._cancel)
 
     async def wait_closing(self) -> None:
         """Wait until `shutdown` has begun. It tells a handler to finish up."""
@@ -97,18 +102,25 @@ class Server:
         """Stop accepting, give handlers `grace` seconds to return, and cancel the rest.
 
         A cancelled handler's connection is aborted. One that has returned still gets its
-        `close_timeout` to deliver what it sent. A handler may call this, and is itself spared.
+        `close_timeout` to deliver what it sent. If this is cancelled, every connection is aborted.
+
+        A handler that calls this is spared, and `serve_forever` then gives it `grace` more seconds
+        to return, or at least one.
         """
         if not grace >= 0:
             raise ValueError(f"grace must be seconds from 0 up, not {grace!r}")
-        caller = {_handling.get()[1]}
+        spared: set[Connection] = set()
+        if (caller := _handling.get()) is not None and caller in self._cancel:
+            (spared := self._spared).add(caller)
+            self._spared_for = max(self._spared_for, grace)
+            self._changed.wake_all()
         self._begin_closing()
         try:
             with anyio.move_on_after(grace):
-                await self._until(lambda: self._cancel.keys() <= caller)
-            for connection in self._cancel.keys() - caller:
+                await self._until(lambda: self._cancel.keys() <= spared)
+            for connection in self._cancel.keys() - spared:
                 self._cancel[connection]()
-            await self._until(lambda: all(c in caller for c in self._connections.values()))
+            await self._until(lambda: spared.issuperset(self._connections.values()))
             await self._listener.aclose()
         except BaseException:
             self._abort()
@@ -140,7 +152,7 @@ class Server:
         try:
             if kind is None:
                 self._begin_closing()
-                with anyio.move_on_after(_LAST_MESSAGES_SECONDS):
+                with anyio.move_on_after(_LAST_WORDS_SECONDS):
                     await self._driver.pause()  # for handlers that `wait_closing`
                     await self._until(lambda: all(c.is_connected for c in self._cancel))
                 await self.shutdown()
@@ -158,7 +170,8 @@ def serve(
 ) -> Opening[Server]:
     """Run `handler(connection)` in a task for each connection. Use it with `async with`.
 
-    Leaving the block is `shutdown` with no grace. The other arguments are those of `listen`.
+    Leaving the block is `shutdown` with no grace, after up to a second for handlers whose peers
+    have already left. The other arguments are those of `listen`.
     """
     if not callable(handler):
         raise TypeError(f"the handler must be an async function, not {type(handler).__name__}")

@@ -163,7 +163,7 @@ class Session:
         self.freed.set()
         log("debug", "connection ended", id=self.id, peer=self.peer, state=self.state.name)
 
-    def forked(self) -> None:
+    def _forked(self) -> None:
         self.state = State.CLOSED
         self.inherited = self.closed_here = self.freed.is_set = True
         self.error = self.receive_error = ClosedError(

@@ -34,37 +34,6 @@ class _Future(asyncio.Future[None]):
         await self
 
 
-class Interrupter:
-    """Cancels the task that makes it as code for its loop expects: on asyncio, only once.
-
-    `scope` is the task's outermost. From now on nothing else reaches the task through it.
-    """
-
-    def __init__(self, loop: "Loop", scope: anyio.CancelScope, deadline: float | None) -> None:
-        scope.shield = True
-        self._scope = scope
-        self._task = None if loop._trio else asyncio.current_task()
-        self._timer: asyncio.Handle | None = None
-        self._fired = False
-        if deadline is not None and self._task is not None:
-            self._timer = loop._asyncio.call_at(deadline, self.fire)
-        elif deadline is not None:
-            scope.deadline = deadline
-
-    @property
-    def fired(self) -> bool:
-        return self._fired or self._scope.cancel_called
-
-    def fire(self) -> None:
-        if not self._fired:
-            self._fired = True
-            (self._task or self._scope).cancel()
-
-    def close(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-
-
 def is_cancellation(error: BaseException) -> bool:
     """trio's nurseries wrap it in a group."""
     if isinstance(error, BaseExceptionGroup):
@@ -80,7 +49,8 @@ class Loop:
     def __init__(self) -> None:
         self._thread = threading.get_ident()
         self._trio: Any = None
-        if anyio.get_cancelled_exc_class() is asyncio.CancelledError:
+        self.is_trio = anyio.get_cancelled_exc_class() is not asyncio.CancelledError
+        if not self.is_trio:
             self._asyncio = loop = asyncio.get_running_loop()
             self.signal = lambda: _Future(loop=loop)
         else:

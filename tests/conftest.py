@@ -2,7 +2,7 @@
 
 AIORDMA_TEST_ONLY_VERBS=1 keeps just the tests that touch a real device, and makes a skip a failure.
 AIORDMA_TEST_EMULATED=1 says that this is the guest, and scales sizes and counts down.
-AIORDMA_TEST_ONE_LOOP names the only loop for what is built on the core, where time is short.
+AIORDMA_TEST_LOOPS names the loops to use where time is short. The top layer gets only the first.
 """
 
 import gc
@@ -20,7 +20,7 @@ from .support.helpers import SLOW
 from .support.processes import Peer
 
 ONLY_VERBS = bool(os.environ.get("AIORDMA_TEST_ONLY_VERBS"))
-ONE_LOOP = os.environ.get("AIORDMA_TEST_ONE_LOOP")
+FEWER_LOOPS = os.environ.get("AIORDMA_TEST_LOOPS", "").replace(",", " ").split()
 BUILT_ON_THE_CORE = {
     "gpu_tensors",
     "model",
@@ -58,24 +58,23 @@ def _loop_of(item):
     return item.callspec.params.get("anyio_backend") if hasattr(item, "callspec") else None
 
 
-def _repeats_on_another_loop(item, functions_on_the_one_loop):
+def _on_a_chosen_loop(item):
     built_on_the_core = item.path.stem.removeprefix("test_") in BUILT_ON_THE_CORE
-    elsewhere = _loop_of(item) != ONE_LOOP and item.function in functions_on_the_one_loop
-    return bool(ONE_LOOP) and built_on_the_core and elsewhere
+    return _loop_of(item) in FEWER_LOOPS[: 1 if built_on_the_core else None]
 
 
 def pytest_collection_modifyitems(config, items):
     has_device = any(p.state == "ACTIVE" for d in aiordma.devices() for p in d.ports)
     if ONLY_VERBS and not has_device:
         raise pytest.UsageError("there is no active RDMA device")
-    functions_on_the_one_loop = {item.function for item in items if _loop_of(item) == ONE_LOOP}
+    on_chosen_loops = {item.function for item in items if _on_a_chosen_loop(item)}
     kept = [
         item
         for item in items
         if (has_device if item.get_closest_marker("device") else not ONLY_VERBS)
         and (SLOW or not item.get_closest_marker("guest"))
         and (HAS_GPU or not item.get_closest_marker("cuda"))
-        and not _repeats_on_another_loop(item, functions_on_the_one_loop)
+        and (_on_a_chosen_loop(item) or item.function not in on_chosen_loops)
     ]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     # torch goes last, since every later garbage collection would have to walk through it.

@@ -9,6 +9,7 @@ from .support import roles
 from .support.helpers import (
     KIB,
     LARGE,
+    SLOW,
     background,
     cancellers,
     filled,
@@ -132,8 +133,9 @@ async def test_a_cancelled_connect_leaves_nothing_behind(configure, loop_name):
         return await aiordma.connect("127.0.0.1", server.port, config=configure())
 
     async with aiordma.serve(aiordma.Connection.wait_closed, port=0, config=configure()) as server:
-        for turns in range(0, 60, 3 if scaled(100) == 100 else 11):
-            for conn in await cancellers(loop_name)[turns % 2 * -1](connect, turns):
+        ways = itertools.cycle(cancellers(loop_name))
+        for turns in range(0, 60, 11 if SLOW else 3):
+            for conn in await next(ways)(connect, turns):
                 await conn.aclose()
         await (await connect()).aclose()
         await until(lambda: not server.connections and not server._listener._admitted)

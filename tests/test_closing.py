@@ -103,7 +103,9 @@ async def test_closing_ends_a_running_transfer(pair):
     async with background(near.write, remote, source) as writing:
         await until(lambda: near.statistics().transfers or writing.done())
         await near.aclose()
-        assert writing.done() or isinstance(await writing(), aiordma.ClosedError)
+        outcome = await writing()
+        assert outcome is None or isinstance(outcome, aiordma.ClosedError)
+        assert near.statistics().transfers == 0
     source.close()
 
 

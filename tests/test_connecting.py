@@ -1,35 +1,18 @@
-import asyncio
 import resource
 import socket
-import ssl
 import subprocess
 import sys
 
 import anyio
 import pytest
-import trustme
-from anyio.streams.tls import TLSStream
 
 import aiordma
 from aiordma import Config
 from aiordma._protocol import handshake
 
-from .support.helpers import LARGE, background, noise, open_descriptors, round_trip, until
+from .support.helpers import ask, background, echo, round_trip, until
 
 pytestmark = pytest.mark.anyio
-
-
-async def echo(conn):
-    queue = conn.queue("q", str)
-    async for text in queue:
-        if text == "fail":
-            raise RuntimeError("as asked")
-        await queue.send(text)
-
-
-async def ask(conn, text="hi"):
-    await conn.queue("q", str).send(text)
-    return await conn.queue("q", str).recv()
 
 
 async def test_shm_is_the_default_on_one_host(join, logs):
@@ -159,6 +142,17 @@ async def test_max_connections(configure):
             await until(lambda: not server.connections)
 
 
+async def test_a_connection_that_ended_unaccepted_counts_and_keeps_its_messages():
+    async with aiordma.listen(port=0, config=Config(max_connections=1)) as listener:
+        async with aiordma.connect("127.0.0.1", listener.port) as conn:
+            await conn.queue("q", str).send("kept")
+        await until(lambda: not listener._admitted)
+        with pytest.raises(aiordma.ConnectError, match="max_connections"):
+            await aiordma.connect("127.0.0.1", listener.port)
+        assert await (await listener.accept()).queue("q", str).recv() == "kept"
+        await (await aiordma.connect("127.0.0.1", listener.port)).aclose()
+
+
 async def test_out_of_descriptors_the_listener_backs_off_and_recovers(logs):
     limits, warnings = resource.getrlimit(resource.RLIMIT_NOFILE), []
     async with aiordma.serve(echo, port=0) as server:
@@ -173,105 +167,6 @@ async def test_out_of_descriptors_the_listener_backs_off_and_recovers(logs):
     assert "ulimit -n" in warnings[0]["event"]
 
 
-async def test_a_handlers_error_aborts_only_its_connection(configure, logs):
-    async with (
-        aiordma.serve(echo, port=0, config=configure()) as server,
-        aiordma.connect("127.0.0.1", server.port, config=configure()) as good,
-        aiordma.connect("127.0.0.1", server.port, config=configure()) as bad,
-    ):
-        with pytest.raises(aiordma.BrokenError):
-            await ask(bad, "fail")
-        assert await ask(good) == "hi"
-        assert list(server.connections) == [good.id]
-    assert [str(entry["exc_info"]) for entry in logs("error")] == ["as asked"]
-
-
-async def test_shutdown_gives_handlers_their_grace(configure):
-    async def handler(conn):
-        queue = conn.queue("q", str)
-        polite = await queue.recv() == "polite"
-        await queue.send("ready")
-        await (server.wait_closing() if polite else anyio.sleep_forever())
-        await queue.send("goodbye")
-
-    async with aiordma.serve(handler, port=0, config=configure()) as server:
-        polite, stubborn = [
-            await aiordma.connect("127.0.0.1", server.port, config=configure()) for _ in range(2)
-        ]
-        assert [await ask(polite, "polite"), await ask(stubborn)] == ["ready"] * 2
-        async with background(server.serve_forever) as serving:
-            await server.shutdown(0.2)
-            assert await serving() is None
-    assert [text async for text in polite.queue("q", str)] == ["goodbye"]
-    with pytest.raises(aiordma.BrokenError):
-        await stubborn.queue("q", str).recv()
-    await polite.aclose()
-
-
-async def test_an_error_inside_serve_comes_out_unwrapped():
-    with pytest.raises(KeyError):
-        async with aiordma.serve(echo, port=0) as server:
-            conn = await aiordma.connect("127.0.0.1", server.port)
-            await ask(conn)
-            raise KeyError
-    with pytest.raises(aiordma.BrokenError):
-        await conn.queue("q", str).recv()
-
-
-async def _stream_pair(kind):
-    sockets = socket.socketpair()
-    if kind == "asyncio":
-        return [await asyncio.open_connection(sock=sock) for sock in sockets]
-    near, far = [await anyio.abc.UNIXSocketStream.from_socket(sock) for sock in sockets]
-    if kind == "anyio":
-        return near, far
-    authority = trustme.CA()
-    client, server = ssl.create_default_context(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.configure_trust(client)
-    authority.issue_cert("localhost").configure_cert(server)
-    async with background(lambda: TLSStream.wrap(far, ssl_context=server)) as accepted:
-        return await TLSStream.wrap(
-            near, hostname="localhost", ssl_context=client
-        ), await accepted()
-
-
-@pytest.mark.parametrize("ending", ["aclose", "abort"])
-async def test_upgrade(configure, transport, loop_name, ending):
-    async def upgrade(stream, initiator):
-        return await aiordma.upgrade(stream, initiator=initiator, config=configure())
-
-    for kind in ["anyio", "tls"] + ["asyncio"] * (loop_name != "trio"):
-        streams = await _stream_pair(kind)
-        async with background(upgrade, streams[1], False) as accepted:
-            near, far = await upgrade(streams[0], True), await accepted()
-        assert near.transport == transport
-        out, back = near.queue("q", bytes), far.queue("q", bytes)
-        out.send_nowait(b"a")
-        out.send_nowait(b"b")
-        assert [await back.recv(), await back.recv()] == [b"a", b"b"]
-        await out.send(noise(LARGE // 4))
-        assert await back.recv() == noise(LARGE // 4)
-        async with far.expose(noise(LARGE // 4), "r") as grant:
-            assert bytes(await near.read(grant.remote)) == noise(LARGE // 4)
-        await near.aclose() if ending == "aclose" else near.abort()
-        with pytest.raises(aiordma.EndOfQueue if ending == "aclose" else aiordma.BrokenError):
-            await back.recv()
-        await far.aclose()
-        await anyio.wait_all_tasks_blocked()
-
-
-async def test_upgrade_needs_exactly_one_initiator():
-    before = open_descriptors()
-    near, far = await _stream_pair("anyio")
-    async with background(lambda: aiordma.upgrade(far, initiator=True)) as other:
-        with pytest.raises(aiordma.ConnectError, match="exactly one"):
-            await aiordma.upgrade(near, initiator=True)
-        assert isinstance(await other(), aiordma.ConnectError)
-    await until(lambda: open_descriptors() <= before)
-    with pytest.raises(TypeError, match="ByteStream"):
-        await aiordma.upgrade(object(), initiator=True)
-
-
 def test_a_program_that_never_closes_still_ends_quietly():
     script = """if True:
         import asyncio, aiordma, trio
@@ -284,35 +179,3 @@ def test_a_program_that_never_closes_still_ends_quietly():
     """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
-
-
-async def test_a_handler_may_shut_its_server_down():
-    async def handler(conn):
-        await server.shutdown(1000)
-        await conn.queue("q", str).send("done")
-
-    async with aiordma.serve(handler, port=0) as server:
-        conn = await aiordma.connect("127.0.0.1", server.port)
-        await server.serve_forever()
-    assert [text async for text in conn.queue("q", str)] == ["done"]
-    await conn.aclose()
-
-
-def test_plain_asyncio_habits_work():
-    cleaned = []
-
-    async def handler(conn):
-        try:
-            await echo(conn)
-        finally:
-            await asyncio.sleep(0.001)
-            cleaned.append(True)
-
-    async def main():
-        async with aiordma.serve(handler, port=0) as server:
-            conn = await asyncio.create_task(aiordma.connect("127.0.0.1", server.port))
-            await ask(conn)
-        await conn.wait_closed()
-
-    asyncio.run(main())
-    assert cleaned == [True]

@@ -39,10 +39,12 @@ def same(first, second):
     return first.dtype == second.dtype and first.equal(second)
 
 
+def paths_of(gpu):
+    return [gpu.path] if gpu.path else ["staged", "dma-buf", "peermem"]
+
+
 def took_its_path(conn, gpu):
-    return conn.statistics().gpu_path in (
-        [gpu.path] if gpu.path else ["staged", "dma-buf", "peermem"]
-    )
+    return conn.statistics().gpu_path in paths_of(gpu)
 
 
 async def test_tensors_are_sent_after_their_kernels(gpu, pair):
@@ -136,7 +138,7 @@ async def test_doctor_and_pin_say_how_tensors_travel(gpu, pair, monkeypatch):
     tensor = gpu.tensor(values(KIB))
     monkeypatch.setattr(doctor, "_gpu_tensor", lambda: tensor)
     finding = await doctor._gpu_path(aiordma.Config())
-    assert (gpu.path or "") in finding.fact
+    assert any(path in finding.fact for path in paths_of(gpu))
     if "staged" in finding.fact:
         with pytest.raises(aiordma.RegistrationError, match=r"GPU memory.*nvidia-peermem"):
             await aiordma.register(tensor).pin()

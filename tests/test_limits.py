@@ -1,8 +1,6 @@
-"""Refusals past each limit, under a cap on memory, and containers."""
+"""Refusals past each limit, under a cap on memory."""
 
 import os
-import subprocess
-import sys
 from typing import Any
 
 import anyio
@@ -13,8 +11,7 @@ from aiordma._protocol import handshake
 from aiordma._protocol.frames import HEADER, MSGPACK, Kind, pack
 
 from .support import roles
-from .support.helpers import MIB, noise, round_trip
-from .support.programs import ROOT
+from .support.helpers import MIB, round_trip
 
 pytestmark = pytest.mark.anyio
 on_hosts = pytest.mark.transports("shm", "tcp")
@@ -67,15 +64,6 @@ async def test_a_peer_past_a_limit_loses_its_connection_and_nothing_else(spawn, 
     assert await peer.exit_code() == 0
 
 
-async def test_the_sender_refuses_at_once(make_pair):
-    near, far = await make_pair(max_message=1000, max_queues=2)
-    with pytest.raises(aiordma.MessageError, match="1001 bytes, and max_message allows 1000"):
-        await near.queue("q", bytes).send(bytes(1001))
-    await round_trip(near, far)
-    with pytest.raises(aiordma.Error, match="max_queues is 2"):
-        near.queue("third", bytes)
-
-
 async def test_clients_that_stall_or_overreach_delay_nobody(monkeypatch, logs):
     monkeypatch.setattr("aiordma._listener._MAX_STRANGERS", 20)
     config = aiordma.Config(secret="s", connect_timeout=200, max_connections=1)
@@ -100,30 +88,3 @@ async def test_a_peer_that_makes_the_bell_block_cannot_stop_the_loop(pair):
     os.set_blocking(bell, True)
     pair[1]._session.link._ring.bell_rang()  # with nothing to read, as if the peer took it first
     await round_trip(*pair)
-
-
-CONTAINER = """
-import asyncio, aiordma, sys
-from tests.support.helpers import MIB, filled, noise
-
-async def main():
-    async with aiordma.connect("127.0.0.1", int(sys.argv[1])) as conn:
-        async with conn.expose(filled(noise(100 * MIB)), "r") as grant:
-            await conn.queue("q", aiordma.RemoteBuffer).send(grant.remote)
-            await conn.wait_closed()
-
-asyncio.run(main())
-"""
-
-
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_shm_works_across_pid_and_ipc_namespaces_with_a_small_dev_shm():
-    contained = "unshare", "-rmpif", "--mount-proc", "--kill-child", "sh", "-c"
-    script = 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"'
-    async with aiordma.listen(port=0) as listener:
-        command = [*contained, script, "-", sys.executable, "-c", CONTAINER, str(listener.port)]
-        with subprocess.Popen(command, cwd=ROOT) as process:
-            async with await listener.accept() as conn:
-                remote = await conn.queue("q", aiordma.RemoteBuffer).recv()
-                assert (conn.transport, bytes(await conn.read(remote))) == ("shm", noise(100 * MIB))
-    assert process.returncode == 0

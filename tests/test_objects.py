@@ -337,3 +337,10 @@ async def test_a_stopped_client_cannot_keep_the_pool(spawn, served, folder, monk
             assert await client.get("k") == data
             peer.tell()
             assert await peer.said() is True
+
+
+async def test_an_array_of_objects_is_not_written_over(served):
+    async with served(MemoryStore()) as client:
+        await client.put("k", bytes(8))
+        with pytest.raises(ValueError, match="pointers"):
+            await client.get("k", into=np.array([object()]))

@@ -129,8 +129,10 @@ async def test_the_gateway_answers_4xx_for_a_bad_descriptor_and_5xx_for_a_failed
         assert await status(good.remote, "/k?offset=11") == 416
         assert (await status(good.remote, "/k?offset=8"), memory) == (200, b"89" + bytes(8))
 
+        token = anyio.lowlevel.current_token()
+
         def cut_the_connection(*arguments, preadv=os.preadv):
-            anyio.from_thread.run_sync(conn.abort)
+            anyio.from_thread.run_sync(conn.abort, token=token)
             return preadv(*arguments)
 
         monkeypatch.setattr(os, "preadv", cut_the_connection)
@@ -155,3 +157,36 @@ async def test_one_of_distilgpt2s_tensors_is_fetched_by_range(pair):
         await client.get(blob.name, into=tensor, offset=8 + length + start, length=end - start)
     with safetensors.safe_open(path, "pt") as reference:
         assert torch.equal(tensor, reference.get_tensor(name))
+
+
+def test_another_kind_of_listener_is_found_out():
+    with started("-m", "aiordma", "bench", "--listen", "127.0.0.1:0") as listener:
+        at = "--server=127.0.0.1:" + expect(listener, r"port (\d+)")[1]
+        result = cli("objects", "ls", at, status=1, AIORDMA_CONNECT_TIMEOUT="2")
+    assert "is it an object server?" in result.stderr
+
+
+FORKED_SERVER = """
+import asyncio, os, sys, aiordma
+from aiordma.objects import DirectoryStore, ObjectClient, ObjectService
+
+async def main(data):
+    async with aiordma.serve(service, port=0) as server:
+        async with aiordma.connect("127.0.0.1", server.port) as conn:
+            await ObjectClient(conn).put("k", data)
+            print(bytes(await ObjectClient(conn).get("k")), flush=True)
+    return service._pool._free[-1]
+
+service = ObjectService(DirectoryStore(sys.argv[1]))
+buffer = asyncio.run(main(b"parent"))
+if os.fork() == 0:
+    asyncio.run(main(b"child"))
+    os._exit(0)
+os.wait()
+print(bytes(buffer[:6]))
+"""
+
+
+def test_a_forked_server_has_buffers_and_threads_of_its_own(tmp_path):
+    output = run("-c", FORKED_SERVER, tmp_path).stdout
+    assert output.split() == ["b'parent'", "b'child'", "b'parent'"]

@@ -208,3 +208,11 @@ async def test_the_tensors_of_a_tiny_model_cross_intact(line, drive):
             batch = torch.randn(1, tokens, 48)
             expected = torch.nn.Sequential(*layers)(batch)
             assert torch.equal(await pipeline.run(layers[0](batch)), expected)
+
+
+async def test_a_pipeline_that_could_not_connect_can_try_again():
+    async with aiordma.listen(port=0) as listener:
+        pipeline = Pipeline(f"127.0.0.1:{listener.port}", int)
+    for _ in range(2):
+        with pytest.raises(aiordma.ConnectError):
+            await pipeline.__aenter__()

@@ -1,6 +1,9 @@
 """Promises that take a second process to show."""
 
+import os
 import signal
+import subprocess
+import sys
 
 import anyio
 import pytest
@@ -172,3 +175,32 @@ async def test_a_user_who_may_lock_only_8_mib(spawn, configure):
     (warning,), pinned_before, pinned_after = await peer.said()
     assert "ulimit -l" in warning["reason"]
     assert pinned_after == pinned_before
+
+
+FORK_AND_EXIT = """
+import asyncio, os, sys, aiordma
+
+async def main():
+    async with aiordma.listen(port=0) as listener:
+        near = await aiordma.connect("127.0.0.1", listener.port)
+        far = await listener.accept()
+    out, back = near.queue("q", int, capacity=1), far.queue("q", int)
+    await out.send(0)
+    if (child := os.fork()) == 0:
+        sys.exit()  # unwinds the inherited loop, with a message unread in the shared ring
+    os.waitpid(child, 0)
+    for n in range(50):
+        assert await back.recv() == n
+        await out.send(n + 1)
+    await near.aclose()
+    print("unharmed")
+
+asyncio.run(asyncio.wait_for(main(), 100))
+"""
+
+
+@pytest.mark.transports("shm", "tcp", "verbs")
+def test_a_forked_child_that_exits_normally_harms_nothing(transport):
+    variables = os.environ | {"AIORDMA_TRANSPORTS": transport}
+    result = subprocess.run([sys.executable, "-c", FORK_AND_EXIT], env=variables, stdout=-1)
+    assert result.stdout == b"unharmed\n"

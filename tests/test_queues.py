@@ -1,14 +1,16 @@
 import dataclasses
+import datetime
 from typing import Any
 
 import anyio
 import anyio.abc
 import msgspec
+import numpy
 import pytest
 
 import aiordma
 
-from .support.helpers import KIB, LARGE, MIB, background, noise, round_trip, scaled, until
+from .support.helpers import KIB, LARGE, MIB, SLOW, background, noise, round_trip, scaled, until
 
 pytestmark = pytest.mark.anyio
 
@@ -22,6 +24,11 @@ class Job(msgspec.Struct):
 class Point:
     x: float
     tags: list[str]
+
+
+class Stamped(msgspec.Struct):
+    text: str
+    when: datetime.datetime
 
 
 def ends(pair, kind=bytes, name="q", **options):
@@ -67,6 +74,47 @@ async def test_typed_items(pair):
         out, back = ends(pair, kind, f"q{index}")
         await out.send(item)
         assert await back.recv() == item
+
+
+async def test_structs_of_every_size_and_a_deep_inbox(pair):
+    out, back = ends(pair, Job)
+    edges = [128, 8 * KIB, 16 * KIB, 32 * KIB, 64 * KIB]
+    sizes = [*range(300), *(edge + step for edge in edges for step in range(-24, 2, 5)), 300_000, 1]
+    jobs = [Job(size, noise(size, size).hex()[:size]) for size in sizes]
+    for job in jobs:
+        await out.send(job)
+    assert [await back.recv() for _ in jobs] == jobs
+
+
+async def test_an_item_may_send_while_it_is_encoded(pair):
+    class Meddler(datetime.tzinfo):
+        def utcoffset(self, when):
+            out.send_nowait(inner)
+            return datetime.timedelta()
+
+    out, back = ends(pair, Stamped)
+    inner, outer = (Stamped(text, datetime.datetime(2000, 1, 1)) for text in ("in" * 50, "out"))
+    await out.send(outer)  # which leaves a frame to be used again
+    await out.send(Stamped("meddled", outer.when.replace(tzinfo=Meddler())))
+    assert [(await back.recv()).text for _ in range(3)] == ["out", "in" * 50, "meddled"]
+
+
+async def test_any_alignment_arrives_intact(pair):
+    out, back = ends(pair, memoryview)
+    data = memoryview(noise(300 * KIB))
+    for start in range(0, 130, 43 if SLOW else 7):
+        for size in (8 * KIB + start, 270 * KIB - 3 * start):
+            await out.send(data[start : start + size])
+            assert await back.recv() == data[start : start + size]
+
+
+async def test_pointers_are_not_bytes(pair):
+    pointers = memoryview(numpy.array([object()]))
+    with pytest.raises(aiordma.MessageError, match="pointers"):
+        await pair[0].queue("q", bytes).send(pointers)
+    with pytest.raises(aiordma.AccessError, match="pointers"):
+        await pair[0].expose(pointers, "w")
+    await pair[0].expose(memoryview(numpy.zeros(1, [("Offset", "i4")])), "w")
 
 
 async def test_order_holds_in_both_directions_under_backpressure(make_pair):

@@ -19,7 +19,7 @@ import aiordma
 from aiordma import rpc
 
 from .support import workers
-from .support.helpers import KIB, LARGE, SLOW, background, cancellers, noise, scaled, until
+from .support.helpers import KIB, LARGE, SLOW, background, cancellers, filled, noise, scaled, until
 from .support.workers import ANYTHING, BYTES, ECHO, HOLD, WHO, Job, Stall
 
 pytestmark = pytest.mark.anyio
@@ -72,6 +72,7 @@ async def test_requests_and_replies_of_every_size_come_back_whole(served):
             assert (await client.call(ECHO, Job("", blob=data))).blob == data
         for buffer in (np.arange(3), memoryview(b"strided")[::2]):
             assert await client.call(BYTES, buffer) == buffer.tobytes()
+        assert await client.call(BYTES, filled(b"a Buffer")) == b"a Buffer"
         assert await client.call(ANYTHING, {"x": np.float32(0.5)}) == {"x": 0.5}
         await settled(client)
 
@@ -94,6 +95,15 @@ async def test_types_are_those_of_a_queue(served):
 
     async with served(service_of(method, grant)) as client:
         assert await client.conn.read(await client.call(method, request)) == b"granted"
+
+
+async def test_a_wrong_type_is_refused_at_any_size(served):
+    with pytest.raises(TypeError, match="Lock is not a Struct"):
+        rpc.Method("nested", list[asyncio.Lock | None], None)
+    async with served(Stall().service) as client:
+        for size in (1, 100 * KIB):
+            with pytest.raises(aiordma.MessageError, match="expected Job, got dict"):
+                await client.call(ECHO, {"name": "x" * size})
 
 
 async def test_calls_answer_in_any_order_and_their_number_is_bounded(served):
@@ -213,10 +223,11 @@ async def test_each_bad_call_fails_alone_with_its_cause(served):
         (faulty, "large object", remote, "MessageError: cannot encode the reply.*: object"),
         (faulty, "wrong", local, "the reply of 'faulty' is not of its type: Expected `str`"),
         (faulty, "large wrong", local, "the reply of 'faulty' is not of its type: Expected `str`"),
-        (faulty, 5, remote, "MessageError: the request of 'faulty' .* Expected `str`, got `int`"),
+        (faulty, 5, local, "cannot encode the request of 'faulty': expected str, got int"),
+        (rpc.Method("faulty", int, Job), 5, remote, "MessageError: .* Expected `str`, got `int`"),
         (ECHO, Job(5, np.zeros(LARGE, "u1")), remote, "MessageError: .*Expected `str`"),
         (ECHO, Job("", blob=np.zeros(3)), remote, "MessageError: .*Expected `bytes`"),
-        (ECHO, object(), local, "cannot encode the request of 'echo': object"),
+        (ECHO, object(), local, "cannot encode the request of 'echo': expected Job, got object"),
         (ECHO, bytes(LARGE), local, "cannot encode the request of 'echo'"),
         (rpc.Method("gone", bytes, int), b"", remote, "UnknownMethod: .*'gone'"),
         (rpc.Method("gone", bytes, int), bytes(LARGE), remote, "UnknownMethod: .*'gone'"),

@@ -1,5 +1,6 @@
 """Flat byte views of buffers, arrays and tensors, without importing numpy or torch."""
 
+import re
 import sys
 from typing import Any
 
@@ -9,6 +10,8 @@ from . import gpu
 from .gpu import GpuMemory
 
 Flat = memoryview | GpuMemory
+
+_POINTERS = "an array of objects holds pointers, not data"
 
 
 def is_array(thing: object) -> bool:
@@ -33,7 +36,7 @@ def flat_view(memory: Any) -> Flat:
         return tensor_view(memory)
     if is_array(memory):
         if memory.dtype.hasobject:
-            raise UnusableMemoryError("an array of objects holds pointers, not data")
+            raise UnusableMemoryError(_POINTERS)
         _require_contiguous(memory.flags.c_contiguous, "numpy.ascontiguousarray(array)")
         # Through uint8, since the buffer protocol cannot describe every dtype.
         numpy = sys.modules["numpy"]
@@ -43,6 +46,8 @@ def flat_view(memory: Any) -> Flat:
     except TypeError:
         kind = type(memory).__name__
         raise TypeError(f"expected a buffer, array or tensor, not {kind}") from None
+    if "O" in view.format and "O" in re.sub(":[^:]*:", "", view.format):  # less the fields' names
+        raise UnusableMemoryError(_POINTERS)
     _require_contiguous(view.c_contiguous, "bytearray(view)")
     return view.cast("B") if view.nbytes else memoryview(bytearray())
 

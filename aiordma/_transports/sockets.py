@@ -10,7 +10,7 @@ from typing import Any
 import anyio
 
 from .. import _fork
-from .._address import address_text
+from .._log import address_text
 from .._loop import Driver, Flag
 
 

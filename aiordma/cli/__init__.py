@@ -1,1 +1,1 @@
-"""The command line."""
+"""The command line. Its commands and flags are public; its Python names are not."""

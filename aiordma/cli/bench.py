@@ -9,6 +9,7 @@ import click
 
 import aiordma
 
+from .._config import BYTE_UNITS, quantity
 from .common import load_config, loop_name, run, transport_option
 from .measure import Meter
 from .partner import MAX_SIZE, follow_orders, local_partner
@@ -16,8 +17,8 @@ from .partner import MAX_SIZE, follow_orders, local_partner
 
 def _size(context: click.Context, parameter: click.Parameter, text: str) -> int:
     try:
-        size = aiordma.Config(max_message=text).max_message  # type: ignore[arg-type]
-    except ValueError:
+        size = int(quantity(text, BYTE_UNITS))
+    except (ValueError, KeyError):
         size = 0
     if not 0 < size <= MAX_SIZE:
         raise click.BadParameter(f"{text!r} is not a size from 1 byte to 1GiB, such as 64 or 16MiB")

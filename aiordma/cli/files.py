@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 
 import click
 
+from ..objects._store import PARTIAL
+
 T = TypeVar("T")
 
 
@@ -71,7 +73,7 @@ async def destination(name: str) -> AsyncIterator[int]:
         return
     is_stream = name.endswith("/") or (os.path.exists(name) and not os.path.isfile(name))
     path = Path(os.path.realpath(name))
-    unfinished = path.with_name(f".aiordma-partial-{secrets.token_hex(8)}")
+    unfinished = path.with_name(f"{PARTIAL}{secrets.token_hex(8)}")
     try:
         if is_stream:
             fd = await in_background(os.open, name, os.O_WRONLY)

@@ -9,7 +9,7 @@ import signal
 import stat
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 import click
 
 import aiordma
-from aiordma.objects import DirectoryStore, ObjectClient, ObjectService
+from aiordma.objects import DirectoryStore, ObjectClient, ObjectService, StoreError
 
 from .._log import printable, size_text
 from .._tasks import run_all
@@ -60,6 +60,16 @@ def serve(folder: str, listen: str, read_only: bool, transport: str | None) -> N
     run(main())
 
 
+async def _expect_server(client: ObjectClient, address: str, seconds: float) -> None:
+    """Any other aiordma listener would take the request, and never answer."""
+    try:
+        async with asyncio.timeout(seconds):
+            with suppress(KeyError, StoreError):
+                await client.stat("anything")
+    except TimeoutError:
+        raise click.ClickException(f"no answer from {address!r}; is it an object server?") from None
+
+
 def _as_client(
     server: str, transport: str | None, work: Callable[[ObjectClient], Awaitable[None]]
 ) -> None:
@@ -71,7 +81,8 @@ def _as_client(
         for number in (signal.SIGTERM, signal.SIGHUP):  # as for Ctrl-C: a partial file must go
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         async with aiordma.connect(server, config=config) as conn:
-            await work(ObjectClient(conn))
+            await _expect_server(client := ObjectClient(conn), server, config.connect_timeout)
+            await work(client)
 
     try:
         run(main())

@@ -16,6 +16,10 @@ def is_usable(conn: aiordma.Connection, program: Program) -> bool:
     return conn.transport == "verbs" and shutil.which(program) is not None
 
 
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
 @asynccontextmanager
 async def _running(
     conn: aiordma.Connection, program: Program, size: int, count: int, port: int, *peer: str
@@ -43,7 +47,7 @@ async def far_end(
     conn: aiordma.Connection, program: Program, size: int, count: int
 ) -> AsyncIterator[int]:
     """Its server, for one client, on the port that this gives."""
-    with socket.create_server((conn.local_address[0], 0)) as probe:
+    with socket.create_server((host := conn.local_address[0], 0), family=_family(host)) as probe:
         port = probe.getsockname()[1]
     async with _running(conn, program, size, count, port):
         yield port

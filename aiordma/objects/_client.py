@@ -13,8 +13,8 @@ import anyio
 import aiordma
 
 from . import _wire
+from ._blank import blank
 from ._errors import RangeError, TooShort
-from ._mover import blank
 from ._store import ObjectInfo, checked_key
 
 M = TypeVar("M")
@@ -215,5 +215,6 @@ class ObjectClient:
 def _flat(memory: Any) -> Any:
     """Something whose length is in bytes."""
     with suppress(TypeError, ValueError, BufferError):
-        return memoryview(memory).cast("B")
+        if "O" not in (view := memoryview(memory)).format:  # which may be pointers
+            return view.cast("B")
     return aiordma.register(memory)  # a tensor or an unusual array, or else this says what is wrong

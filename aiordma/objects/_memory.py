@@ -8,8 +8,9 @@ from functools import partial
 
 import aiordma
 
+from ._blank import blank
 from ._errors import NoSuchKey
-from ._mover import Mover, blank
+from ._mover import Mover
 from ._store import ObjectInfo
 
 _SEGMENT = 64 << 20  # the most that is pinned for one transfer

@@ -1,15 +1,16 @@
 """Moving bytes between a disk and a client's memory, through a bounded pool of buffers."""
 
-import mmap
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from functools import partial
 
 import anyio
 
 import aiordma
 
-from .._tasks import run_all
+from .._tasks import Loop, run_all
 
 _PER_CONNECTION = 4  # buffers: enough for the disk and the link to be busy at once
 _PATIENCE = 2.0  # seconds that a client may keep a buffer from others, doubled each time it does
@@ -17,26 +18,24 @@ _PATIENCE = 2.0  # seconds that a client may keep a buffer from others, doubled 
 DiskStep = Callable[[memoryview, int], None]  # with the piece's position in the transfer
 
 
-def blank(nbytes: int) -> memoryview:
-    """Private memory. Large sizes are not touched, since that would block the loop."""
-    if nbytes < 1 << 20:
-        return memoryview(bytearray(nbytes))
-    pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
-    with suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(pages)
-
-
 class BufferPool:
-    """Each buffer is made, and on verbs pinned, at its first use."""
+    """Buffers, and threads for the disk's end of them. Each is made at its first use."""
 
     def __init__(self, count: int, nbytes: int) -> None:
         self.nbytes = nbytes
-        self._free: list[memoryview] = []
+        self._count = count
         self._places = anyio.Semaphore(count, fast_acquire=True)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._process = os.getpid()
+        self._free: list[memoryview] = []
+        self.threads = ThreadPoolExecutor(self._count, "aiordma disk")
 
     @asynccontextmanager
     async def lend(self, nbytes: int) -> AsyncIterator[memoryview]:
+        if self._process != os.getpid():  # a forked child shares the buffers, and has no threads
+            self._start_afresh()
         async with self._places:
             buffer = self._free.pop() if self._free else memoryview(aiordma.allocate(self.nbytes))
             try:
@@ -51,12 +50,13 @@ class Mover:
     def __init__(self, conn: aiordma.Connection, pool: BufferPool) -> None:
         self.conn = conn
         self._pool = pool
+        self._loop = Loop()
         self._share = anyio.Semaphore(_PER_CONNECTION, fast_acquire=True)
 
     async def write_from_disk(self, remote: aiordma.RemoteBuffer, fill: DiskStep) -> None:
         async def attempt(piece: aiordma.RemoteBuffer, position: int, patience: float) -> bool:
             async with self._pool.lend(len(piece)) as buffer:
-                await anyio.to_thread.run_sync(fill, buffer, position)
+                await self._in_thread(fill, buffer, position)
                 with anyio.move_on_after(patience):
                     await self.conn.write(piece, buffer)
                     return True
@@ -71,12 +71,29 @@ class Mover:
                 with anyio.move_on_after(patience) as scope:
                     await self.conn.read(piece, buffer)
                 if not scope.cancelled_caught:
-                    await anyio.to_thread.run_sync(drain, buffer, position)
+                    await self._in_thread(drain, buffer, position)
                     return True
             await self.conn.read(piece[:1])
             return False
 
         await self._in_pieces(remote, attempt)
+
+    async def _in_thread(self, step: DiskStep, buffer: memoryview, position: int) -> None:
+        """It starts at once. anyio would yield first, and the disk idle through others' copies."""
+        loop, outcome = self._loop, self._pool.threads.submit(step, buffer, position)
+
+        async def ended() -> None:
+            done = loop.signal()
+            outcome.add_done_callback(lambda _: loop.run_there(done.set))
+            await done.wait()
+
+        try:
+            await ended()
+        except BaseException:
+            with anyio.CancelScope(shield=True):  # the thread still has the buffer and the file
+                await ended()
+            raise
+        outcome.result()
 
     async def _in_pieces(
         self,

@@ -178,8 +178,7 @@ class _Visit:
     async def run(self) -> None:
         async with self._tasks as tasks:
             tasks.start_soon(self._attend, 0)
-            server = aiordma.Server.current()
-            if server is not None and self._conn.id in server.connections:
+            if (server := aiordma.Server.of(self._conn)) is not None:
                 tasks.start_soon(self._drain_with, server)
             await self._conn.wait_closed()
             tasks.cancel_scope.cancel()

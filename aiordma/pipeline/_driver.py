@@ -9,11 +9,7 @@ import anyio
 import aiordma
 
 from .._tasks import Loop, Signal
-from ._hop import (
-    VERSION,
-    Downstream,
-    Hello,
-)
+from ._hop import VERSION, Downstream, Hello
 
 T = TypeVar("T")
 
@@ -56,7 +52,7 @@ class Pipeline(Generic[T]):
     ) -> None:
         if type(in_flight) is not int or in_flight < 1:
             raise ValueError(f"in_flight must be a whole number from 1 up, not {in_flight!r}")
-        self._connecting = aiordma.connect(address, config=config)
+        aiordma.connect(address, config=config)  # checks its arguments, and nothing more
         self._hello = Hello(VERSION, 1, address)
         self._output = output
         self._config = config
@@ -142,7 +138,7 @@ class Pipeline(Generic[T]):
     async def __aenter__(self) -> Self:
         if self._first is not None:
             raise RuntimeError("a Pipeline can be entered only once")
-        conn = await self._connecting
+        conn = await aiordma.connect(self._hello.address, config=self._config)
         try:
             first = Downstream(conn, self._hello, self._output)
             if failure := await first.greet(self._config):

@@ -10,12 +10,13 @@ import anyio
 
 import aiordma
 
-from .._log import printable
+from .._log import address_text, printable
 from .._tasks import Changes, Loop, Signal
 from . import _wire
 from ._errors import RemoteError, Unavailable
 from ._method import Method, Reply, Request
 from ._observe import observed, observers
+from ._outlet import Outlet
 
 
 class _Pending:
@@ -38,11 +39,11 @@ class Caller:
         self.on_change: Callable[[], object] = lambda: None
         self._conn = conn
         self._retractions = Changes()
-        self._peer = "the worker at {}:{}".format(*conn.peer_address)
+        self._peer = f"the worker at {address_text(conn.peer_address)}"
         self._loop = Loop()
         self._ids = itertools.count(1)
         self._places = anyio.Semaphore(_wire.MAX_CALLS, fast_acquire=True)
-        self._outlet = _wire.Outlet(conn, _wire.calls(conn), self._loop, self._cannot_send)
+        self._outlet = Outlet(conn, _wire.calls(conn), self._loop, self._cannot_send)
         self._answers = _wire.answers(conn)
         self._loop.detach(self._read)
 
@@ -63,7 +64,7 @@ class Caller:
         self, method: Method[Any, Any], request: Any, timeout: float | None, label: str | None
     ) -> Any:
         call = _wire.Call(next(self._ids), b"", None, 0, method.name, None, label)
-        exchange = self._exchange if timeout is None else self._exchange_within
+        exchange: Any = self._exchange if timeout is None else self._exchange_within
         if not observers:
             return await exchange(call, method, request, timeout)
         call.trace = {}
@@ -71,9 +72,9 @@ class Caller:
             return await exchange(call, method, request, timeout)
 
     async def _exchange_within(
-        self, call: _wire.Call, method: Method[Any, Any], request: Any, timeout: float | None
+        self, call: _wire.Call, method: Method[Any, Any], request: Any, timeout: float
     ) -> Any:
-        if timeout is None or timeout > 0:
+        if timeout > 0:
             with anyio.move_on_after(timeout) as scope:
                 return await self._exchange(call, method, request, scope.deadline)
         await anyio.lowlevel.checkpoint()
@@ -270,6 +271,7 @@ class Client:
             Unavailable: the call did not run, since the worker is shutting down or gone.
             TimeoutError: the call may have run.
             BrokenError: the connection failed, and the call may have run.
+            ClosedError: this side closed the connection.
             MessageError: the request cannot be encoded, or the reply is not of its type.
         """
         check_method(method)

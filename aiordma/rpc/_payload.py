@@ -1,16 +1,15 @@
 """Requests and replies, encoded on their own so that a bad one fails only its call."""
 
 import sys
-import typing
 from contextvars import ContextVar
 from typing import Any
 
 import msgspec
-import msgspec.inspect
 
 import aiordma
 
 from .._log import printable
+from .._types import accepted_classes, array_libraries, check_custom, type_name
 
 INLINE_BYTES = 64 << 10  # a larger payload gets a queue of its own, and so holds up no other
 _ATTACHMENT = 125  # a msgpack extension type: an index into the attachments
@@ -32,11 +31,14 @@ class Encoder:
 
     def inline(self, item: Any, decoder: "Decoder") -> tuple[bytes, list[Any] | None] | None:
         """The body and its attachments, or None if the item needs a queue of its own."""
+        if not isinstance(item, decoder.accepted):
+            expected = f"expected {type_name(decoder.kind)}, got {type(item).__name__}"
+            raise aiordma.MessageError(f"cannot encode {decoder.what}: {expected}")
         if type(item) in (bytes, bytearray, memoryview):
-            if len(item) > INLINE_BYTES or (type(item) is memoryview and not item.c_contiguous):
+            if len(item) > INLINE_BYTES or (type(item) is memoryview and not _is_flat(item)):
                 return None
-        elif decoder.kind in (bytes, memoryview) and hasattr(item, "shape"):
-            return None  # a queue of that type takes any array for its bytes
+        elif decoder.is_raw:
+            return None  # a queue of that type takes any buffer or array for its bytes
         try:
             body = self._encode(item)
             return (body, self._attached or None) if len(body) <= INLINE_BYTES else None
@@ -64,12 +66,13 @@ class Decoder:
         self.kind = kind
         self.what = what
         try:
-            self._decode = msgspec.msgpack.Decoder(kind, ext_hook=_attachment, dec_hook=_as).decode
-            info = msgspec.inspect.type_info(kind)
-            if isinstance(info, msgspec.inspect.CustomType) and not _is_attachable(info.cls):
-                raise TypeError("it is not a Struct, dataclass, array or tensor")
+            decoder = msgspec.msgpack.Decoder(kind, ext_hook=_attachment, dec_hook=check_custom)
+            array_libraries(kind)
         except (TypeError, NameError) as error:
             raise TypeError(f"{what} cannot be of type {kind!r}: {error}") from None
+        self._decode = decoder.decode
+        self.is_raw = kind in (bytes, memoryview)
+        self.accepted = accepted_classes(kind)
 
     def decode(self, body: bytes, attachments: list[Any] | None) -> Any:
         token = _attachments.set(attachments) if attachments else None
@@ -86,19 +89,11 @@ class Decoder:
         return aiordma.MessageError(f"{self.what} is not of its type: {printable(str(cause))}")
 
 
-def _is_attachable(kind: Any) -> bool:
-    kind = typing.get_origin(kind) or kind
-    return kind in (object, aiordma.RemoteBuffer) or kind.__module__ in ("numpy", "torch")
+def _is_flat(view: memoryview) -> bool:
+    return view.c_contiguous and view.format == "B"
 
 
 def _attachment(code: int, data: memoryview) -> Any:
     if code == _ATTACHMENT:
         return _attachments.get()[int.from_bytes(data)]
     return msgspec.msgpack.Ext(code, bytes(data))
-
-
-def _as(expected: Any, found: Any) -> Any:
-    expected = typing.get_origin(expected) or expected
-    if not isinstance(found, expected):
-        raise TypeError(f"Expected `{expected.__name__}`, got `{type(found).__name__}`")
-    return found

@@ -9,7 +9,7 @@ import anyio
 
 import aiordma
 
-from .._log import log, printable
+from .._log import address_text, log, printable
 from .._tasks import Changes, Loop
 from ._backoff import Backoff
 from ._client import Caller, check_method, checked_timeout
@@ -73,7 +73,10 @@ class Pool:
         return self._until(lambda: member.state != "connecting" or member not in self._members)
 
     def remove(self, address: str) -> Awaitable[None]:
-        """Send a worker no new calls, and leave it when its calls are done. It can be awaited."""
+        """Send a worker no new calls, and leave it when its calls are done. It can be awaited.
+
+        A worker that joined dials again, unless its service has shut down.
+        """
         self._check_open()
         if (member := self._find(address)) is None:
             raise KeyError(f"the pool has no worker {address!r}")
@@ -98,13 +101,10 @@ class Pool:
         if self._closed:
             return
         self._check_open()
-        host, port = conn.peer_address
-        self._members.append(
-            member := Member(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
-        )
+        self._members.append(member := Member(address_text(conn.peer_address)))
         try:
             async with anyio.create_task_group() as tasks:
-                if (server := aiordma.Server.current()) is not None:
+                if (server := aiordma.Server.of(conn)) is not None:
                     tasks.start_soon(dismiss_with, server)
                 await self._attend(member, conn)
                 tasks.cancel_scope.cancel()
@@ -120,7 +120,7 @@ class Pool:
         label: str | None = None,
         timeout: float | None = None,
     ) -> Reply:
-        """As `Client.call`. `timeout` covers all attempts, and each worker is tried once at most.
+        """As `Client.call`. `timeout` covers all attempts, and no connection is tried twice.
 
         Raises:
             Unavailable: no worker with `label` is ready, and none is still connecting.

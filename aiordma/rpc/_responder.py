@@ -15,11 +15,13 @@ import anyio
 import aiordma
 
 from .._log import log, printable
-from .._tasks import Changes, Interrupter, Loop, is_cancellation
+from .._tasks import Changes, Loop, is_cancellation
 from . import _wire
 from ._errors import RemoteError, Unavailable
+from ._interrupter import Interrupter
 from ._method import Context, Method, current
 from ._observe import observed, observers
+from ._outlet import Outlet
 
 UNKNOWN = "(unknown)"  # what observers are told, in place of a name that the peer made up
 # A client counts a call as over a moment before we do, so an honest one can exceed its own limit.
@@ -32,15 +34,13 @@ class Route(NamedTuple):
 
 
 class Responder:
-    def __init__(
-        self, conn: aiordma.Connection, routes: Mapping[str, Route], labels: frozenset[str]
-    ) -> None:
+    def __init__(self, conn: aiordma.Connection, routes: Mapping[str, Route]) -> None:
         self.loop = Loop()
         self._conn = conn
         self._routes = routes
-        self._labels = labels
+        self._labels: frozenset[str] = frozenset()
         self._calls = _wire.calls(conn)
-        self._outlet = _wire.Outlet(conn, _wire.answers(conn), self.loop, self._cannot_send)
+        self._outlet = Outlet(conn, _wire.answers(conn), self.loop, self._cannot_send)
         self._running: dict[int, Interrupter] = {}
         self._changes = Changes()
         self._draining = False
@@ -73,17 +73,16 @@ class Responder:
     def _post_status(self) -> None:
         self._outlet.post(_wire.Status(_wire.VERSION, self._labels, self._draining))
 
-    async def run(self, server: aiordma.Server | None) -> None:
-        """Serve until the connection ends, or until drained."""
+    async def run(self) -> None:
+        """Serve until the connection ends, or until drained. `set_labels` comes first."""
 
         async def drain_with(server: aiordma.Server) -> None:
             await server.wait_closing()
             self.drain()
 
-        self._post_status()
         async with self._tasks as tasks:
             tasks.start_soon(self._read)
-            if server is not None:
+            if (server := aiordma.Server.of(self._conn)) is not None:
                 tasks.start_soon(drain_with, server)
             try:
                 await self._changes.until(

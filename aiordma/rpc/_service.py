@@ -92,14 +92,13 @@ class Service:
 
     async def __call__(self, conn: aiordma.Connection) -> None:
         """Answer calls on `conn` until it ends, or the service or its server shuts down."""
-        responder = Responder(conn, self._routes, self._labels)
+        responder = Responder(conn, self._routes)
         self._responders.add(responder)
         try:
             self._share_labels(responder)  # only now, since another thread may be setting them
             if self._closing:
                 responder.drain()
-            server = aiordma.Server.current()
-            await responder.run(server if server and conn.id in server.connections else None)
+            await responder.run()
         finally:
             self._responders.remove(responder)
             self._changes.announce()

@@ -110,3 +110,16 @@ async def _by_timeout(call, turns):
 def cancellers(backend):
     """Each runs a call, cancels it after some turns of the loop, and lists its result if any."""
     return [_by_scope] if backend == "trio" else [_by_scope, _by_task_cancel, _by_timeout]
+
+
+async def echo(conn):
+    queue = conn.queue("q", str)
+    async for text in queue:
+        if text == "fail":
+            raise RuntimeError("as asked")
+        await queue.send(text)
+
+
+async def ask(conn, text="hi"):
+    await conn.queue("q", str).send(text)
+    return await conn.queue("q", str).recv()

@@ -25,8 +25,8 @@ def cli(*arguments, **options):
 
 
 @contextmanager
-def started(*arguments, wrapper=(), **options):
-    command, pipe = [*wrapper, sys.executable, *arguments], subprocess.PIPE
+def started(*arguments, **options):
+    command, pipe = [sys.executable, *arguments], subprocess.PIPE
     with subprocess.Popen(
         command, cwd=ROOT, stdin=pipe, stdout=pipe, text=True, **options
     ) as process:
