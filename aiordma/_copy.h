@@ -4,8 +4,8 @@
  * copy_fetching_ahead is for the ring, whose lines are in the other core's cache. It asks for both
  * sides' lines early, and so has more of them on the way at once.
  *
- * copy_past_cache is for transfers. Its non-temporal stores do not first read each destination line
- * just to overwrite it.
+ * copy_past_cache is for transfers, and for the part of a message that the cache cannot hold. Its
+ * non-temporal stores do not first read each destination line just to overwrite it.
  */
 #include <stdint.h>
 #include <string.h>

@@ -7,7 +7,10 @@ from libc.stdint cimport uintptr_t
 from aiordma._memory import Memory
 
 cdef extern from "_copy.h":
+    const uint64_t LARGER_THAN_CACHE
     void copy_fetching_ahead(char *, const char *, size_t)
+    void copy_past_cache(char *, const char *, size_t)
+    void finish_copying()
 
 
 @cython.final
@@ -57,8 +60,7 @@ cdef class Parser:
             elif self.remaining:
                 step = min(left, self.remaining)
                 if self.cursor:
-                    copy_fetching_ahead(self.cursor, data, step)
-                    self.cursor += step
+                    self.place(data, step)
                 self.remaining -= step
             else:
                 step = 1
@@ -66,6 +68,14 @@ cdef class Parser:
             data += step
             left -= step
         return 0
+
+    cdef inline void place(self, const char *data, size_t size) noexcept:
+        if self.header.kind == PIECE and self.header.value >= LARGER_THAN_CACHE:
+            copy_past_cache(self.cursor, data, size)
+            finish_copying()
+        else:
+            copy_fetching_ahead(self.cursor, data, size)
+        self.cursor += size
 
     cdef int begin(self) except -1:
         cdef Header *header = &self.header
