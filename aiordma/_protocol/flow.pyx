@@ -7,6 +7,7 @@ Everything else, and every decision about waiting, is made in Python. See frames
 cimport cython
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_GET_SIZE, PyByteArray_Resize
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
+from cpython.list cimport PyList_GET_ITEM
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
@@ -19,6 +20,9 @@ cdef extern from "<endian.h>":
     uint32_t le32toh(uint32_t)
     uint64_t htole64(uint64_t)
     uint64_t le64toh(uint64_t)
+
+cdef extern from *:
+    void prefetch "__builtin_prefetch"(const char *)
 
 cdef packed struct Header:
     uint8_t kind
@@ -326,6 +330,9 @@ cdef class Flow:
         cdef Py_ssize_t oldest = len(self.inbox) - self.unread
         payload, self.inbox[oldest] = self.inbox[oldest], None
         self.unread -= 1
+        if self.unread > 4:  # a long inbox has left the cache
+            prefetch(<char *>PyList_GET_ITEM(self.inbox, oldest + 4))
+            prefetch(<char *>PyList_GET_ITEM(self.inbox, oldest + 4) + 63)
         if oldest >= max(64, self.unread):
             del self.inbox[: oldest + 1]
         return payload
