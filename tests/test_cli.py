@@ -32,12 +32,14 @@ def test_bench_alone():
 @real_transports
 def test_bench_and_doctor_against_a_listener(transport):
     with started("-m", "aiordma", "bench", "--listen", "-t", transport, "127.0.0.1:0") as listener:
-        address = "127.0.0.1:" + re.search(r"\d+", listener.stdout.readline())[0]
+        address = "127.0.0.1:" + re.search(r"(\d+), for this host", listener.stdout.readline())[1]
         table = cli("bench", address, "-t", transport, *QUICK).stdout
         assert f"{transport} on " in table
+        assert "Write, 512 KiB" in table
         assert table.count(" by ib_") == (3 if transport == "verbs" else 0)
         output = cli("doctor", address, status=int(transport != "verbs")).stdout
     assert f"programs would use {transport}" in output
+    assert "see `aiordma doctor`" not in output
     assert ("ok    path" if transport == "verbs" else "FAIL  path") in output
 
 

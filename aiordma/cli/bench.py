@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any
 
 import click
@@ -10,7 +11,8 @@ import click
 import aiordma
 
 from .._config import BYTE_UNITS, quantity
-from .common import load_config, loop_name, run, transport_option
+from .._log import size_text
+from .common import load_config, loop_name, run, transport_option, where
 from .measure import Meter
 from .partner import MAX_SIZE, follow_orders, local_partner
 
@@ -25,14 +27,22 @@ def _size(context: click.Context, parameter: click.Parameter, text: str) -> int:
     return size
 
 
+_size_option = partial(click.option, callback=_size, metavar="SIZE", show_default=True)
+
+
 @click.command()
 @click.argument("address", required=False)
-@click.option("--listen", is_flag=True, help="Be the far end, on ADDRESS.")
+@click.option("--listen", is_flag=True, help="Be the far end, on ADDRESS or else 127.0.0.1.")
 @transport_option
-@click.option("--small", default="64", callback=_size, help="Size for round trip and rate (64).")
-@click.option("--large", default="16MiB", callback=_size, help="Size for bandwidth (16MiB).")
+@_size_option("--small", default="64", help="For round trip and rate.")
+@_size_option("--large", default="16MiB", help="For bandwidth.")
 @click.option(
-    "--seconds", default=1.0, type=click.FloatRange(0.001, 3600), help="For each figure (1)."
+    "--seconds",
+    default=1.0,
+    type=click.FloatRange(0.001, 3600),
+    metavar="SECONDS",
+    show_default=True,
+    help="How long to measure each figure.",
 )
 @click.option("--spin", metavar="SECONDS", help="Poll this long before sleeping.")
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
@@ -48,8 +58,9 @@ def bench(
 ) -> None:
     """Measure round trip, rate and bandwidth.
 
-    On verbs, where both hosts have perftest, its figures for the same path are shown too.
-    Alone, it starts a second process. Between two hosts, set AIORDMA_SECRET on both, and run:
+    ADDRESS is HOST[:PORT], and the port defaults to 7471. Without it, the far end is a second
+    local process. On verbs, where both hosts have perftest, its figures for the same path are
+    shown too. Between two hosts, set AIORDMA_SECRET on both, and run:
 
     \b
       node1$ aiordma bench --listen 0.0.0.0
@@ -63,7 +74,7 @@ def bench(
 
 
 def _table(results: dict[str, Any]) -> str:
-    small, large = (f"{results[f'{size}_bytes']:,} B" for size in ("small", "large"))
+    small, large = (size_text(results[f"{size}_bytes"]) for size in ("small", "large"))
     rows = [
         (f"Round trip, {small}", "round_trip_us", "µs"),
         ("  99th percentile", "round_trip_p99_us", "µs"),
@@ -74,16 +85,21 @@ def _table(results: dict[str, Any]) -> str:
         ),
     ]
     lines = ["{transport} on {loop}, to {peer}".format(**results)]
+    lines += (f"  Not {name}: {reason}" for name, reason in results["declined"].items())
     for title, key, unit in rows:
-        line = f"  {title[0].upper() + title[1:]:26}{results[key]:>14,.1f} {unit:12}"
+        line = f"  {title[0].upper() + title[1:]:26}{_figure(results[key]):>14} {unit:12}"
         if (figure := results["perftest"].get(key)) is not None:
-            line += f"{figure:>12,.1f} by {_PERFTEST[key]}"
+            line += f"{_figure(figure):>12} by {_PERFTEST[key]}"
         lines.append(line.rstrip())
     if results["transport"] == "verbs" and len(results["perftest"]) < len(_PERFTEST):
         lines.append(
             "For perftest's figures, install it on both hosts, and let it use any TCP port."
         )
     return "\n".join(lines)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.1f}"
 
 
 _PERFTEST = {
@@ -106,7 +122,7 @@ async def _perftest(meter: Meter, ours: dict[str, Any]) -> dict[str, float]:
 
 async def _listen(address: str, config: aiordma.Config) -> None:
     async with aiordma.serve(follow_orders, address, config=config) as server:
-        click.echo(f"Listening on port {server.port}. Ctrl-C ends it.")
+        click.echo(f"Listening on {where(address, server.port)}. Ctrl-C ends it.")
         await server.serve_forever()
 
 

@@ -9,6 +9,8 @@ import click
 
 import aiordma
 
+from .._address import is_loopback, parse_address
+
 T = TypeVar("T")
 
 transport_option = click.option(
@@ -24,6 +26,12 @@ def load_config(**overrides: Any) -> aiordma.Config:
         return aiordma.Config(**{k: v for k, v in overrides.items() if v is not None})
     except ValueError as error:
         raise click.UsageError(str(error)) from None
+
+
+def where(address: str, port: int) -> str:
+    """How to tell the user where a listener is."""
+    local = is_loopback(parse_address(address)[0])
+    return f"port {port}, for this host only (0.0.0.0 lets others in)" if local else f"port {port}"
 
 
 def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:

@@ -18,7 +18,7 @@ _BENEFIT = {
 @click.command()
 @transport_option
 def demo(transport: str | None) -> None:
-    """Exchange checked messages with a second process, and say how fast."""
+    """Exchange messages with a second process, and time them."""
     run(_demo(load_config(transports=transport)))
 
 

@@ -127,7 +127,7 @@ async def _rdma_path(subject: str, address: str, config: aiordma.Config) -> Find
         async with aiordma.connect(address, config=config) as conn:
             path = conn.statistics().paths[0]
     except aiordma.ConnectError as error:
-        return Finding("FAIL", subject, str(error))
+        return Finding("FAIL", subject, str(error).replace(" (see `aiordma doctor`)", ""))
     fact = f"{path.device}:{path.port}, {path.address} to {path.peer_address}, MTU {path.mtu}"
     return Finding("ok", subject, fact)
 

@@ -22,14 +22,14 @@ from aiordma.objects import DirectoryStore, ObjectClient, ObjectService, StoreEr
 from .._log import printable, size_text
 from .._tasks import run_all
 from . import files
-from .common import load_config, run, transport_option
+from .common import load_config, run, transport_option, where
 
 _WINDOW = 16 << 20
 _GRACE = 10.0
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 server_option = click.option(
-    "--server", "-s", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Its address."
+    "--server", "-s", default="127.0.0.1", show_default=True, metavar="HOST[:PORT]"
 )
 
 
@@ -40,7 +40,7 @@ def objects() -> None:
 
 @objects.command()
 @click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False))
-@click.option("--listen", "-l", default="127.0.0.1", show_default=True, metavar="ADDRESS")
+@click.option("--listen", "-l", default="127.0.0.1", show_default=True, metavar="HOST[:PORT]")
 @click.option("--read-only", is_flag=True, help="Refuse put and rm.")
 @transport_option
 def serve(folder: str, listen: str, read_only: bool, transport: str | None) -> None:
@@ -53,7 +53,7 @@ def serve(folder: str, listen: str, read_only: bool, transport: str | None) -> N
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, stop.set)
         async with aiordma.serve(service, listen, config=config) as server:
-            click.echo(f"Serving {printable(folder)} on port {server.port}")
+            click.echo(f"Serving {printable(folder)} on {where(listen, server.port)}")
             await stop.wait()
             await server.shutdown(_GRACE)
 
@@ -116,7 +116,7 @@ def _progress(key: str, size: int | None) -> Iterator[Callable[[int], None]]:
 @server_option
 @transport_option
 def get(key: str, file: str, server: str, transport: str | None) -> None:
-    """Fetch KEY into FILE, which may be a folder, or - for standard output."""
+    """Fetch KEY into FILE. That may be a folder, or - for standard output."""
     if file != "-" and os.path.isdir(file):
         file = os.path.join(file, PurePosixPath(key).name)
 
