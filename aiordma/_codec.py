@@ -1,7 +1,5 @@
 """Items to bytes and back, checked against a queue's type."""
 
-import sys
-import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +12,7 @@ from ._errors import AccessError, MessageError
 from ._log import printable
 from ._protocol.frames import MSGPACK, NUMBER, RAW, WITH_ARRAYS, Encoded, Part, Scattered
 from ._remote import RemoteBuffer
-from ._types import accepted_classes, array_libraries, check_custom, type_name
+from ._types import NumpyScalar, accepted_classes, array_libraries, check_custom, type_name
 
 # msgpack extension types. Those below are left to applications.
 _ARRAY, _REMOTE = 126, 127
@@ -100,10 +98,8 @@ class Codec:
             self._parts += (data, padding) if padding else (data,)
             self._offset: int = offset + len(data) + len(padding)
             return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode(header))
-        if isinstance(thing, getattr(sys.modules.get("numpy"), "generic", ())):
-            scalar = typing.cast(Any, thing).item()
-            if type(scalar) is not type(thing):
-                return scalar
+        if isinstance(thing, NumpyScalar) and type(scalar := thing.item()) is not type(thing):
+            return scalar
         raise TypeError(f"{type(thing).__name__} is not a type that a message can hold")
 
     def _decode_view(self, payload: Any) -> memoryview:

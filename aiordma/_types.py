@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import sys
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -25,12 +25,23 @@ def check_custom(expected: Any, found: Any) -> Any:
     return found
 
 
+class _OnceNumpyIsImported(type):
+    def __instancecheck__(cls, thing: object) -> bool:
+        return isinstance(thing, getattr(sys.modules.get("numpy"), "generic", ()))
+
+
+class NumpyScalar(metaclass=_OnceNumpyIsImported):
+    """For `isinstance`, without importing numpy."""
+
+    item: Callable[[], Any]
+
+
 def accepted_classes(kind: Any) -> Any:
     """A quick check before sending. The receiver checks every field."""
-    numpy = sys.modules.get("numpy")
-    scalars = {str: (str,), int: (int,), float: (int, float), bool: (bool,)}
-    if kind in scalars:
-        return scalars[kind] + ((numpy.generic,) if numpy else ())
+    if kind in (str, int, bool):
+        return kind, NumpyScalar
+    if kind is float:
+        return float, int, NumpyScalar
     is_class = isinstance(kind, type) and not typing.is_typeddict(kind) and kind is not Any
     if is_class and (issubclass(kind, msgspec.Struct) or dataclasses.is_dataclass(kind)):
         return kind

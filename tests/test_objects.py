@@ -1,6 +1,7 @@
 """The object service and its client, with each store."""
 
 import errno
+import gc
 import os
 import signal
 import threading
@@ -344,3 +345,14 @@ async def test_an_array_of_objects_is_not_written_over(served):
         await client.put("k", bytes(8))
         with pytest.raises(ValueError, match="pointers"):
             await client.get("k", into=np.array([object()]))
+
+
+@pytest.mark.transports("shm")
+async def test_a_dropped_service_leaves_no_thread(served, folder):
+    before = set(threading.enumerate())
+    async with served(DirectoryStore(folder)) as client:
+        await client.put("k", bytes(LARGE))
+    threads = [each for each in set(threading.enumerate()) - before if each.name == "aiordma-disk"]
+    assert threads
+    del client
+    await until(lambda: gc.collect() >= 0 and not any(each.is_alive() for each in threads))

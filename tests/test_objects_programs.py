@@ -166,8 +166,8 @@ def test_another_kind_of_listener_is_found_out():
     assert "is it an object server?" in result.stderr
 
 
-FORKED_SERVER = """
-import asyncio, os, sys, aiordma
+SERVER_PROGRAM = """
+import asyncio, os, sys, threading, aiordma
 from aiordma.objects import DirectoryStore, ObjectClient, ObjectService
 
 async def main(data):
@@ -179,14 +179,28 @@ async def main(data):
 
 service = ObjectService(DirectoryStore(sys.argv[1]))
 buffer = asyncio.run(main(b"parent"))
+"""
+THEN_FORK = """
 if os.fork() == 0:
     asyncio.run(main(b"child"))
     os._exit(0)
 os.wait()
 print(bytes(buffer[:6]))
 """
+THEN_END_THE_MAIN_THREAD = """
+def later():
+    threading.main_thread().join()
+    asyncio.run(main(b"later"))
+
+threading.Thread(target=later).start()
+"""
 
 
 def test_a_forked_server_has_buffers_and_threads_of_its_own(tmp_path):
-    output = run("-c", FORKED_SERVER, tmp_path).stdout
+    output = run("-c", SERVER_PROGRAM + THEN_FORK, tmp_path).stdout
     assert output.split() == ["b'parent'", "b'child'", "b'parent'"]
+
+
+def test_a_server_outlives_the_main_thread(tmp_path):
+    output = run("-c", SERVER_PROGRAM + THEN_END_THE_MAIN_THREAD, tmp_path).stdout
+    assert output.split() == ["b'parent'", "b'later'"]

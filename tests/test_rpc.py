@@ -4,11 +4,13 @@ import asyncio
 import contextvars
 import gc
 import signal
+import sys
 import threading
 import uuid
 import weakref
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from typing import Annotated
 
 import anyio
 import numpy as np
@@ -510,3 +512,14 @@ def test_mistakes_in_a_definition_are_named():
     ]:
         with pytest.raises(error, match=text):
             make()
+
+
+async def test_a_type_may_be_unhashable_or_named_before_numpy_is_imported(served, monkeypatch):
+    async def halve(number):
+        return np.float32(number / 2)
+
+    with monkeypatch.context() as earlier:
+        earlier.delitem(sys.modules, "numpy")
+        method = rpc.Method("halve", Annotated[int, {"unit": "m"}], float)
+    async with served(service_of(method, halve)) as client:
+        assert await client.call(method, 3) == 1.5

@@ -1,9 +1,6 @@
 """Moving bytes between a disk and a client's memory, through a bounded pool of buffers."""
 
-import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
 import anyio
@@ -11,37 +8,12 @@ import anyio
 import aiordma
 
 from .._tasks import Loop, run_all
+from ._buffers import BufferPool
 
 _PER_CONNECTION = 4  # buffers: enough for the disk and the link to be busy at once
 _PATIENCE = 2.0  # seconds that a client may keep a buffer from others, doubled each time it does
 
 DiskStep = Callable[[memoryview, int], None]  # with the piece's position in the transfer
-
-
-class BufferPool:
-    """Buffers, and threads for the disk's end of them. Each is made at its first use."""
-
-    def __init__(self, count: int, nbytes: int) -> None:
-        self.nbytes = nbytes
-        self._count = count
-        self._places = anyio.Semaphore(count, fast_acquire=True)
-        self._start_afresh()
-
-    def _start_afresh(self) -> None:
-        self._process = os.getpid()
-        self._free: list[memoryview] = []
-        self.threads = ThreadPoolExecutor(self._count, "aiordma disk")
-
-    @asynccontextmanager
-    async def lend(self, nbytes: int) -> AsyncIterator[memoryview]:
-        if self._process != os.getpid():  # a forked child shares the buffers, and has no threads
-            self._start_afresh()
-        async with self._places:
-            buffer = self._free.pop() if self._free else memoryview(aiordma.allocate(self.nbytes))
-            try:
-                yield buffer[:nbytes]
-            finally:
-                self._free.append(buffer)
 
 
 class Mover:
@@ -80,7 +52,7 @@ class Mover:
 
     async def _in_thread(self, step: DiskStep, buffer: memoryview, position: int) -> None:
         """It starts at once. anyio would yield first, and the disk idle through others' copies."""
-        loop, outcome = self._loop, self._pool.threads.submit(step, buffer, position)
+        loop, outcome = self._loop, self._pool.submit(partial(step, buffer, position))
 
         async def ended() -> None:
             done = loop.signal()

@@ -13,8 +13,9 @@ import aiordma
 from .._log import log, printable
 from .._tasks import Changes, run_all
 from . import _wire
+from ._buffers import BufferPool
 from ._errors import Forbidden, RangeError, StoreError, TooShort
-from ._mover import BufferPool, Mover
+from ._mover import Mover
 from ._store import Snapshot, Store, Upload, checked_key
 
 M = TypeVar("M")

@@ -1,6 +1,5 @@
 """Requests and replies, encoded on their own so that a bad one fails only its call."""
 
-import sys
 from contextvars import ContextVar
 from typing import Any
 
@@ -9,7 +8,7 @@ import msgspec
 import aiordma
 
 from .._log import printable
-from .._types import accepted_classes, array_libraries, check_custom, type_name
+from .._types import NumpyScalar, accepted_classes, array_libraries, check_custom, type_name
 
 INLINE_BYTES = 64 << 10  # a larger payload gets a queue of its own, and so holds up no other
 _ATTACHMENT = 125  # a msgpack extension type: an index into the attachments
@@ -51,8 +50,7 @@ class Encoder:
                 self._attached, self._nbytes = [], 0
 
     def _set_aside(self, thing: Any) -> Any:
-        numpy_scalar = isinstance(thing, getattr(sys.modules.get("numpy"), "generic", ()))
-        if numpy_scalar and type(scalar := thing.item()) is not type(thing):
+        if isinstance(thing, NumpyScalar) and type(scalar := thing.item()) is not type(thing):
             return scalar
         self._attached.append(thing)
         self._nbytes += getattr(thing, "nbytes", 0) + 64
