@@ -13,6 +13,7 @@ import pytest
 
 import aiordma
 from aiordma.pipeline import Pipeline, Stage, StageError
+from aiordma.pipeline._hop import Downstream
 
 from .support import roles
 from .support.helpers import LARGE, background, cancellers, scaled, until
@@ -177,10 +178,11 @@ async def test_a_run_that_is_still_sending_also_names_the_stage(line, drive):
             tasks.start_soon(run)
 
 
-async def test_a_server_that_is_no_stage_is_given_up_on(configure):
+async def test_a_server_that_is_no_stage_is_given_up_on(configure, monkeypatch):
+    greet, hasty = Downstream.greet, configure(connect_timeout=0.01)  # dialling keeps its time
+    monkeypatch.setattr(Downstream, "greet", lambda self, _: greet(self, hasty))
     async with aiordma.serve(aiordma.Connection.wait_closed, port=0, config=configure()) as server:
         pipeline = Pipeline(f"127.0.0.1:{server.port}", int, config=configure())
-        pipeline._config = configure(connect_timeout=0.01)
         with pytest.raises(StageError, match="is it a Stage"):
             await pipeline.__aenter__()
 

@@ -84,7 +84,11 @@ def prepare_boot_files() -> None:
             "cd ram; chmod +x init; find . | cpio --quiet -o -H newc >../boot/initrd",
             work,
         )
-        (work / "boot").rename(BOOT)
+        try:
+            (work / "boot").rename(BOOT)
+        except OSError:
+            if not BOOT.exists():  # or else a guest started beside this one was quicker
+                raise
 
 
 def guest_script(number: int, command: str, alone: bool) -> str:
