@@ -11,11 +11,13 @@ import random
 import statistics
 import time
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import nullcontext, suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
+
+import uvloop
 
 import aiordma
 from aiordma._loop import current_driver
@@ -27,7 +29,7 @@ from aiordma._transports.verbs.link import VerbsLink
 from aiordma._transports.verbs.rail import Rail
 from aiordma._transports.verbs.wire import Wire
 
-PAGE, PAGES, MESSAGES = 4096, 4096, 100_000
+PAGE, PAGES = 4096, 4096
 
 
 def _ignore(*arguments: object) -> None:
@@ -102,28 +104,41 @@ def _connection_to_itself() -> aiordma.Connection:
     return aiordma.Connection(session, "verbs", {}, ("", 0), ("", 0))
 
 
-async def _own_share() -> tuple[float, float]:
-    """Seconds for a message, sent and received, and for a page."""
+async def _own_shares() -> dict[str, float]:
+    """Seconds for each. A message is both sent and received."""
     conn = _connection_to_itself()
-    queue, message = conn.queue("q", bytes), bytes(64)
-    memory = aiordma.allocate(PAGE * PAGES)
+    small, large = conn.queue("small", bytes), conn.queue("large", memoryview)
+    memory, piece = aiordma.allocate(PAGE * PAGES), aiordma.allocate(1 << 20)
     remote = (await conn.expose(memory, "w")).remote
     pages = list(enumerate(random.Random(0).sample(range(PAGES), PAGES)))
-    per_message, per_page = [], []
-    for _ in range(7):
-        began = time.thread_time()
-        for _ in range(MESSAGES // 32):
-            for _ in range(32):
-                await queue.send(message)
-            for _ in range(32):
-                await queue.recv()
-        per_message.append((time.thread_time() - began) / MESSAGES)
-        began = time.thread_time()
-        for _ in range(20):
-            await conn.write_pages(remote, memory, pages, PAGE)
-        per_page.append((time.thread_time() - began) / 20 / PAGES)
+
+    async def pass_on(queue: aiordma.Queue[Any], message: object, count: int) -> None:
+        for _ in range(count):
+            await queue.send(message)
+        for _ in range(count):
+            await queue.recv()
+
+    async def write() -> None:
+        for _ in range(8):
+            await conn.write(remote, piece)
+
+    async def each(step: Callable[[], Awaitable[object]], repeats: int, units: int) -> float:
+        samples = []
+        for _ in range(7):
+            began = time.thread_time()
+            for _ in range(repeats):
+                await step()
+            samples.append((time.thread_time() - began) / repeats / units)
+        return statistics.median(samples)
+
+    shares = {
+        "a message": await each(partial(pass_on, small, bytes(64), 32), 3000, 32),
+        "a page": await each(partial(conn.write_pages, remote, memory, pages, PAGE), 20, PAGES),
+        "a write": await each(lambda: asyncio.gather(*(write() for _ in range(4))), 150, 32),
+        "a direct message": await each(partial(pass_on, large, piece, 2), 500, 2),
+    }
     conn.abort()
-    return statistics.median(per_message), statistics.median(per_page)
+    return shares
 
 
 def _seconds(step: Callable[[], object], count: int) -> float:
@@ -143,22 +158,25 @@ def _posters() -> Iterator[tuple[str, Callable[[Any], None]]]:
 
 
 def report() -> None:
-    message, page = asyncio.run(_own_share())
+    shares = uvloop.run(_own_shares())
     one = [(1, WRITE_WITH_IMM, 0, 1 << 40, 87, 9, 1 << 40, 9, 87)]
     card = IdleQueue()
     scratch = ctypes.addressof(memory := ctypes.create_string_buffer(128))
     idle = [(1, WRITE_WITH_IMM, 0, scratch, 87, 9, scratch, 9, 87)]
-    message -= _seconds(partial(card.post, idle), 10_000)
+    shares["a message"] -= _seconds(partial(card.post, idle), 10_000)
     del memory
     batch = [(1, WRITE, 0, 1 << 40, PAGE, 9, 1 << 40, 9, 0)] * 31
     print("verbs, cost on the host. The sizes at which one core would fill a link are a projection")
     for name, post in _posters():
-        shares = _seconds(partial(post, one), 20_000), _seconds(partial(post, batch), 1000) / 31
-        for what, own, theirs in zip(("message", "page"), (message, page), shares, strict=True):
+        alone = _seconds(partial(post, one), 20_000)
+        chained = _seconds(partial(post, batch), 1000) / len(batch)
+        # A direct message is announced, answered, written, committed and credited.
+        posting = alone, chained, alone, 5 * alone
+        for (what, own), theirs in zip(shares.items(), posting, strict=True):
             sizes = [
                 f"{(own + theirs) * rate / 8e-9 / 1024:.0f} KiB at {rate}" for rate in (100, 400)
             ]
             print(
-                f"    a {what}: aiordma {own * 1e6:.2f} µs, {name} {theirs * 1e6:.2f} µs; "
+                f"    {what}: aiordma {own * 1e6:.2f} µs, {name} {theirs * 1e6:.2f} µs; "
                 f"{' and '.join(sizes)} Gb/s"
             )

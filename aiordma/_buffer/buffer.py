@@ -2,7 +2,6 @@
 
 import bisect
 import fcntl
-import itertools
 import operator
 import os
 import threading
@@ -166,13 +165,15 @@ class _Directory:
 
     def containing(self, address: int, nbytes: int) -> Buffer | None:
         entries = self._entries
-        after = bisect.bisect(entries, (address, 1 << 64), key=_START_AND_LENGTH)
-        earlier = (_live(entries[i][2]) for i in reversed(range(after)))
-        nearest = (buffer for buffer in earlier if buffer is not None)
-        # Only registered buffers can overlap, and missing one costs just a second pin.
-        for buffer in itertools.islice(nearest, 8):
-            if buffer._address <= address <= buffer._address + len(buffer) - nbytes:
-                return buffer
+        index = bisect.bisect(entries, (address, 1 << 64), key=_START_AND_LENGTH)
+        tries = 8  # only registered buffers can overlap, and missing one costs just a second pin
+        while index and tries:
+            index -= 1
+            start, length, reference = entries[index]
+            if (buffer := _live(reference)) is not None:
+                if start <= address <= start + length - nbytes:
+                    return buffer
+                tries -= 1
         return None
 
 

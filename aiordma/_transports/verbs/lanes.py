@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from operator import attrgetter
 from typing import NamedTuple
 
 from ..._errors import Error, TransferError
@@ -31,6 +32,7 @@ _BATCH_BYTES = 1 << 20
 _LANE_BYTES = 4 << 20  # in flight: enough to fill a link, and little to wait out on cancelling
 _MAX_FAULTS = 2
 _REST_SECONDS = 30.0
+_BYTES_IN_FLIGHT = attrgetter("nbytes")
 
 
 class Batch(NamedTuple):
@@ -104,15 +106,17 @@ class Lanes:
     def _lane_for(self, transfer: Transfer) -> Lane | None:
         if self._unconfirmed:
             return None
-        now = time.monotonic()
-        rails = [r for r in transfer.keys if r.resting_until <= now] or list(transfer.keys)
+        rails = list(transfer.keys)
+        if len(rails) > 1:
+            now = time.monotonic()
+            rails = [rail for rail in rails if rail.resting_until <= now] or rails
         if len(self.lanes) < self._per_rail * len(self._rails):
             for rail in rails:
                 self._open_lanes(rail)
         lanes = [lane for lane in self.lanes.values() if lane.rail in rails]
         if not lanes:
             transfer.stop(TransferError("cannot make a queue pair for the transfer"))
-        return min(filter(Lane.has_room, lanes), key=lambda lane: lane.nbytes, default=None)
+        return min(filter(Lane.has_room, lanes), key=_BYTES_IN_FLIGHT, default=None)
 
     def _open_lanes(self, rail: Rail) -> None:
         for _ in range(self._per_rail - sum(lane.rail is rail for lane in self.lanes.values())):
