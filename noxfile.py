@@ -248,7 +248,10 @@ def bench(session: nox.Session) -> None:
     session.install("-e", ".[test]", TORCH, "grpcio", "matplotlib", "pyzmq", "ucxx-cu12")
     command = f"python -m benchmarks {shlex.join(session.posargs)}"
     if subprocess.run("unshare -rn ip link set lo up", shell=True).returncode == 0:
-        session.run("unshare", "-rn", "sh", "-c", f"ip link set lo up; {command}", external=True)
+        fetch = "from benchmarks.stages import fetch_model; fetch_model()"
+        session.run("python", "-c", fetch, success_codes=[0, 1])  # most rows can do without it
+        isolated = f"ip link set lo up; HF_HUB_OFFLINE=1 {command}"
+        session.run("unshare", "-rn", "sh", "-c", isolated, external=True)
     else:
         session.run("sh", "-c", command, external=True)
     _prepare_for_verbs(session)

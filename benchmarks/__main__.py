@@ -6,7 +6,7 @@ import statistics
 
 from . import host_cost, plot
 from .comparisons import Comparison, host_comparisons, sizes, verbs_comparisons
-from .harness import LOOPS, Latency, run_pair
+from .harness import LOOPS, Latency, run_undisturbed
 
 
 def report(comparison: Comparison, loop: str, rounds: int) -> dict[str, float]:
@@ -16,7 +16,7 @@ def report(comparison: Comparison, loop: str, rounds: int) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(rounds if comparison.others else 1):
         for name, job in jobs.items():
-            samples[name].append(run_pair(job, loop))
+            samples[name].append(run_undisturbed(job, loop))
     medians = {name: statistics.median(values) for name, values in samples.items()}
     verdict = ""
     if best := (max if unit.endswith("/s") else min)(map(medians.get, others), default=0):

@@ -1,6 +1,7 @@
 """Running one measurement in two fresh processes."""
 
 import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Awaitable, Callable
@@ -62,6 +63,21 @@ def run_pair(job: Job, loop: str) -> Any:
             process.join(1)
             process.kill()
             process.join()
+
+
+def run_undisturbed(job: Job, loop: str) -> Any:
+    """As `run_pair`, but again, up to a point, if a hypervisor took over 3% of the CPU time."""
+    for _ in range(4):
+        began, stolen = time.monotonic(), _stolen_seconds()
+        result = run_pair(job, loop)
+        if _stolen_seconds() - stolen <= 0.03 * (os.cpu_count() or 1) * (time.monotonic() - began):
+            break
+    return result
+
+
+def _stolen_seconds() -> float:
+    with open("/proc/stat") as table:
+        return int(table.readline().split()[8]) / os.sysconf("SC_CLK_TCK")
 
 
 class Latency(float):

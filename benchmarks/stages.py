@@ -20,6 +20,13 @@ BALANCED = 9  # of twelve layers, since the head costs about as much as five
 TOKENS = 40
 
 
+def fetch_model() -> None:
+    """For a caller that will then cut off the network."""
+    import transformers
+
+    transformers.GPT2LMHeadModel.from_pretrained(MODEL)
+
+
 def _torch() -> Any:
     import torch
 
