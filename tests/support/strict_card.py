@@ -24,7 +24,7 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from aiordma._rdma import binding
+from aiordma._rdma import binding, device
 from aiordma._rdma.binding import INLINE, READ, SIGNALED, WRITE_WITH_IMM
 
 NAME = "strict"
@@ -254,7 +254,10 @@ class Context:
 
     def __init__(self, name):
         self.name = name
-        self.lock = threading.RLock()
+        # The garbage collector can unpin a buffer in the card's thread, which takes the library's
+        # lock. A second lock would sometimes be taken before that one, and sometimes after.
+        self.lock = device._lock
+        self._stopped = threading.Condition(self.lock)
         self.regions, self.cqs, self.qps = {}, set(), set()
         self.event_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -277,7 +280,9 @@ class Context:
             poller.poll(1 if any(pending) else None)
             with suppress(BlockingIOError):
                 os.eventfd_read(self._bell)
-        os.close(self._bell)
+        with self._stopped:
+            os.close(self._bell)
+            self._stopped.notify()
 
     def allows(self, key, address, length, right):
         region = self.regions.get(key)
@@ -311,13 +316,13 @@ class Context:
 
     def close(self):
         require(not (self.regions or self.cqs or self.qps), "a device in use was closed")
-        bell = os.dup(self._bell)
-        self._open = False
-        os.eventfd_write(bell, 1)
-        os.close(bell)
-        os.close(self.event_fd)
-        if not self.lock._is_owned() and threading.current_thread() is not self._thread:
-            self._thread.join()
+        with self._stopped:
+            self._open = False
+            self.ring()
+            os.close(self.event_fd)
+            if threading.current_thread() is not self._thread:
+                self._stopped.wait(5)
+                self._thread.join(1)
 
 
 open_device = Context
