@@ -48,7 +48,6 @@ class Loop:
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
-        self._trio: Any = None
         self.is_trio = anyio.get_cancelled_exc_class() is not asyncio.CancelledError
         if not self.is_trio:
             self._asyncio = loop = asyncio.get_running_loop()
@@ -61,7 +60,7 @@ class Loop:
 
     def detach(self, main: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Start a task that belongs to the loop, and has none of the caller's context."""
-        if self._trio:
+        if self.is_trio:
             self._trio.spawn_system_task(main)
         else:
             _tasks.add(task := asyncio.Task(main(), loop=self._asyncio, context=Context()))
@@ -73,7 +72,7 @@ class Loop:
             callback()
             return
         with suppress(RuntimeError):
-            (self._token.run_sync_soon if self._trio else self._asyncio.call_soon_threadsafe)(
+            (self._token.run_sync_soon if self.is_trio else self._asyncio.call_soon_threadsafe)(
                 callback
             )
 
