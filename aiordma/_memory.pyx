@@ -10,6 +10,33 @@ from posix.mman cimport (
     MADV_HUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE,
     madvise, mmap, munmap,
 )
+from posix.unistd cimport close, ftruncate
+
+# Asked of the kernel directly: an old glibc lacks these, and so does any Python that was built
+# against one, such as conda-forge's.
+cdef extern from *:
+    """
+    #include <fcntl.h>
+    #include <sys/syscall.h>
+    #include <unistd.h>
+    #if !defined(SYS_memfd_create) && defined(__x86_64__)
+    #define SYS_memfd_create 319
+    #elif !defined(SYS_memfd_create) && defined(__aarch64__)
+    #define SYS_memfd_create 279
+    #endif
+    """
+    long SYS_memfd_create
+    long syscall(long number, ...) nogil
+    int fcntl(int fd, int command, ...) nogil
+
+cdef enum:
+    _MFD_CLOEXEC = 1
+    _MFD_ALLOW_SEALING = 2
+    _F_ADD_SEALS = 1033
+    _F_GET_SEALS = 1034
+    _F_SEAL_SEAL = 1
+    _F_SEAL_SHRINK = 2
+    _F_SEAL_GROW = 4
 
 
 cdef class Memory:
@@ -67,6 +94,25 @@ def map_memory(Py_ssize_t nbytes, int fd=-1):
     if nbytes >= 4 << 20:
         madvise(start, nbytes, MADV_HUGEPAGE)  # only a hint
     return Memory(<uintptr_t>start, nbytes, mapping)
+
+
+def sealed_memfd(Py_ssize_t nbytes):
+    """Shared memory that no holder can shrink, so that touching it never gives SIGBUS."""
+    cdef int seals = _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL
+    cdef const char *name = "aiordma"
+    cdef int fd = syscall(SYS_memfd_create, name, <long>(_MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+    if fd >= 0 and ftruncate(fd, nbytes) == 0 and fcntl(fd, _F_ADD_SEALS, seals) == 0:
+        return fd
+    cdef int failure = errno
+    if fd >= 0:
+        close(fd)
+    raise OSError(failure, os.strerror(failure))
+
+
+def cannot_shrink(int fd):
+    """Whether the file is sealed against shrinking."""
+    cdef int seals = fcntl(fd, _F_GET_SEALS)
+    return seals >= 0 and (seals & _F_SEAL_SHRINK) != 0
 
 
 def address_of(contiguous):

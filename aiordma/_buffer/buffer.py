@@ -1,7 +1,6 @@
 """`Buffer`, and finding the one that a view, array or tensor lies in."""
 
 import bisect
-import fcntl
 import operator
 import os
 import threading
@@ -10,7 +9,7 @@ from typing import Any, Self
 
 from .._config import Config
 from .._errors import ClosedError, InUseError, RegistrationError, UnusableMemoryError
-from .._memory import Memory, map_memory
+from .._memory import Memory, map_memory, sealed_memfd
 from .._rdma import binding, sysfs
 from .._rdma.binding import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE
 from .._rdma.device import OpenDevice
@@ -184,19 +183,6 @@ def _live(reference: "weakref.ref[Buffer]") -> Buffer | None:
 
 _START_AND_LENGTH = operator.itemgetter(0, 1)
 _directory = _Directory()
-
-
-def sealed_memfd(nbytes: int) -> int:
-    """Shared memory that no holder can shrink, so that touching it never gives SIGBUS."""
-    fd = os.memfd_create("aiordma", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    try:
-        os.ftruncate(fd, nbytes)
-        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
-    except BaseException:
-        os.close(fd)
-        raise
-    return fd
 
 
 def allocate(nbytes: int) -> Buffer:

@@ -1,7 +1,6 @@
 """Passing the memfds behind buffers, each once, so that the peer can copy straight into them."""
 
 import array
-import fcntl
 import itertools
 import os
 import socket
@@ -11,7 +10,7 @@ from contextlib import suppress
 
 from ..._buffer.pins import Pins
 from ..._loop import Driver, Stop, nothing
-from ..._memory import Memory, map_memory
+from ..._memory import Memory, cannot_shrink, map_memory
 
 _NUMBER = struct.Struct("<Q")  # with a descriptor it means "map this"; alone, "unmap it"
 _MAX_MAPPINGS = 4096
@@ -19,7 +18,7 @@ _MAX_MAPPINGS = 4096
 
 def map_sealed(fd: int) -> Memory:
     """Map a peer's memfd, provided that the peer can no longer shrink it under us."""
-    if not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+    if not cannot_shrink(fd):
         raise OSError("the memory is not sealed")
     return map_memory(os.fstat(fd).st_size, fd)
 
