@@ -1,7 +1,14 @@
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-MODULES = ["_memory", "_spans", "_protocol.flow", "_transports.shm.ring", "_transports.verbs.pipe"]
+MODULES = [
+    "_loop.guard",
+    "_memory",
+    "_protocol.flow",
+    "_spans",
+    "_transports.shm.ring",
+    "_transports.verbs.pipe",
+]
 
 setup(
     options={"build_ext": {"parallel": True}},

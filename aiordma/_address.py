@@ -30,6 +30,14 @@ def parse_address(text: str, port: int | str | None = None) -> Address:
     return host, ports.pop() if ports else DEFAULT_PORT
 
 
+def parse_peer_address(text: str, port: int | None = None) -> Address:
+    """As `parse_address`, for an address to dial, which must name a host."""
+    address = parse_address(text, port)
+    if not address[0]:
+        raise ValueError(f"the address {text!r} names no host")
+    return address
+
+
 def _port(given: int | str) -> int:
     if not re.fullmatch(r"[0-9]{1,5}", str(given).strip()) or int(given) > 65535:
         raise ValueError(f"the port must be a number from 0 to 65535, not {given!r}")

@@ -7,7 +7,7 @@ from typing import Any
 import anyio
 from anyio.abc import ByteStream
 
-from ._address import parse_address
+from ._address import parse_peer_address
 from ._config import Config, config_or_default
 from ._connection import Connection
 from ._errors import ConnectError
@@ -34,9 +34,7 @@ def connect(
         ConnectError: no connection came about within `connect_timeout`.
         AuthError: the two sides do not hold the same secret.
     """
-    address = parse_address(host, port)
-    if not address[0]:
-        raise ValueError(f"the address {host!r} names no host")
+    address = parse_peer_address(host, port)
     settings = config_or_default(config)
 
     async def open() -> Connection:
@@ -53,7 +51,7 @@ def connect(
                 Exchange(driver, stream, settings, initiator=True, second_socket=second_socket)
             )
 
-    return Opening(open)
+    return Opening("aiordma.connect", open())
 
 
 def upgrade(
@@ -78,7 +76,7 @@ def upgrade(
             exchange = Exchange(driver, adopt(driver, stream), settings, initiator=initiator)
             return await _establish(exchange)
 
-    return Opening(open)
+    return Opening("aiordma.upgrade", open())
 
 
 async def _establish(exchange: Exchange) -> Connection:

@@ -1,13 +1,15 @@
 """`Connection`, which only delegates."""
 
+import warnings
 from collections.abc import Mapping
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Literal, NoReturn, Self, TypeVar, overload
 
 import msgspec
 
 from . import _census
 from ._address import Address
 from ._grants import Grant, GrantTable
+from ._loop import public_call
 from ._opening import Opening
 from ._queue import Queue
 from ._queue_table import QueueTable
@@ -57,13 +59,16 @@ class Connection:
         declined: Mapping[str, str],
         local_address: Address,
         peer_address: Address,
+        peer_service: str = "",
     ) -> None:
         self.transport = transport
         self.declined = declined
         self.id = session.id
         self.local_address = local_address
         self.peer_address = peer_address
+        self._peer_service = peer_service
         self._session = session
+        self._driver = session.driver
         self._queues = QueueTable(session)
         self._grants = GrantTable(session)
         self._transfers = Transfers(session)
@@ -100,8 +105,9 @@ class Connection:
         Raises:
             AccessError: the memory is not contiguous, or is read-only and `access` has ``"w"``.
         """
-        return Opening(lambda: self._grants.expose(memory, access))
+        return Opening("Connection.expose", self._grants.expose(memory, access))
 
+    @public_call
     async def write(self, remote: RemoteBuffer, source: Any, *, notify: int | None = None) -> None:
         """Write `source` to the start of `remote`, and return once it is in the peer's memory.
 
@@ -121,6 +127,7 @@ class Connection:
     async def read(self, remote: RemoteBuffer, into: None = None) -> memoryview: ...
     @overload
     async def read(self, remote: RemoteBuffer, into: T) -> T: ...
+    @public_call
     async def read(self, remote: RemoteBuffer, into: Any = None) -> Any:
         """Read all of `remote` into the start of `into`, or into a new `memoryview`, and return it.
 
@@ -129,6 +136,7 @@ class Connection:
         """
         return await self._transfers.read(remote, into)
 
+    @public_call
     async def write_pages(
         self,
         remote: RemoteBuffer,
@@ -144,6 +152,7 @@ class Connection:
         """
         await self._transfers.move_pages(remote, source, pages, page_size, notify, write=True)
 
+    @public_call
     async def read_pages(self, remote: RemoteBuffer, into: T, pages: Pages, page_size: int) -> T:
         """As `read`, for each ``(local page, remote page)`` in `pages`, in no set order."""
         await self._transfers.move_pages(remote, into, pages, page_size, write=False)
@@ -178,15 +187,19 @@ class Connection:
             BrokenError: delivery could not be confirmed by `close_timeout`, or the connection had
                 broken with messages unconfirmed and no other call has said so.
         """
+        self._driver.check_thread(waits=not self._session.freed.is_set)
         await self._session.aclose(unconfirmed=self._queues.has_unconfirmed())
 
     def abort(self) -> None:
         """End the connection at once. The peer gets `BrokenError`, never `EndOfQueue`."""
+        self._driver.check_thread(waits=False)
         self._session.abort()
 
     async def wait_closed(self) -> None:
         """Wait until the connection has ended, for whatever reason, and its link is freed."""
-        await self._session.freed.wait()
+        if not self._session.freed.is_set:
+            self._driver.check_thread()
+            await self._session.freed.wait()
 
     async def __aenter__(self) -> Self:
         return self
@@ -196,6 +209,16 @@ class Connection:
             await self.aclose()
         else:
             self.abort()
+
+    def __del__(self) -> None:
+        # It stays open, since the program may still be using one of its queues.
+        session = self._session
+        if not session.closed_here and (not session.freed.is_set or session.outlived_its_loop):
+            message = f"unclosed {self!r}; use `async with`, `aclose` or `abort`"
+            warnings.warn(message, ResourceWarning, stacklevel=1, source=self)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Connection cannot be copied or pickled; share it, or connect again")
 
     def __repr__(self) -> str:
         state = self._session.state.name.lower()

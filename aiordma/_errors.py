@@ -80,6 +80,14 @@ class UnusableMemoryError(AccessError, ValueError):
     """Local memory cannot serve as asked. Callers catch it as either base."""
 
 
+class WrongLoopError(RuntimeError):
+    """A call was made from another thread or event loop. Callers catch it as `RuntimeError`."""
+
+
+class LoopEnded(Exception):
+    """The event loop shut down under an open connection. Users see it as `BrokenError`."""
+
+
 class ProtocolError(Exception):
     """The peer broke the wire protocol. Users see it as `BrokenError` or `ConnectError`."""
 

@@ -4,15 +4,15 @@ import itertools
 import secrets
 from collections import deque
 from contextlib import ExitStack, suppress
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import anyio
 
 from ._buffer import Loan, borrow
 from ._buffer.gpu import Range
 from ._buffer.staging import Landing, Staging
-from ._errors import ClosedError, Error, ProtocolError, RevokeError
-from ._loop import Stop, despite_cancellation
+from ._errors import BrokenError, ClosedError, Error, ProtocolError, RevokeError
+from ._loop import Stop, despite_cancellation, is_expected, public_call, repeated_if_interrupted
 from ._protocol import frames
 from ._protocol.flow import Parser
 from ._protocol.frames import MAY_READ, MAY_WRITE, RANGE, Frame, Kind, around, pack
@@ -30,6 +30,7 @@ class Grant:
     def __init__(self, table: "GrantTable", serial: int, loan: Loan, rights: int) -> None:
         self._table = table
         self._session = session = table.session
+        self._driver = session.driver
         self._serial = serial
         self._loan = loan
         self._rights = rights
@@ -53,6 +54,7 @@ class Grant:
         """The descriptor to hand to the peer."""
         return self._remote
 
+    @public_call
     async def notified(self) -> int:
         """Wait for the next tag that the peer gave as `notify`. That write's bytes are in place.
 
@@ -65,16 +67,22 @@ class Grant:
         session = self._session
         if session.closed_here:
             session.check()
-        await session.outbox.share_the_loop()
-        while not self._tags:
-            if self._ended is not None:
-                raise session.reported(self._ended)
-            await self._listeners.wait()
-        self._tags_taken += 1
-        tag = self._tags.popleft()
-        self._give_credit()
-        self._show_writes()
-        return tag
+        try:
+            await session.outbox.share_the_loop()
+            while not self._tags:
+                if self._ended is not None:
+                    raise session.reported(self._ended)
+                await self._listeners.wait()
+            self._tags_taken += 1
+            tag = self._tags.popleft()
+            self._give_credit()
+            self._show_writes()
+            return tag
+        except BaseException as error:
+            if not is_expected(error):
+                self._tags.clear()  # one may be lost, so none that is behind it may be read
+                self._driver.interrupted(error)
+            raise
 
     async def revoke(self) -> None:
         """End the peer's access. When it returns, the peer no longer touches the memory.
@@ -84,24 +92,31 @@ class Grant:
         Raises:
             RevokeError: it could not make sure by `close_timeout`.
         """
+        if self._session.inherited:
+            self._session.check()
+        await self._revoke()
+
+    @repeated_if_interrupted
+    async def _revoke(self) -> None:
         session = self._session
-        if session.inherited:
-            session.check()
-        if self._ended is None:
-            self._confirmation = session.requests.new()
-            session.outbox.post(pack(Kind.REVOKE, self._serial, self._confirmation.id))
-        self._end(ClosedError("the grant was revoked"), drop_tags=True)
-        began = anyio.current_time()
-        await despite_cancellation(lambda: self._make_sure(began))
+        self._driver.check_thread(waits=not session.freed.is_set)
+        with session.guard:
+            if self._ended is None:
+                self._confirmation = session.requests.new()
+                session.outbox.post(pack(Kind.REVOKE, self._serial, self._confirmation.id))
+            self._end(ClosedError("the grant was revoked"), drop_tags=True)
+            began = anyio.current_time()
+            await despite_cancellation(lambda: self._make_sure(began))
 
     async def _make_sure(self, began: float) -> None:
         session = self._session
-        while self._reads:
-            await self._reads_ended.wait()
+        with suppress(BrokenError):  # the link has gone, so they can send no more
+            while self._reads:
+                await self._reads_ended.wait()
         while self._key and not self._released:
             waited = anyio.current_time() - began
             confirmation = self._confirmation
-            asking = confirmation is not None and confirmation.outcome is None
+            asking = bool(confirmation and confirmation.outcome is None and not session.error)
             force = not asking or waited >= min(_PATIENCE, session.config.close_timeout)
             confirmed = confirmation is not None and isinstance(confirmation.outcome, Frame)
             if session.link.withdraw(self._serial, force=force and not confirmed) or confirmed:
@@ -111,7 +126,8 @@ class Grant:
                     f"{session.peer} is stopped in the middle of a copy; do not reuse the memory "
                     "until that process has ended"
                 )
-            with anyio.move_on_after(min(_PATIENCE, session.config.close_timeout - waited)):
+            patience = min(_PATIENCE, session.config.close_timeout - waited)
+            with anyio.move_on_after(patience), suppress(BrokenError):
                 await (confirmation.settled.wait() if confirmation and asking else anyio.sleep(1))
         self._released = True
         self._release()
@@ -188,9 +204,13 @@ class Grant:
     async def __aenter__(self) -> Self:
         return self
 
+    @repeated_if_interrupted
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if not self._session.inherited:
-            await self.revoke()
+            await self._revoke()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Grant cannot be copied or pickled; its `remote` can")
 
 
 class GrantTable:
@@ -198,6 +218,7 @@ class GrantTable:
 
     def __init__(self, session: Session) -> None:
         self.session = session
+        self._driver = session.driver
         self.live: dict[int, Grant] = {}
         self.holding: set[Grant] = set()  # those too, and the ended that still hold memory
         self._serials = itertools.count(1)
@@ -205,36 +226,41 @@ class GrantTable:
         session.on_stop.append(self._stopped)
         session.when_freed(self._freed)
 
+    @public_call
     async def expose(self, memory: Any, access: str) -> Grant:
         session = self.session
         if access not in tuple(_RIGHTS):
             raise ValueError(f'access must be "r", "w" or "rw", not {access!r}')
         session.check()
         loan = borrow(memory, write="w" in access, remote=True)
-        try:
-            await session.link.pin(loan)
-            if loan.gpu:
-                await loan.gpu.settled()
-            await session.outbox.share_the_loop()
-            session.check()
-            if len(self.live) >= frames.MAX_GRANTS:
-                raise Error(f"a connection can have {frames.MAX_GRANTS} grants; revoke some")
-            grant = Grant(self, next(self._serials), loan, _RIGHTS[access])
-        except BaseException:
-            loan.close()
-            raise
-        self.live[grant._serial] = grant
-        self.holding.add(grant)
+        with session.guard:
+            try:
+                await session.link.pin(loan)
+                if loan.gpu:
+                    await loan.gpu.settled()
+                await session.outbox.share_the_loop()
+                session.check()
+                if len(self.live) >= frames.MAX_GRANTS:
+                    raise Error(f"a connection can have {frames.MAX_GRANTS} grants; revoke some")
+                grant = Grant(self, next(self._serials), loan, _RIGHTS[access])
+            except BaseException:
+                loan.close()
+                raise
+            self.holding.add(grant)
+            self.live[grant._serial] = grant
+            await self._announce(grant, loan.nbytes)
+            return grant
+
+    async def _announce(self, grant: Grant, nbytes: int) -> None:
         # Posted at once, so that serials arrive in order. The wait after it makes sure that the
         # frame has left, since the descriptor may travel another way.
-        payload = grant.remote._secret + grant._key
-        session.outbox.post(pack(Kind.GRANT, grant._serial, loan.nbytes, payload, grant._rights))
+        outbox, payload = self.session.outbox, grant.remote._secret + grant._key
+        outbox.post(pack(Kind.GRANT, grant._serial, nbytes, payload, grant._rights))
         try:
-            await session.outbox.drained()
+            await outbox.drained()
         except BaseException:
             await grant.revoke()
             raise
-        return grant
 
     def locate_write(self, serial: int, offset: int, length: int) -> memoryview | None:
         grant = self.live.get(serial)

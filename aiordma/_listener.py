@@ -2,6 +2,7 @@
 
 import errno
 import socket
+import warnings
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -9,12 +10,12 @@ from functools import partial
 from typing import Any, Self
 
 from . import _fork
-from ._address import DEFAULT_PORT, is_loopback, parse_address
+from ._address import DEFAULT_PORT, Address, is_loopback, parse_address
 from ._config import Config, config_or_default
 from ._connection import Connection
 from ._errors import ClosedError, ConnectError, ProtocolError
 from ._log import address_text, log
-from ._loop import Stop, current_driver
+from ._loop import Stop, current_driver, public_call
 from ._negotiate import attempt, authenticate, negotiate
 from ._opening import Opening
 from ._protocol.handshake import Attach, Hello, Ready
@@ -33,26 +34,28 @@ class Listener:
         port: The port it listens on.
     """
 
-    def __init__(self, listening: list[socket.socket], config: Config) -> None:
+    def __init__(self, listening: list[socket.socket], config: Config, service: str) -> None:
         self.port: int = listening[0].getsockname()[1]
         self._driver = current_driver()
         self._config = config
+        self._service = service
         self._ready: deque[Connection] = deque()
         self._acceptors = self._driver.waiters()
         self._handshakes: dict[socket.socket, Stop] = {}
         self._strangers: dict[socket.socket, Stop] = {}
         self._idle = self._driver.waiters()
         self._second_sockets: dict[bytes, socket.socket | None] = {}
+        self._attaching: set[bytes] = set()  # tokens whose socket is about to be put there
         self._admitted = 0
         self._starved = False
         self._closed: str | None = None
-        self._inherited = False
         self._hand_over: Callable[[Connection], None] = self._queue_for_accept
         self._watches: dict[socket.socket, Stop] = {}
         for sock in listening:
             self._watch(sock)
         _fork.notify(self)
 
+    @public_call
     async def accept(self) -> Connection:
         """Wait for the next connection. If cancelled, it takes none.
 
@@ -78,6 +81,7 @@ class Listener:
         """Stop listening. Connections that `accept` has returned go on; the rest are aborted."""
         if self._closed is not None:
             return
+        self._driver.check_thread(waits=False)
         self._closed = "the listener is closed"
         for sock, stop in self._watches.items():
             stop()
@@ -102,7 +106,7 @@ class Listener:
 
     def _forked(self) -> None:
         self._closed = "the listener belongs to the parent process"
-        self._inherited = True
+        self._driver.inherited = True
         self._handshakes = {}
 
     def _watch(self, listening: socket.socket) -> None:
@@ -138,11 +142,17 @@ class Listener:
         peer = "a client"
         try:
             with ExitStack() as undo, attempt("no connection", self._config.connect_timeout):
-                stream = await over_socket(self._driver, sock)
+                driver = current_driver()  # the connection's own
+                stream = await over_socket(driver, sock)
                 undo.callback(stream.abort)
                 peer = address_text(stream.peer_address)
                 exchange = Exchange(
-                    self._driver, stream, self._config, initiator=False, second_socket=self._claim
+                    driver,
+                    stream,
+                    self._config,
+                    initiator=False,
+                    second_socket=self._claim,
+                    service=self._service,
                 )
                 if (connection := await self._handshake(exchange, sock)) is not None:
                     undo.pop_all()
@@ -170,9 +180,13 @@ class Listener:
             if self._second_sockets.get(first.token, sock) is not None:
                 await exchange.refuse("no such connection is being made here", "transport")
                 raise ConnectError("it sent an unknown token")
-            await exchange.send(Ready())
-            if self._second_sockets.get(first.token, sock) is None:
-                self._second_sockets[first.token] = exchange.stream.detach_socket()
+            self._attaching.add(first.token)
+            try:
+                await exchange.send(Ready())
+                if self._second_sockets.get(first.token, sock) is None:
+                    self._second_sockets[first.token] = exchange.stream.detach_socket()
+            finally:
+                self._attaching.discard(first.token)
             return None
         await authenticate(exchange, first)
         self._strangers.pop(sock, None)
@@ -202,12 +216,14 @@ class Listener:
     def _left(self) -> None:
         self._admitted -= 1
 
-    async def _claim(self, token: bytes) -> socket.socket:
-        """The initiator says that it is ready only after its second socket was acknowledged."""
-        while (sock := self._second_sockets[token]) is None:
+    async def _claim(self, token: bytes) -> socket.socket | None:
+        """The initiator says that it is ready only after its second socket was acknowledged.
+
+        So if none has come by now, the initiator is an `upgrade`, which has only its one stream.
+        """
+        while token in self._attaching:
             await self._idle.wait()
-        del self._second_sockets[token]
-        return sock
+        return self._second_sockets.pop(token)
 
     def _offer(self, connection: Connection) -> None:
         if self._closed is not None:
@@ -221,30 +237,39 @@ class Listener:
 
 
 def listen(
-    host: str = "127.0.0.1", port: int = DEFAULT_PORT, *, config: Config | None = None
+    host: str = "127.0.0.1", port: int | None = None, *, config: Config | None = None
 ) -> Opening[Listener]:
     """Listen for connections. `await` it, or use `async with` to have it closed as well.
 
     Args:
         host: ``"0.0.0.0"`` or ``"::"`` accepts from other hosts; set a secret then.
-        port: 0 picks a free one.
+        port: 7471 by default. 0 picks a free one.
 
     Raises:
         OSError: the address cannot be bound.
     """
+    address = address_to_listen_on(host, port)
+    return Opening("aiordma.listen", open_listener(address, config_or_default(config)))
+
+
+def address_to_listen_on(host: str, port: int | None) -> Address:
+    # A port in `host` beside an explicit 7471 is not an error, since programs pass that on as
+    # their own default.
     address = parse_address(host, None if port == DEFAULT_PORT else port)
-    settings = config_or_default(config)
+    if port == DEFAULT_PORT != address[1]:
+        message = f"the address {host!r} and the port {port} disagree, and {address[1]} is used"
+        warnings.warn(f"{message}; give the port once", stacklevel=3)
+    return address
 
-    async def open() -> Listener:
-        listening = await sockets.bind(*address)
-        exposed = not all(is_loopback(sock.getsockname()[0]) for sock in listening)
-        if exposed and settings.secret is None:
-            log(
-                "warning",
-                "listening beyond loopback with no secret, so anyone who reaches it can connect",
-                address=address_text(listening[0].getsockname()[:2]),
-                remedy="set AIORDMA_SECRET on both sides",
-            )
-        return Listener(listening, settings)
 
-    return Opening(open)
+async def open_listener(address: Address, config: Config, service: str = "") -> Listener:
+    listening = await sockets.bind(*address)
+    exposed = not all(is_loopback(sock.getsockname()[0]) for sock in listening)
+    if exposed and config.secret is None:
+        log(
+            "warning",
+            "listening beyond loopback with no secret, so anyone who reaches it can connect",
+            address=address_text(listening[0].getsockname()[:2]),
+            remedy="set AIORDMA_SECRET on both sides",
+        )
+    return Listener(listening, config, service)

@@ -1,20 +1,35 @@
 """Logging through structlog, and making outside text safe to show."""
 
+import inspect
 import sys
+from contextlib import suppress
 from typing import Any, Literal
 
 Level = Literal["debug", "info", "warning", "error"]
 
 
 def log(level: Level, event: str, **fields: Any) -> None:
-    """Log through the program's structlog set-up; without one, warnings and up go to stderr."""
+    """Log through the program's structlog set-up; without one, warnings and up go to stderr.
+
+    It never raises, since a full disk or a faulty processor must not harm a connection.
+    """
+    with suppress(Exception):
+        _log(level, event, fields)
+
+
+def _log(level: Level, event: str, fields: dict[str, Any]) -> None:
     quiet = level in ("debug", "info")
     if quiet and "structlog" not in sys.modules:
         return
     import structlog
 
     if structlog.is_configured():
-        logger = structlog.get_logger("aiordma")
+        # An async logger's methods would only make coroutines, so take its blocking twin.
+        is_async = inspect.iscoroutinefunction(
+            getattr(structlog.get_config()["wrapper_class"], level, None)
+        )
+        wrapper = structlog.stdlib.BoundLogger if is_async else None
+        logger = structlog.wrap_logger(None, wrapper_class=wrapper, logger_factory_args=["aiordma"])
     elif quiet:
         return
     else:

@@ -1,5 +1,6 @@
 """From a stream to a connection: prove the secret, agree on limits, and try each transport."""
 
+import errno
 import hmac
 import importlib
 import secrets
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import anyio
+import msgspec
 
 from ._connection import Connection
 from ._errors import AuthError, ConnectError, ProtocolError
@@ -32,7 +34,9 @@ def attempt(what: str, timeout: float) -> Iterator[None]:
         except ConnectError as error:
             raise type(error)(f"{what}: {error}") from None
         except (OSError, EOFError, ProtocolError, Declined) as error:
-            raise ConnectError(f"{what}: {getattr(error, 'strerror', None) or error}") from None
+            cause = getattr(error, "strerror", None) or error
+            remedy = "; raise `ulimit -n`" if getattr(error, "errno", 0) == errno.EMFILE else ""
+            raise ConnectError(f"{what}: {cause}{remedy}") from None
         return
     raise ConnectError(
         f"{what}: the handshake did not finish within connect_timeout ({timeout:g} s); "
@@ -67,6 +71,7 @@ async def authenticate(exchange: Exchange, peer: Hello | None = None) -> None:
 async def negotiate(exchange: Exchange) -> Connection:
     config, stream = exchange.config, exchange.stream
     ours = Terms(list(config.transports), config.queue_bytes, config.max_message, config.max_queues)
+    ours = msgspec.structs.replace(ours, service=exchange.service)
     theirs = await exchange.swap(ours)
     limits = Limits(*(min(getattr(ours, f), getattr(theirs, f)) for f in Limits._fields))
     declined: dict[str, str] = {}
@@ -81,7 +86,8 @@ async def negotiate(exchange: Exchange) -> Connection:
         log("warning", "falling back to TCP", peer=peer, reasons=_listed(declined))
     log("debug", "connected", id=id, peer=peer, transport=transport)
     session = Session(exchange.driver, link, config, limits, id, peer)
-    return Connection(session, transport, declined, stream.local_address, stream.peer_address)
+    addresses = stream.local_address, stream.peer_address
+    return Connection(session, transport, declined, *addresses, theirs.service)
 
 
 async def _first_link(

@@ -1,10 +1,11 @@
 """The result of a call that can be either awaited or entered."""
 
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
-from functools import cached_property
 from types import TracebackType
 from typing import Any, TypeVar
+
+from ._loop import repeated_if_interrupted
 
 T = TypeVar("T", bound=AbstractAsyncContextManager[Any, None])
 
@@ -12,14 +13,12 @@ T = TypeVar("T", bound=AbstractAsyncContextManager[Any, None])
 class Opening(Coroutine[Any, Any, T]):
     """`await` it for the resource, or use `async with` to have it closed as well."""
 
-    def __init__(self, opener: Callable[[], Coroutine[Any, Any, T]]) -> None:
-        self._opener = opener
+    def __init__(self, name: str, coroutine: Coroutine[Any, Any, T]) -> None:
+        # For Python's warning, if it is never awaited.
+        coroutine.__qualname__ = name  # type: ignore[attr-defined]
+        self._coroutine = coroutine
 
-    # A full coroutine, so that `create_task` takes it. The real one is made only when it is run.
-
-    @cached_property
-    def _coroutine(self) -> Coroutine[Any, Any, T]:
-        return self._opener()
+    # A full coroutine, so that `create_task` takes it.
 
     def send(self, value: Any) -> Any:
         return self._coroutine.send(value)
@@ -37,6 +36,7 @@ class Opening(Coroutine[Any, Any, T]):
         self._resource = await self._coroutine
         return self._resource
 
+    @repeated_if_interrupted
     async def __aexit__(
         self,
         kind: type[BaseException] | None,

@@ -4,11 +4,11 @@ It is first come, first served. A task has one parcel in it at a time and a parc
 piece, so tasks take turns, and a large message cannot hold up a small one.
 """
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
 from ._errors import Error, ProtocolError, fresh
-from ._loop import Driver, Flag
+from ._loop import Driver, Flag, Stop, nothing
 from ._protocol.flow import Gate
 from ._protocol.frames import Part
 from ._transports.link import PARTLY, REFUSED, SENT, Link
@@ -42,12 +42,15 @@ class Outbox:
     def __init__(self, driver: Driver, link: Link, overrun: Callable[[Exception], None]) -> None:
         largest = link.max_whole if link.all_or_nothing else -1 if link.deferred else _WORTH_TRYING
         joined = _JOIN_UP_TO if link.all_or_nothing else _WORTH_TRYING
-        self.gate = Gate(link.try_send, link.retract, joined, largest)
+        self.gate = Gate(driver.guard, link.try_send, link.retract, joined, largest)
         self._driver = driver
         self._link = link
         self._overrun = overrun
-        self._waiting: deque[Parcel] = deque()
-        self._settling: list[Parcel] = []
+        self._guard = driver.guard
+        # Ordered sets, so that a cancelled parcel leaves in constant time.
+        self._waiting: OrderedDict[Parcel, None] = OrderedDict()
+        self._settling: OrderedDict[Parcel, int] = OrderedDict()  # with `Link.sends_accepted`
+        self._stop_retry: Stop = nothing
         self._refused = False
         self._error: Error | None = None
 
@@ -79,9 +82,10 @@ class Outbox:
         try:
             if self.gate.turn_is_over():
                 await self.end_turn()
-            if parcel.parts and self._sent_at_once(*parcel.parts):
-                parcel.taken = True
-                return parcel.finish()
+            with self._guard:
+                if parcel.parts and self._sent_at_once(*parcel.parts):
+                    parcel.taken = True
+                    return parcel.finish()
             if self._error is not None:
                 raise fresh(self._error)
             parcel.done = Flag(self._driver)
@@ -116,41 +120,58 @@ class Outbox:
         return outcome != REFUSED
 
     def add(self, parcel: Parcel) -> None:
-        self._waiting.append(parcel)
+        self._waiting[parcel] = None
         self.gate.clear = False
 
     def withdraw(self, parcel: Parcel) -> None:
         """Let go of the parcel's memory. Unless `taken`, it will never be sent."""
         if parcel in self._settling:
-            self._settling.remove(parcel)
+            del self._settling[parcel]
             self._link.detach()
         elif parcel in self._waiting:
-            self._waiting.remove(parcel)
-            self._refused = False  # what is next may be smaller
-            self.flush()
+            del self._waiting[parcel]
+            if not self._waiting:
+                self._retry()
+            elif self._stop_retry is nothing:  # once, however many are being cancelled together
+                self._stop_retry = self._driver.call_later(0, self._retry)
         parcel.parts = ()
 
+    def _retry(self) -> None:
+        """The link refused what was first in line, and what is first now may be smaller."""
+        self._stop_retry()
+        self._stop_retry = nothing
+        self._refused = False
+        self.flush()
+
     def writable(self) -> None:
-        settled, self._settling = self._settling, []
-        for parcel in settled:
+        while self._settling:
+            parcel, send = next(iter(self._settling.items()))
+            if send > self._link.sends_finished:
+                break
+            del self._settling[parcel]
             parcel.finish()
         self._refused = False
         self.flush()
 
     def flush(self) -> None:
-        while self._waiting and not self._refused:
-            count, parts = self._next_batch()
-            # An empty parcel only marks a place in the line.
-            outcome = self._link.try_send(*parts) if parts else PARTLY if self._settling else SENT
-            self._refused = outcome == REFUSED
-            for _ in range(0 if self._refused else count):
-                parcel = self._waiting.popleft()
-                parcel.taken = True
-                if outcome == SENT:
-                    parcel.finish()
-                else:
-                    self._settling.append(parcel)
-        self.gate.clear = not self._waiting and self._error is None
+        # Guarded here, or the clean-up after an interruption would send the same batch again.
+        with self._guard:
+            while self._waiting and not self._refused:
+                self._send_batch()
+            self.gate.clear = not self._waiting and self._error is None
+
+    def _send_batch(self) -> None:
+        count, parts = self._next_batch()
+        # An empty parcel only marks a place in the line.
+        outcome = self._link.try_send(*parts) if parts else PARTLY if self._settling else SENT
+        self._refused = outcome == REFUSED
+        for _ in range(0 if self._refused else count):
+            parcel, _ = self._waiting.popitem(last=False)
+            parcel.taken = True
+            if outcome == SENT:
+                parcel.finish()
+            else:
+                self._settling[parcel] = self._link.sends_accepted
 
     def _next_batch(self) -> tuple[int, list[Part]]:
         """Neighbours go together, as one system call or work request."""
@@ -172,8 +193,9 @@ class Outbox:
         for parcel in (*self._settling, *self._waiting):
             if parcel.done is not None:
                 parcel.finish(error)
-        self._settling = []
-        self._waiting = deque(parcel for parcel in self._waiting if parcel.done is None)
+        self._settling.clear()
+        self._waiting = OrderedDict.fromkeys(each for each in self._waiting if each.done is None)
 
     def clear(self) -> None:
         self._waiting.clear()
+        self._stop_retry()

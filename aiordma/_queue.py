@@ -1,20 +1,26 @@
 """`Queue`."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 from anyio.abc import ObjectStream
 
 from ._codec import Codec
-from ._errors import ClosedError, EndOfQueue, QueueEmpty
+from ._errors import ClosedError, EndOfQueue, MessageError, QueueEmpty
+from ._loop import forget_locals, is_expected, public_call, unprotected
 from ._protocol.flow import EMPTY, Flow
-from ._protocol.frames import Kind, pack
+from ._protocol.frames import Encoded, Kind, pack
 from ._receiver import Receiver
 from ._sender import Sender
 from ._session import Session
+from ._snapshot import snapshot
 
 T = TypeVar("T")
+
+_ITEMS_PER_TURN = 1024
 
 
 class QueueStatistics(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,6 +61,7 @@ class Queue(ObjectStream[T], Generic[T]):
         self._capacity = capacity
         self._codec = codec
         self._session = session
+        self._driver = session.driver
         self._flow = flow
         self._sender = sender
         self._receiver = receiver
@@ -77,25 +84,43 @@ class Queue(ObjectStream[T], Generic[T]):
             ClosedError: this side closed the queue or called `send_eof`.
             BrokenError: the peer no longer reads, or the connection failed.
         """
-        if (message := self._flow.offer(item)) is not None:
-            await self._sender.send([message])
+        try:  # as `public_call` does, without the cost of another coroutine
+            if (message := self._flow.offer(item)) is not None:
+                await self._sender.send([message])
+        except BaseException as error:
+            item = message = None  # type: ignore[assignment]
+            await self._driver.call_failed(error)
+            raise
 
     def send_nowait(self, item: T) -> None:
         """As `send`, but raises `QueueFull` unless all of the message fits on the link now."""
-        if (message := self._flow.offer(item)) is not None:
-            self._sender.send_nowait(message)
+        try:
+            if (message := self._flow.offer(item)) is not None:
+                self._sender.send_nowait(message)
+        except BaseException as error:
+            item = message = None  # type: ignore[assignment]
+            forget_locals(error)
+            raise
 
+    @public_call
     async def send_many(self, items: Iterable[T]) -> None:
         """Send `items` in order, with as few system calls or work requests as they fit in.
 
         If one is unfit, none is sent. If cancelled, it delivers some first ones, each whole.
+        A generator may refill one array: what it yields is copied before it runs again.
         """
-        encode, messages = self._codec.encode, []
-        for item in items:
-            messages.append(encode(item))
-            if not len(messages) % 1024:
+        is_stored = type(items) in (list, tuple, deque)
+        source, messages = iter(items), []
+        while some := self._encode_some(source, is_stored):
+            messages += some
+            if len(some) == _ITEMS_PER_TURN:
                 await self._session.outbox.end_turn()
         await self._sender.send(messages)
+
+    @unprotected
+    def _encode_some(self, items: Iterator[T], is_stored: bool) -> list[Encoded]:
+        messages = map(self._codec.encode, itertools.islice(items, _ITEMS_PER_TURN))
+        return list(messages) if is_stored else [snapshot(each).freeze() for each in messages]
 
     async def recv(self) -> T:
         """Wait for the next message and return it. It is the caller's for good.
@@ -108,33 +133,38 @@ class Queue(ObjectStream[T], Generic[T]):
             ClosedError: this side closed the queue.
             BrokenError: the connection failed, and all that had arrived whole was read.
         """
-        while True:
-            try:
-                item: T = self._flow.take(True)
-            except Exception as error:
-                raise self._codec.explain(error) from None
-            if item is not EMPTY:
-                return item
-            receiver = self._receiver
-            if self._flow.unread or self._spins or receiver.error is not None:
-                await receiver.wait()
-            else:
-                await receiver.waiters.wait()
+        try:
+            while (item := self._flow.take(True)) is EMPTY:
+                receiver = self._receiver
+                if self._flow.unread or self._spins or receiver.error is not None:
+                    await receiver.wait()
+                else:
+                    await receiver.waiters.wait()
+            return item  # type: ignore[no-any-return]
+        except MessageError:
+            raise  # with no pause, in which a cancellation could hide that a message was taken
+        except BaseException as error:
+            if not is_expected(error):
+                self._receiver.interrupted(error)
+            await self._driver.call_failed(error)
+            raise
 
     receive = recv
 
     def recv_nowait(self) -> T:
         """As `recv`, but raises `QueueEmpty` rather than wait."""
-        if not self._flow.unread and self._receiver.error is None:
-            self._session.link.poll()
-        self._receiver.check()
-        if not self._flow.unread:
-            raise QueueEmpty("no message is waiting")
         try:
-            item: T = self._flow.take(False)
-        except Exception as error:
-            raise self._codec.explain(error) from None
-        return item
+            if (item := self._flow.take(False)) is EMPTY:
+                if self._receiver.error is None:
+                    self._session.link.poll()
+                self._receiver.check()
+                if (item := self._flow.take(False)) is EMPTY:
+                    raise QueueEmpty("no message is waiting")
+            return item  # type: ignore[no-any-return]
+        except BaseException as error:
+            if not is_expected(error):
+                self._receiver.interrupted(error)
+            raise
 
     def __aiter__(self) -> Self:
         return self
@@ -147,9 +177,11 @@ class Queue(ObjectStream[T], Generic[T]):
 
     async def send_eof(self) -> None:
         """Send no more. The peer gets `EndOfQueue` after the last message. Receiving goes on."""
+        self._driver.check_thread()
         if self._sender.error is None:
             finished = ClosedError(f"send_eof was called on queue {self._name!r}")
-            self._sender.finish(finished, pack(Kind.EOF, self._flow.id))
+            with self._session.guard:
+                self._sender.finish(finished, pack(Kind.EOF, self._flow.id))
 
     async def aclose(self) -> None:
         """Close both directions, dropping unread messages. What was sent is still delivered."""
@@ -160,12 +192,13 @@ class Queue(ObjectStream[T], Generic[T]):
         self._close(aborted=kind is not None)
 
     def _close(self, *, aborted: bool) -> None:
+        self._driver.check_thread(waits=False)
         if not self._flow.discarding:
             closed = ClosedError(f"this side closed queue {self._name!r}")
-            self._receiver.close(closed)
-            self._sender.fail(closed)
-            self._sender.finish(closed, pack(Kind.CLOSE, self._flow.id, flag=aborted))
-            self._on_close()
+            with self._session.guard:
+                self._receiver.close(closed)
+                self._sender.close(closed, aborted=aborted)
+                self._on_close()
 
     def statistics(self) -> QueueStatistics:
         flow = self._flow

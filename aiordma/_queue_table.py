@@ -15,6 +15,7 @@ from ._memory import keep_freed_memory
 from ._pool import Pool
 from ._protocol.flow import Flow
 from ._protocol.frames import NUMBER, Frame, Kind, pack
+from ._protocol.states import State
 from ._queue import Queue
 from ._receiver import Receiver
 from ._sender import Sender
@@ -62,6 +63,7 @@ class QueueTable:
             session.check()
         if (queue := self._open_here.get(name)) is not None:
             return _same_queue(queue, kind, capacity)
+        session.driver.check_thread()
         encoded_name = name.encode(errors="surrogatepass")
         if len(encoded_name) > MAX_NAME_BYTES:
             raise ValueError(f"a queue's name may have {MAX_NAME_BYTES} bytes at most")
@@ -71,13 +73,20 @@ class QueueTable:
                 "A queue counts until both sides have closed it"
             )
         codec = Codec(name, kind)
+        with session.guard:
+            return self._open(name, encoded_name, kind, capacity, codec)
 
+    def _open(
+        self, name: str, encoded_name: bytes, kind: Any, capacity: int | None, codec: Codec
+    ) -> Queue[Any]:
+        session = self._session
         pair = self._pair(name, here=True)
         self._opened_here += 1
         flow = pair.flow
         flow.id = next(self._ids)
         flow.encoding, flow.encode, flow.decoders = codec.encoding, codec.encode, codec.decoders
         flow.plain_class, flow.encode_into = codec.plain_class, codec.encode_into
+        flow.explain = codec.explain
         flow.capacity = capacity or flow.capacity
         flow.wants_views = kind is memoryview
         session.outbox.post(pack(Kind.OPEN, flow.id, capacity or 0, encoded_name))
@@ -88,10 +97,10 @@ class QueueTable:
             pair.closed_here = True
             self._forget_if_closed(pair)
 
-        self._open_here[name] = queue = Queue(
+        self._open_here[name] = Queue(
             name, kind, capacity, codec, session, flow, pair.sender, pair.receiver, closed
         )
-        return queue
+        return self._open_here[name]
 
     def _pair(self, name: str, *, here: bool) -> Pair:
         line = self._unpaired.setdefault(name, deque())
@@ -173,6 +182,8 @@ class QueueTable:
             (pair.receiver.close if session.closed_here else pair.receiver.end)(
                 session.receive_error
             )
+        elif session.closed_here and session.state is State.OPEN:
+            pair.sender.connection_closing()
 
     def _forked(self) -> None:
         for pair in self.pairs:

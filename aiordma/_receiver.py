@@ -41,6 +41,13 @@ class Receiver:
         if self.error is not None and not self._flow.unread:
             raise self._session.reported(self.error)
 
+    def interrupted(self, error: BaseException) -> None:
+        """A message may have been taken and then lost, so none that is behind it may be read."""
+        driver = self._session.driver
+        driver.interrupted(error)
+        if driver.failure is not None and not self._flow.discarding:
+            self.close(driver.failure)
+
     async def wait(self) -> None:
         """Wait for a reason to look at the inbox again."""
         self.check()

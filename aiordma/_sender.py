@@ -1,6 +1,6 @@
 """One queue's outgoing messages: in order, within credit, and whole or not at all."""
 
-from collections import deque
+from collections import OrderedDict
 
 import anyio
 
@@ -41,10 +41,12 @@ class Sender:
         self._session = session
         self._outbox = session.outbox
         self._flow = flow
-        self._line: deque[Ticket] = deque()  # waiting for credit; a large head is being sent
+        # Those that wait for credit, as an ordered set. A large one stays first while it is sent.
+        self._line: OrderedDict[Ticket, None] = OrderedDict()
         self._tickets: set[Ticket] = set()  # those too, and the ones in the outbox
         self._last_frames: list[bytes] = []  # to follow the line
         self._told_blocked = False
+        self._large_frames: tuple[Parcel, Parcel] | None = None  # its BEGIN and COMMIT
         self.error: Error | None = None
 
     @property
@@ -73,17 +75,14 @@ class Sender:
         return around(Kind.MESSAGE, self._flow.id, 0, *parts, flag=message.encoding)
 
     def send_nowait(self, message: Encoded) -> None:
-        try:
-            self._check()
-            self._check_size(message)
+        self._check()
+        self._check_size(message)
+        with self._session.guard:
             if not self._try_now(message):
                 self._session.link.poll()  # room or credit may be there, unread
                 self._check()
                 if not self._try_now(message):
                     raise QueueFull("the whole message does not fit now; `await send` would wait")
-        except BaseException:
-            _let_go([message])
-            raise
 
     def _try_now(self, message: Encoded) -> bool:
         size = _size(message)
@@ -110,11 +109,11 @@ class Sender:
         return False
 
     async def send(self, messages: list[Encoded]) -> None:
-        try:
-            self._check()
-            if len(messages) == 1 and self._outbox.gate.turn_is_over():
+        self._check()
+        with self._session.guard:
+            if len(messages) <= 1 and self._outbox.gate.turn_is_over():
                 await self._outbox.end_turn()
-                if self._flow.send_if_easy(messages[0]):
+                if messages and self._flow.send_if_easy(messages[0]):
                     return
             self._check_size(max(messages, key=_size, default=b""))
             sent = 0
@@ -122,15 +121,12 @@ class Sender:
                 await self._outbox.share_the_loop()
                 self._check()
                 sent += await self._send_run(messages, sent)
-        except BaseException:
-            _let_go(messages)
-            raise
 
     async def _send_run(self, messages: list[Encoded], start: int) -> int:
         done = Flag(self._session.driver)
         ticket = Ticket(messages, start, done)
         self._tickets.add(ticket)
-        self._line.append(ticket)
+        self._line[ticket] = None
         try:
             self.advance()
             await done.wait()
@@ -151,7 +147,7 @@ class Sender:
 
     def _take_back(self, ticket: Ticket) -> None:
         if ticket in self._line:
-            self._line.remove(ticket)
+            del self._line[ticket]
         else:
             self._outbox.withdraw(ticket)
         if not ticket.taken:
@@ -166,13 +162,15 @@ class Sender:
     def advance(self) -> None:
         """Move all that has credit into the outbox at once, so that it can go as one batch."""
         line = self._line
-        while line and not line[0].large and self._admit(line[0]):
-            if not line[0].large:
-                self._outbox.add(line.popleft())
-        self._flow.unobstructed = not line and self.error is None
-        self._outbox.flush()
-        while self._last_frames and not line:
-            self._outbox.post(self._last_frames.pop(0))
+        with self._session.guard:
+            while line and not (first := next(iter(line))).large and self._admit(first):
+                if not first.large:
+                    del line[first]
+                    self._outbox.add(first)
+            self._flow.unobstructed = not line and self.error is None
+            self._outbox.flush()
+            while self._last_frames and not line:
+                self._outbox.post(self._last_frames.pop(0))
 
     def _admit(self, ticket: Ticket) -> bool:
         first = ticket.messages[ticket.start]
@@ -202,6 +200,7 @@ class Sender:
         frame = pack(Kind.BEGIN, id, message.size, asking, flag=message.encoding)
         begin = Parcel((frame,))
         commit = Parcel((pack(Kind.COMMIT, id),))
+        self._large_frames = begin, commit
         try:
             await self._outbox.deliver(begin)
             key = (await landing.reply()).payload if landing else b""
@@ -213,10 +212,15 @@ class Sender:
             await self._outbox.deliver(commit)
         finally:
             ticket.taken = commit.taken
-            if begin.taken and not commit.taken:
-                self._outbox.post(pack(Kind.ABANDON, id))
-            elif landing and not begin.taken:
+            self._abandon_unfinished()
+            if landing and not begin.taken:
                 session.requests.forget(landing)
+
+    def _abandon_unfinished(self, *, last_words: bool = False) -> None:
+        if self._large_frames is not None:
+            (begin, commit), self._large_frames = self._large_frames, None
+            if begin.taken and not commit.taken:
+                self._outbox.post(pack(Kind.ABANDON, self._flow.id), last_words=last_words)
 
     async def _send_part(self, key: bytes, offset: int, part: Part) -> None:
         if not await self._write(key, offset, part):
@@ -267,6 +271,20 @@ class Sender:
         self._last_frames.append(last_frame)
         self.advance()
 
+    def close(self, error: Error, *, aborted: bool) -> None:
+        """Fail the messages that wait, and tell the peer."""
+        if aborted:
+            self._last_frames.clear()  # an EOF that has not left would make the stream look whole
+        self.fail(error)
+        self.finish(error, pack(Kind.CLOSE, self._flow.id, flag=aborted))
+
+    def connection_closing(self) -> None:
+        """How the queue ended must reach the peer before the goodbye, which ends all cleanly."""
+        if self._last_frames:
+            self._abandon_unfinished(last_words=True)
+        while self._last_frames:
+            self._outbox.post(self._last_frames.pop(0), last_words=True)
+
     def fail(self, error: Error) -> None:
         """Refuse new messages, and fail those that are waiting."""
         self.error = error
@@ -283,14 +301,6 @@ class Sender:
                 self._take_back(ticket)
                 ticket.finish(error)
         self.advance()
-
-
-def _let_go(messages: list[Encoded]) -> None:
-    """A traceback keeps our views alive, and the caller could not close or resize its memory."""
-    for message in messages:
-        for part in () if isinstance(message, bytes) else message.parts:
-            if isinstance(part, memoryview):
-                part.release()
 
 
 def _size(message: Encoded) -> int:

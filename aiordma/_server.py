@@ -8,11 +8,11 @@ from typing import Self
 
 import anyio
 
-from ._address import DEFAULT_PORT
-from ._config import Config
+from . import _services
+from ._config import Config, config_or_default
 from ._connection import Connection
 from ._errors import BrokenError, EndOfQueue
-from ._listener import Listener, listen
+from ._listener import Listener, address_to_listen_on, open_listener
 from ._log import log
 from ._loop import Flag, Stop, current_driver, despite_cancellation
 from ._opening import Opening
@@ -42,9 +42,9 @@ class Server:
         self._connections: dict[str, Connection] = {}
         self.port = listener.port
         self.connections: Mapping[str, Connection] = MappingProxyType(self._connections)
-        self._handler = handler
         self._listener = listener
         self._driver = current_driver()
+        self._handler = handler
         self._context = contextvars.copy_context()
         self._cancel: dict[Connection, Stop] = {}  # of handlers that have not returned
         self._spared: set[Connection] = set()  # of handlers that have called `shutdown`
@@ -72,7 +72,7 @@ class Server:
         try:
             async with connection:
                 try:
-                    await self._handler(connection)
+                    await self._driver.call_program(self._handler, connection)
                 except Exception:
                     peer_left = not connection.is_connected
                     raise
@@ -90,12 +90,14 @@ class Server:
 
     async def serve_forever(self) -> None:
         """Wait until `shutdown` has finished."""
+        self._driver.check_thread()
         await self._closed.wait()
         with anyio.move_on_after(self._spared_for):
             await self._until(lambda: not self._cancel)
 
     async def wait_closing(self) -> None:
         """Wait until `shutdown` has begun. It tells a handler to finish up."""
+        self._driver.check_thread()
         await self._closing.wait()
 
     async def shutdown(self, grace: float = 0.0) -> None:
@@ -109,6 +111,7 @@ class Server:
         """
         if not grace >= 0:
             raise ValueError(f"grace must be seconds from 0 up, not {grace!r}")
+        self._driver.check_thread(waits=bool(self._connections))
         spared: set[Connection] = set()
         if (caller := _handling.get()) is not None and caller in self._cancel:
             (spared := self._spared).add(caller)
@@ -147,7 +150,7 @@ class Server:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._listener._inherited:
+        if self._listener._driver.inherited:
             return
         try:
             if kind is None:
@@ -164,7 +167,7 @@ class Server:
 def serve(
     handler: Handler,
     host: str = "127.0.0.1",
-    port: int = DEFAULT_PORT,
+    port: int | None = None,
     *,
     config: Config | None = None,
 ) -> Opening[Server]:
@@ -175,9 +178,9 @@ def serve(
     """
     if not callable(handler):
         raise TypeError(f"the handler must be an async function, not {type(handler).__name__}")
-    listening = listen(host, port, config=config)
+    address, settings = address_to_listen_on(host, port), config_or_default(config)
 
     async def open() -> Server:
-        return Server(handler, await listening)
+        return Server(handler, await open_listener(address, settings, _services.kind_of(handler)))
 
-    return Opening(open)
+    return Opening("aiordma.serve", open())

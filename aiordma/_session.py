@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import anyio
-
 from . import _fork
 from ._config import Config
-from ._errors import BrokenError, ClosedError, EndOfQueue, Error, ProtocolError, fresh
+from ._errors import BrokenError, ClosedError, EndOfQueue, Error, LoopEnded, ProtocolError, fresh
 from ._log import log
-from ._loop import Driver, Flag, Stop, nothing
+from ._loop import Driver, Flag, Semaphore, Stop, nothing
 from ._outbox import Outbox
 from ._protocol.frames import Kind, pack
 from ._protocol.states import TRANSITIONS, Event, State
@@ -30,6 +28,7 @@ class Session:
         self, driver: Driver, link: Link, config: Config, limits: Limits, id: str, peer: str
     ) -> None:
         self.driver = driver
+        self.guard = driver.guard
         self.link = link
         self.config = config
         self.limits = limits
@@ -40,10 +39,11 @@ class Session:
         self.state = State.OPEN
         self.error: Error | None = None  # what sending raises
         self.receive_error: Error | None = None  # what receiving raises, once all is read
-        self.stagings = anyio.Semaphore(2, fast_acquire=True)  # bounds page-locked memory
+        self.stagings = Semaphore(2)  # bounds page-locked memory
         self.gpu_path: str | None = None  # the way that GPU memory last took
         self.closed_here = False
         self.inherited = False
+        self.outlived_its_loop = False
         self.on_stop: list[Callable[[Error], object]] = []  # again when this side closes later
         self.on_fork: list[Callable[[], object]] = []
         self._on_freed: list[Callable[[], object]] = []
@@ -51,6 +51,7 @@ class Session:
         self.loss_reported = False
         self._loss: BrokenError | None = None
         self._stop_timer: Stop = nothing
+        driver.on_interrupt.append(self._interrupted)
         _fork.notify(self)
 
     def when_freed(self, callback: Callable[[], object]) -> None:
@@ -72,8 +73,9 @@ class Session:
         """`unconfirmed`: the peer is not known to have taken all that was sent."""
         first = not self.closed_here
         was_open = self.state is State.OPEN
-        self._close_here()
-        self._advance(Event.CLOSE)
+        with self.guard:
+            self._close_here()
+            self._advance(Event.CLOSE)
         try:
             if not self.inherited:
                 await self.freed.wait()
@@ -85,8 +87,24 @@ class Session:
             raise BrokenError(f"what was sent may not all have been delivered: {self._loss}")
 
     def abort(self) -> None:
-        self._close_here()
-        self._advance(Event.LOSS, "this side aborted it")
+        with self.guard:
+            self._close_here()
+            self._advance(Event.LOSS, "this side aborted it")
+
+    def _interrupted(self, cause: BaseException) -> None:
+        """Break the connection from any state, even from half way through its ending."""
+        if self.inherited or self.driver.failure is not None:
+            return
+        reason = f"{cause!r} was raised in the middle of aiordma's work on it"
+        broken = BrokenError(f"the connection to {self.peer} is broken: {reason}")
+        self.driver.fail_waits(broken)
+        if not self.freed.is_set:
+            self.link.abort()  # first, so that no frame in doubt is sent again
+            self.state, self._loss = State.BROKEN, broken
+            self.error = None
+            error = _closed_here() if self.closed_here else broken
+            self._stop(error, error)
+            self._free()
 
     def lost(self, cause: Exception) -> None:
         if isinstance(cause, EOFError | ConnectionResetError | BrokenPipeError):
@@ -99,6 +117,8 @@ class Session:
         elif isinstance(cause, MemoryError):
             reason = "this side ran out of memory for a message; max_message can bound them"
             log("warning", "dropped a peer for lack of memory", peer=self.peer)
+        elif isinstance(cause, LoopEnded):
+            reason, self.outlived_its_loop = "the event loop is ending", True
         elif isinstance(cause, OSError):
             reason = str(cause)
         else:
@@ -142,8 +162,7 @@ class Session:
         if not self.closed_here:
             self.closed_here = True
             self.error = None
-            closed = ClosedError("this side closed the connection")
-            self._stop(closed, closed)
+            self._stop(_closed_here(), _closed_here())
 
     def _stop(self, error: Error, receive_error: Error) -> None:
         if self.error is None:
@@ -157,18 +176,22 @@ class Session:
         self._stop_timer()
         self.outbox.clear()
         self.link.abort()
-        for callback in self._on_freed:
-            callback()
-        self._on_freed.clear()
+        while self._on_freed:
+            self._on_freed[0]()
+            del self._on_freed[0]
         self.freed.set()
         log("debug", "connection ended", id=self.id, peer=self.peer, state=self.state.name)
 
     def _forked(self) -> None:
         self.state = State.CLOSED
-        self.inherited = self.closed_here = self.freed.is_set = True
+        self.driver.inherited = self.inherited = self.closed_here = self.freed.is_set = True
         self.error = self.receive_error = ClosedError(
             "the connection belongs to the parent process; a forked child must open its own"
         )
         self.link.forked()
         for callback in self.on_fork:
             callback()
+
+
+def _closed_here() -> ClosedError:
+    return ClosedError("this side closed the connection")

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from typing_extensions import Buffer
 
@@ -8,12 +8,12 @@ class Spans:
     def add(self, local: int, remote: int, length: int) -> int: ...
     def add_pages(
         self,
-        pages: list[Sequence[int]],
+        pages: Iterable[Sequence[int]],
         size: int,
         local_bytes: int,
         base: int,
         remote_bytes: int,
-    ) -> None: ...
+    ) -> int: ...
     def take(
         self, most_bytes: int, most_spans: int, longest: int = ...
     ) -> list[tuple[int, int, int]]: ...

@@ -7,6 +7,8 @@ from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from libc.stdint cimport int64_t
 from libc.string cimport memmove
 
+from aiordma._errors import UnusableMemoryError
+
 cdef extern from "_copy.h" nogil:
     const int64_t LARGER_THAN_CACHE
     void copy_past_cache(char *, const char *, size_t)
@@ -54,15 +56,18 @@ cdef class Spans:
         return 0
 
     def add_pages(
-        self, list pages, int64_t size, int64_t local_bytes, int64_t base, int64_t remote_bytes
+        self, pages, int64_t size, int64_t local_bytes, int64_t base, int64_t remote_bytes
     ):
-        """Append (local page, remote page) pairs. Raises IndexError for one outside either side."""
+        """Append (local page, remote page) pairs, each checked. Returns how many there were."""
+        cdef Py_ssize_t count = 0
         for here, there in pages:
             self.add(
                 _page(here, local_bytes // size, "local") * size,
                 _page(there, remote_bytes // size, "remote") * size + base,
                 size,
             )
+            count += 1
+        return count
 
     cdef inline Span step(self, int64_t most) noexcept nogil:
         cdef Span span = self.items[self.index]
@@ -127,5 +132,7 @@ cdef int64_t _page(number, int64_t count, str side) except -1:
     cdef int overflow
     cdef int64_t page = PyLong_AsLongLongAndOverflow(number, &overflow)  # -1 on overflow
     if not 0 <= page < count:
-        raise IndexError(f"{side} page {number} is out of range: the {side} memory has {count}")
+        raise UnusableMemoryError(
+            f"{side} page {number} is out of range: the {side} memory has {count}"
+        )
     return page

@@ -1,14 +1,15 @@
 """The peer's side of remote memory: reads and writes, direct where the link can, else in frames."""
 
 import hmac
+import itertools
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, cast
 
 from ._buffer import Loan, borrow
 from ._errors import AccessError, Error, ProtocolError, TransferError, UnusableMemoryError
 from ._framed import FramedTransfers
-from ._loop import Waiters
+from ._loop import Waiters, unprotected
 from ._memory import map_memory
 from ._protocol import frames
 from ._protocol.frames import MAY_READ, MAY_WRITE, Frame, Kind, pack
@@ -18,7 +19,7 @@ from ._spans import Spans
 from ._staged import move_staged
 from ._transports.link import Target, revoked_error
 
-_PAGES_PER_TURN = 16384
+_PAGES_PER_TURN = 8192
 
 Pages = Iterable[Sequence[int]]
 
@@ -84,17 +85,11 @@ class Transfers:
         if not 0 < operator.index(page_size) < 1 << 62:
             raise ValueError(f"page_size must be a positive number of bytes, not {page_size}")
         grant = await self._find(remote, MAY_WRITE if write else MAY_READ)
-        pairs = pages.tolist() if hasattr(pages, "tolist") else list(pages)
-        spans = Spans()
+        pairs, spans = _pairs_of(pages), Spans()
         with borrow(memory, write=not write) as local:
-            for start in range(0, len(pairs), _PAGES_PER_TURN):
-                if start:
-                    await self._session.driver.pause()
-                some = pairs[start : start + _PAGES_PER_TURN]
-                try:
-                    spans.add_pages(some, page_size, local.nbytes, remote._offset, len(remote))
-                except IndexError as error:
-                    raise UnusableMemoryError(str(error)) from None
+            while _add_some(spans, pairs, page_size, local.nbytes, remote) == _PAGES_PER_TURN:
+                await self._session.driver.pause()
+                self._session.check()
             await self._move(grant, local, spans, write=write)
         await self._notify(grant, notify)
 
@@ -107,7 +102,8 @@ class Transfers:
             raise AccessError("the descriptor is from another connection; ask the owner again")
         await session.outbox.share_the_loop()
         if remote._serial > self._last_serial:
-            await self._catch_up(remote._serial)
+            with session.guard:
+                await self._catch_up(remote._serial)
         session.check()
         grant = self._grants.get(remote._serial)
         if grant is None or not hmac.compare_digest(grant.secret, remote._secret):
@@ -133,7 +129,9 @@ class Transfers:
         self.running += 1
         try:
             if spans.total:
-                await (self._move_gpu if local.gpu else self._move_host)(grant, write, local, spans)
+                move = self._move_gpu if local.gpu else self._move_host
+                with self._session.guard:
+                    await move(grant, write, local, spans)
         except Error as error:
             self._session.check()
             if grant.revoked and isinstance(error, TransferError):
@@ -177,14 +175,18 @@ class Transfers:
             return False
         grant.direct_transfers += 1
         try:
-            return await self._session.link.transfer(grant, local, spans, write=write)
+            with self._session.guard:  # or the owner would be told too soon that it has ended
+                return await self._session.link.transfer(grant, local, spans, write=write)
         finally:
             grant.direct_transfers -= 1
             self._confirm_if_idle(grant)
 
     async def _notify(self, grant: PeerGrant, tag: int | None) -> None:
-        if tag is None:
-            return
+        if tag is not None:
+            with self._session.guard:
+                await self._send_tag(grant, tag)
+
+    async def _send_tag(self, grant: PeerGrant, tag: int) -> None:
         session = self._session
         while grant.unread_tags >= frames.MAX_UNREAD_TAGS and not grant.revoked:
             await grant.tag_credit.wait()
@@ -229,6 +231,22 @@ class Transfers:
             grant.revoked = True
             grant.tag_credit.wake_all()
         self._session.link.target_revoked()
+
+
+def _pairs_of(pages: Any) -> Iterator[Sequence[int]]:
+    """An array is converted a little at a time, since all at once would hold up the loop."""
+    if not hasattr(pages, "tolist"):
+        return iter(cast(Pages, pages))
+    starts = range(0, len(pages), _PAGES_PER_TURN)
+    return itertools.chain.from_iterable(pages[n : n + _PAGES_PER_TURN].tolist() for n in starts)
+
+
+@unprotected
+def _add_some(
+    spans: Spans, pairs: Iterator[Sequence[int]], size: int, local_bytes: int, remote: RemoteBuffer
+) -> int:
+    some = itertools.islice(pairs, _PAGES_PER_TURN)
+    return spans.add_pages(some, size, local_bytes, remote._offset, len(remote))
 
 
 def _whole(remote: RemoteBuffer, nbytes: int) -> Spans:

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import aiordma
 
-from ._tasks import is_cancellation
+from ._loop import is_cancellation
 from .rpc import RemoteError, Unavailable
 from .rpc._observe import Side, observers
 

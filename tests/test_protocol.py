@@ -20,7 +20,7 @@ from .support.helpers import MIB, noise, round_trip
     st.integers(1, 100),
 )
 def test_frames_parse_however_they_are_cut(frames, step):
-    flow, seen = Flow(Gate(None, None, 0, 0), MIB, MIB), []
+    flow, seen = Flow(Gate(None, None, None, 0, 0), MIB, MIB), []
     flow.decoders = (bytes,)
 
     def locate(kind, id, value, length):

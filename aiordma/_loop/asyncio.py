@@ -1,77 +1,99 @@
 """The driver for asyncio and uvloop."""
 
 import asyncio
-from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine
+from collections import OrderedDict
+from collections.abc import Awaitable
 from contextlib import suppress
 from contextvars import Context
-from typing import Any
+from functools import partial
 
-from .driver import Callback, Stop
+from .driver import Callback, Driver, Main, Stop, Waiters
+from .guard import run_callback
 
 _tasks: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weakly
 
 
-class AsyncioWaiters:
-    __slots__ = ("_new_future", "parked")
+class AsyncioSignal(asyncio.Future[None]):
+    """A third of the cost of an `anyio.Event`."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._new_future = loop.create_future
-        self.parked: deque[asyncio.Future[None]] = deque()
+    def set(self) -> None:
+        if not self.done():
+            self.set_result(None)
 
     async def wait(self) -> None:
+        await self
+
+
+class AsyncioWaiters(Waiters):
+    __slots__ = ("_new_future",)
+    parked: OrderedDict[asyncio.Future[None], None]  # so that any one can leave in constant time
+
+    def __init__(self, driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(driver)
+        self._new_future = loop.create_future
+        self.parked = OrderedDict()
+
+    async def wait(self) -> None:
+        self._about_to_park()
         future = self._new_future()
-        self.parked.append(future)
+        self.parked[future] = None
         try:
             await future
-        except asyncio.CancelledError:
-            if future.cancelled():
-                with suppress(ValueError):
-                    self.parked.remove(future)
-            else:
+        except BaseException:
+            self.parked.pop(future, None)
+            if future.done() and not future.cancelled():
                 self.wake()
             raise
+        finally:
+            self._resumed()
 
     def wake(self) -> None:
-        while self.parked:
-            future = self.parked.popleft()
-            if not future.done():
+        woke = False
+        while self.parked and not woke:
+            future = next(iter(self.parked))
+            if woke := not future.done():
                 future.set_result(None)
-                return
-
-    def wake_all(self) -> None:
-        while self.parked:
-            self.wake()
+            del self.parked[future]  # last, so that an interruption cannot strand its task
 
 
-class AsyncioDriver:
+class AsyncioDriver(Driver):
+    running_loop = staticmethod(asyncio._get_running_loop)
+
     def __init__(self) -> None:
-        self.identity = self._loop = asyncio.get_running_loop()
+        self._loop = asyncio.get_running_loop()
+        super().__init__(self._loop)
+        self.signal = partial(AsyncioSignal, loop=self._loop)
+
+    def _is_running(self) -> bool:
+        return self._loop.is_running()
+
+    def _callback_raised(self, error: BaseException) -> None:
+        self.interrupted(error)
+        raise error  # asyncio logs it or, for SystemExit and KeyboardInterrupt, stops
 
     def watch(self, fd: int, callback: Callback, *, writable: bool = False) -> Stop:
         loop = self._loop
         # In an empty context, since the watch outlives the task that sets it up.
-        Context().run(loop.add_writer if writable else loop.add_reader, fd, callback)
+        add = loop.add_writer if writable else loop.add_reader
+        Context().run(add, fd, run_callback, callback, self._callback_raised)
         watching = True
 
         def stop() -> None:
             nonlocal watching
             if watching:
-                watching = False
                 (loop.remove_writer if writable else loop.remove_reader)(fd)
+                watching = False
 
         return stop
 
     def call_later(self, delay: float, callback: Callback) -> Stop:
-        return self._loop.call_later(delay, callback).cancel
+        return self._loop.call_later(delay, run_callback, callback, self._callback_raised).cancel
 
     def call_from_thread(self, callback: Callback) -> None:
         with suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(callback)
+            self._loop.call_soon_threadsafe(run_callback, callback, self._callback_raised)
 
-    def spawn(
-        self, main: Callable[[], Coroutine[Any, Any, None]], context: Context | None = None
-    ) -> Stop:
+    def spawn(self, main: Main, context: Context | None = None) -> Stop:
         started = stopped = False
 
         async def run() -> None:
@@ -91,13 +113,21 @@ class AsyncioDriver:
 
         # Not through the loop's task factory, which may start it eagerly, inside the caller.
         task: asyncio.Task[None]
+        context = Context() if context is None else context
         task = asyncio.Task(run(), loop=self._loop, context=context, name="aiordma")
         _tasks.add(task)
-        task.add_done_callback(_tasks.discard)
+        task.add_done_callback(self._task_ended)
         return stop
 
+    def _task_ended(self, task: asyncio.Task[None]) -> None:
+        _tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self.interrupted(error)
+            if not isinstance(error, SystemExit | KeyboardInterrupt):  # which have stopped the loop
+                self._log_failure(error)
+
     def waiters(self) -> AsyncioWaiters:
-        return AsyncioWaiters(self._loop)
+        return AsyncioWaiters(self, self._loop)
 
     def pause(self) -> Awaitable[None]:
         return asyncio.sleep(0)

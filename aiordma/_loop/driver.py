@@ -1,51 +1,194 @@
 """What aiordma needs from an event loop.
 
-anyio would do, but it registers a descriptor anew for each wait, and its tasks belong to task
+anyio would do, but it registers a file descriptor anew for each wait, and its tasks belong to task
 groups. A connection needs a standing watch, and must outlive the task that opened it.
 """
 
+import asyncio
+import functools
+import operator
+import sys
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Sized
 from contextvars import Context
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast
+
+from .._errors import Error, WrongLoopError, fresh
+from .._log import log
+from .exceptions import forget_locals
+from .guard import Guard
 
 Callback = Callable[[], object]
 Stop = Callable[[], object]  # may be called more than once, and from the callback itself
+Main = Callable[[], Coroutine[Any, Any, None]]
+F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 
 def nothing() -> None:
     """The `Stop` of something that has not started."""
 
 
-class Waiters(Protocol):
+class Signal(Protocol):
+    """An event for one waiting task. It is the cheapest way to wait."""
+
+    def set(self) -> object: ...
+    async def wait(self) -> object: ...
+
+
+class Waiters(ABC):
     """Parked tasks, woken in order. A woken task must check again what it waited for."""
 
-    def wait(self) -> Awaitable[None]:
+    __slots__ = ("_driver", "parked")
+    parked: Sized
+
+    def __init__(self, driver: "Driver") -> None:
+        self._driver = driver
+
+    @abstractmethod
+    async def wait(self) -> None:
         """A task that is cancelled after being woken passes the wake-up on."""
 
-    def wake(self) -> object: ...
-    def wake_all(self) -> object: ...
+    @abstractmethod
+    def wake(self) -> None: ...
 
-    @property
-    def parked(self) -> Sized: ...
+    def wake_all(self) -> None:
+        while self.parked:
+            self.wake()
+
+    def _about_to_park(self) -> None:
+        if self._driver.failure is not None:
+            raise fresh(self._driver.failure)
+        self._driver.in_use.add(self)
+
+    def _resumed(self) -> None:
+        if not self.parked:
+            self._driver.in_use.discard(self)
 
 
-class Driver(Protocol):
-    @property
-    def identity(self) -> object:
-        """The same for all drivers of one loop."""
+class Driver(ABC):
+    """One owner's use of the running loop. Each connection, listener and server has its own.
 
+    Its callbacks, its tasks and each `with driver.guard` report an interruption to `on_interrupt`.
+    Nothing that they raise can crash the loop, and `SystemExit` ends the program on every loop.
+    """
+
+    is_trio = False
+    running_loop: Callable[[], object]  # the `identity` of such a loop in this thread, or None
+    signal: Callable[[], Signal]
+
+    # Calls an async function of the program's, with one argument, so that Ctrl-C can reach it.
+    call_program: Callable[[Any, Any], Awaitable[Any]] = cast(Any, operator.call)
+
+    def __init__(self, identity: object) -> None:
+        self.identity = identity  # the same for all drivers of one loop
+        self.on_interrupt: list[Callable[[BaseException], object]] = []
+        self.guard = Guard(self)
+        self.in_use: set[Waiters] = set()
+        self.failure: Error | None = None
+        self.inherited = False  # by a forked child, which must leave the loop alone
+
+    def interrupted(self, error: BaseException) -> None:
+        for callback in self.on_interrupt:
+            callback(error)
+
+    def fail_waits(self, error: Error) -> None:
+        """From now on every wait raises `error`, since what it waits for may have been lost."""
+        self.failure = error
+        for waiters in list(self.in_use):
+            waiters.wake_all()
+
+    def is_current(self) -> bool:
+        return self.running_loop() is self.identity and not self.inherited
+
+    def check_thread(self, *, waits: bool = True) -> None:
+        """Refuse a call that would race with the loop or, if it `waits`, never be woken by it."""
+        if self.running_loop() is self.identity or self.inherited:
+            return
+        if self._is_running():
+            raise WrongLoopError(
+                "this object belongs to an event loop that is running in another thread; pass the "
+                "call to that loop, by asyncio.run_coroutine_threadsafe, "
+                "loop.call_soon_threadsafe or trio.from_thread.run"
+            )
+        if waits and (asyncio._get_running_loop() or running_trio()):
+            raise WrongLoopError(
+                "this object belongs to another event loop, which is not running; use it on the "
+                "loop that opened it, or connect again on this one"
+            )
+
+    async def call_failed(self, error: BaseException) -> None:
+        """The end of each public call that raises: let go of its memory, and let others run.
+
+        Without the pause, a loop that retries a call which fails at once would never yield.
+        """
+        forget_locals(error)
+        if isinstance(error, Exception) and self.is_current():
+            await self.pause()
+
+    def call_in_loop(self, callback: Callback) -> None:
+        """Call back at once if the loop is running in this thread, and else as soon as it can."""
+        if self.is_current():
+            callback()
+        else:
+            self.call_from_thread(callback)
+
+    def _log_failure(self, error: BaseException) -> None:
+        log("error", "a background task failed", exc_info=error)
+
+    @abstractmethod
+    def _is_running(self) -> bool: ...
+
+    @abstractmethod
     def watch(self, fd: int, callback: Callback, *, writable: bool = False) -> Stop:
         """Call back for as long as `fd` is ready. Stop before closing it."""
 
+    @abstractmethod
     def call_later(self, delay: float, callback: Callback) -> Stop: ...
+
+    @abstractmethod
     def call_from_thread(self, callback: Callback) -> None:
         """Does nothing if the loop has ended."""
 
-    def spawn(
-        self, main: Callable[[], Coroutine[Any, Any, None]], context: Context | None = None
-    ) -> Stop:
-        """Start a task that belongs to the loop. Stopping cancels it at its next wait."""
+    @abstractmethod
+    def spawn(self, main: Main, context: Context | None = None) -> Stop:
+        """Start a task that belongs to the loop. Stopping cancels it at its next wait.
 
+        Unless given one, it has none of the caller's context.
+        """
+
+    @abstractmethod
     def waiters(self) -> Waiters: ...
+
+    @abstractmethod
     def pause(self) -> Awaitable[None]:
         """Let other tasks and I/O run once."""
+
+
+def running_trio() -> object:
+    """The token of the trio run in this thread, or None."""
+    try:
+        return sys.modules["trio"].lowlevel.current_trio_token()
+    except (KeyError, AttributeError, RuntimeError):
+        return None
+
+
+def public_call(method: F) -> F:
+    """Decorate an async method of an object that has a `_driver`, or will once it is entered.
+
+    It is refused on the wrong thread or loop, and `Driver.call_failed` follows any exception.
+    """
+
+    @functools.wraps(method)
+    async def call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        driver: Driver | None = self._driver
+        try:
+            if driver is not None:
+                driver.guard.check_thread()
+            return await method(self, *arguments, **keywords)
+        except BaseException as error:
+            del arguments, keywords
+            if driver is not None:
+                await driver.call_failed(error)
+            raise
+
+    return cast(F, call)

@@ -1,36 +1,54 @@
-"""The driver for trio. Callbacks run in system tasks."""
+"""The driver for trio. Callbacks run in system tasks, out of which nothing may be raised."""
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
 from typing import Any
 
 import trio
 
-from .driver import Callback, Stop
+from .ctrl_c import protect_library, unprotected
+from .driver import Callback, Driver, Main, Stop, Waiters, nothing, running_trio
+from .exceptions import is_cancellation
+from .guard import run_callback, run_task
 
 
-class TrioWaiters:
+class TrioWaiters(Waiters):
     """trio never cancels a task that it has woken, so no wake-up needs passing on."""
 
-    __slots__ = ("parked",)
+    __slots__ = ()
+    parked: trio.lowlevel.ParkingLot
 
-    def __init__(self) -> None:
+    def __init__(self, driver: Driver) -> None:
+        super().__init__(driver)
         self.parked = trio.lowlevel.ParkingLot()
 
-    def wait(self) -> Awaitable[None]:
-        return self.parked.park()
+    async def wait(self) -> None:
+        self._about_to_park()
+        try:
+            await self.parked.park()
+        finally:
+            self._resumed()
 
     def wake(self) -> None:
         self.parked.unpark()
 
-    def wake_all(self) -> None:
-        self.parked.unpark_all()
 
+class TrioDriver(Driver):
+    is_trio = True
+    running_loop = staticmethod(running_trio)
+    signal = trio.Event
 
-class TrioDriver:
     def __init__(self) -> None:
-        self.identity = self._token = trio.lowlevel.current_trio_token()
+        self._token = trio.lowlevel.current_trio_token()
+        super().__init__(self._token)
+        protect_library(trio)
+
+    def _is_running(self) -> bool:
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(nothing)
+            return True
+        return False
 
     def watch(self, fd: int, callback: Callback, *, writable: bool = False) -> Stop:
         ready = trio.lowlevel.wait_writable if writable else trio.lowlevel.wait_readable
@@ -44,39 +62,78 @@ class TrioDriver:
         scope = trio.CancelScope()
 
         async def run() -> None:
-            with scope:
-                # Checked on both sides of the wait: once stopped, the descriptor may be closed.
-                while not scope.cancel_called:
-                    await wait()
-                    if not scope.cancel_called:
-                        callback()
-                    if not repeat:
-                        return
+            # Checked on both sides of the wait: once stopped, the file descriptor may be closed.
+            while not scope.cancel_called:
+                await wait()
+                if not scope.cancel_called:
+                    run_callback(callback, self._raised)
+                if not repeat:
+                    return
 
-        self._start(run, None)
-        return scope.cancel
+        return self._start(run, scope, None)
 
     def call_from_thread(self, callback: Callback) -> None:
         with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(callback)
+            self._token.run_sync_soon(run_callback, callback, self._raised)
 
-    def spawn(
-        self, main: Callable[[], Coroutine[Any, Any, None]], context: Context | None = None
-    ) -> Stop:
-        scope = trio.CancelScope()
+    def spawn(self, main: Main, context: Context | None = None) -> Stop:
+        return self._start(main, trio.CancelScope(), context)
 
+    def _start(self, main: Main, scope: trio.CancelScope, context: Context | None) -> Stop:
         async def run() -> None:
             with scope:
                 await main()
 
-        self._start(run, context)
+        trio.lowlevel.spawn_system_task(
+            run_task, run, self._raised, name="aiordma", context=context
+        )
         return scope.cancel
 
-    def _start(self, run: Callable[[], Awaitable[None]], context: Context | None) -> None:
-        trio.lowlevel.spawn_system_task(run, name="aiordma", context=context)
+    def _raised(self, error: BaseException) -> None:
+        if is_cancellation(error):
+            return  # the run is ending
+        self.interrupted(error)
+        if (exit := _find(error, SystemExit)) is not None:
+            _end_the_run(exit)
+        elif _find(error, KeyboardInterrupt) is not None:
+            trio.lowlevel.current_root_task()._runner.deliver_ki()  # type: ignore[union-attr]
+        else:
+            self._log_failure(error)
 
     def waiters(self) -> TrioWaiters:
-        return TrioWaiters()
+        return TrioWaiters(self)
 
     def pause(self) -> Awaitable[None]:
         return trio.lowlevel.checkpoint()
+
+    @staticmethod
+    @unprotected
+    async def call_program(function: Callable[[Any], Awaitable[Any]], argument: Any) -> Any:
+        coroutine = function(argument)
+        del argument  # which may be large, and is the function's to let go of
+        return await coroutine
+
+
+def _find(error: BaseException, kind: type[BaseException]) -> BaseException | None:
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, (_find(each, kind) for each in error.exceptions)), None)
+    return error if isinstance(error, kind) else None
+
+
+def _end_the_run(exit: BaseException) -> None:
+    """Do as `asyncio.run` does: cancel the main task, and raise `exit` once that has ended.
+
+    trio has no public way for a system task to do that, so this sets the runner's result.
+    """
+    import outcome
+
+    runner: Any = trio.lowlevel.current_root_task()._runner  # type: ignore[union-attr]
+
+    async def replace_the_result() -> None:
+        try:
+            await trio.sleep_forever()  # system tasks are cancelled when the main one has ended
+        finally:
+            runner.main_task_outcome = outcome.Error(exit)
+
+    trio.lowlevel.spawn_system_task(replace_the_result)
+    runner.main_task.parent_nursery.cancel_scope.cancel()

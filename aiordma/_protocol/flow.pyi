@@ -3,6 +3,7 @@ from typing import Any
 
 from typing_extensions import Buffer
 
+from .._loop.guard import Guard
 from .._memory import Memory
 from .frames import Encoded
 
@@ -16,6 +17,7 @@ class Gate:
     bytes_received: int
     def __init__(
         self,
+        guard: Guard,
         try_send: Callable[..., int],
         retract: Callable[[], None],
         largest_joined: int,
@@ -38,6 +40,7 @@ class Flow:
     messages_sent: int
     bytes_sent: int
     decoders: tuple[Callable[[Any], Any], ...]
+    explain: Callable[[Exception], Exception]
     parked: Sized
     wake: Callable[[], object]
     report: Callable[[], None]

@@ -12,8 +12,10 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
+from aiordma._loop.guard cimport Guard
+
 from aiordma._errors import ProtocolError
-from aiordma._protocol.frames import Scattered
+from aiordma._protocol.frames import Scattered, Snapshot
 
 cdef extern from "<endian.h>":
     uint32_t htole32(uint32_t)
@@ -70,6 +72,7 @@ cdef class Gate:
     """What the queues of one connection share: the way to the link, the turn and the totals."""
 
     cdef object try_send, retract
+    cdef Guard guard
     cdef bytearray spare_frame
     cdef Py_ssize_t largest_joined, largest
     cdef int calls
@@ -77,13 +80,14 @@ cdef class Gate:
     cdef public bint clear  # nothing waits in the outbox
     cdef public int64_t messages_sent, bytes_sent, messages_received, bytes_received
 
-    def __init__(self, try_send, retract, largest_joined, largest):
+    def __init__(self, Guard guard, try_send, retract, largest_joined, largest):
         """Messages up to `largest` bytes are tried at once: joined into one frame, or in parts."""
         self.largest_joined = largest_joined
         self.try_send = try_send
         self.retract = retract
         self.largest = largest
         self.clear = True
+        self.guard = guard
 
     cpdef bint turn_is_over(self) noexcept:
         self.calls += 1
@@ -103,9 +107,16 @@ cdef class Gate:
     cpdef void new_turn(self) noexcept:
         self.calls = 0
 
-    cdef bint sent(self, int outcome) except -1:
-        if outcome == PARTLY:
-            self.retract()
+    cdef bint sent(self, tuple parts) except -1:
+        """Give the link all of one frame, or in effect none of it."""
+        cdef int outcome
+        try:
+            outcome = self.try_send(*parts)
+            if outcome == PARTLY:
+                self.retract()
+        except BaseException as error:
+            self.guard.notice(error)  # nobody knows how much the link took
+            raise
         return outcome == SENT
 
 
@@ -127,6 +138,7 @@ cdef class Flow:
 
     cdef list inbox  # its last `unread` entries
     cdef public tuple decoders
+    cdef public object explain  # turns a decoder's exception into a MessageError
     cdef public object report
     cdef public object parked, wake  # the receivers that wait, and the way to wake one
     cdef public bint discarding, peer_finished, peer_blocked, assembling, wants_views
@@ -176,10 +188,13 @@ cdef class Flow:
 
     def offer(self, item):
         """Encode and, if nothing at all stands in the way, send. Returns the message if unsent."""
+        self.gate.guard.check_thread()
         if type(item) is bytes and self.encoding == RAW:
             message = item
         elif type(item) is self.plain_class:
             return self.offer_plain(item)
+        elif type(item) is Snapshot:
+            return None if self.send_if_easy(item.message) else item.freeze()
         else:
             message = self.encode(item)
         return None if self.send_if_easy(message) else message
@@ -201,7 +216,7 @@ cdef class Flow:
             return None if self.send_if_easy(message) else message
         PyByteArray_Resize(frame, size + OVERHEAD)
         cdef char *payload = self.enclose(PyByteArray_AS_STRING(frame), size, self.encoding)
-        if self.is_easy(size) and gate.sent(gate.try_send(frame)):
+        if self.is_easy(size) and gate.sent((frame,)):
             self.charge(1, size)
             gate.spare_frame = frame
             return None
@@ -218,7 +233,7 @@ cdef class Flow:
 
     cpdef bint send_if_easy(self, message) except -1:
         cdef Gate gate = self.gate
-        cdef int encoding = self.encoding, outcome
+        cdef int encoding = self.encoding
         cdef Py_ssize_t size
         if type(message) is bytes:
             size, parts = PyBytes_GET_SIZE(message), None
@@ -232,11 +247,11 @@ cdef class Flow:
             frame = PyBytes_FromStringAndSize(NULL, size + OVERHEAD)
             payload = message if parts is None else b"".join(parts)
             self.frame(PyBytes_AS_STRING(frame), <bytes>payload, encoding)
-            outcome = gate.try_send(frame)
+            parts = (frame,)
         else:
             first = header_of(MESSAGE, encoding, size, self.id, 0)
-            outcome = gate.try_send(first, *(parts or (message,)), b"\x01")
-        if not gate.sent(outcome):
+            parts = (first, *(parts or (message,)), b"\x01")
+        if not gate.sent(parts):
             return False
         self.charge(1, size)
         return True
@@ -251,7 +266,7 @@ cdef class Flow:
         while start < end and gate.clear and step <= gate.largest and not gate.turn_is_over():
             size = min(step, end - start)
             first = header_of(PIECE, 0, size, self.id, offset + start)
-            if not gate.sent(gate.try_send(first, view[start : start + size], b"\x01")):
+            if not gate.sent((first, view[start : start + size], b"\x01")):
                 break
             start += size
         return start
@@ -303,6 +318,7 @@ cdef class Flow:
 
     def take(self, bint fairly):
         """The next message, decoded. EMPTY if there is none or, `fairly`, the turn is over."""
+        self.gate.guard.check_thread()
         if not self.unread:
             if fairly:
                 self.gate.new_turn()  # the caller is about to wait
@@ -324,7 +340,12 @@ cdef class Flow:
         ):
             self.report()
         decode = self.decoders[encoding]
-        return payload if decode is type(payload) else decode(payload)
+        if decode is type(payload):
+            return payload
+        try:
+            return decode(payload)
+        except Exception as error:
+            raise self.explain(error) from None
 
     cdef inline pop_oldest(self):
         cdef Py_ssize_t oldest = len(self.inbox) - self.unread

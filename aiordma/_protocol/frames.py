@@ -5,6 +5,7 @@ must then report "not sent" finishes the frame with a zero, and the receiver dro
 """
 
 import struct
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -67,6 +68,24 @@ class Scattered(NamedTuple):
 
 
 Encoded = bytes | Scattered
+
+
+class Snapshot:
+    """An encoded value that the program may change as soon as it runs again.
+
+    A queue of its type takes it in place of an item, and sends it at once or else freezes it.
+    """
+
+    def __init__(self, message: Encoded, unshare: Callable[[list[Any]], None]) -> None:
+        self.message = message
+        self._unshare: Callable[[list[Any]], None] | None = unshare
+
+    def freeze(self) -> Encoded:
+        """Copy each part that the program could still reach."""
+        if self._unshare is not None and not isinstance(self.message, bytes):
+            self._unshare(self.message.parts)
+        self._unshare = None
+        return self.message
 
 
 def pack(kind: Kind, id: int = 0, value: int = 0, payload: bytes = b"", flag: int = 0) -> bytes:

@@ -47,6 +47,7 @@ class Terms(Record, frozen=True):
     queue_bytes: Limit
     max_message: Limit
     max_queues: Limit
+    service: str = ""  # the kind that a server runs on every connection, if it is one of ours
 
 
 class Ready(Record, frozen=True):

@@ -16,7 +16,8 @@ from .stream import Stream
 
 R = TypeVar("R", bound=Record)
 
-SecondSocket = Callable[[bytes], Awaitable[socket.socket]]
+# Dials, or at a listener claims, the socket for TCP frames. None if the peer has not dialled one.
+SecondSocket = Callable[[bytes], Awaitable[socket.socket | None]]
 
 
 class PeerDeclined(Declined):
@@ -36,12 +37,14 @@ class Exchange:
         *,
         initiator: bool,
         second_socket: SecondSocket | None = None,
+        service: str = "",
     ) -> None:
         self.driver = driver
         self.stream = stream
         self.config = config
         self.initiator = initiator
         self.second_socket = second_socket
+        self.service = service
         self._reader = handshake.RecordReader()
         self._preamble = handshake.PREAMBLE
 

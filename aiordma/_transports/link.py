@@ -35,7 +35,7 @@ class Sink(Protocol):
     parser: Parser
 
     def writable(self) -> None:
-        """What was refused may fit now, and what was partly sent has gone."""
+        """What was refused may fit now, and `Link.sends_finished` partial sends have gone."""
 
     def signal(self, message: bytes) -> None:
         """Carry `message` to the peer's `Link.signalled`, in order with all frames."""
@@ -89,6 +89,9 @@ class Link(ABC):
     all_or_nothing = False  # `try_send` never returns PARTLY
     deferred = False  # sending needs further turns of the loop, so nothing can be retracted
     direct_messages = False  # large messages are better written directly than sent in pieces
+
+    # A link that can be partly through several calls of `try_send` at once counts them.
+    sends_accepted = sends_finished = 0
 
     @property
     def max_whole(self) -> int:
@@ -147,4 +150,7 @@ class Link(ABC):
 
     @abstractmethod
     def abort(self) -> None:
-        """Free everything, at once. The sink is not called again."""
+        """Free everything, at once. The sink is not called again.
+
+        If it is interrupted, calling it again finishes the work.
+        """

@@ -12,7 +12,8 @@ from anyio.abc import ByteStream, SocketAttribute, SocketStream
 
 from .. import _fork
 from .._address import Address
-from .._loop import Driver, Stop, nothing, on_trio
+from .._errors import LoopEnded
+from .._loop import Driver, Stop, is_cancellation, nothing
 from . import sockets
 
 _CHUNK = 1 << 18
@@ -26,7 +27,7 @@ class Stream(ABC):
         self._raw = raw  # the socket underneath, if there is one
         self._ours = ours
         self._stop_reading: Stop = nothing
-        self.closed = False
+        self.closed = self._aborted = False
         self.local_address = _address(raw and raw.getsockname)
         self.peer_address = _address(raw and raw.getpeername)
         _fork.withhold(self)
@@ -53,18 +54,16 @@ class Stream(ABC):
         self, received: Callable[[bytes], object], ended: Callable[[Exception], object]
     ) -> None:
         async def read() -> None:
-            # Stands if the loop cancels this task as it shuts down.
-            cause: Exception = ConnectionAbortedError("the event loop is ending")
             try:
                 while not self.closed and (data := await self.receive()):
                     received(data)
                     await self._driver.pause()
-                cause = EOFError()
-            except Exception as error:
-                cause = error
-            finally:
-                if not self.closed:
-                    ended(cause)
+                raise EOFError
+            except BaseException as error:
+                if not self.closed and (isinstance(error, Exception) or is_cancellation(error)):
+                    ended(error if isinstance(error, Exception) else LoopEnded())
+                if not isinstance(error, Exception):
+                    raise
 
         self._stop_reading = self._driver.spawn(read)
 
@@ -80,7 +79,7 @@ class Stream(ABC):
         return sock
 
     def abort(self) -> None:
-        if self.closed:
+        if self._aborted:
             return
         self.closed = True
         self._stop_reading()
@@ -88,6 +87,7 @@ class Stream(ABC):
             with suppress(OSError):  # tells the peer now, whereas closing needs a turn of the loop
                 self._raw.shutdown(socket.SHUT_WR)
         self._close()
+        self._aborted = True  # last, so that an interrupted call can be made again
 
 
 def _address(ask: Callable[[], Any] | None) -> Address:
@@ -165,7 +165,7 @@ def _os_error(error: Exception) -> OSError:
 async def over_socket(driver: Driver, sock: socket.socket) -> Stream:
     """Take over a connected socket."""
     try:
-        if on_trio():
+        if driver.is_trio:
             return AnyioStream(driver, await SocketStream.from_socket(sock), ours=True)
         reader, writer = await asyncio.open_connection(sock=sock)
     except BaseException:

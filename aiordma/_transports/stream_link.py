@@ -1,9 +1,13 @@
 """Frames on the stream that the program handed to `upgrade`."""
 
+from functools import partial
+
 from .._loop import Stop, nothing
 from .._protocol.frames import Part
 from .exchange import Exchange
 from .link import PARTLY, REFUSED, Link, LinkStatistics, Sink
+
+_READ_AFTER_FAILURE_SECONDS = 1.0
 
 
 class StreamLink(Link):
@@ -38,6 +42,7 @@ class StreamLink(Link):
             return REFUSED
         for part in parts:
             self._unsent += part
+        self.sends_accepted += 1
         self._has_work.wake()
         return PARTLY
 
@@ -46,11 +51,16 @@ class StreamLink(Link):
             while not self._unsent:
                 await self._has_work.wait()
             data, self._unsent = bytes(self._unsent), bytearray()
+            accepted = self.sends_accepted
             try:
                 await self._stream.send(data)
-            except Exception:
-                return  # the reader reports it, after delivering what had arrived
-            if not self._unsent and not self._stream.closed:
+            except Exception as error:
+                # The reader usually reports it first, after delivering what had arrived.
+                report = partial(self._sink.link_lost, error)
+                self._stop_writing = self._driver.call_later(_READ_AFTER_FAILURE_SECONDS, report)
+                return
+            self.sends_finished = accepted
+            if not self._stream.closed:
                 self._sink.writable()
 
     def statistics(self) -> LinkStatistics:

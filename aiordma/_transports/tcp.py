@@ -3,6 +3,7 @@
 import socket
 import threading
 from contextlib import suppress
+from functools import partial
 
 from .._loop import Stop, nothing
 from .._protocol.frames import VOID, Part
@@ -16,15 +17,15 @@ _READ_BYTES = 1 << 16
 _DIRECT_READ = 1 << 14  # from this length, a payload is read straight into its destination
 _READ_PER_TURN = 4 << 20
 
-_thread = threading.local()
+
+class _ThreadState(threading.local):
+    """A read buffer is empty again before any callback returns, so a thread's links share one."""
+
+    def __init__(self) -> None:
+        self.read_buffer = memoryview(bytearray(_READ_BYTES))
 
 
-def _read_buffer() -> memoryview:
-    """One for each thread, since it is empty again before any callback returns."""
-    if not hasattr(_thread, "buffer"):
-        _thread.buffer = memoryview(bytearray(_READ_BYTES))
-    buffer: memoryview = _thread.buffer
-    return buffer
+_thread = _ThreadState()
 
 
 async def open_link(exchange: Exchange) -> Link:
@@ -40,7 +41,8 @@ async def open_link(exchange: Exchange) -> Link:
             except (OSError, EOFError) as error:
                 raise Declined(f"cannot open a second socket to the listener: {error}") from None
         await exchange.swap(Ready())
-        return TcpLink(exchange, sock or await exchange.second_socket(token))
+        sock = sock or await exchange.second_socket(token)
+        return StreamLink(exchange) if sock is None else TcpLink(exchange, sock)
     except BaseException:
         if sock is not None:
             sock.close()
@@ -56,12 +58,12 @@ class TcpLink(Link):
         self._stream = exchange.stream
         self._peer_timeout = exchange.config.peer_timeout
         self._socket = sock
-        self._buffer = _read_buffer()
         self._backlog: list[Part] = []
         self._stop_reading: Stop = nothing
         self._stop_writing: Stop = nothing
         self._stop_timer: Stop = nothing
         self._closed = False
+        self._write_error: OSError | None = None
         self._wakeups = 0
 
     def start(self, sink: Sink) -> None:
@@ -71,29 +73,38 @@ class TcpLink(Link):
         self._stream.watch_for_end(self._stream_ended)
 
     def _stream_ended(self, cause: Exception) -> None:
-        def give_up() -> None:
-            while not self._closed and self._read():
-                pass
-            if not self._closed:
-                self._sink.link_lost(cause)
-
         if isinstance(cause, EOFError):
             # The peer's kernel is still sending what the peer wrote, and then ends this socket too.
+            give_up = partial(self._give_up, cause)
             self._stop_timer = self._driver.call_later(self._peer_timeout, give_up)
         else:
-            give_up()
+            self._give_up(cause)
+
+    def _give_up(self, cause: Exception) -> None:
+        while not self._closed and self._read():
+            pass
+        if not self._closed:
+            self._sink.link_lost(cause)
+
+    def _write_failed(self, error: OSError) -> None:
+        """Part of a frame may have gone, so nothing can follow. The caller is in mid-send."""
+        self._write_error = error.with_traceback(None)
+        self._stop_writing()
+        self._driver.call_from_thread(self.poll)
 
     def _readable(self) -> None:
         self._wakeups += 1
         self._read()
 
     def poll(self) -> None:
-        if not self._closed:
+        if self._write_error is not None:
+            self._give_up(self._write_error)
+        elif not self._closed:
             self._read()
 
     def _read(self) -> bool:
         """Returns whether it stopped only to give other tasks a turn."""
-        parser, buffer = self._parser, self._buffer
+        parser, buffer = self._parser, _thread.read_buffer
         budget = _READ_PER_TURN
         try:
             while budget > 0:
@@ -117,7 +128,7 @@ class TcpLink(Link):
         return True
 
     def try_send(self, *parts: Part) -> int:
-        if self._backlog or self._closed:
+        if self._backlog or self._closed or self._write_error:
             return REFUSED
         try:
             if len(parts) == 1:
@@ -129,8 +140,9 @@ class TcpLink(Link):
         except BlockingIOError:
             self._wait_for_room()
             return REFUSED
-        except OSError:
-            return REFUSED  # the reader reports it, after delivering what had arrived
+        except OSError as error:
+            self._write_failed(error)
+            return REFUSED
         self._backlog = _after(list(parts), sent)
         if not self._backlog:
             return SENT
@@ -138,7 +150,9 @@ class TcpLink(Link):
         return PARTLY
 
     def could_take(self, nbytes: int) -> bool:
-        return nbytes <= self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
+        return not self._closed and nbytes <= self._socket.getsockopt(
+            socket.SOL_SOCKET, socket.SO_SNDBUF
+        )
 
     def _wait_for_room(self) -> None:
         if self._stop_writing is nothing:
@@ -153,9 +167,8 @@ class TcpLink(Link):
                 self._backlog = _after(self._backlog, sent)
         except BlockingIOError:
             return
-        except OSError:
-            self._stop_writing()
-            return
+        except OSError as error:
+            return self._write_failed(error)
         if not self._backlog:
             self._stop_writing()
             self._stop_writing = nothing

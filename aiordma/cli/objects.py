@@ -20,7 +20,7 @@ import aiordma
 from aiordma.objects import DirectoryStore, ObjectClient, ObjectService, StoreError
 
 from .._log import printable, size_text
-from .._tasks import run_all
+from .._loop import run_all
 from . import files
 from .common import load_config, run, transport_option, where
 

@@ -8,9 +8,9 @@ from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from queue import SimpleQueue
 
-import anyio
-
 import aiordma
+
+from .._loop import Semaphore
 
 _Job = tuple[Callable[[], None], Future[None]]
 
@@ -29,7 +29,7 @@ class BufferPool:
 
     def _start_afresh(self) -> None:
         self._process = os.getpid()
-        self._places = anyio.Semaphore(self._count, fast_acquire=True)
+        self._places = Semaphore(self._count)
         self._free: list[memoryview] = []
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         weakref.finalize(self, self._jobs.put, None).atexit = False

@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
-import anyio
-
 import aiordma
 
+from .. import _services
+from .._loop import Driver, Semaphore, driver_of, public_call
 from . import _wire
 from ._blank import blank
 from ._errors import RangeError, TooShort
@@ -25,10 +25,10 @@ class _Channels:
 
     def __init__(self) -> None:
         self.free = list(range(_wire.CHANNELS))
-        self.places = anyio.Semaphore(_wire.CHANNELS, fast_acquire=True)
+        self.places = Semaphore(_wire.CHANNELS)
         # These run the caller's code, which may begin another operation and wait for it.
-        self.readers = anyio.Semaphore(_wire.CHANNELS // 2)
-        self.streaming_puts = anyio.Semaphore(_wire.CHANNELS // 4)
+        self.readers = Semaphore(_wire.CHANNELS // 2)
+        self.streaming_puts = Semaphore(_wire.CHANNELS // 4)
 
 
 _channels: WeakKeyDictionary[aiordma.Connection, _Channels] = WeakKeyDictionary()
@@ -73,12 +73,14 @@ class ObjectReader:
         size: Of the object, or of the range that was asked for.
     """
 
-    def __init__(self, operation: _Operation, size: int) -> None:
+    def __init__(self, driver: Driver, operation: _Operation, size: int) -> None:
+        self._driver = driver
         self.size = size
         self._left = size
         self._operation = operation
-        self._turn = anyio.Lock(fast_acquire=True)
+        self._turn = Semaphore(1)
 
+    @public_call
     async def readinto(self, into: Any) -> int:
         """Fill `into`, or as much of it as there is left to read. Returns the number of bytes.
 
@@ -92,11 +94,11 @@ class ObjectReader:
                 part = memory[:nbytes] if isinstance(memory, memoryview) else memory
                 if await self._operation.offer(part, "w", nbytes) != nbytes:
                     raise aiordma.TransferError("the server wrote less than was asked for")
+                self._left -= nbytes
+                return nbytes
             except BaseException:
                 await self._operation.abandon()
                 raise
-            self._left -= nbytes
-            return nbytes
 
 
 class ObjectClient:
@@ -110,8 +112,10 @@ class ObjectClient:
         if not isinstance(conn, aiordma.Connection):
             raise TypeError(f"expected a Connection, not {type(conn).__name__}")
         self._conn = conn
+        self._driver = driver_of(conn)
         self._channels = _channels.get(conn) or _channels.setdefault(conn, _Channels())
 
+    @public_call
     async def get(
         self, key: str, *, into: Any = None, offset: int = 0, length: int | None = None
     ) -> memoryview:
@@ -143,6 +147,7 @@ class ObjectClient:
         self, key: str, *, offset: int = 0, length: int | None = None
     ) -> AsyncIterator[ObjectReader]:
         """Read an object piece by piece, in an `async with`. A `put` meanwhile does not show."""
+        self._driver.check_thread()
         async with self._channels.readers, self._open(key, offset, length) as reader:
             yield reader
 
@@ -152,8 +157,9 @@ class ObjectClient:
         if not (0 <= offset < 1 << 63 and 0 <= (length or 0) < 1 << 63):
             raise RangeError(f"offset {offset} and length {length} are not a range of bytes")
         async with self._begin("get", checked_key(key), offset, length) as operation:
-            yield ObjectReader(operation, (await operation.hear(_wire.Done)).size)
+            yield ObjectReader(self._driver, operation, (await operation.hear(_wire.Done)).size)
 
+    @public_call
     async def put(self, key: str, data: Any) -> None:
         """Store `data`, atomically. In a `DirectoryStore` it is durable when this returns.
 
@@ -170,18 +176,22 @@ class ObjectClient:
         ):
             await operation.hear(_wire.Done)
             if streaming:
-                async for piece in data:
-                    await operation.offer(piece, "r")
+                pieces = aiter(data)
+                with suppress(StopAsyncIteration):
+                    while True:
+                        await operation.offer(await self._driver.call_program(anext, pieces), "r")
             else:
                 await operation.offer(data, "r")
             await operation.say(_wire.Commit())
             await operation.hear(_wire.Done)
 
+    @public_call
     async def stat(self, key: str) -> ObjectInfo:
         """An object's size, and when it was stored."""
         async with self._begin("stat", checked_key(key)) as operation:
             return (await operation.hear(_wire.Info)).info
 
+    @public_call
     async def list(self, prefix: str = "") -> builtins.list[str]:
         """The keys that begin with `prefix`, sorted."""
         if not isinstance(prefix, str):
@@ -193,6 +203,7 @@ class ObjectClient:
                 keys += more
         return keys
 
+    @public_call
     async def delete(self, key: str) -> None:
         """Remove an object. Reads that have begun still finish."""
         async with self._begin("delete", checked_key(key)) as operation:
@@ -201,14 +212,19 @@ class ObjectClient:
     @asynccontextmanager
     async def _begin(self, name: str, *arguments: Any) -> AsyncIterator[_Operation]:
         channels, request = self._channels, _wire.Request(_wire.VERSION, name, *arguments)
+        if reason := _services.mismatch(self._conn, _services.OBJECTS):
+            raise aiordma.ConnectError(reason)
         async with channels.places:
+            queue = _wire.channel(self._conn, channels.free[0])
             number = heapq.heappop(channels.free)
             try:
-                async with _wire.channel(self._conn, number) as queue:
+                async with queue:
                     operation = _Operation(self._conn, queue, request)
                     await operation.say(request)
                     yield operation
             finally:
+                # If closing it was interrupted, the next operation would read this one's answers.
+                await queue.aclose()
                 heapq.heappush(channels.free, number)
 
 

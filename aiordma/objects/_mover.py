@@ -7,7 +7,7 @@ import anyio
 
 import aiordma
 
-from .._tasks import Loop, run_all
+from .._loop import Semaphore, despite_cancellation, driver_of, run_all
 from ._buffers import BufferPool
 
 _PER_CONNECTION = 4  # buffers: enough for the disk and the link to be busy at once
@@ -22,8 +22,8 @@ class Mover:
     def __init__(self, conn: aiordma.Connection, pool: BufferPool) -> None:
         self.conn = conn
         self._pool = pool
-        self._loop = Loop()
-        self._share = anyio.Semaphore(_PER_CONNECTION, fast_acquire=True)
+        self._driver = driver_of(conn)
+        self._share = Semaphore(_PER_CONNECTION)
 
     async def write_from_disk(self, remote: aiordma.RemoteBuffer, fill: DiskStep) -> None:
         async def attempt(piece: aiordma.RemoteBuffer, position: int, patience: float) -> bool:
@@ -52,18 +52,17 @@ class Mover:
 
     async def _in_thread(self, step: DiskStep, buffer: memoryview, position: int) -> None:
         """It starts at once. anyio would yield first, and the disk idle through others' copies."""
-        loop, outcome = self._loop, self._pool.submit(partial(step, buffer, position))
+        driver, outcome = self._driver, self._pool.submit(partial(step, buffer, position))
 
         async def ended() -> None:
-            done = loop.signal()
-            outcome.add_done_callback(lambda _: loop.run_there(done.set))
+            done = driver.signal()
+            outcome.add_done_callback(lambda _: driver.call_in_loop(done.set))
             await done.wait()
 
         try:
             await ended()
         except BaseException:
-            with anyio.CancelScope(shield=True):  # the thread still has the buffer and the file
-                await ended()
+            await despite_cancellation(ended)  # the thread still has the buffer and the file
             raise
         outcome.result()
 

@@ -8,7 +8,9 @@ import anyio
 
 import aiordma
 
-from .._tasks import Loop, Signal
+from .._address import parse_peer_address
+from .._config import config_or_default
+from .._loop import Driver, Semaphore, Signal, public_call
 from ._hop import VERSION, Downstream, Hello
 
 T = TypeVar("T")
@@ -52,13 +54,15 @@ class Pipeline(Generic[T]):
     ) -> None:
         if type(in_flight) is not int or in_flight < 1:
             raise ValueError(f"in_flight must be a whole number from 1 up, not {in_flight!r}")
-        aiordma.connect(address, config=config)  # checks its arguments, and nothing more
+        parse_peer_address(address)
+        config_or_default(config)
         self._hello = Hello(VERSION, 1, address)
         self._output = output
         self._config = config
-        self._places = anyio.Semaphore(in_flight, fast_acquire=True)
-        self._sending = anyio.Lock(fast_acquire=True)
+        self._places = Semaphore(in_flight)
+        self._sending = Semaphore(1)
         self._runs: deque[_Run] = deque()
+        self._driver: Driver | None = None
         self._first: Downstream | None = None
         self._ended: aiordma.Error | None = None
 
@@ -67,6 +71,7 @@ class Pipeline(Generic[T]):
         """Of the connection to the first stage."""
         return self._entered().conn.transport
 
+    @public_call
     async def run(self, item: Any) -> T:
         """Pass `item` through every stage. Items go through in the order of the calls.
 
@@ -76,31 +81,33 @@ class Pipeline(Generic[T]):
             StageError: this and every later call fails.
             MessageError: `item` cannot be sent, or the output is not of its type.
         """
-        items = self._entered().items
-        run = _Run(self._loop.signal())
-        async with self._sending:
-            await self._places.acquire()
-            before = items.statistics().messages_sent
-            self._runs.append(run)
-            if self._ended is not None:
-                self._finish(None, self._ended)
-                await anyio.lowlevel.checkpoint()
-            else:
-                try:
-                    await items.send(item)
-                except (aiordma.BrokenError, aiordma.ClosedError):
-                    pass  # the reader learns which stage it was
-                except BaseException:
-                    # A cancelled send may have delivered, and then its output will come.
-                    if items.statistics().messages_sent == before and run in self._runs:
-                        self._runs.pop()
-                        self._places.release()
-                    raise
+        first = self._entered()
+        run = _Run(first.driver.signal())
+        with first.driver.guard:  # a run whose item never left would get the next one's output
+            async with self._sending:
+                await self._places.acquire()
+                await self._send(first.items, item, run)
         await run.done.wait()
         if run.error is not None:
             raise type(run.error)(*run.error.args)
         output: T = run.output
         return output
+
+    async def _send(self, items: aiordma.Queue[Any], item: Any, run: _Run) -> None:
+        before = items.statistics().messages_sent
+        self._runs.append(run)
+        if self._ended is not None:
+            return self._finish(None, self._ended)
+        try:
+            await items.send(item)
+        except (aiordma.BrokenError, aiordma.ClosedError):
+            pass  # the reader learns which stage it was
+        except BaseException:
+            # A cancelled send may have delivered, and then its output will come.
+            if items.statistics().messages_sent == before and self._runs and self._runs[-1] is run:
+                self._runs.pop()
+                self._places.release()
+            raise
 
     async def _read(self) -> None:
         first = self._entered()
@@ -117,17 +124,29 @@ class Pipeline(Generic[T]):
             first.conn.abort()
         except aiordma.ClosedError:
             pass
+        except BaseException as error:
+            first.driver.guard.notice(error)
+            raise
         finally:
-            self._ended = ending
-            while self._runs:
-                self._finish(None, ending)
+            self._end(ending)
+
+    def _interrupted(self, _: BaseException) -> None:
+        self._end(self._entered().driver.failure or aiordma.BrokenError())
+
+    def _end(self, error: aiordma.Error) -> None:
+        self._ended = self._ended or error
+        while self._runs:
+            self._finish(None, self._ended)
+        self._places.let_all_in()
+        self._sending.let_all_in()
 
     def _finish(self, output: Any, error: aiordma.Error | None) -> None:
         if not self._runs:
             return self._entered().conn.abort()  # an output that nobody asked for
-        run = self._runs.popleft()
+        run = self._runs[0]
         run.output, run.error = output, error
         run.done.set()
+        self._runs.popleft()  # last, so that an interruption cannot strand its task
         self._places.release()
 
     def _entered(self) -> Downstream:
@@ -146,8 +165,9 @@ class Pipeline(Generic[T]):
         except BaseException:
             conn.abort()
             raise
-        self._first, self._loop = first, Loop()
-        self._loop.detach(self._read)
+        self._first, self._driver = first, first.driver
+        first.driver.on_interrupt.append(self._interrupted)
+        first.driver.spawn(self._read)
         return self
 
     async def __aexit__(self, *exception: object) -> None:

@@ -12,7 +12,9 @@ import msgspec
 
 import aiordma
 
+from .. import _services
 from .._log import printable
+from .._loop import driver_of
 
 VERSION = 1
 
@@ -82,6 +84,7 @@ class Downstream:
 
     def __init__(self, conn: aiordma.Connection, hello: Hello, output: Any) -> None:
         self.conn = conn
+        self.driver = driver_of(conn)
         self.items = items_queue(conn, Any)
         self.outputs = outputs_queue(conn, output)
         self._control = control_queue(conn)
@@ -89,6 +92,8 @@ class Downstream:
 
     async def greet(self, config: aiordma.Config | None) -> Failure | None:
         """It answers twice: at once, and when it and all after it have started, however long."""
+        if reason := _services.mismatch(self.conn, _services.PIPELINE):
+            return Failure.of(self._hello, aiordma.ConnectError(reason), lost=True)
         with suppress(aiordma.BrokenError):
             await self._control.send(self._hello)
         with anyio.move_on_after((config or aiordma.Config()).connect_timeout) as scope:

@@ -1,7 +1,6 @@
 """`Stage`."""
 
 import inspect
-import sys
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
@@ -12,8 +11,12 @@ import anyio
 
 import aiordma
 
+from .. import _services
+from .._address import parse_peer_address
+from .._config import config_or_default
 from .._log import log
-from .._tasks import Loop, run_all
+from .._loop import current_driver, run_all
+from .._snapshot import Snapshots
 from ._hop import (
     VERSION,
     Downstream,
@@ -51,12 +54,14 @@ class Stage:
         if not callable(start):
             raise TypeError(f"start must be a function, not {type(start).__name__}")
         if next is not None:
-            aiordma.connect(next, config=config)  # checks its arguments, and nothing more
+            parse_peer_address(next)
+            config_or_default(config)
         self._start = start
         self._input = input
         self._next = next
         self._config = config
 
+    @_services.provides(_services.PIPELINE)
     async def __call__(self, conn: aiordma.Connection) -> None:
         """Work for one driver, until it leaves or a stage fails."""
         control = control_queue(conn)
@@ -93,6 +98,7 @@ class Stage:
             await thread.outcome()
             if self._next is None:
                 await control_queue(conn).send(Ready())
+                thread.outputs_go_to(conn)
                 async for item in items:
                     await outputs.send(await thread.step(item))
                 return None
@@ -106,6 +112,7 @@ class Stage:
             if failure := await downstream.greet(self._config):
                 return failure
             await control_queue(conn).send(Ready())
+            thread.outputs_go_to(onward)
             return await _pass_on(items, thread.step, downstream, outputs)
 
 
@@ -152,9 +159,9 @@ class _Thread:
     """
 
     def __init__(self, start: Callable[[], Callable[[Any], Any]]) -> None:
-        self._loop = Loop()
+        self._driver = current_driver()
         self._items: SimpleQueue[Any] = SimpleQueue()
-        self._done = self._loop.signal()
+        self._done = self._driver.signal()
         self._outputs: list[Any] = []
         self._errors: list[Exception] = []
         threading.Thread(target=self._work, args=(start,), name="aiordma-stage").start()
@@ -166,16 +173,21 @@ class _Thread:
                 raise TypeError(f"start must return a plain function, not {function!r}")
             self._outputs.append(None)
             while True:
-                self._loop.run_there(self._done.set)
+                self._driver.call_from_thread(self._done.set)
                 if (item := self._items.get()) is self:
                     return
-                self._outputs.append(function(item))
-                _finish_kernels()
+                # Taken in this thread, which has the step's CUDA stream, and at once, since the
+                # steps of other drivers may share the memory.
+                self._outputs.append(self._snapshots.take(function(item)))
+                self._outputs[-1].freeze()
         except BaseException as error:
             # SystemExit would end the server, and StopIteration cannot cross a coroutine.
             unfit = isinstance(error, StopIteration) or not isinstance(error, Exception)
             self._errors.append(RuntimeError(repr(error)) if unfit else cast(Exception, error))
-            self._loop.run_there(self._done.set)
+            self._driver.call_from_thread(self._done.set)
+
+    def outputs_go_to(self, conn: aiordma.Connection) -> None:
+        self._snapshots = Snapshots(conn, "aiordma.pipeline.outputs", Any)
 
     async def outcome(self) -> Any:
         await self._done.wait()
@@ -184,16 +196,9 @@ class _Thread:
         return self._outputs.pop()
 
     def step(self, item: Any) -> Awaitable[Any]:
-        self._done = self._loop.signal()
+        self._done = self._driver.signal()
         self._items.put(item)
         return self.outcome()
 
     def close(self) -> None:
         self._items.put(self)
-
-
-def _finish_kernels() -> None:
-    """The output is sent from the loop's thread, which does not know this one's CUDA stream."""
-    cuda = sys.modules.get("torch.cuda")
-    if cuda is not None and hasattr(cuda, "is_initialized") and cuda.is_initialized():
-        cuda.current_stream().record_event(cuda.Event(blocking=True)).synchronize()

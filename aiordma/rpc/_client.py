@@ -10,8 +10,9 @@ import anyio
 
 import aiordma
 
+from .. import _services
 from .._log import address_text, printable
-from .._tasks import Changes, Loop, Signal
+from .._loop import Changes, Semaphore, Signal, driver_of
 from . import _wire
 from ._errors import RemoteError, Unavailable
 from ._method import Method, Reply, Request
@@ -37,15 +38,19 @@ class Caller:
         self.status: _wire.Status | None = None
         self.ended: aiordma.Error | None = None
         self.on_change: Callable[[], object] = lambda: None
+        self.driver = driver_of(conn)
+        self.driver.check_thread()
         self._conn = conn
         self._retractions = Changes()
         self._peer = f"the worker at {address_text(conn.peer_address)}"
-        self._loop = Loop()
         self._ids = itertools.count(1)
-        self._places = anyio.Semaphore(_wire.MAX_CALLS, fast_acquire=True)
-        self._outlet = Outlet(conn, _wire.calls(conn), self._loop, self._cannot_send)
+        self._places = Semaphore(_wire.MAX_CALLS)
+        self._outlet = Outlet(conn, _wire.calls(conn), self._cannot_send)
         self._answers = _wire.answers(conn)
-        self._loop.detach(self._read)
+        self.driver.on_interrupt.append(self._interrupted)
+        self.driver.spawn(self._read)
+        if reason := _services.mismatch(conn, _services.RPC):
+            self.ended = Unavailable(reason)
 
     @staticmethod
     def of(conn: aiordma.Connection) -> "Caller":
@@ -77,21 +82,18 @@ class Caller:
         if timeout > 0:
             with anyio.move_on_after(timeout) as scope:
                 return await self._exchange(call, method, request, scope.deadline)
-        await anyio.lowlevel.checkpoint()
         raise self._late(method)
 
     async def _exchange(
         self, call: _wire.Call, method: Method[Any, Any], request: Any, deadline: float | None
     ) -> Any:
-        try:
-            self._places.acquire_nowait()
-        except anyio.WouldBlock:
+        self.driver.guard.check_thread()
+        if not self._places.try_acquire():
             await self._places.acquire()
-        self.pending[call.id] = pending = _Pending(self._loop.signal())
         sent: list[bool] = []
+        self.pending[call.id] = pending = _Pending(self.driver.signal())
         try:
             if not self.accepts_calls:
-                await anyio.lowlevel.checkpoint()  # the caller may be retrying in a loop
                 raise self._refusal()
             if deadline is not None:
                 call.timeout = max(0.0, deadline - anyio.current_time())
@@ -102,7 +104,8 @@ class Caller:
                     call, request, method._request, lambda: sent.append(True)
                 )
             await pending.answered.wait()
-        except BaseException:
+        except BaseException as error:
+            self.driver.guard.notice(error)
             await self._abandon(call.id, pending, bool(sent))
             raise
         try:
@@ -116,7 +119,7 @@ class Caller:
             self._forget(call.id)
 
     async def _receive_apart(self, pending: _Pending, method: Method[Any, Any]) -> Any:
-        with suppress(aiordma.BrokenError, aiordma.EndOfQueue):
+        with self.driver.guard, suppress(aiordma.BrokenError, aiordma.EndOfQueue):
             return await _wire.receive_apart(self._conn, pending.answer.apart, method._reply)
         await self._retractions.until(lambda: pending.retraction or self.ended)
         if type(pending.retraction) in (_wire.Failed, _wire.Stopped):
@@ -150,6 +153,8 @@ class Caller:
         self._places.release()
 
     def _refusal(self) -> aiordma.Error:
+        if reason := _services.mismatch(self._conn, _services.RPC):
+            return Unavailable(reason)
         if self.ended is None and self._conn.is_connected:
             return Unavailable(f"{self._peer} is shutting down")
         try:
@@ -182,9 +187,17 @@ class Caller:
             except aiordma.Error as error:
                 self._end(error.with_traceback(None))
             await self._conn.wait_closed()
+        except BaseException as error:
+            self.driver.guard.notice(error)
+            raise
         finally:
             self._end(aiordma.ClosedError("the event loop is ending"))
-            del _callers[self._conn]
+            _callers.pop(self._conn, None)
+
+    def _interrupted(self, _: BaseException) -> None:
+        self._end(self.driver.failure or aiordma.BrokenError())
+        self._places.let_all_in()
+        _callers.pop(self._conn, None)
 
     async def _take_answer(self) -> None:
         try:
@@ -223,14 +236,12 @@ class Caller:
         self._conn.abort()
 
     def _end(self, error: aiordma.Error) -> None:
-        if self.ended is not None:
-            return
-        self.ended = error
+        self.ended = self.ended or error
         for id, pending in list(self.pending.items()):
             if pending.abandoned:
                 self._forget(id)
-            elif pending.answer is None:
-                pending.answer = error
+            else:
+                pending.answer = pending.answer or self.ended
                 pending.answered.set()
         self._retractions.announce()
         self.on_change()
@@ -268,12 +279,17 @@ class Client:
 
         Raises:
             RemoteError: the handler raised, or the worker cannot serve this method or request.
-            Unavailable: the call did not run, since the worker is shutting down or gone.
+            Unavailable: the call did not run, since the peer is shutting down, gone or no worker.
             TimeoutError: the call may have run.
             BrokenError: the connection failed, and the call may have run.
             ClosedError: this side closed the connection.
             MessageError: the request cannot be encoded, or the reply is not of its type.
         """
-        check_method(method)
-        reply: Reply = await self._caller.call(method, request, checked_timeout(timeout), None)
-        return reply
+        try:  # as `public_call` does, without the cost of another coroutine
+            check_method(method)
+            reply: Reply = await self._caller.call(method, request, checked_timeout(timeout), None)
+            return reply
+        except BaseException as error:
+            del request
+            await self._caller.driver.call_failed(error)
+            raise

@@ -4,7 +4,7 @@ import asyncio
 
 import anyio
 
-from .._tasks import Loop
+from .._loop import Driver
 
 
 class Interrupter:
@@ -13,10 +13,10 @@ class Interrupter:
     `scope` is the task's outermost. From now on nothing else reaches the task through it.
     """
 
-    def __init__(self, loop: Loop, scope: anyio.CancelScope, deadline: float | None) -> None:
+    def __init__(self, driver: Driver, scope: anyio.CancelScope, deadline: float | None) -> None:
         scope.shield = True
         self._scope = scope
-        self._task = None if loop.is_trio else asyncio.current_task()
+        self._task = None if driver.is_trio else asyncio.current_task()
         self._timer: asyncio.Handle | None = None
         self._fired = False
         if deadline is not None and self._task is not None:

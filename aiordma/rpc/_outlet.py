@@ -7,7 +7,8 @@ from typing import Any
 
 import aiordma
 
-from .._tasks import Changes, Loop
+from .._loop import Changes, driver_of
+from .._snapshot import Snapshots
 from ._errors import Unavailable
 from ._payload import Decoder, Encoder
 from ._wire import Carrier, Message, Owner, apart, cause
@@ -22,13 +23,12 @@ class Outlet:
         self,
         conn: aiordma.Connection,
         queue: aiordma.Queue[Any],
-        loop: Loop,
         cannot_send: Callable[[int, aiordma.MessageError], None],
     ) -> None:
         self._cannot_send = cannot_send
         self._conn = conn
         self._queue = queue
-        self._loop = loop
+        self._driver = driver_of(conn)
         self._encoder = Encoder()
         self._changes = Changes()
         self.backlog: deque[Message] = deque()
@@ -38,7 +38,7 @@ class Outlet:
         if not self._try_now(message):
             self.backlog.append(message)
             if len(self.backlog) == 1:
-                self._loop.detach(self._send_backlog)
+                self._driver.spawn(self._send_backlog)
 
     def _try_now(self, message: Message) -> bool:
         try:
@@ -92,7 +92,34 @@ class Outlet:
             carrier.attached = Owner(carrier.id), attachments
             return self._try_now(carrier)
         except aiordma.MessageError as error:
-            raise aiordma.MessageError(f"cannot encode {decoder.what}: {cause(error)}") from None
+            raise _cannot_encode(decoder, error) from None
+
+    def take(self, item: Any, decoder: Decoder) -> Any:
+        """Encode `item` for `send_apart`, which sends or copies it before it first waits."""
+        try:
+            return Snapshots(self._conn, "aiordma.rpc.reply", decoder.kind).take(item)
+        except aiordma.MessageError as error:
+            raise _cannot_encode(decoder, error) from None
+
+    def take_in_thread(self, carrier: Carrier, produce: Callable[[], Any], decoder: Decoder) -> Any:
+        """Put what `produce` returns inside `carrier`, or else return it for `send_apart`.
+
+        Either way the program can no longer change it. Any thread may call this.
+        """
+        item = produce()
+        if (encoded := Encoder().inline(item, decoder)) is None:
+            snapshot = self.take(item, decoder)
+            del item
+            snapshot.freeze()
+            return snapshot
+        carrier.body, attachments = encoded
+        if attachments is not None:
+            try:
+                copies = Snapshots(self._conn, "aiordma.rpc.reply", Any).copy(attachments)
+            except aiordma.MessageError as error:
+                raise _cannot_encode(decoder, error) from None
+            carrier.attached = Owner(carrier.id), copies
+        return None
 
     async def send_apart(
         self, carrier: Carrier, item: Any, decoder: Decoder, announced: Callable[[], object]
@@ -105,8 +132,12 @@ class Outlet:
                 announced()
                 await queue.send(item)
         except aiordma.MessageError as error:
-            raise aiordma.MessageError(f"cannot encode {decoder.what}: {cause(error)}") from None
+            raise _cannot_encode(decoder, error) from None
         except (aiordma.BrokenError, aiordma.ClosedError):
             pass
         except aiordma.Error as error:
             raise Unavailable(f"no queue is free for {decoder.what}: {cause(error)}") from None
+
+
+def _cannot_encode(decoder: Decoder, error: aiordma.MessageError) -> aiordma.MessageError:
+    return aiordma.MessageError(f"cannot encode {decoder.what}: {cause(error)}")

@@ -9,8 +9,11 @@ import anyio
 
 import aiordma
 
+from .. import _services
+from .._address import parse_peer_address
+from .._config import config_or_default
 from .._log import address_text, log, printable
-from .._tasks import Changes, Loop
+from .._loop import Changes, Driver, current_driver, public_call
 from ._backoff import Backoff
 from ._client import Caller, check_method, checked_timeout
 from ._errors import Unavailable
@@ -51,12 +54,12 @@ class Pool:
         self._attempt_timeout = checked_timeout(attempt_timeout, "attempt_timeout")
         if attempt_timeout is not None and attempt_timeout <= 0:
             raise ValueError(f"attempt_timeout must be above 0, not {attempt_timeout}")
-        self._config = config or aiordma.Config()
+        self._config = config_or_default(config)
         self._first_addresses = [self._checked(address) for address in addresses]
         self._members: list[Member] = []
         self._turns = itertools.count(1)
         self._changes = Changes()
-        self._loop: Loop | None = None
+        self._driver: Driver | None = None
         self._closed = False
 
     @property
@@ -65,11 +68,11 @@ class Pool:
 
     def add(self, address: str) -> Awaitable[None]:
         """Start dialling a worker. Awaiting the result waits until it is ready or down."""
-        loop = self._check_open()
+        driver = self._check_open()
         member = self._find(self._checked(address))
         if member is None:
             self._members.append(member := Member(address))
-            loop.detach(partial(self._keep_connected, member))
+            driver.spawn(partial(self._keep_connected, member))
         return self._until(lambda: member.state != "connecting" or member not in self._members)
 
     def remove(self, address: str) -> Awaitable[None]:
@@ -91,6 +94,7 @@ class Pool:
         )
         self._check_open()
 
+    @_services.provides(_services.POOL)
     async def admit(self, conn: aiordma.Connection) -> None:
         """A handler for `aiordma.serve`, for workers that `Service.join`."""
 
@@ -112,6 +116,7 @@ class Pool:
             self._members.remove(member)
             self._changes.announce()
 
+    @public_call
     async def call(
         self,
         method: Method[Request, Reply],
@@ -153,7 +158,6 @@ class Pool:
         if failure is not None:
             raise failure
         with observed("client", method.name, None, {}):
-            await anyio.lowlevel.checkpoint()  # the caller may be retrying in a loop
             raise self._nobody(label)
 
     def _allow(self, deadline: float | None) -> float | None:
@@ -253,23 +257,24 @@ class Pool:
         return next((m for m in self._members if m.address == address and not m.leaving), None)
 
     def _checked(self, address: str) -> str:
-        aiordma.connect(address, config=self._config)  # checks its arguments, and nothing more
+        parse_peer_address(address)
         return address
 
-    def _check_open(self) -> Loop:
+    def _check_open(self) -> Driver:
         if self._closed:
             raise aiordma.ClosedError("the pool is closed")
-        if self._loop is None:
+        if self._driver is None:
             raise RuntimeError("a Pool works only inside `async with`")
-        return self._loop
+        self._driver.guard.check_thread()
+        return self._driver
 
     def _until(self, condition: Callable[[], object]) -> Awaitable[None]:
         return _Underway(partial(self._changes.until, condition))
 
     async def __aenter__(self) -> Self:
-        if self._loop is not None:
+        if self._driver is not None:
             raise RuntimeError("a Pool can be entered only once")
-        self._loop = Loop()
+        self._driver = current_driver()
         for address in self._first_addresses:
             self.add(address)
         return self

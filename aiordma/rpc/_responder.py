@@ -8,6 +8,7 @@ spends its whole life in one task, in a context of its own.
 import contextvars
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import anyio
@@ -15,7 +16,7 @@ import anyio
 import aiordma
 
 from .._log import log, printable
-from .._tasks import Changes, Loop, is_cancellation
+from .._loop import Changes, driver_of, is_cancellation
 from . import _wire
 from ._errors import RemoteError, Unavailable
 from ._interrupter import Interrupter
@@ -30,17 +31,19 @@ _MAX_RUNNING = 2 * _wire.MAX_CALLS
 
 class Route(NamedTuple):
     method: Method[Any, Any]
-    handler: Callable[[Any], Awaitable[Any]]
+    handler: Callable[[Any], Any]
+    in_thread: Callable[[Callable[[], Any]], Awaitable[Any]] | None  # for a plain function
 
 
 class Responder:
     def __init__(self, conn: aiordma.Connection, routes: Mapping[str, Route]) -> None:
-        self.loop = Loop()
+        self.driver = driver_of(conn)
+        self.driver.check_thread()
         self._conn = conn
         self._routes = routes
         self._labels: frozenset[str] = frozenset()
         self._calls = _wire.calls(conn)
-        self._outlet = Outlet(conn, _wire.answers(conn), self.loop, self._cannot_send)
+        self._outlet = Outlet(conn, _wire.answers(conn), self._cannot_send)
         self._running: dict[int, Interrupter] = {}
         self._changes = Changes()
         self._draining = False
@@ -158,7 +161,7 @@ class Responder:
             waits_for = step(answering.send, None)
         except StopIteration:
             return False
-        self._running[id] = Interrupter(self.loop, scope, deadline)
+        self._running[id] = Interrupter(self.driver, scope, deadline)
         self._tasks.start_soon(self._read)
         try:
             while True:
@@ -206,7 +209,7 @@ class Responder:
             if refusal:
                 raise Unavailable(refusal)
             raise RemoteError("UnknownMethod", f"the worker has no method {call.method[:256]!r}")
-        method, handler = route
+        method, handler, in_thread = route
         try:
             if call.apart:
                 request = await _wire.receive_apart(self._conn, call.apart, method._request)
@@ -216,12 +219,22 @@ class Responder:
             raise RemoteError(type(error).__name__, str(error)) from None
         except aiordma.Error as error:
             raise Unavailable(f"its request did not arrive: {error}") from None
+        # A handler may reuse what it returns, so that is sent or copied before any runs again.
+        outlet, carrier, decoder = self._outlet, _wire.Reply(call.id), method._reply
         try:
-            reply = await handler(request)
-            del request
-            carrier = _wire.Reply(call.id)
-            if not self._outlet.post_inline(carrier, reply, method._reply):
-                await self._outlet.send_apart(carrier, reply, method._reply, lambda: None)
+            if in_thread is None:
+                reply = await self.driver.call_program(handler, request)
+                del request
+                if outlet.post_inline(carrier, reply, decoder):
+                    return
+                reply = outlet.take(reply, decoder)
+            else:
+                produce = partial(handler, request)
+                reply = await in_thread(partial(outlet.take_in_thread, carrier, produce, decoder))
+                del request, produce
+                if reply is None:
+                    return outlet.post(carrier)
+            await outlet.send_apart(carrier, reply, decoder, lambda: None)
         except Exception as error:
             log("info", "a call failed", method=method.name, exc_info=error)
             raise RemoteError(type(error).__name__, _text_of(error)) from error

@@ -1,5 +1,6 @@
 """`Service`."""
 
+import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
@@ -9,8 +10,9 @@ import anyio
 
 import aiordma
 
+from .. import _services
 from .._log import log
-from .._tasks import Changes, Loop, run_all
+from .._loop import Changes, current_driver, run_all
 from ._backoff import Backoff
 from ._client import check_method
 from ._method import Method, Reply, Request, current
@@ -60,10 +62,11 @@ class Service:
     def labels(self, labels: Iterable[str]) -> None:
         self._labels = _checked_labels(labels)
         for responder in tuple(self._responders):
-            responder.loop.run_there(partial(self._share_labels, responder))
+            responder.driver.call_in_loop(partial(self._share_labels, responder))
 
     def _share_labels(self, responder: Responder) -> None:
-        responder.set_labels(self._labels)
+        with responder.driver.guard:
+            responder.set_labels(self._labels)
 
     def handle(
         self, method: Method[Request, Reply], *, threads: int = 0
@@ -80,16 +83,22 @@ class Service:
         def register(handler: Any) -> None:
             if method.name in self._routes:
                 raise ValueError(f"the service already has a method {method.name!r}")
-            if _is_async(handler) == bool(threads):
+            if _is(inspect.isasyncgenfunction, handler):
+                raise TypeError(
+                    f"the handler of {method.name!r} is an async generator; it must return a reply"
+                )
+            if _is(inspect.iscoroutinefunction, handler) == bool(threads):
                 raise TypeError(
                     f"the handler of {method.name!r} must be an async function with threads=0, "
                     "or a plain function with threads=1 or more"
                 )
-            run = _in_threads(handler, threads) if threads else handler
-            self._routes[method.name] = Route(method, run)
+            self._routes[method.name] = Route(
+                method, handler, _threads(threads) if threads else None
+            )
 
         return _Registration(register)
 
+    @_services.provides(_services.RPC)
     async def __call__(self, conn: aiordma.Connection) -> None:
         """Answer calls on `conn` until it ends, or the service or its server shuts down."""
         responder = Responder(conn, self._routes)
@@ -98,7 +107,8 @@ class Service:
             self._share_labels(responder)  # only now, since another thread may be setting them
             if self._closing:
                 responder.drain()
-            await responder.run()
+            with responder.driver.guard:
+                await responder.run()
         finally:
             self._responders.remove(responder)
             self._changes.announce()
@@ -143,6 +153,8 @@ class Service:
         """
         if not grace >= 0:
             raise ValueError(f"grace must be seconds from 0 up, not {grace!r}")
+        for responder in self._responders:
+            responder.driver.check_thread()
         self._closing = True
         for scope in self._joins:
             scope.cancel()
@@ -151,7 +163,7 @@ class Service:
         if current.get(None) is None:
             await self._finish_within(grace)
         else:
-            Loop().detach(partial(self._finish_within, grace))
+            current_driver().spawn(partial(self._finish_within, grace))
 
     async def _finish_within(self, grace: float) -> None:
         try:
@@ -170,24 +182,25 @@ def _checked_labels(labels: Iterable[str]) -> frozenset[str]:
     return checked
 
 
-def _is_async(handler: object) -> bool:
-    return inspect.iscoroutinefunction(handler) or inspect.iscoroutinefunction(
-        type(handler).__call__
-    )
+def _is(test: Callable[[object], bool], handler: object) -> bool:
+    return test(handler) or test(type(handler).__call__)
 
 
-def _in_threads(handler: Callable[[Any], Any], threads: int) -> Callable[[Any], Awaitable[Any]]:
+def _threads(count: int) -> Callable[[Callable[[], Any]], Awaitable[Any]]:
+    """A function that runs its argument in one of `count` threads."""
     limiter: anyio.lowlevel.RunVar[anyio.CapacityLimiter] = anyio.lowlevel.RunVar("threads")
 
-    async def run(request: Any) -> Any:
+    async def run(work: Callable[[], Any]) -> Any:
         if limiter.get(None) is None:
-            limiter.set(anyio.CapacityLimiter(threads))
-        replies = []
+            limiter.set(anyio.CapacityLimiter(count))
+        results = []
 
         async def in_a_thread() -> None:
-            replies.append(await anyio.to_thread.run_sync(handler, request, limiter=limiter.get()))
+            results.append(await anyio.to_thread.run_sync(work, limiter=limiter.get()))
 
         await run_all(in_a_thread)  # so that a cancelled call keeps its place until it returns
-        return replies[0]
+        if not results:  # a task group takes the function's own CancelledError for a quiet end
+            raise asyncio.CancelledError
+        return results.pop()
 
     return run

@@ -84,9 +84,9 @@ class ShmLink(Link):
     def withdraw(self, serial: int, *, force: bool) -> bool:
         if self._board is None:
             return True
-        if (slot := self._slots.pop(serial, None)) is not None:
-            self._board.publish(slot, 0)
-            self._free_slots.append(slot)
+        if (slot := self._slots.get(serial)) is not None:
+            self._board.publish(slot, 0)  # first, so that `abort` finds it if this is interrupted
+            self._free_slots.append(self._slots.pop(serial))
         if self._closed:
             self._release_if_peer_is_out()
         return self._board is None or self._board.peer_touches() != serial
@@ -122,18 +122,19 @@ class ShmLink(Link):
         return LinkStatistics(wakeups=self._ring.wakeups)
 
     def abort(self) -> None:
-        if self._closed:
-            return
-        assert self._board is not None
-        while self._slots:
-            self._board.publish(self._slots.popitem()[1], _LINK_ENDED)
         self._closed = True
+        if self._board is not None:
+            self._board.leave()  # in case a copy was interrupted
+            for slot in self._slots.values():
+                self._board.publish(slot, _LINK_ENDED)
+        self._slots.clear()
         self._stop_watching()
         self._ring.close()
         for bell in self._bells:
             bell.close()
         self._mappings.stop()
-        self._release_if_peer_is_out()
+        if self._board is not None:
+            self._release_if_peer_is_out()
         self._stream.abort()
 
     def _release_if_peer_is_out(self) -> None:
@@ -141,5 +142,5 @@ class ShmLink(Link):
         assert self._board is not None
         self._mappings.catch_up()
         if self._mappings.peer_closed or not self._board.peer_touches():
-            self._board = None
             self._close_socket()
+            self._board = None

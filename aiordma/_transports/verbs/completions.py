@@ -81,8 +81,8 @@ class CompletionQueue:
     def close(self) -> None:
         """Its queue pairs must be destroyed first."""
         if not self.closed:
-            self.closed = True
             self._stop()
+            self.closed = True
             self._descriptor.close()
             destroy_cq(self.cq)
 
@@ -99,14 +99,18 @@ def has_failed(qp: QP) -> bool:
         return True
 
 
-def destroy(qp: QP) -> None:
-    """When this returns, the card no longer touches any memory on behalf of `qp`.
-
-    ERR stops new work, and destroying waits for the rest. Nothing needs the flushed completions,
-    since memory is released only afterwards. Either call fails only if the device itself is gone.
-    """
+def halt(qp: QP) -> None:
+    """Stop new work. Unlike `destroy` it can be repeated, so it comes before forgetting `qp`."""
     with suppress(OSError):
         qp.fail()
+
+
+def destroy(qp: QP) -> None:
+    """When this returns, the card no longer touches any memory on behalf of `qp`. `halt` it first.
+
+    Halting stops new work, and destroying waits for the rest. Nothing needs the flushed
+    completions, since memory is released only afterwards. Either fails only if the device is gone.
+    """
     with suppress(OSError), events_held_off():
         qp.close()
 

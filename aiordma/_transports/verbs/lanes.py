@@ -22,7 +22,7 @@ from ..._rdma import binding
 from ..._rdma.binding import QP, READ, SIGNALED, WRITE, Completion, Handle, Work
 from ..._rdma.regions import Pinned
 from ..link import revoked_error
-from .completions import CompletionQueue, destroy, has_failed, new_psn
+from .completions import CompletionQueue, destroy, halt, has_failed, new_psn
 from .rail import Accept, Close, Closed, Open, Rail, Signal
 from .transfer import Span, Transfer
 
@@ -211,8 +211,9 @@ class Lanes:
         self._discard(lane)
 
     def _discard(self, lane: Lane) -> None:
-        del self.lanes[lane.id]
-        destroy(lane.qp)
+        halt(lane.qp)
+        lane.completions.unwatch()
+        destroy(self.lanes.pop(lane.id).qp)
         lane.completions.close()
         for batch in lane.batches:
             batch.transfer.batch_ended(batch.spans)

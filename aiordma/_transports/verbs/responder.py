@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from ... import _fork
 from ..._errors import ProtocolError
 from ..._rdma.binding import CQ, QP, Handle
-from .completions import destroy, destroy_cq, new_psn
+from .completions import destroy, destroy_cq, halt, new_psn
 from .rail import Accept, Closed, Open, Rail, Signal
 
 
@@ -42,9 +42,13 @@ class Responder:
         return self._cqs[rail]
 
     def close_lane(self, lane: int, *, fenced: bool = False) -> None:
-        if (qp := self.lanes.pop(lane, None)) is not None:
-            destroy(qp)
+        if lane in self.lanes:
+            self._destroy(lane)
         self._signal(Closed(lane, fenced))
+
+    def _destroy(self, lane: int) -> None:
+        halt(self.lanes[lane])
+        destroy(self.lanes.pop(lane))
 
     def fence(self) -> None:
         """Cut off all access. New lanes take signals, which the peer reads after the revocation."""
@@ -52,6 +56,6 @@ class Responder:
             self.close_lane(lane, fenced=True)
 
     def close(self) -> None:
-        while self.lanes:
-            destroy(self.lanes.popitem()[1])
+        for lane in list(self.lanes):
+            self._destroy(lane)
         self._cleanup.close()

@@ -13,7 +13,7 @@ from ..._rdma import binding
 from ..._rdma.binding import Handle, Route
 from ..._rdma.device import OpenDevice
 from ..._rdma.regions import Pinned
-from .completions import CompletionQueue, destroy, new_psn
+from .completions import CompletionQueue, destroy, halt, new_psn
 from .pipe import RING_BYTES, SPARE_RECEIVES, Pipe
 
 MAX_PIECE = RING_BYTES // 3 - OVERHEAD
@@ -48,6 +48,7 @@ class Wire:
             except OSError:  # no call tells how much a card can send inline
                 self.qp = device.context.create_qp(self.completions.cq, depth, depth, 0)
             undo.callback(destroy, self.qp)
+            undo.callback(halt, self.qp)
             self._teardown = undo.pop_all()
         self.pipe = Pipe(memory, region.lkey, self.qp, depth, self.completions.fail_soon)
         self.completions.completed = self.pipe.completed
@@ -60,4 +61,5 @@ class Wire:
 
     def close(self) -> None:
         self.pipe.close()
+        self.completions.unwatch()
         self._teardown.close()
