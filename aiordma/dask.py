@@ -1,21 +1,29 @@
 """Dask's ``aiordma://`` address scheme. Dask finds it by its entry point; nobody need import it.
 
 A Dask message begins with one message of ours: a count, each frame's length, and the small frames.
-Each large frame follows as a message of its own, so that it is neither joined nor split, and its
-memory can be freed apart from the others'.
+Each large frame follows as a message of its own, so that it is neither joined nor split. The reader
+copies the small ones out, so that every array is aligned and can be freed apart from the others.
+
+On ``tcp://``, Dask's connect timeout covers reaching the port, which the peer's kernel answers. The
+handshake then waits for as long as the peer's loop is blocked. Ours does the same: when it is slow
+and the port is open, Dask gets a comm whose first read or write waits for it.
 """
 
 import asyncio
 import os
 import struct
+import time
 import weakref
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 import aiordma
 
 try:
+    import dask.config
+    from dask.utils import parse_timedelta
     from distributed.comm.addressing import parse_host_port, unparse_host_port
     from distributed.comm.core import (
         BaseListener,
@@ -34,9 +42,14 @@ __all__ = ["Backend"]
 
 _SCHEME = "aiordma://"
 _JOIN_BELOW = 4096
+_SLOW_HANDSHAKE_SECONDS = 0.1
 
 # Dask expects a write not to wait for the peer to read, and bounds its own traffic.
 _DEFAULTS = {"queue_bytes": 1 << 30, "max_message": 1 << 40, "max_connections": 1 << 20}
+
+
+def _is_set(setting: str) -> bool:
+    return bool(os.environ.get(f"AIORDMA_{setting.upper()}", "").strip())
 
 
 def _config(address: str, connection_args: dict[str, Any]) -> aiordma.Config:
@@ -45,12 +58,10 @@ def _config(address: str, connection_args: dict[str, Any]) -> aiordma.Config:
             f"Dask's security settings require encryption, and {_SCHEME}{address} has none; "
             "use tls://"
         )
-    settings: dict[str, Any] = {
-        name: value
-        for name, value in _DEFAULTS.items()
-        if not os.environ.get(f"AIORDMA_{name.upper()}", "").strip()
-    }
-    return aiordma.Config(**settings)
+    timeout = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+    # Finite, since verbs gives a share of it to testing paths before it falls back to TCP.
+    defaults: dict[str, Any] = {**_DEFAULTS, "connect_timeout": min(max(timeout or 0, 1), 1e6)}
+    return aiordma.Config(**{name: value for name, value in defaults.items() if not _is_set(name)})
 
 
 def _address(host: str, port: int) -> str:
@@ -62,29 +73,66 @@ def _pack(frames: list[memoryview]) -> bytes:
     return b"".join([lengths, *(frame for frame in frames if len(frame) < _JOIN_BELOW)])
 
 
-def _abort_soon(loop: asyncio.AbstractEventLoop, conn: aiordma.Connection) -> None:
+def _abort_soon(loop: asyncio.AbstractEventLoop, abort: Callable[[], None]) -> None:
     """Not at once, since the garbage collector calls from any thread, between any two steps."""
     try:
-        loop.call_soon_threadsafe(conn.abort)
+        loop.call_soon_threadsafe(abort)
     except RuntimeError:  # the loop has closed, so nothing else is using the connection
         with suppress(RuntimeError):
-            conn.abort()
+            abort()
+
+
+def _abandon(dialling: asyncio.Future[aiordma.Connection]) -> None:
+    if dialling.cancel():
+        dialling.add_done_callback(_abandon)  # it may finish before it notices
+    elif not dialling.cancelled() and dialling.exception() is None:
+        dialling.result().abort()
 
 
 class _Comm(Comm):
     def __init__(
-        self, conn: aiordma.Connection, peer: str, deserialize: bool, patience: float
+        self,
+        conn: aiordma.Connection | asyncio.Future[aiordma.Connection],
+        peer: str,
+        deserialize: bool,
+        patience: float,
+        local_host: str = "",
     ) -> None:
         super().__init__(deserialize=deserialize)
-        self._conn = conn
-        self._queue = conn.queue("aiordma.dask1", memoryview)
-        self._local_addr = _address(*conn.local_address)
         self._peer_addr = _SCHEME + peer
         self._writing = asyncio.Lock()
         self._patience = patience
         self._closing = self._write_failed = False
-        self._abort = weakref.finalize(self, _abort_soon, asyncio.get_running_loop(), conn)
+        self._dialling: asyncio.Future[aiordma.Connection] | None = None
+        abort: Callable[[], None]
+        if isinstance(conn, asyncio.Future):
+            self._dialling, abort = conn, partial(_abandon, conn)
+            self._local_addr = _address(local_host, 0)  # Dask compares hosts before it writes
+        else:
+            self._attach(conn)
+            abort = conn.abort
+        self._abort = weakref.finalize(self, _abort_soon, asyncio.get_running_loop(), abort)
         self._abort.atexit = False
+
+    def _attach(self, conn: aiordma.Connection) -> None:
+        self._conn = conn
+        self._queue = conn.queue("aiordma.dask1", memoryview)
+        self._local_addr = _address(*conn.local_address)
+        self._dialling = None
+
+    async def _finish_dialling(self, dialling: asyncio.Future[aiordma.Connection]) -> None:
+        try:
+            await asyncio.wait([dialling])
+            self._check()
+            self._attach(dialling.result())
+        except CommClosedError:
+            self.abort()
+            raise
+        except (aiordma.Error, OSError) as error:
+            raise self._lost(error) from error
+        except BaseException:
+            self.abort()
+            raise
 
     @property
     def local_address(self) -> str:
@@ -96,10 +144,12 @@ class _Comm(Comm):
 
     @property
     def extra_info(self) -> dict[str, Any]:
-        return {"transport": self._conn.transport}
+        return {} if self._dialling else {"transport": self._conn.transport}
 
     async def read(self, deserializers: Any = None) -> Any:
         self._check()
+        if self._dialling is not None:
+            await self._finish_dialling(self._dialling)
         try:
             frames = await self._receive_frames()
         except (aiordma.Error, struct.error) as error:
@@ -115,10 +165,13 @@ class _Comm(Comm):
     async def _receive_frames(self) -> list[memoryview]:
         head = await self._queue.recv()
         (count,) = struct.unpack_from("<Q", head)
-        frames, position = [], 8 * (count + 1)
+        frames: list[memoryview] = []
+        position = 8 * (count + 1)
         for length in struct.unpack_from(f"<{count}Q", head, 8):
             if length < _JOIN_BELOW:
-                frames.append(head[position : (position := position + length)])
+                frame = head[position : (position := position + length)]
+                # The first is msgpack, of which Dask keeps no view. Most messages have no other.
+                frames.append(memoryview(bytearray(frame)) if frames else frame)
             else:
                 frames.append(await self._queue.recv())
             if len(frames[-1]) != length:
@@ -127,6 +180,8 @@ class _Comm(Comm):
 
     async def write(self, msg: Any, serializers: Any = None, on_error: str = "message") -> int:
         self._check()
+        if self._dialling is not None:
+            await self._finish_dialling(self._dialling)
         options = self.handshake_options
         frames = await to_frames(
             msg,
@@ -159,7 +214,7 @@ class _Comm(Comm):
         try:
             with suppress(aiordma.BrokenError, TimeoutError):
                 async with asyncio.timeout(self._patience), self._writing:
-                    if self._abort.alive:
+                    if self._abort.alive and self._dialling is None:
                         await self._conn.aclose()
         finally:
             self.abort()
@@ -170,6 +225,8 @@ class _Comm(Comm):
     def closed(self) -> bool:
         if self._closing or self._write_failed or not self._abort.alive:
             return True
+        if self._dialling is not None:
+            return False
         return not (self._conn.is_connected or self._queue.statistics().unread_messages)
 
     def _check(self) -> None:
@@ -181,14 +238,54 @@ class _Comm(Comm):
         return CommClosedError(f"in {self!r}: {cause}")
 
 
+async def _dial(host: str, port: int, config: aiordma.Config) -> aiordma.Connection:
+    try:
+        return await aiordma.connect(host, port, config=config)
+    except aiordma.AuthError as error:
+        raise FatalCommClosedError(str(error)) from error  # trying again cannot help
+
+
+async def _probe(host: str, port: int) -> str:
+    """Reach the port, which needs nothing of the peer's loop. Returns this side's IP address."""
+    transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, host, port)
+    with closing(transport):
+        return str(transport.get_extra_info("sockname")[0])
+
+
+async def _dial_patiently(host: str, port: int, config: aiordma.Config) -> aiordma.Connection:
+    """Start again whenever the handshake runs out of time, for as long as the port is open."""
+    failed_early = False
+    while True:
+        began = time.monotonic()
+        try:
+            return await _dial(host, port, config)
+        except aiordma.ConnectError:
+            seconds = time.monotonic() - began
+            early = seconds < 0.99 * config.connect_timeout  # a loop's clock may be coarse
+            # One early failure is allowed, since the listener's limit may be the shorter.
+            if seconds < _SLOW_HANDSHAKE_SECONDS or (early and failed_early):
+                raise
+            failed_early = early
+        async with asyncio.timeout(config.connect_timeout):
+            await _probe(host, port)
+
+
 class _Connector(Connector):
     async def connect(self, address: str, deserialize: bool = True, **connection_args: Any) -> Comm:
         config = _config(address, connection_args)
+        host, port = parse_host_port(address)
+        if _is_set("connect_timeout"):
+            conn = await _dial(host, port, config)
+            return _Comm(conn, address, deserialize, config.close_timeout)
+        dialling = asyncio.ensure_future(_dial_patiently(host, port, config))
         try:
-            conn = await aiordma.connect(*parse_host_port(address), config=config)
-        except aiordma.AuthError as error:
-            raise FatalCommClosedError(str(error)) from error  # trying again cannot help
-        return _Comm(conn, address, deserialize, config.close_timeout)
+            await asyncio.wait([dialling], timeout=_SLOW_HANDSHAKE_SECONDS)
+            local_host = "" if dialling.done() else await _probe(host, port)
+            made = dialling.result() if dialling.done() else dialling
+            return _Comm(made, address, deserialize, config.close_timeout, local_host)
+        except BaseException:
+            _abandon(dialling)
+            raise
 
 
 class _Listener(BaseListener):

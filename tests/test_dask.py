@@ -19,7 +19,9 @@ def run_dask(program, transport, wrapper=NO_NETWORK):
 
 
 @pytest.mark.parametrize("over", ["shm", "tcp"])
-@pytest.mark.parametrize("program", ["contract", "cluster", "commands"])
+@pytest.mark.parametrize(
+    "program", ["contract", "small_arrays", "blocked_loops", "cluster", "commands"]
+)
 def test_dask(program, over):
     run_dask(program, over)
 

@@ -7,10 +7,13 @@ import asyncio
 import gc
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
+import tracemalloc
 
+import dask
 import distributed
 import numpy as np
 from distributed.comm import CommClosedError, connect, listen
@@ -125,6 +128,87 @@ async def contract(transport):
     assert "Timed out" in await fails(OSError, connect(listener.contact_address, timeout=0.05))
     secure = distributed.Scheduler(protocol="aiordma", security=distributed.Security.temporary())
     assert "failed to start" in await fails(RuntimeError, secure.start())
+
+
+async def small_arrays(transport):
+    accepted = asyncio.Queue()
+    async with listen("aiordma://127.0.0.1:0", accepted.put) as listener:
+        near, far = await connect(listener.contact_address), await accepted.get()
+
+        async def carry(arrays):
+            await near.write([distributed.protocol.to_serialize(each) for each in arrays])
+            return await far.read()
+
+        sizes = [1, 3, 511, 512, 513, 5000, 20_000]
+        for size, array in zip(sizes, await carry(map(np.arange, sizes)), strict=True):
+            assert np.array_equal(array, np.arange(size)) and array.flags.writeable
+            assert array.ctypes.data % 16 == 0, size
+        tracemalloc.start()
+        arrays = await carry(np.full(500, number, "f8") for number in range(2000))
+        assert all(array.flags.aligned and array[-1] == n for n, array in enumerate(arrays))
+        kept = arrays[1000]
+        del arrays
+        await carry([])  # so that nothing of Dask's still holds the message
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 2 << 20 and kept[0] == 1000
+        await asyncio.gather(near.close(), far.close())
+
+
+async def blocked_loops(transport):
+    """A relay that passes nothing on is, to each end, a peer whose loop is blocked."""
+    accepted, dropped, flowing = asyncio.Queue(), asyncio.Queue(), asyncio.Event()
+
+    async def pump(reader, writer):
+        try:
+            while data := await reader.read(65536):
+                writer.write(data)
+        except ConnectionError:
+            pass
+        writer.close()
+
+    async def relay(reader, writer):
+        if flowing.is_set():
+            back, on = await asyncio.open_connection(*listener.get_host_port())
+            await asyncio.gather(pump(reader, on), pump(back, writer))
+        elif await reader.read():  # a handshake that was given up, and not a probe
+            dropped.put_nowait(None)
+        writer.close()
+
+    dask.config.set({"distributed.comm.timeouts.connect": "1s"})
+    async with (
+        asyncio.timeout(120),
+        listen("aiordma://127.0.0.1:0", accepted.put) as listener,
+        await asyncio.start_server(relay, "127.0.0.1", 0) as server,
+    ):
+        address = f"aiordma://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        dialling = asyncio.ensure_future(connect(address))
+        for _ in range(2):
+            await dropped.get()
+            assert not dialling.done(), dialling.exception()
+        flowing.set()
+        near, far = await dialling, await accepted.get()
+        await near.write("at last")
+        assert await far.read() == "at last" and near.extra_info == {"transport": transport}
+        await asyncio.gather(near.close(), far.close())
+
+        # The wait ends when it is cancelled, or when the port closes.
+        flowing.clear()
+        dialling = asyncio.ensure_future(connect(address))
+        await dropped.get()
+        dialling.cancel()
+        await fails(asyncio.CancelledError, dialling)
+        dialling = asyncio.ensure_future(connect(address))
+        await dropped.get()
+        server.close()
+        await fails(OSError, dialling)
+
+    with dask.config.set({"distributed.comm.timeouts.connect": "5 minutes"}):
+        assert listen("aiordma://127.0.0.1:0", accepted.put)._config.connect_timeout == 300
+    os.environ["AIORDMA_CONNECT_TIMEOUT"] = "50ms"
+    assert listen("aiordma://127.0.0.1:0", accepted.put)._config.connect_timeout == 0.05
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"aiordma://127.0.0.1:{silent.getsockname()[1]}"
+        assert "Timed out" in await fails(OSError, connect(address))
 
 
 if __name__ == "__main__":
