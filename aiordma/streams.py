@@ -1,26 +1,48 @@
 """A connection's queue as an anyio byte stream."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import anyio
 from anyio.abc import ByteStream, SocketAttribute
-from anyio.lowlevel import checkpoint_if_cancelled
+from anyio.lowlevel import checkpoint
 
 import aiordma
 
 __all__ = ["byte_stream"]
+
+_SENDING, _RECEIVING = "sending on", "receiving from"
 
 
 class _State:
     """Shared by every stream over one queue, so that asking for it again loses no bytes."""
 
     def __init__(self) -> None:
-        self.unread = memoryview(b"")
+        self.unread = b"", 0  # a message, and how much of it has been returned
         self.chunk = 1 << 20
-        self.sending = anyio.ResourceGuard("sending on")
-        self.receiving = anyio.ResourceGuard("receiving from")
+        # The latest coroutine in each direction, which is busy while that is suspended. A flag
+        # would stay set if a signal handler raised just before the statement that clears it.
+        self.calls: dict[str, Any] = {}
+
+    def claim(self, action: str) -> None:
+        if action in self.calls and self.calls[action].cr_await is not None:
+            raise anyio.BusyResourceError(action)
+        self.calls.pop(action, None)
+
+
+def _as_bytes(item: Any) -> memoryview:
+    """The buffer's bytes, in the order of `tobytes`. Only a strided one is copied."""
+    try:
+        with memoryview(item) as view:
+            if "O" in re.sub(":[^:]*:", "", view.format):  # field names lie between colons
+                raise TypeError("a stream cannot send a buffer of Python objects")
+            if view.c_contiguous and view.nbytes:
+                return view.cast("B")
+            return memoryview(view.tobytes())
+    finally:
+        del item
 
 
 _states: WeakKeyDictionary[aiordma.Queue[bytes], _State] = WeakKeyDictionary()
@@ -33,41 +55,87 @@ class _Stream(ByteStream):
         self._state = _states.setdefault(queue, _State())
 
     async def send(self, item: bytes) -> None:
-        state, data = self._state, memoryview(item).cast("B")
-        with state.sending:
-            await checkpoint_if_cancelled()
+        try:
+            self._state.claim(_SENDING)
+            await self._state.calls.setdefault(_SENDING, self._send(item))
+        finally:
+            del item  # a view in a traceback would keep the caller from resizing its memory
+
+    async def _send(self, item: Any) -> None:
+        state, size = self._state, self._state.chunk
+        try:
+            item = _as_bytes(item)
+            await checkpoint()
             while True:
                 try:
-                    await self._queue.send(data[: state.chunk])  # type: ignore[arg-type]
+                    await self._queue.send(item[:size])
                 except aiordma.MessageError:
-                    state.chunk //= 2  # until it fits the connection's max_message
+                    # Halve until it fits max_message. If one byte fails, size is not the cause.
+                    if not (size := min(size, len(item)) // 2):
+                        raise
                     continue
-                if not (data := data[state.chunk :]):
+                state.chunk = size
+                if not (item := item[size:]):
                     return
+        finally:
+            del item
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
         if max_bytes < 1:
             raise ValueError(f"max_bytes must be 1 or more, not {max_bytes}")
         state = self._state
-        with state.receiving:
-            await checkpoint_if_cancelled()
-            while not state.unread:
-                if 0 < len(chunk := await self._queue.recv()) <= max_bytes:
-                    return chunk
-                state.unread = memoryview(chunk)
-            taken, state.unread = state.unread[:max_bytes], state.unread[max_bytes:]
-            return bytes(taken)
+        state.claim(_RECEIVING)
+        # One statement, so that nothing can be raised between taking the bytes and returning them.
+        return await state.calls.setdefault(_RECEIVING, self._receive(max_bytes))  # type: ignore[no-any-return]
+
+    async def _receive(self, max_bytes: int) -> bytes:
+        state = self._state
+        await checkpoint()  # first, so that a cancelled call has taken nothing
+        while not state.unread[0]:
+            await self._refill()
+        message, start = state.unread
+        end = start + max_bytes
+        try:
+            state.unread = (message, end) if end < len(message) else (b"", 0)
+            return message[start:end]
+        except BaseException:
+            state.unread = message, start
+            raise
+
+    async def _refill(self) -> None:
+        taken = self._messages_taken()
+        try:
+            self._state.unread = await self._queue.recv(), 0
+        except aiordma.Error:
+            raise
+        except BaseException as error:
+            # A signal handler may have raised inside `recv`, after that took a message.
+            if self._messages_taken() != taken and not self._state.unread[0]:
+                await self._close(type(error))
+            raise
+
+    def _messages_taken(self) -> int:
+        statistics = self._queue.statistics()
+        return statistics.messages_received - statistics.unread_messages
 
     async def send_eof(self) -> None:
-        with self._state.sending:
-            await self._queue.send_eof()
+        self._state.claim(_SENDING)
+        await self._queue.send_eof()
+        await checkpoint()
 
     async def aclose(self) -> None:
-        await self.__aexit__(None)
+        await self._close(None)
+        await checkpoint()  # last, so that a cancelled call still closes
 
-    async def __aexit__(self, *exception: Any) -> None:
-        self._state.unread = memoryview(b"")
-        await self._queue.__aexit__(*exception)
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            await self.aclose()
+        else:
+            await self._close(kind)  # no checkpoint, since a cancellation would hide the exception
+
+    async def _close(self, kind: type[BaseException] | None) -> None:
+        await self._queue.__aexit__(kind, None, None)
+        self._state.unread = b"", 0
 
     @property
     def extra_attributes(self) -> Mapping[Any, Callable[[], Any]]:
@@ -84,7 +152,8 @@ def byte_stream(conn: aiordma.Connection, name: str = "stream") -> ByteStream:
     """Open a two-way stream of bytes on `conn`. The peer opens it by the same name.
 
     It has half-close and anyio's errors. A cancelled `receive` takes nothing; a cancelled `send`
-    may have sent the first part, as on a socket. Closing it leaves the connection open.
+    may have sent the first part, as on a socket. Every call is a checkpoint, and `send_eof` and
+    `aclose` take effect even if cancelled. Closing it leaves the connection open.
     """
     if not isinstance(name, str):
         raise TypeError(f"a stream's name is a string, not {type(name).__name__}")
