@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
+import anyio
+
 import aiordma
 
 from ._tasks import is_cancellation
-from .rpc import RemoteError, Unavailable
+from .rpc import RemoteError, Unavailable, context
 from .rpc._observe import Side, observers
 
 __all__ = ["Collector", "Tracing"]
@@ -49,6 +51,22 @@ def _cause_of(error: BaseException) -> str:
     if is_cancellation(error):
         return "cancelled"
     return next((word for kind, word in _CAUSES.items() if isinstance(error, kind)), "other")
+
+
+def _attributes(side: Side, method: str, conn: aiordma.Connection | None) -> dict[str, str | int]:
+    """By OpenTelemetry's stable RPC conventions, with the older `rpc.system` as well."""
+    attributes: dict[str, str | int] = {
+        "rpc.system": "aiordma",
+        "rpc.system.name": "aiordma",
+        "rpc.method": "_OTHER" if (side, method) == ("server", "(unknown)") else method,
+    }
+    if conn is not None:
+        attributes["network.peer.address"], attributes["network.peer.port"] = conn.peer_address
+        attributes["aiordma.transport"] = conn.transport
+        host, port = conn.peer_address if side == "client" else conn.local_address
+        if host:  # an upgraded stream may have no address
+            attributes["server.address"], attributes["server.port"] = host, port
+    return attributes
 
 
 class _Observer:
@@ -168,10 +186,8 @@ class Tracing(_Observer):
     def _span(
         self, side: Side, method: str, conn: aiordma.Connection | None, carrier: dict[str, str]
     ) -> Iterator[None]:
-        attributes: dict[str, str | int] = {"rpc.system": "aiordma", "rpc.method": method}
-        if conn is not None:
-            attributes["network.peer.address"], attributes["network.peer.port"] = conn.peer_address
-            attributes["aiordma.transport"] = conn.transport
+        attributes = _attributes(side, method, conn)
+        deadline = context().deadline if side == "server" else None
         # Attached, rather than only named as the parent, so that the handler sees the baggage.
         parent = self._propagate.extract(carrier) if side == "server" else None
         token = self._context.attach(self._context.get_current() if parent is None else parent)
@@ -185,7 +201,16 @@ class Tracing(_Observer):
                 try:
                     yield
                 except BaseException as error:
-                    span.set_attribute("error.type", getattr(error, "kind", _cause_of(error)))
+                    self._fail(span, getattr(error, "kind", _cause_of(error)))
                     raise
+                if deadline is not None and anyio.current_time() >= deadline:
+                    self._fail(span, "timeout")  # the handler returned, but too late
+                else:
+                    span.set_attribute("rpc.status_code", "OK")
         finally:
             self._context.detach(token)
+
+    def _fail(self, span: Any, cause: str) -> None:
+        """OpenTelemetry sets the status only for an `Exception`, and a cancellation is not one."""
+        span.set_attributes({"error.type": cause, "rpc.status_code": cause})
+        span.set_status(self._trace.Status(self._trace.StatusCode.ERROR))

@@ -1,8 +1,10 @@
 """Metrics from a real endpoint, and spans from the real SDK."""
 
+import re
 import subprocess
 import sys
 import urllib.request
+from contextlib import suppress
 
 import anyio
 import prometheus_client
@@ -17,6 +19,7 @@ import aiordma
 from aiordma import rpc, telemetry
 
 from .support.helpers import MIB, background, until
+from .support.programs import ROOT, run
 from .support.workers import BYTES, HOLD, Stall
 
 pytestmark = [pytest.mark.anyio, pytest.mark.transports("shm", "tcp", "strict")]
@@ -128,6 +131,78 @@ async def test_spans_continue_across_a_call(pair):
     assert [(s.status.is_ok, s.attributes["error.type"]) for s in failed] == [
         (False, "KeyError")
     ] * 2
+
+
+@pytest.fixture
+def spans():
+    exporter, provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    with telemetry.Tracing(provider):
+        yield exporter.get_finished_spans
+
+
+async def test_spans_follow_the_stable_conventions(pair, spans):
+    near, far = pair
+    async with background(Stall().service, far):
+        await rpc.Client(near).call(BYTES, b"")
+        with pytest.raises(rpc.RemoteError):
+            await rpc.Client(near).call(rpc.Method("made up", None, None), None)
+    found = [span.attributes for span in spans()]
+    for each in found:
+        assert each["rpc.system.name"] == each["rpc.system"] == "aiordma"
+        assert (each["server.address"], each["server.port"]) == far.local_address
+    assert [each["rpc.method"] for each in found] == ["bytes", "bytes", "_OTHER", "made up"]
+    assert [each["rpc.status_code"] for each in found] == ["OK"] * 2 + ["UnknownMethod"] * 2
+
+
+@pytest.mark.parametrize("handler", ["waits", "blocks"])
+async def test_a_server_span_that_reaches_its_deadline_is_an_error(pair, spans, handler):
+    (near, far), service, method = pair, rpc.Service(), rpc.Method("late", None, None)
+
+    @service.handle(method)
+    async def late(_):
+        if handler == "waits":
+            await anyio.sleep_forever()
+        while anyio.current_time() <= rpc.context().deadline:
+            pass
+
+    def served():
+        return [span for span in spans() if span.kind == trace.SpanKind.SERVER]
+
+    async with background(service, far):
+        while not served():  # a call that expires on the way never runs
+            with suppress(TimeoutError):
+                await rpc.Client(near).call(method, None, timeout=0.05)
+    assert served()[0].status.status_code == trace.StatusCode.ERROR
+    assert served()[0].attributes["error.type"] == {"waits": "cancelled"}.get(handler, "timeout")
+
+
+def test_the_advice_for_multiprocess_mode_works(tmp_path):
+    page = (ROOT / "docs/rpc.md").read_text()
+    advice = re.search(r"multiprocess mode.*?```python\n(.*?)```", page, re.DOTALL)[1]
+    program = f"""
+import asyncio, os, urllib.request
+import aiordma, prometheus_client.multiprocess
+from aiordma import telemetry
+{advice.replace("0.0.0.0", "127.0.0.1")}
+async def connect():
+    async with aiordma.listen(port=0) as listener:
+        async with aiordma.connect("127.0.0.1", listener.port):
+            pass
+for _ in range(2):
+    if not os.fork():
+        port = serve_aiordma_metrics(0)
+        asyncio.run(connect())
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler(dict()))
+        print(direct.open(f"http://127.0.0.1:{{port}}").read().decode(), flush=True)
+        os._exit(0)
+    os.wait()
+shared = prometheus_client.CollectorRegistry()
+prometheus_client.multiprocess.MultiProcessCollector(shared)
+assert b"aiordma" not in prometheus_client.generate_latest(shared)
+"""
+    output = run("-c", program, PROMETHEUS_MULTIPROC_DIR=str(tmp_path)).stdout
+    assert output.count('aiordma_connections_opened_total{transport="shm"} 2.0') == 2
 
 
 def test_unused_telemetry_imports_nothing_and_a_missing_package_is_named(monkeypatch):
