@@ -1,19 +1,22 @@
 """`aiordma objects`, the HTTP gateway, and a real model's weights."""
 
+import errno
+import itertools
 import json
 import os
 import pty
+import resource
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 
 import anyio
 import pytest
 
 import aiordma
-from aiordma.objects import DirectoryStore, ObjectClient, ObjectService
+from aiordma.objects import DirectoryStore, ObjectClient, ObjectService, _descriptors
 
 from .support.helpers import MIB, background, noise, until
 from .support.programs import cli, expect, run, started
@@ -47,6 +50,165 @@ def test_files_and_pipes_go_there_and_back(tmp_path):
         server.terminate()
         assert server.wait() == 0
     assert os.listdir(store) == ["pi\x1bpe"]
+
+
+DEEP = "d/" * 62
+
+
+@pytest.fixture
+async def dial_limited(tmp_path):
+    """Makes clients of a server in another process, which has 1,024 descriptors."""
+    (tmp_path / DEEP).mkdir(parents=True)
+    for key in ("k", DEEP + "k"):
+        (tmp_path / key).write_bytes(b"data")
+    with serving(tmp_path) as server:
+        resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (1024, 1024))
+        opened = []
+
+        async def dial():
+            config = aiordma.Config(transports="shm", connect_timeout=60)
+            opened.append(await aiordma.connect(server.option.partition("=")[2], config=config))
+            return ObjectClient(opened[-1])
+
+        dial.descriptors = lambda: len(os.listdir(f"/proc/{server.pid}/fd"))
+        yield dial
+        for conn in opened:
+            conn.abort()
+        await anyio.lowlevel.checkpoint()
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("work", ["get", "put", "deep"])
+async def test_operations_wait_their_turn_for_descriptors(dial_limited, work):
+    done = []
+
+    async def operate(client, number):
+        folder = DEEP if work == "deep" else ""
+        if work == "get" or (work == "deep" and number % 8):
+            assert await client.get(folder + "k") == b"data"
+        else:
+            await client.put(key := f"{folder}{number}/k", b"new")
+            assert (await client.stat(key)).size == 3
+            assert await client.list(key) == [key]
+            await client.delete(key)
+        done.append(number)
+
+    clients = [await dial_limited() for _ in range(12)]
+    async with anyio.create_task_group() as tasks:
+        for number in range(12 * 128):
+            tasks.start_soon(operate, clients[number // 128], number)
+        await until(lambda: done)
+        late = await dial_limited()
+        assert await late.get("k") == b"data"
+    assert await late.list() == [DEEP + "k", "k"]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_open_readers_hold_up_others_only_when_descriptors_run_out(dial_limited):
+    clients = [await dial_limited() for _ in range(16)]
+
+    async def hold(client):
+        async with client.open("k") as reader:
+            await release.wait()
+            assert await reader.readinto(bytearray(4)) == 4
+
+    release = anyio.Event()
+    async with anyio.create_task_group() as tasks, AsyncExitStack() as readers:
+        while dial_limited.descriptors() < 1024 - 40:
+            await readers.enter_async_context(clients[0].open("k"))
+            clients.append(clients.pop(0))
+        for client in clients:
+            assert await client.get("k") == b"data"
+        for client in clients * 6:
+            tasks.start_soon(hold, client)
+        await until(lambda: dial_limited.descriptors() >= 1024 - 26)
+        late = await dial_limited()
+        assert (await late.stat(DEEP + "k")).size == 4
+        with anyio.move_on_after(0.1):
+            await late.get("k")
+        await readers.aclose()
+        assert await late.get("k") == b"data"
+        release.set()
+
+
+def test_waiting_for_descriptors_is_linear_and_cancellable_on_any_loop(tmp_path, monkeypatch):
+    (tmp_path / "k").write_bytes(b"data")
+    store, checks = DirectoryStore(tmp_path), []
+    monkeypatch.setattr(_descriptors._Budget, "_free", lambda _: checks.append(None) or 0)
+    monkeypatch.setattr(_descriptors, "_RECHECK_SECONDS", 1000)
+
+    async def main():
+        order = []
+
+        async def read(number):
+            async with store.open("k"):
+                order.append(number)
+
+        async with anyio.create_task_group() as patient, store.open("k"):
+            async with anyio.create_task_group() as hasty:
+                for number in range(1000):
+                    (hasty if number % 10 else patient).start_soon(read, number)
+                await anyio.wait_all_tasks_blocked()
+                hasty.cancel_scope.cancel()
+            assert not order
+        assert sorted(order) == list(range(0, 1000, 10))
+
+    for backend in ("asyncio", "trio", "asyncio"):
+        checks.clear()
+        anyio.run(main, backend=backend)
+        assert len(checks) < 3000
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_turns(tmp_path):
+    program = """
+import asyncio, os, sys
+from aiordma.objects import DirectoryStore, _descriptors
+store = DirectoryStore(sys.argv[1])
+_descriptors._Budget._free = lambda _: 0
+async def replace():
+    async with asyncio.timeout(60), store.create("k") as upload:
+        await upload.commit()
+asyncio.run(replace())
+held = store.open("k")
+(loop := asyncio.new_event_loop()).run_until_complete(held.__aenter__())
+with store._folder._reshaping:
+    if not os.fork():
+        asyncio.run(replace())
+        os._exit(0)
+assert os.wait()[1] == 0
+loop.run_until_complete(held.__aexit__(None, None, None))
+"""
+    run("-c", program, str(tmp_path))
+
+
+def test_a_change_survives_running_out_of_descriptors_at_any_step(tmp_path, monkeypatch):
+    store, real_open = DirectoryStore(tmp_path), os.open
+    monkeypatch.setattr(_descriptors, "_RECHECK_SECONDS", 0)
+
+    def failing_open(*args, **options):
+        if next(opens) in failing:
+            raise OSError(errno.EMFILE, "Too many open files")
+        return real_open(*args, **options)
+
+    async def main():
+        async with store.create("a/b/c") as upload:
+            await upload.commit()
+        assert await store.keys("") == ["a/b/c"]
+        await store.delete("a/b/c")
+
+    monkeypatch.setattr(os, "open", failing_open)
+    for number in itertools.count():
+        opens, failing = itertools.count(), [number]
+        anyio.run(main)
+        assert os.listdir(tmp_path) == []
+        if next(opens) <= number:
+            break
+    failing = range(1 << 30)
+    monkeypatch.setattr(_descriptors, "_GIVE_UP_SECONDS", 0)
+    with pytest.raises(OSError, match="ulimit -n"):
+        anyio.run(main)
 
 
 def test_a_terminal_gets_a_progress_bar_and_a_read_only_server_refuses(tmp_path):

@@ -2,15 +2,15 @@
 
 import errno
 import os
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 
-import anyio
 from anyio.to_thread import run_sync
 
 import aiordma
 
+from ._descriptors import held_open, run_job
 from ._errors import StoreError
 from ._folder import Folder
 from ._mover import Mover
@@ -63,7 +63,8 @@ class _Upload:
 
     async def commit(self) -> None:
         await run_sync(os.fsync, self._fd)
-        await run_sync(self._folder.publish, self._name, self._key)
+        publish = partial(self._folder.publish, self._name, self._key)
+        await _change(publish, partial(self._folder.sync_folders, self._key))
 
     def close(self) -> None:
         try:
@@ -72,10 +73,16 @@ class _Upload:
             os.close(self._fd)
 
 
-async def _close_in_thread(close: Callable[[], None]) -> None:
-    """The last close of a deleted file frees its blocks, which takes time."""
-    with anyio.CancelScope(shield=True):
-        await run_sync(close)
+async def _change(change: Callable[[], None], finish: Callable[[], None]) -> None:
+    """Run both as one job. If it runs again for want of a descriptor, `change` is not repeated."""
+    steps = [change, finish]
+
+    def job() -> None:
+        while steps:
+            steps[0]()
+            del steps[0]
+
+    await run_job(job)
 
 
 class DirectoryStore:
@@ -89,28 +96,18 @@ class DirectoryStore:
         self._folder = Folder(path)
         self._folder.sweep()
 
-    @asynccontextmanager
-    async def open(self, key: str) -> AsyncIterator[_File]:
-        file = await run_sync(_File, self._folder, key)
-        try:
-            yield file
-        finally:
-            await _close_in_thread(file.close)
+    def open(self, key: str) -> AbstractAsyncContextManager[_File]:
+        return held_open(partial(_File, self._folder, key), _File.close)
 
-    @asynccontextmanager
-    async def create(self, key: str) -> AsyncIterator[_Upload]:
-        upload = await run_sync(_Upload, self._folder, key)
-        try:
-            yield upload
-        finally:
-            await _close_in_thread(upload.close)
+    def create(self, key: str) -> AbstractAsyncContextManager[_Upload]:
+        return held_open(partial(_Upload, self._folder, key), _Upload.close)
 
     async def stat(self, key: str) -> ObjectInfo:
-        status = await run_sync(self._folder.stat, key)
+        status = await run_job(partial(self._folder.stat, key))
         return ObjectInfo(key, status.st_size, status.st_mtime)
 
     async def keys(self, prefix: str) -> list[str]:
-        return await run_sync(self._folder.keys, prefix)
+        return await run_job(partial(self._folder.keys, prefix))
 
     async def delete(self, key: str) -> None:
-        await run_sync(self._folder.delete, key)
+        await _change(partial(self._folder.unlink, key), partial(self._folder.prune, key))

@@ -2,6 +2,9 @@
 
 A key is followed one name at a time, with O_PATH, which touches nothing. After each step the kernel
 is asked where the descriptor really is, so a link that is swapped meanwhile changes nothing.
+
+However deep the key, a call has at most three descriptors open. One that fails for want of a
+descriptor can be made again.
 """
 
 import errno
@@ -12,8 +15,9 @@ import stat
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
+from ._descriptors import is_shortage
 from ._errors import BadKey, NoSuchKey
 from ._store import PARTIAL, flaw_of
 
@@ -33,6 +37,16 @@ def _opened(name: str, flags: int, parent: int | None = None) -> Iterator[int]:
         os.close(fd)
 
 
+@contextmanager
+def _absent_as_no_key(key: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _ABSENT:
+            raise NoSuchKey(key) from None
+        raise
+
+
 def _sync(folder: int) -> None:
     with _opened(".", os.O_RDONLY, folder) as fd:
         os.fsync(fd)
@@ -42,40 +56,48 @@ class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._root = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         weakref.finalize(self, os.close, self._root)
-        self._reshaping = threading.Lock()  # a delete must not prune what a put has just made
+        self._locks: dict[int, threading.Lock] = {}
 
-    def _step(self, stack: ExitStack, parent: int, name: str, key: str) -> int:
-        fd = stack.enter_context(_opened(name, os.O_PATH, parent))
-        inside = os.readlink(_path_of(self._root)).rstrip("/") + "/"
-        if not (os.readlink(_path_of(fd)) + "/").startswith(inside):
-            raise BadKey(f"{key!r} leads out of the folder, by a symbolic link")
-        return fd
+    @property
+    def _reshaping(self) -> threading.Lock:
+        """Keeps a delete from pruning what a put has just made. A forked child gets its own."""
+        return self._locks.setdefault(os.getpid(), threading.Lock())
 
     @contextmanager
-    def _way_to(
-        self, key: str, is_wanted: Callable[[int], bool] = stat.S_ISREG
-    ) -> Iterator[list[int]]:
-        """The root, each folder on the way, and the object's file."""
-        with ExitStack() as stack:
-            way = [self._root]
-            try:
-                for name in key.split("/") if key else ():
-                    way.append(self._step(stack, way[-1], name, key))
-            except OSError as error:
-                if error.errno in _ABSENT:
-                    raise NoSuchKey(key) from None
-                raise
-            if not is_wanted(os.fstat(way[-1]).st_mode):
+    def _walk(
+        self, names: list[str], key: str, before_step: Callable[[int, str], None] | None = None
+    ) -> Iterator[int]:
+        """What `names` lead to. `before_step` gets each folder on the way, and the next name."""
+        fd = self._root
+        try:
+            for name in names:
+                if before_step is not None:
+                    before_step(fd, name)
+                parent, fd = fd, os.open(name, os.O_PATH, dir_fd=fd)
+                if parent != self._root:
+                    os.close(parent)
+                inside = os.readlink(_path_of(self._root)).rstrip("/") + "/"
+                if not (os.readlink(_path_of(fd)) + "/").startswith(inside):
+                    raise BadKey(f"{key!r} leads out of the folder, by a symbolic link")
+            yield fd
+        finally:
+            if fd != self._root:
+                os.close(fd)
+
+    @contextmanager
+    def _find(self, key: str, is_wanted: Callable[[int], bool] = stat.S_ISREG) -> Iterator[int]:
+        with _absent_as_no_key(key), self._walk(key.split("/") if key else [], key) as fd:
+            if not is_wanted(os.fstat(fd).st_mode):
                 raise NoSuchKey(key)
-            yield way
+            yield fd
 
     def open(self, key: str) -> int:
-        with self._way_to(key) as way:
-            return os.open(_path_of(way[-1]), os.O_RDONLY)
+        with self._find(key) as fd:
+            return os.open(_path_of(fd), os.O_RDONLY)
 
     def stat(self, key: str) -> os.stat_result:
-        with self._way_to(key) as way:
-            return os.fstat(way[-1])
+        with self._find(key) as fd:
+            return os.fstat(fd)
 
     def keys(self, prefix: str) -> list[str]:
         """Links to folders are not entered, unless `prefix` itself leads through them."""
@@ -97,8 +119,8 @@ class Folder:
             return []
         with (
             suppress(NoSuchKey, BadKey, PermissionError),
-            self._way_to(base[:-1], stat.S_ISDIR) as way,
-            _opened(".", os.O_RDONLY, way[-1]) as fd,
+            self._find(base[:-1], stat.S_ISDIR) as folder,
+            _opened(".", os.O_RDONLY, folder) as fd,
             os.scandir(fd) as entries,
         ):
             plain = {"follow_symlinks": False}
@@ -106,17 +128,37 @@ class Folder:
         return []
 
     def _holds(self, key: str) -> bool:
-        with suppress(NoSuchKey, BadKey, PermissionError), self._way_to(key):
+        with suppress(NoSuchKey, BadKey, PermissionError), self._find(key):
             return True
         return False
 
-    def delete(self, key: str) -> None:
-        """Folders that it leaves empty go too, so that their names can be keys again."""
-        with self._reshaping, self._way_to(key) as way:
-            steps = list(zip(way, key.split("/"), strict=False))
-            changed, name = steps.pop()
-            os.unlink(name, dir_fd=changed)
-            _sync(_prune(steps, changed))
+    def unlink(self, key: str) -> None:
+        """Remove an object. `prune` must follow."""
+        *folders, name = key.split("/")
+        with self._reshaping, _absent_as_no_key(key):
+            self.stat(key)
+            with self._walk(folders, key) as folder:
+                os.unlink(name, dir_fd=folder)
+
+    def prune(self, key: str) -> None:
+        """Remove the empty folders above `key`, so that their names can be keys again, and sync."""
+        folders = key.split("/")[:-1]
+        with self._reshaping:
+            while folders and self._remove_if_empty(folders, key):
+                folders.pop()
+            with suppress(NoSuchKey), _absent_as_no_key(key), self._walk(folders, key) as folder:
+                _sync(folder)
+
+    def _remove_if_empty(self, names: list[str], key: str) -> bool:
+        """Whether the folder is gone."""
+        try:
+            with self._walk(names[:-1], key) as parent:
+                os.rmdir(names[-1], dir_fd=parent)
+        except OSError as error:
+            if is_shortage(error):
+                raise
+            return error.errno == errno.ENOENT
+        return True
 
     def begin_partial(self, key: str) -> tuple[int, str]:
         """A new file, whose lock tells a server that starts meanwhile to leave it alone."""
@@ -134,28 +176,38 @@ class Folder:
         return fd, name
 
     def publish(self, partial: str, key: str) -> None:
+        """Rename a partial file into place. `sync_folders` must follow."""
         *folders, name = key.split("/")
-        with ExitStack() as stack:
-            way = [self._root]
+        reached: list[str] = []
+
+        def make(parent: int, folder: str) -> None:
+            with suppress(FileExistsError):
+                os.mkdir(folder, dir_fd=parent)
+            reached.append(folder)
+
+        with self._reshaping:
             try:
-                with self._reshaping:
-                    try:
-                        for folder in folders:
-                            with suppress(FileExistsError):
-                                os.mkdir(folder, dir_fd=way[-1])
-                            way.append(self._step(stack, way[-1], folder, key))
-                        with suppress(OSError):
-                            os.rmdir(name, dir_fd=way[-1])  # an empty folder is no key
-                        os.rename(partial, name, src_dir_fd=self._root, dst_dir_fd=way[-1])
-                    except BaseException:
-                        _prune(list(zip(way, folders, strict=False)), way[-1])
-                        raise
-            except (NotADirectoryError, IsADirectoryError):
-                raise BadKey(
-                    f"{key!r} clashes with another key: a name cannot be both a file and a folder"
-                ) from None
-            for fd in reversed(way):
-                _sync(fd)
+                with self._walk(folders, key, make) as folder:
+                    with suppress(OSError):
+                        os.rmdir(name, dir_fd=folder)  # an empty folder is no key
+                    os.rename(partial, name, src_dir_fd=self._root, dst_dir_fd=folder)
+            except BaseException as error:
+                with suppress(OSError, BadKey):
+                    while reached and self._remove_if_empty(reached, key):
+                        reached.pop()
+                if isinstance(error, NotADirectoryError | IsADirectoryError):
+                    raise BadKey(
+                        f"{key!r} clashes with another key: "
+                        "a name cannot be both a file and a folder"
+                    ) from None
+                raise
+
+    def sync_folders(self, key: str) -> None:
+        with (
+            suppress(FileNotFoundError),  # the object has been deleted since
+            self._walk(key.split("/")[:-1], key, lambda parent, _: _sync(parent)) as folder,
+        ):
+            _sync(folder)
 
     def discard(self, partial: str) -> None:
         with suppress(FileNotFoundError):
@@ -169,12 +221,3 @@ class Folder:
                 with suppress(OSError), _opened(name, flags, self._root) as fd:
                     fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
                     self.discard(name)
-
-
-def _prune(steps: list[tuple[int, str]], innermost: int) -> int:
-    """Remove empty folders, from the inside out. Returns the innermost that is left."""
-    with suppress(OSError):
-        for parent, name in reversed(steps):
-            os.rmdir(name, dir_fd=parent)
-            innermost = parent
-    return innermost
