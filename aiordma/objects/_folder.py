@@ -203,11 +203,15 @@ class Folder:
                 raise
 
     def sync_folders(self, key: str) -> None:
-        with (
-            suppress(FileNotFoundError),  # the object has been deleted since
-            self._walk(key.split("/")[:-1], key, lambda parent, _: _sync(parent)) as folder,
-        ):
-            _sync(folder)
+        """Sync the object's folder, and each above it that `publish` may have changed."""
+        folders, root = key.split("/")[:-1], os.fstat(self._root)
+        # A folder is missing only if the object has been deleted since.
+        with suppress(FileNotFoundError), self._walk(folders, key) as innermost:
+            for height in range(len(folders) + 1):
+                with _opened("../" * height + ".", os.O_RDONLY, innermost) as fd:
+                    os.fsync(fd)
+                    if os.path.samestat(os.fstat(fd), root):  # early, by a symbolic link
+                        break
 
     def discard(self, partial: str) -> None:
         with suppress(FileNotFoundError):
