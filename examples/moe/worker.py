@@ -21,6 +21,7 @@ async def main() -> None:
 
     @service.handle(layer.FORWARD, threads=args.threads)
     def forward(tokens: layer.Tokens) -> torch.Tensor:
+        torch.set_num_threads(1)  # each thread has its own setting, and this is not the main one
         return experts[tokens.expert](tokens.hidden)
 
     async def drain_when_told() -> None:
