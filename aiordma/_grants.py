@@ -12,7 +12,15 @@ from ._buffer import Loan, borrow
 from ._buffer.gpu import Range
 from ._buffer.staging import Landing, Staging
 from ._errors import BrokenError, ClosedError, Error, ProtocolError, RevokeError
-from ._loop import Stop, despite_cancellation, is_expected, public_call, repeated_if_interrupted
+from ._loop import (
+    Stop,
+    despite_cancellation,
+    is_expected,
+    nothing,
+    public_call,
+    repeated_if_interrupted,
+    within,
+)
 from ._protocol import frames
 from ._protocol.flow import Parser
 from ._protocol.frames import MAY_READ, MAY_WRITE, RANGE, Frame, Kind, around, pack
@@ -127,8 +135,9 @@ class Grant:
                     "until that process has ended"
                 )
             patience = min(_PATIENCE, session.config.close_timeout - waited)
-            with anyio.move_on_after(patience), suppress(BrokenError):
-                await (confirmation.settled.wait() if confirmation and asking else anyio.sleep(1))
+            wait = confirmation.settled.wait if confirmation and asking else anyio.sleep_forever
+            with suppress(BrokenError):
+                await within(anyio.move_on_after(patience), wait)
         self._released = True
         self._release()
 
@@ -299,11 +308,12 @@ class GrantTable:
                 self.session.lost(error)
             finally:
                 self._reads -= 1
-                grant._reads.remove(stop)
+                grant._reads.discard(stop)
                 grant._reads_ended.wake_all()
                 self._reply(request, status)
 
         self._reads += 1
+        stop: Stop = nothing
         grant._reads.add(stop := self.session.driver.spawn(serve))
 
     def _reply(self, request: int, status: int) -> None:

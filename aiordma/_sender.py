@@ -8,7 +8,7 @@ from ._buffer import borrow, staging
 from ._buffer.gpu import GpuMemory
 from ._errors import Error, MessageError, QueueFull, TransferError
 from ._log import size_text
-from ._loop import Flag
+from ._loop import Flag, within
 from ._outbox import Parcel
 from ._protocol.flow import Flow
 from ._protocol.frames import NUMBER, Encoded, Kind, Part, Scattered, around, pack
@@ -131,8 +131,10 @@ class Sender:
             self.advance()
             await done.wait()
             if ticket.large and ticket.error is None:
-                with anyio.CancelScope() as ticket.scope:
-                    await self._send_large(ticket, self._scattered(messages[start]))
+                ticket.scope = anyio.CancelScope()
+                await within(
+                    ticket.scope, self._send_large, ticket, self._scattered(messages[start])
+                )
         except Error:
             self._check()  # the connection has ended, and this says how
             raise

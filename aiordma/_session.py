@@ -97,7 +97,7 @@ class Session:
             return
         reason = f"{cause!r} was raised in the middle of aiordma's work on it"
         broken = BrokenError(f"the connection to {self.peer} is broken: {reason}")
-        self.driver.fail_waits(broken)
+        self.driver.fail(broken)
         if not self.freed.is_set:
             self.link.abort()  # first, so that no frame in doubt is sent again
             self.state, self._loss = State.BROKEN, broken

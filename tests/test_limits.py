@@ -76,7 +76,8 @@ async def test_clients_that_stall_or_overreach_delay_nobody(monkeypatch, logs):
             await greedy.send(handshake.PREAMBLE + b"\xff" * 4)
             assert [data async for data in greedy] == [handshake.PREAMBLE]
         async with aiordma.connect("127.0.0.1", listener.port, config=config) as conn:
-            await round_trip(conn, await listener.accept())
+            async with await listener.accept() as accepted:
+                await round_trip(conn, accepted)
         assert "4294967295 bytes is over 16384" in logs()[0]["reason"]
     for stream in stalled:
         await stream.aclose()

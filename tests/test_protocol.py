@@ -1,5 +1,7 @@
 """The parsers, and peers that break the rules."""
 
+from types import SimpleNamespace
+
 import msgspec
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import aiordma
+from aiordma._loop.guard import Guard
 from aiordma._protocol import handshake
 from aiordma._protocol.flow import Flow, Gate, Parser
 from aiordma._protocol.frames import NUMBER, RANGE, VOID, WITH_ARRAYS, Kind, pack
@@ -14,13 +17,15 @@ from aiordma._spans import Spans
 
 from .support.helpers import MIB, noise, round_trip
 
+NO_LOOP = SimpleNamespace(identity=None, running_loop=lambda: None)
+
 
 @given(
     st.lists(st.tuples(st.sampled_from([0, 1, 8]), st.binary(max_size=40), st.booleans())),
     st.integers(1, 100),
 )
 def test_frames_parse_however_they_are_cut(frames, step):
-    flow, seen = Flow(Gate(None, None, None, 0, 0), MIB, MIB), []
+    flow, seen = Flow(Gate(Guard(NO_LOOP), None, None, 0, 0), MIB, MIB), []
     flow.decoders = (bytes,)
 
     def locate(kind, id, value, length):

@@ -4,7 +4,7 @@ from .ctrl_c import unprotected
 from .current import current_driver, driver_of
 from .driver import Driver, Signal, Stop, Waiters, nothing, public_call
 from .exceptions import forget_locals, is_cancellation, is_expected
-from .guard import repeated_if_interrupted
+from .guard import repeated_if_interrupted, within
 from .waiting import Changes, Flag, Semaphore, despite_cancellation, run_all
 
 __all__ = [
@@ -26,4 +26,5 @@ __all__ = [
     "repeated_if_interrupted",
     "run_all",
     "unprotected",
+    "within",
 ]

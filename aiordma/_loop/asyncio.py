@@ -73,17 +73,11 @@ class AsyncioDriver(Driver):
 
     def watch(self, fd: int, callback: Callback, *, writable: bool = False) -> Stop:
         loop = self._loop
-        # In an empty context, since the watch outlives the task that sets it up.
         add = loop.add_writer if writable else loop.add_reader
+        remove = loop.remove_writer if writable else loop.remove_reader
+        stop = self._remember_watch(partial(remove, fd))
+        # In an empty context, since the watch outlives the task that sets it up.
         Context().run(add, fd, run_callback, callback, self._callback_raised)
-        watching = True
-
-        def stop() -> None:
-            nonlocal watching
-            if watching:
-                (loop.remove_writer if writable else loop.remove_reader)(fd)
-                watching = False
-
         return stop
 
     def call_later(self, delay: float, callback: Callback) -> Stop:

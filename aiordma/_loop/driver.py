@@ -84,6 +84,7 @@ class Driver(ABC):
         self.on_interrupt: list[Callable[[BaseException], object]] = []
         self.guard = Guard(self)
         self.in_use: set[Waiters] = set()
+        self._watches: set[Callback] = set()
         self.failure: Error | None = None
         self.inherited = False  # by a forked child, which must leave the loop alone
 
@@ -91,9 +92,11 @@ class Driver(ABC):
         for callback in self.on_interrupt:
             callback(error)
 
-    def fail_waits(self, error: Error) -> None:
-        """From now on every wait raises `error`, since what it waits for may have been lost."""
+    def fail(self, error: Error) -> None:
+        """End all watches, and make all waits raise `error`, as their owner has lost track."""
         self.failure = error
+        while self._watches:
+            self._watches.pop()()
         for waiters in list(self.in_use):
             waiters.wake_all()
 
@@ -131,6 +134,16 @@ class Driver(ABC):
             callback()
         else:
             self.call_from_thread(callback)
+
+    def _remember_watch(self, end: Callback) -> Stop:
+        self._watches.add(end)
+
+        def stop() -> None:
+            if end in self._watches:  # only once, since the number may have been reused
+                end()
+                self._watches.discard(end)
+
+        return stop
 
     def _log_failure(self, error: BaseException) -> None:
         log("error", "a background task failed", exc_info=error)

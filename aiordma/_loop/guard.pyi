@@ -1,4 +1,5 @@
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 _OnError = Callable[[BaseException], object]
@@ -13,4 +14,9 @@ class Guard:
 
 def run_callback(callback: Callable[[], object], on_error: _OnError) -> None: ...
 async def run_task(main: Callable[[], Awaitable[object]], on_error: _OnError) -> None: ...
+async def within(
+    scope: AbstractContextManager[object],
+    function: Callable[..., Awaitable[object]],
+    *arguments: object,
+) -> None: ...
 def repeated_if_interrupted(clean_up: _CleanUp) -> _CleanUp: ...

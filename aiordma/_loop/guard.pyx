@@ -71,6 +71,12 @@ async def run_task(main, on_error):
         on_error(error)
 
 
+async def within(scope, function, *arguments):
+    """Await `function` inside a cancel scope. One that was never left would corrupt its task."""
+    with scope:
+        await function(*arguments)
+
+
 def repeated_if_interrupted(clean_up):
     """Decorate an async clean-up that may run twice: after an interruption it runs once more."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from typing import Any
 
 import trio
@@ -10,7 +11,7 @@ import trio
 from .ctrl_c import protect_library, unprotected
 from .driver import Callback, Driver, Main, Stop, Waiters, nothing, running_trio
 from .exceptions import is_cancellation
-from .guard import run_callback, run_task
+from .guard import run_callback, run_task, within
 
 
 class TrioWaiters(Waiters):
@@ -52,15 +53,23 @@ class TrioDriver(Driver):
 
     def watch(self, fd: int, callback: Callback, *, writable: bool = False) -> Stop:
         ready = trio.lowlevel.wait_writable if writable else trio.lowlevel.wait_readable
-        return self._after(lambda: ready(fd), callback, repeat=True)
+        scope = trio.CancelScope()
+        stop = self._remember_watch(scope.cancel)
+        self._after(lambda: ready(fd), callback, scope, repeat=True)
+        return stop
 
     def call_later(self, delay: float, callback: Callback) -> Stop:
         deadline = trio.current_time() + delay
-        return self._after(lambda: trio.sleep_until(deadline), callback, repeat=False)
-
-    def _after(self, wait: Callable[[], Awaitable[None]], callback: Callback, repeat: bool) -> Stop:
         scope = trio.CancelScope()
+        return self._after(lambda: trio.sleep_until(deadline), callback, scope, repeat=False)
 
+    def _after(
+        self,
+        wait: Callable[[], Awaitable[None]],
+        callback: Callback,
+        scope: trio.CancelScope,
+        repeat: bool,
+    ) -> Stop:
         async def run() -> None:
             # Checked on both sides of the wait: once stopped, the file descriptor may be closed.
             while not scope.cancel_called:
@@ -80,10 +89,7 @@ class TrioDriver(Driver):
         return self._start(main, trio.CancelScope(), context)
 
     def _start(self, main: Main, scope: trio.CancelScope, context: Context | None) -> Stop:
-        async def run() -> None:
-            with scope:
-                await main()
-
+        run = partial(within, scope, main)
         trio.lowlevel.spawn_system_task(
             run_task, run, self._raised, name="aiordma", context=context
         )

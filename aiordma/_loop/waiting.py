@@ -13,6 +13,7 @@ import anyio
 from .current import current_driver
 from .driver import Driver, Signal, Waiters
 from .exceptions import is_expected
+from .guard import within
 
 
 class Flag:
@@ -109,15 +110,14 @@ async def despite_cancellation(step: Callable[[], Awaitable[object]]) -> None:
     raised afterwards instead.
     """
     postponed = None
-    with anyio.CancelScope(shield=True):
-        while True:
-            try:
-                await step()
-                break
-            except BaseException as error:
-                if isinstance(error, Exception | GeneratorExit) or not is_expected(error):
-                    raise
-                postponed = error
+    while True:
+        try:
+            await within(anyio.CancelScope(shield=True), step)
+            break
+        except BaseException as error:
+            if isinstance(error, Exception | GeneratorExit) or not is_expected(error):
+                raise
+            postponed = error
     if postponed is not None:
         try:
             raise postponed

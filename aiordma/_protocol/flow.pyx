@@ -80,7 +80,7 @@ cdef class Gate:
     cdef public bint clear  # nothing waits in the outbox
     cdef public int64_t messages_sent, bytes_sent, messages_received, bytes_received
 
-    def __init__(self, Guard guard, try_send, retract, largest_joined, largest):
+    def __init__(self, Guard guard not None, try_send, retract, largest_joined, largest):
         """Messages up to `largest` bytes are tried at once: joined into one frame, or in parts."""
         self.largest_joined = largest_joined
         self.try_send = try_send

@@ -15,7 +15,7 @@ from .. import _services
 from .._address import parse_peer_address
 from .._config import config_or_default
 from .._log import log
-from .._loop import current_driver, run_all
+from .._loop import Driver, driver_of, run_all
 from .._snapshot import Snapshots
 from ._hop import (
     VERSION,
@@ -93,7 +93,7 @@ class Stage:
         items, outputs = items_queue(conn, self._input), outputs_queue(conn, Any)
         await control_queue(conn).send(Ready())
         async with AsyncExitStack() as stack:
-            thread = _Thread(self._start)
+            thread = _Thread(driver_of(conn), self._start)
             stack.callback(thread.close)
             await thread.outcome()
             if self._next is None:
@@ -158,8 +158,8 @@ class _Thread:
     The driver's state lives on its stack. A `ThreadPoolExecutor` would add a third to a hop.
     """
 
-    def __init__(self, start: Callable[[], Callable[[Any], Any]]) -> None:
-        self._driver = current_driver()
+    def __init__(self, driver: Driver, start: Callable[[], Callable[[Any], Any]]) -> None:
+        self._driver = driver
         self._items: SimpleQueue[Any] = SimpleQueue()
         self._done = self._driver.signal()
         self._outputs: list[Any] = []

@@ -4,6 +4,7 @@ import asyncio
 import multiprocessing
 import os
 import signal
+from functools import partial
 
 import anyio
 
@@ -30,16 +31,33 @@ def run_on(loop, main):
     return asyncio.run(main())
 
 
-def _child(role, args, port, config, loop, environment, pipe):
+def _run_child(loop, environment, main):
     os.environ.clear()
     os.environ.update(environment)
     fabric.install_from_environment()
+    run_on(loop, main)
 
+
+def _child(role, args, port, config, loop, environment, pipe):
     async def main():
         async with aiordma.connect("127.0.0.1", port, config=config) as conn:
             await role(conn, pipe, *args)
 
-    run_on(loop, main)
+    _run_child(loop, environment, main)
+
+
+async def in_child(loop, main, *args, status=0):
+    """Run the whole of `main(*args)` in another process, which must end with `status`."""
+    arguments = loop, dict(os.environ), partial(main, *args)
+    process = _context.Process(target=_run_child, args=arguments)
+    process.start()
+    try:
+        await anyio.wait_readable(process.sentinel)
+    finally:
+        process.kill()
+        process.join()
+    assert process.exitcode == status
+    process.close()
 
 
 class Peer:

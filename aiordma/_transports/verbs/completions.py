@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from ... import _fork
-from ..._loop import Driver, Stop, nothing
+from ..._loop import Driver, Stop, current_driver, nothing
 from ..._rdma.binding import CQ, QP, Completion
 from ..._rdma.device import OpenDevice, events_held_off
 
@@ -123,10 +123,10 @@ def destroy_cq(cq: CQ) -> None:
 class _EventWatch:
     """A loop can watch a descriptor only once, so its links share this."""
 
-    def __init__(self, driver: Driver, device: OpenDevice) -> None:
+    def __init__(self, device: OpenDevice) -> None:
         self.users = 0
         self._device = device
-        self.stop = driver.watch(device.context.event_fd, self._readable)
+        self.stop = current_driver().watch(device.context.event_fd, self._readable)
 
     def _readable(self) -> None:
         if not self._device.handle_events():
@@ -139,7 +139,7 @@ _watches: dict[tuple[object, OpenDevice], _EventWatch] = {}
 def watch_events(driver: Driver, device: OpenDevice, check: Callable[[], None]) -> Stop:
     """Call `check` after each event. Neither binding says which queue pair an event is about."""
     key = driver.identity, device
-    watch = _watches.get(key) or _watches.setdefault(key, _EventWatch(driver, device))
+    watch = _watches.get(key) or _watches.setdefault(key, _EventWatch(device))
     watch.users += 1
     observer = partial(driver.call_from_thread, check)
     device.observers.add(observer)

@@ -163,7 +163,7 @@ async def _prove(exchange: Exchange, rail: Rail, failures: int) -> Wire:
         wire.pipe.try_send(probe)
         wire.completions.watch()
         # Shorter after each failure, so that all of them together leave time to fall back.
-        patience = config.connect_timeout / 5 * 0.7**failures
+        patience = min(config.connect_timeout, 60) / 5 * 0.7**failures
         with anyio.move_on_after(patience):
             await done.wait()
         wire.completions.poll()

@@ -1,0 +1,210 @@
+"""Programs that go on after an interruption, and check that each promise has held."""
+
+from contextlib import suppress
+
+import anyio
+import numpy as np
+import pytest
+
+import aiordma
+from aiordma import rpc
+from aiordma.pipeline import Pipeline, Stage
+
+from .helpers import KIB, noise
+from .tracing import Interruption, despite_interruption
+
+
+async def side_by_side(*calls):
+    async with anyio.create_task_group() as tasks:
+        for call in calls:
+            tasks.start_soon(call)
+
+
+async def messages(at_each_line):
+    async def scenario(near, far, lines):
+        large = max(near._session.link.max_whole + 1, 256 * KIB)
+        sizes = [1, 40 * KIB, large, 2, 3, 4, 5, 20 * KIB, 6]
+        messages = [bytes([number]) * size for number, size in enumerate(sizes)]
+        out, back = near.queue("q", bytes, capacity=3), far.queue("q", bytes)
+        sent, received, endings = [], [], []
+
+        async def send(call, argument, numbers):
+            with suppress(Interruption, aiordma.Error):
+                await call(argument)
+                sent.extend(numbers)
+
+        async def send_nowait(message):
+            out.send_nowait(message)
+
+        async def send_all():
+            for number in range(3):
+                await send(out.send, messages[number], [number])
+            await send(out.send_many, messages[3:7], range(3, 7))
+            await send(out.send, messages[7], [7])
+            await send(send_nowait, messages[8], [8])
+            await despite_interruption(out.send_eof)
+
+        async def receive_all():
+            while True:
+                try:
+                    with suppress(aiordma.QueueEmpty):
+                        received.append(back.recv_nowait())
+                    received.append(await anext(back))
+                except Interruption:
+                    pass
+                except (aiordma.Error, StopAsyncIteration) as error:
+                    return endings.append(type(error))
+
+        with lines.next():
+            await side_by_side(receive_all, send_all)
+            numbers = [message[0] for message in received]
+            assert numbers == sorted(set(numbers))
+            assert all(message == messages[message[0]] for message in received)
+            missing = set(sent) - set(numbers)
+            if endings != [aiordma.BrokenError]:
+                assert not missing
+            assert all(number > max(numbers, default=-1) for number in missing)
+
+    await at_each_line(scenario)
+
+
+async def crowd(at_each_line):
+    async def scenario(near, far, lines):
+        out, back = near.queue("q", np.ndarray), far.queue("q", np.ndarray)
+        received = []
+
+        def sender(number):
+            async def send():
+                with suppress(Interruption, aiordma.Error):
+                    await out.send(np.full(200 * KIB, number, "u1"))
+
+            return send
+
+        async def send_all():
+            await side_by_side(*map(sender, range(4)))
+            with suppress(aiordma.BrokenError):
+                await despite_interruption(near.aclose)
+
+        async def receive():
+            with suppress(aiordma.Error):
+                while True:
+                    received.append(await despite_interruption(back.recv))
+
+        with lines.next():
+            await side_by_side(receive, receive, send_all)
+            await despite_interruption(far.wait_closed)
+            assert all((array == array[0]).all() for array in received)
+            assert len({array[0] for array in received}) == len(received)
+
+    await at_each_line(scenario, queue_bytes=512 * KIB)
+
+
+async def transfers(at_each_line, make):
+    data = noise(128 * KIB)
+
+    async def scenario(near, far, lines):
+        memory, into = make(len(data)), bytearray(len(data))
+        grant = await far.expose(memory, "rw")
+        notified, tags = [], []
+
+        async def move():
+            with suppress(Interruption, aiordma.Error):
+                await near.write(grant.remote, data, notify=0)
+                notified.append(0)
+                assert await near.read(grant.remote, into) == data
+            for tag in (1, 2):
+                with suppress(Interruption, aiordma.Error):
+                    await near.write_pages(grant.remote, data, [(1, 1), (3, 3)], KIB, notify=tag)
+                    notified.append(tag)
+            with suppress(aiordma.BrokenError):
+                await despite_interruption(near.aclose)
+
+        async def listen():
+            with suppress(aiordma.Error):
+                while True:
+                    tags.append(await despite_interruption(grant.notified))
+                    assert tags[-1] or bytes(memory) == data
+
+        with lines.next():
+            await side_by_side(listen, move)
+            assert tags == sorted(set(tags))
+            assert all(tag > max(tags, default=-1) for tag in set(notified) - set(tags))
+
+    await at_each_line(scenario)
+
+
+async def revoking(at_each_line, make):
+    async def scenario(near, far, lines):
+        memory, remote = make(64 * KIB), None
+        with lines.next():
+            with suppress(Interruption, aiordma.Error):
+                async with far.expose(memory, "w") as grant:
+                    remote = grant.remote
+                    await near.write(remote, b"\1" * len(memory))
+            memoryview(memory)[:] = bytes(len(memory))
+            if remote is not None:
+                with pytest.raises(aiordma.Error):
+                    await despite_interruption(near.write, remote, b"\2" * len(memory))
+            assert not any(memoryview(memory)[:: 4 * KIB])
+
+    await at_each_line(scenario)
+
+
+async def calls(at_each_line):
+    double, service = rpc.Method("double", np.ndarray, np.ndarray), rpc.Service()
+
+    @service.handle(double)
+    async def handle(array):
+        await anyio.lowlevel.checkpoint()
+        return array * 2
+
+    async def scenario(near, far, lines):
+        client = rpc.Client(near)
+
+        def caller(number, size):
+            async def call():
+                with suppress(Interruption, aiordma.Error):
+                    reply = await client.call(double, np.full(size, number))
+                    assert np.array_equal(reply, np.full(size, 2 * number))
+
+            return call
+
+        async def call_all():
+            await side_by_side(caller(1, 1), caller(2, 20 * KIB))
+            await caller(3, 1)()
+            await despite_interruption(abort, near)
+
+        async def serve():
+            try:
+                await service(far)
+            except* (Interruption, aiordma.Error):
+                await despite_interruption(abort, far)
+
+        with lines.next():
+            await side_by_side(serve, call_all)
+
+    await at_each_line(scenario, with_exits=False)
+
+
+async def abort(conn):
+    conn.abort()
+
+
+async def runs(at_each_line):
+    async def scenario(near, far, lines):
+        async with Pipeline(f"127.0.0.1:{server.port}", int, config=aiordma.Config()) as pipeline:
+
+            def runner(number):
+                async def run():
+                    with suppress(Interruption, aiordma.Error):
+                        assert await pipeline.run(number) == -number
+
+                return run
+
+            with lines.next():
+                await side_by_side(*map(runner, range(3)))
+                await runner(3)()
+
+    stage = Stage(lambda: int.__neg__, int)
+    async with aiordma.serve(stage, port=0, config=aiordma.Config()) as server:
+        await at_each_line(scenario, with_exits=False)

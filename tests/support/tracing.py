@@ -1,0 +1,114 @@
+"""Raising at each line of the library in turn, as a signal handler can at any."""
+
+import asyncio
+import linecache
+import os
+import sys
+from collections import Counter
+from contextlib import contextmanager
+
+import anyio
+import structlog.testing
+
+import aiordma
+
+from . import strict_card
+from .helpers import SLOW
+
+LIBRARY = os.path.dirname(aiordma.__file__) + os.sep
+VISITS = int(os.environ.get("AIORDMA_TEST_VISITS", 1))  # how many passes through each line to try
+EVERY = 12 if SLOW else 1
+
+
+class Interruption(BaseException):
+    """Like `SystemExit`, but it leaves the loop running, so that the damage can be seen."""
+
+
+class Lines:
+    """Each `with lines.next()` raises at one place that has not been tried, until none is left."""
+
+    def __init__(self, with_exits):
+        self.with_exits = with_exits
+        self.tried = set()
+        self.exhausted = False
+        self.place = None
+
+    @contextmanager
+    def next(self):
+        visits, self.place = Counter(), None
+
+        def on_line(frame, event, argument):
+            if event == "line" and self.place is None:
+                # With the instruction, since leaving a `with` comes back to its first line.
+                line = frame.f_code.co_filename.removeprefix(LIBRARY), frame.f_lineno, frame.f_lasti
+                visits[line] += 1
+                if visits[line] <= VISITS and (line, visits[line]) not in self.tried:
+                    self.tried.add((line, visits[line]))
+                    passed_over = _in_finalizer(frame) or len(self.tried) % EVERY
+                    if not passed_over and (self.with_exits or not _is_with(frame)):
+                        self.place = line, visits[line]
+                        raise Interruption
+            return on_line
+
+        def on_call(frame, event, argument):
+            return on_line if frame.f_code.co_filename.startswith(LIBRARY) else None
+
+        before = sys.gettrace()
+        sys.settrace(on_call)
+        try:
+            with anyio.fail_after(100 if SLOW else 20):
+                yield
+        except BaseException as error:
+            error.add_note(f"after an interruption at {self.place}")
+            raise
+        finally:
+            sys.settrace(before)
+        self.exhausted = self.place is None
+
+
+def _is_with(frame):
+    """Raising on the way out of a `with` skips its `__exit__`, which wrecks a task group."""
+    return "with " in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _in_finalizer(frame):
+    """Python itself drops what is raised there."""
+    while frame is not None:
+        if frame.f_code.co_name == "__del__" or frame.f_globals["__name__"] == "weakref":
+            return True
+        frame = frame.f_back
+    return False
+
+
+async def at_each_line(scenario, with_exits=True, **settings):
+    """Run `scenario(near, far, lines)` on new connections, until every line has raised."""
+    reported, lines, config = [], Lines(with_exits), aiordma.Config(**settings)
+    if (loop := asyncio._get_running_loop()) is not None:
+        loop.set_exception_handler(lambda _, context: reported.append(context.get("exception")))
+    with structlog.testing.capture_logs() as logs:
+        async with aiordma.listen(port=0, config=config) as listener:
+            while not lines.exhausted:
+                near = await aiordma.connect("127.0.0.1", listener.port, config=config)
+                far = await listener.accept()
+                await scenario(near, far, lines)
+                near.abort()
+                far.abort()
+    reported += [entry.get("exc_info") for entry in logs if entry["log_level"] == "error"]
+    assert all(map(_is_interruption, reported)), [e for e in reported if not _is_interruption(e)]
+    # A queue pair that was being made or destroyed is leaked, and a card then keeps its CQ.
+    assert set(strict_card.violations) <= {"a CQ in use was destroyed"}
+    assert len(lines.tried) > 100
+
+
+def _is_interruption(error):
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_interruption, error.exceptions))
+    return isinstance(error, Interruption)
+
+
+async def despite_interruption(call, *arguments):
+    """As a program that catches the exception, and tries again."""
+    try:
+        return await call(*arguments)
+    except Interruption:
+        return await call(*arguments)
