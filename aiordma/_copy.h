@@ -21,6 +21,13 @@
         store((__m256i *)(to) + 1, high);                                                         \
     } while (0)
 
+/* Older compilers reject the name, and count Cascade Lake as the Skylake whose model it shares. */
+#if __GNUC__ >= 9 || __clang_major__ >= 9
+#define IS_CASCADE_LAKE __builtin_cpu_is("cascadelake")
+#else
+#define IS_CASCADE_LAKE 0
+#endif
+
 typedef void line_copier(char *to, const char *from, size_t size);
 
 __attribute__((target("avx2,prfchw"))) static void
@@ -66,7 +73,7 @@ static inline void copy_fetching_ahead(char *to, const char *from, size_t size) 
 static inline void copy_past_cache(char *to, const char *from, size_t size) {
     uintptr_t distance = to > from ? to - from : from - to;
     /* One core of these Xeons streams more slowly than it fetches. */
-    int streams_slowly = __builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake");
+    int streams_slowly = __builtin_cpu_is("skylake-avx512") || IS_CASCADE_LAKE;
     if (size < 2048 || distance < size || !__builtin_cpu_supports("avx2"))
         memmove(to, from, size);
     else

@@ -42,13 +42,27 @@ cdef extern from *:
     #define fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 
     #include <errno.h>
+    #include <sys/syscall.h>
     #include <sys/uio.h>
     #include <unistd.h>
+    /* conda's compilers may build against glibc 2.17, whose headers predate preadv2. */
+    #if !defined(SYS_preadv2) && defined(__x86_64__)
+    #define SYS_preadv2 327
+    #elif !defined(SYS_preadv2) && defined(__aarch64__)
+    #define SYS_preadv2 286
+    #elif !defined(SYS_preadv2) && defined(__powerpc__)
+    #define SYS_preadv2 380
+    #endif
+    #ifndef RWF_NOWAIT
+    #define RWF_NOWAIT 8
+    #endif
     /* The peer shares the bell's O_NONBLOCK flag, and could clear it. */
     static void silence_bell(int fd) {
         uint64_t count;
         struct iovec into = {&count, 8};
-        if (preadv2(fd, &into, 1, -1, RWF_NOWAIT) < 0 && errno != EAGAIN)
+        /* The offset, -1 for none, goes to the kernel as two words. */
+        if (syscall(SYS_preadv2, (long)fd, &into, 1L, -1L, -1L, (long)RWF_NOWAIT) < 0
+                && errno != EAGAIN)
             (void)!read(fd, &count, 8);  /* an older kernel */
     }
     """
