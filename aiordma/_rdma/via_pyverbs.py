@@ -38,7 +38,7 @@ def _os_errors() -> Iterator[None]:
 
 
 def _hold(resource: Any) -> Any:
-    """Keep the garbage collector off `resource` until `_close`.
+    """Keep the garbage collector off `resource` until `_release`.
 
     A region cleared as part of a cycle forgets that its memory is ours, and frees it. This also
     keeps a forked child, and the interpreter's exit, from running destructors in any order.
@@ -47,10 +47,14 @@ def _hold(resource: Any) -> Any:
     return resource
 
 
+def _release(resource: Any) -> None:
+    ctypes.pythonapi.Py_DecRef(ctypes.py_object(resource))
+
+
 def _close(resource: Any) -> None:
     with _os_errors():
         resource.close()
-    ctypes.pythonapi.Py_DecRef(ctypes.py_object(resource))
+    _release(resource)
 
 
 def _c_struct(resource: Any) -> int:
@@ -144,7 +148,12 @@ class CQ:
 
 
 class QP:
-    """Posts from one reusable request: pyverbs' are slow to make, and leak unless closed."""
+    """Posts from one reusable request, because pyverbs' requests are slow to make.
+
+    The request points at the memory of our SGE, and only the SGE may free it. Before pyverbs 65,
+    `close` frees whatever the pointer holds, each time, and nothing else does. From 65, `close`
+    also clears the pointer, and the destructor calls it.
+    """
 
     def __init__(self, domain: Any, queue: CQ, sends: int, recvs: int, inline: int) -> None:
         capacity = qp.QPCap(sends, recvs, 1, 1, inline)
@@ -156,7 +165,7 @@ class QP:
         self.number: int = self._raw.qp_num
         self.max_inline = inline
         self._sge = wr.SGE(0, 0, 0)
-        self._send = wr.SendWR(num_sge=1, sg=[self._sge])
+        self._send = _hold(wr.SendWR(num_sge=1, sg=[self._sge]))
         self._send.close()  # frees the request's copy of the SGE; from here on it aliases ours
         self._send.sg_list = self._sge
         self._recv = wr.RecvWR(num_sge=1, sg=[self._sge])
@@ -205,6 +214,8 @@ class QP:
 
     def close(self) -> None:
         self._sge.close()
+        self._send.sg_list = self._sge  # from 65, copies the cleared pointer
+        _release(self._send)
         self._recv.close()
         _close(self._raw)
 
