@@ -7,16 +7,20 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import nox
 
 sys.path.insert(0, str(Path(__file__).parent / "tools"))
+import environments
 import guest
 
-nox.options.sessions = ["lint", "types", "docs", "package", "tests", "verbs", "hosts"]
+nox.options.sessions = ["lint", "types", "docs", "package", "tests", "release", "verbs", "hosts"]
 nox.options.reuse_existing_virtualenvs = True
 
+RELEASES = ["18abc16"]  # commits whose programs, folders and peers must go on working
 TORCH = "torch==2.13.0"
 SYSTEM_PYTHON = "/usr/bin/python3"  # the only one that the distribution's pyverbs is built for
 
@@ -44,13 +48,15 @@ def tests(session: nox.Session) -> None:
     session.run("pytest", "-q", "-n", "2", "-m", "not device", *session.posargs)
 
 
-@nox.session(python=["3.11", "3.12", "3.13"])
-def pythons(session: nox.Session) -> None:
-    """The suite on each supported Python, less the tests that need torch."""
-    session.install("-e", ".[test]")
-    session.run(
-        "pytest", "-q", "-n", "2", "-m", "not device", "-k", "not tensors", *session.posargs
-    )
+@nox.session(python=False)
+@nox.parametrize("kind", [nox.param(kind, id=kind) for kind in environments.KINDS])
+def pythons(session: nox.Session, kind: str) -> None:
+    """The demo and the suite on other Pythons, compilers and dependencies. It needs micromamba."""
+    with environments.installed(session, kind) as python:
+        session.run(python, "-m", "aiordma", "demo", external=True)
+        left_out = "distilgpt2 or pipeline_example" if "minimum" in kind else "tensors"
+        chosen = "-m", "not device", "-k", f"not ({left_out})", *session.posargs
+        session.run(python, "-m", "pytest", "-q", "-n", "2", *chosen, external=True)
 
 
 @nox.session
@@ -99,10 +105,18 @@ WITH_SYSTEM_PYVERBS = (
 )
 
 
+def _can_run_verbs(guests: bool = False) -> bool:
+    return (_has_device() and not guests) or (not guest.missing_programs() and len(BINDINGS) > 1)
+
+
+def _stop_for_lack_of_verbs(session: nox.Session) -> None:
+    stop = session.error if os.environ.get("CI") else session.skip
+    stop(f"no RDMA device and no guest. To enable: sudo apt-get install {guest.PACKAGES}")
+
+
 def _prepare_for_verbs(session: nox.Session, *extra: str, guests: bool = False) -> None:
-    if (guests or not _has_device()) and (guest.missing_programs() or len(BINDINGS) < 2):
-        stop = session.error if os.environ.get("CI") else session.skip
-        stop(f"no RDMA device and no guest. To enable: sudo apt-get install {guest.PACKAGES}")
+    if not _can_run_verbs(guests):
+        _stop_for_lack_of_verbs(session)
     session.install("-e", ".[test]", *extra)
     # The guest would compile every module anew on each boot, slowly.
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
@@ -115,6 +129,29 @@ def _on_verbs(session: nox.Session, binding: str, command: str, *options: str) -
     if _has_device():
         return ["sh", "-c", command]
     return [sys.executable, "tools/guest.py", *options, f"AIORDMA_TEST_EMULATED=1 {command}"]
+
+
+@contextmanager
+def _side_by_side(session: nox.Session, commands: dict[str, str]) -> Iterator[None]:
+    """Run each binding's command on verbs, all at once and beside the block."""
+    variables = os.environ | {"PATH": f"{session.bin}:{os.environ['PATH']}"}
+    runs = {
+        binding: subprocess.Popen(
+            _on_verbs(session, binding, command, "--cores", "1"),
+            env=variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for binding, command in commands.items()
+    }
+    try:
+        yield
+    finally:
+        for binding, run in runs.items():
+            print(f"With {binding}:\n{run.communicate()[0]}", flush=True)
+    if any(run.returncode for run in runs.values()):
+        session.error("the tests failed on verbs")
 
 
 def _fewer_loops(binding: str) -> str:
@@ -130,22 +167,35 @@ def verbs(session: nox.Session) -> None:
     session.run("pytest", "-q", "--collect-only", silent=True)
     session.run("python", "-c", "import aiordma.dask, tests.support.dask_programs")  # compiles them
     command = f"AIORDMA_TEST_ONLY_VERBS=1 python -m pytest -q {shlex.join(session.posargs)}"
-    variables = os.environ | {"PATH": f"{session.bin}:{os.environ['PATH']}"}
-    runs = [
-        subprocess.Popen(
-            _on_verbs(session, binding, f"{_fewer_loops(binding)} {command}", "--cores", "1"),
-            env=variables,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for binding in BINDINGS
-    ]
-    session.log(f"running with {' and '.join(BINDINGS)} side by side; a guest takes minutes")
-    for binding, run in zip(BINDINGS, runs, strict=True):
-        print(f"With {binding}:\n{run.communicate()[0]}", flush=True)
-    if any(run.returncode for run in runs):
-        session.error("the suite failed on verbs")
+    with _side_by_side(session, {name: f"{_fewer_loops(name)} {command}" for name in BINDINGS}):
+        session.log(f"running with {' and '.join(BINDINGS)} side by side; a guest takes minutes")
+
+
+@nox.session(**WITH_SYSTEM_PYVERBS)
+def release(session: nox.Session) -> None:
+    """Each release's programs, folders and peers against today's package."""
+    if missing := [commit for commit in RELEASES if not environments.in_history(commit)]:
+        session.skip(f"the git history here lacks {', '.join(missing)}; use a full clone")
+    # Compiled as they are imported, which is a small part of them, and before the guest needs them.
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
+    for_examples = "aiohttp", "fastapi", "trustme", "uvicorn", TORCH
+    today = "-e", ".[dask,numpy,telemetry]", "pytest", "pytest-timeout"
+    session.install("--no-compile", *today, *for_examples)
+    folders = [environments.build_release(session, commit) for commit in RELEASES]
+    releases = os.pathsep.join(map(str, folders))
+    session.env["AIORDMA_TEST_RELEASES"] = releases
+    pytest = "python", "-m", "pytest", "-q", "--confcutdir=tests/release", "tests/release"
+    session.run(*pytest, "--collect-only", silent=True)
+    session.run("python", "-m", "compileall", "-q", "aiordma")
+    imports = "import aiordma, ibverbs, numpy.random, structlog, anyio._backends._asyncio"
+    session.run("python", "-c", imports)
+    on_verbs = shlex.join([*pytest, "-m", "device"])
+    on_verbs = f"AIORDMA_TEST_RELEASES={shlex.quote(releases)} {on_verbs}"
+    with _side_by_side(session, dict.fromkeys(BINDINGS if _can_run_verbs() else (), on_verbs)):
+        session.run(*pytest, "-m", "not device", *session.posargs)
+    if not _can_run_verbs():
+        session.log("shm and TCP passed; verbs did not run")
+        _stop_for_lack_of_verbs(session)
 
 
 @nox.session(**WITH_SYSTEM_PYVERBS)
@@ -189,37 +239,32 @@ def fuzz(session: nox.Session) -> None:
     flags = "-fsanitize=address,fuzzer-no-link"
     build = {"CC": "clang", "LDSHARED": "clang -shared", "CFLAGS": flags, "LDFLAGS": flags}
     corpus = Path("build/fuzz").resolve()
-    with tempfile.TemporaryDirectory() as folder:
-        # From a copy, so that no earlier build is reused, and the sanitized one is not left here.
-        shutil.copytree(
-            ".", folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*", "build", "*.so")
+    with environments.in_a_copy(session):
+        session.install("-e", ".", env=build)
+        home = session.run("python", "-c", "import atheris; print(atheris.path())", silent=True)
+        variables = {
+            "LD_PRELOAD": f"{home.strip()}/asan_with_fuzzer.so",
+            "ASAN_OPTIONS": "detect_leaks=0",
+            "PYTHONMALLOC": "malloc",
+        }
+        limits = (
+            "-timeout=20",
+            "-detect_leaks=0",
+            "-len_control=20",
+            "-malloc_limit_mb=64",
+            f"-artifact_prefix={corpus}/",
         )
-        with session.chdir(folder):
-            session.install("-e", ".", env=build)
-            home = session.run("python", "-c", "import atheris; print(atheris.path())", silent=True)
-            variables = {
-                "LD_PRELOAD": f"{home.strip()}/asan_with_fuzzer.so",
-                "ASAN_OPTIONS": "detect_leaks=0",
-                "PYTHONMALLOC": "malloc",
-            }
-            limits = (
-                "-timeout=20",
-                "-detect_leaks=0",
-                "-len_control=20",
-                "-malloc_limit_mb=64",
-                f"-artifact_prefix={corpus}/",
+        limits += (f"-max_total_time={(session.posargs or ['600'])[0]}",)
+        for target in session.posargs[1:] or (
+            "handshake",
+            "frames",
+            "ring",
+            "arrays",
+            "descriptor",
+        ):
+            session.run(
+                "python", "-m", "tests.fuzz", target, corpus / target, *limits, env=variables
             )
-            limits += (f"-max_total_time={(session.posargs or ['600'])[0]}",)
-            for target in session.posargs[1:] or (
-                "handshake",
-                "frames",
-                "ring",
-                "arrays",
-                "descriptor",
-            ):
-                session.run(
-                    "python", "-m", "tests.fuzz", target, corpus / target, *limits, env=variables
-                )
 
 
 @nox.session(venv_backend="venv")

@@ -1,0 +1,41 @@
+"""A release and today's package at the two ends of a connection. peer.py has the scenarios."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from .builds import DEADLINE, address_of
+
+pytestmark = DEADLINE
+PEER = Path(__file__).with_name("peer.py")
+
+
+def connect(server, client, scenarios, **settings):
+    settings |= {"AIORDMA_CONNECT_TIMEOUT": "60", "AIORDMA_CLOSE_TIMEOUT": "60"}
+    with server.started("-P", PEER, "listen", *scenarios, **settings) as listener:
+        dialled = client.run("-P", PEER, address_of(listener), *scenarios, **settings)
+        listened = listener.stdout.read()
+        assert listener.wait() == 0
+    assert server.package != client.package
+    for output, build in ((listened, server), (dialled, client)):
+        assert output.splitlines() == [*scenarios, build.package]
+
+
+@pytest.mark.parametrize("over", ["shm", "tcp"])
+@pytest.mark.parametrize(
+    "scenario", ["queues", "transfers", "descriptors", "calls", "objects", "pipelines"]
+)
+def test_old_and_new_work_together(server_and_client, over, scenario):
+    connect(*server_and_client, [scenario], AIORDMA_TRANSPORTS=over, AIORDMA_SECRET="shared")
+
+
+def test_tensors_cross(server_and_client):
+    connect(*server_and_client, ["tensors"], AIORDMA_TRANSPORTS="shm")
+
+
+@pytest.mark.device
+def test_old_and_new_work_together_on_verbs(server_and_client):
+    """The scenarios share two processes, which are slow to start in the guest."""
+    verbs = {name: value for name, value in os.environ.items() if name.startswith("AIORDMA_VERBS_")}
+    connect(*server_and_client, ["queues", "transfers"], AIORDMA_TRANSPORTS="verbs", **verbs)

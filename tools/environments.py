@@ -1,0 +1,110 @@
+"""Builds of the package other than the usual one, for noxfile.py."""
+
+import io
+import shutil
+import subprocess
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import nox
+
+VERSIONS = ["3.11", "3.12", "3.13", "3.14"]
+KINDS = [*VERSIONS, "conda", "gcc8", f"minimum-{VERSIONS[0]}", f"minimum-{VERSIONS[-1]}"]
+# RHEL 8's compiler, with the oldest glibc that conda-forge builds against.
+GCC8 = "gcc_linux-64=8", "sysroot_linux-64=2.17"
+
+
+def in_history(commit: str) -> bool:
+    if not shutil.which("git"):
+        return False
+    return not subprocess.run(["git", "cat-file", "-e", commit], capture_output=True).returncode
+
+
+def build_release(session: nox.Session, commit: str) -> Path:
+    """A folder with the commit's built package in `site`, and its other files in `source`."""
+    folder = Path(session.virtualenv.location, "releases", commit).resolve()
+    source, site, complete = folder / "source", folder / "site", folder / "complete"
+    if not complete.exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        archive = subprocess.check_output(["git", "archive", "--format=zip", commit])
+        zipfile.ZipFile(io.BytesIO(archive)).extractall(source)
+        session.install("--no-deps", "--target", str(site), str(source))
+        # Or programs that run in `source` would import these.
+        for name in ("aiordma", "aiordma.egg-info", "build"):
+            shutil.rmtree(source / name)
+        complete.touch()
+    session.install(*nox.project.load_toml(source / "pyproject.toml")["project"]["dependencies"])
+    return folder
+
+
+@contextmanager
+def in_a_copy(session: nox.Session) -> Iterator[Path]:
+    """Work in a copy of the tree, so that no earlier build is reused and none is left here."""
+    with tempfile.TemporaryDirectory() as folder:
+        left_out = shutil.ignore_patterns(".*", "build", "*.so")
+        shutil.copytree(".", folder, dirs_exist_ok=True, ignore=left_out)
+        with session.chdir(folder):
+            yield Path(folder)
+
+
+def _from_conda(session: nox.Session, name: str, *packages: str) -> Path:
+    """The `bin` folder of a conda-forge environment, which is kept for the next run."""
+    prefix = (session.cache_dir / name).resolve()
+    if not (prefix / "bin").exists():
+        if not shutil.which("micromamba"):
+            session.skip(f"install micromamba, to get {' and '.join(packages)} from conda-forge")
+        create = "micromamba", "create", "-qy", "-p", prefix, "--override-channels"
+        session.run(*create, "-c", "conda-forge", *packages, external=True)
+    return prefix / "bin"
+
+
+def _python(session: nox.Session, version: str, *, conda: bool = False) -> str:
+    found = None if conda else shutil.which(f"python{version}")
+    # A version manager's shim is on PATH even for a version that is not active.
+    if (
+        found
+        and not subprocess.run([found, "-c", "import ensurepip"], capture_output=True).returncode
+    ):
+        return found
+    return str(_from_conda(session, f"python{version}", f"python={version}") / "python")
+
+
+def _at_minimum(requirements: list[str]) -> list[str]:
+    """Markers stay, so pip takes the minimum that is declared for its Python."""
+    if unbounded := [text for text in requirements if ">=" not in text.partition(";")[0]]:
+        raise ValueError(f"no minimum is declared for {unbounded}")
+    return [text.replace(">=", "==", 1) for text in requirements]
+
+
+@contextmanager
+def installed(session: nox.Session, kind: str) -> Iterator[str]:
+    """Install a copy of the tree as one of KINDS says, and give its Python."""
+    compiler = {}
+    if kind == "conda":
+        base = _python(session, VERSIONS[1], conda=True)
+    elif kind == "gcc8":
+        gcc = _from_conda(session, kind, *GCC8) / "x86_64-conda-linux-gnu-gcc"
+        # A function that the old glibc lacks would otherwise be found in this machine's.
+        strict = "-Werror=implicit-function-declaration"
+        compiler = {"CC": f"{gcc} {strict}", "LDSHARED": f"{gcc} -shared"}
+        base = _python(session, VERSIONS[0], conda=True)
+    else:
+        base = _python(session, kind.removeprefix("minimum-"))
+    with in_a_copy(session) as folder:
+        session.run(base, "-m", "venv", ".venv", external=True)
+        python = str(folder / ".venv/bin/python")
+        install = python, "-m", "pip", "install", "-q", "--no-compile"
+        requirements = []
+        if kind.startswith("minimum"):
+            settings = nox.project.load_toml()
+            tools = _at_minimum(settings["build-system"]["requires"])
+            session.run(*install, "wheel", *tools, external=True)
+            extras = settings["project"]["optional-dependencies"]
+            declared = [text for name in extras.keys() - {"test"} for text in extras[name]]
+            declared += settings["project"]["dependencies"]
+            requirements = ["--no-build-isolation", *_at_minimum(declared)]
+        session.run(*install, "-e", ".[test]", *requirements, env=compiler, external=True)
+        yield python
