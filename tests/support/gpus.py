@@ -6,10 +6,10 @@ for its stream. So a missing wait, or a buffer that is reused too soon, shows as
 
 import contextlib
 import errno
-import os
 import sys
 
 from aiordma._buffer import gpu
+from aiordma._memory import sealed_memfd
 from aiordma._rdma import binding
 from aiordma._rdma.device import OpenDevice
 
@@ -107,9 +107,7 @@ class StandIn:
     def _export(self, address, nbytes):
         if self.path == "staged":
             raise RuntimeError("the driver has no dma-buf")
-        fd = os.memfd_create("dma-buf")  # which a real kernel refuses, so that peermem is next
-        os.ftruncate(fd, nbytes)
-        return fd
+        return sealed_memfd(nbytes)  # no dma-buf, so a real kernel refuses it and peermem is next
 
     def _flush(self):
         self.flushes += 1
