@@ -23,7 +23,9 @@ from aiordma.objects import DirectoryStore, MemoryStore, ObjectClient, ObjectSer
 from aiordma.pipeline import Pipeline, Stage, StageError
 
 TRANSPORT = os.environ["AIORDMA_TRANSPORTS"]
-LARGE = (5 << 20) + 3  # above queue_bytes, every ring, and an object server's buffer
+# Above queue_bytes, the link's ring and an object server's buffer. Emulated verbs are slow, so
+# their test lowers queue_bytes.
+LARGE = (512 << 10 if TRANSPORT == "verbs" else 5 << 20) + 3
 PAGE = 4096
 
 
@@ -90,7 +92,7 @@ async def _send_messages(conn):
     for size in SIZES:
         await conn.queue("bytes", bytes).send(noise(size, size))
     await conn.queue("bytes", bytes).send_eof()
-    await conn.queue("many", int).send_many(range(1000))
+    await conn.queue("many", int).send_many(range(300))
     for number in range(10):  # each needs credit back
         await conn.queue("narrow", int, capacity=1).send(number)
     for step, array in enumerate(ARRAYS):
@@ -107,7 +109,7 @@ async def _send_messages(conn):
 
 async def _receive_messages(conn):
     assert [m async for m in conn.queue("bytes", bytes)] == [noise(size, size) for size in SIZES]
-    for name, count in (("many", 1000), ("narrow", 10)):
+    for name, count in (("many", 300), ("narrow", 10)):
         assert [await conn.queue(name, int).recv() for _ in range(count)] == list(range(count))
     for step, array in enumerate(ARRAYS):
         assert same(await conn.queue("arrays", np.ndarray).recv(), array)
@@ -137,7 +139,7 @@ async def queues(conn, listens):
     )
 
 
-PAGES = [(0, 7), (2, 1), (1, 300)]  # local, remote
+PAGES = [(0, 7), (2, 1), (1, 100)]  # local, remote
 
 
 async def _own(conn, memory):

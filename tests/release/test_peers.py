@@ -13,13 +13,14 @@ PEER = Path(__file__).with_name("peer.py")
 
 def connect(server, client, scenarios, **settings):
     settings |= {"AIORDMA_CONNECT_TIMEOUT": "60", "AIORDMA_CLOSE_TIMEOUT": "60"}
-    with server.started("-P", PEER, "listen", *scenarios, **settings) as listener:
-        dialled = client.run("-P", PEER, address_of(listener), *scenarios, **settings)
-        listened = listener.stdout.read()
-        assert listener.wait() == 0
     assert server.package != client.package
-    for output, build in ((listened, server), (dialled, client)):
-        assert output.splitlines() == [*scenarios, build.package]
+    with (
+        server.started("-P", PEER, "listen", *scenarios, **settings) as listener,
+        client.started("-P", PEER, address_of(listener), *scenarios, **settings) as dialler,
+    ):
+        for process, build in ((dialler, client), (listener, server)):
+            assert process.stdout.read().splitlines() == [*scenarios, build.package]
+            assert process.wait() == 0
 
 
 @pytest.mark.parametrize("over", ["shm", "tcp"])
@@ -35,7 +36,9 @@ def test_tensors_cross(server_and_client):
 
 
 @pytest.mark.device
+@pytest.mark.timeout(600, method="signal")
 def test_old_and_new_work_together_on_verbs(server_and_client):
     """The scenarios share two processes, which are slow to start in the guest."""
     verbs = {name: value for name, value in os.environ.items() if name.startswith("AIORDMA_VERBS_")}
-    connect(*server_and_client, ["queues", "transfers"], AIORDMA_TRANSPORTS="verbs", **verbs)
+    verbs |= {"AIORDMA_TRANSPORTS": "verbs", "AIORDMA_QUEUE_BYTES": "384KiB"}
+    connect(*server_and_client, ["queues", "transfers"], **verbs)

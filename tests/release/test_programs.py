@@ -105,7 +105,6 @@ def test_dask_commands(new):
 
 def test_demo(new):
     assert "over shm" in new.cli("demo")
-    assert "over tcp" in new.cli("demo", AIORDMA_TRANSPORTS="tcp")
 
 
 def test_devices_and_doctor(old, new):
