@@ -5,12 +5,14 @@ import importlib
 import math
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from ._buffer.views import Flat, flat_view, is_tensor, tensor_view
-from ._errors import UnusableMemoryError
+from ._buffer.views import Flat, flat_view
+from ._memory import is_tensor
 
 Library = Literal["numpy", "torch"]
 _Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -25,20 +27,28 @@ class Header(msgspec.Struct, array_like=True):
     offset: _Size  # in the message's payload
 
 
-def take_apart(array: Any, offset: int) -> tuple[Header, Flat]:
+def take_apart(array: Any, offset: int, same_long_double: bool = True) -> tuple[Header, Flat]:
     """Copies only what is not contiguous already."""
     if is_tensor(array):
-        try:
-            view = tensor_view(array)
-        except UnusableMemoryError:
-            plain = array.detach().resolve_conj().resolve_neg()
-            view = tensor_view(plain.contiguous() if "strided" in str(plain.layout) else plain)
+        view = flat_view(array, copy=True)
         return Header("torch", _torch_name(array.dtype), list(array.shape), offset), view
-    if hasattr(array, "mask"):
+    # Not `hasattr(array, ...)`, which a recarray's field of that name would satisfy.
+    if hasattr(array, "mask") and (hasattr(type(array), "mask") or "mask" in vars(array)):
         raise TypeError("a masked array would lose its mask; send .data and .mask")
-    describe = _describe_plain if array.dtype.isbuiltin == 1 else _describe
-    header = Header("numpy", describe(array.dtype), list(array.shape), offset)
-    return header, flat_view(sys.modules["numpy"].asarray(array, order="C"))
+    header = Header("numpy", _describe(array.dtype), list(array.shape), offset)
+    if not same_long_double and any(part.char in "gG" for part in _parts_of(array.dtype)):
+        raise TypeError(
+            "the peer's machine has another format of longdouble; convert with .astype(), "
+            "to float64 or complex128"
+        )
+    return header, flat_view(array, copy=True)
+
+
+def _parts_of(dtype: Any) -> Iterator[Any]:
+    """The dtype, and those of its fields at any depth."""
+    yield dtype.base
+    for name in dtype.base.names or ():
+        yield from _parts_of(dtype.base[name])
 
 
 @functools.cache
@@ -58,10 +68,6 @@ def _named_dtype(library: Library, name: str) -> Any:
 
 
 @functools.lru_cache(256)
-def _describe_plain(dtype: Any) -> Any:
-    return _describe(dtype)
-
-
 def _describe(dtype: Any) -> Any:
     if dtype.hasobject:
         raise TypeError(f"an array of dtype {dtype} holds pointers, not data")
@@ -69,10 +75,14 @@ def _describe(dtype: Any) -> Any:
         raise TypeError(f"the items of dtype {dtype} have no size")
     if dtype.type.__module__.startswith("ml_dtypes"):  # bfloat16 and float8, which numpy lacks
         return f"ml_dtypes.{dtype.name}"
+    if any(len(field) > 2 for part in _parts_of(dtype) for field in (part.fields or {}).values()):
+        raise TypeError(f"a field of dtype {dtype} has a title, which a message cannot carry")
     description = importlib.import_module("numpy.lib.format").dtype_to_descr(dtype)
-    if dtype.isbuiltin == 2 or _numpy_dtype(description) != dtype:
-        raise TypeError(f"the dtype {dtype} cannot be described to the peer")
-    return description
+    with suppress(TypeError, ValueError):
+        as_received = msgspec.msgpack.decode(msgspec.msgpack.encode(description))
+        if dtype.isbuiltin != 2 and _numpy_dtype(as_received) == dtype:
+            return description
+    raise TypeError(f"the dtype {dtype} cannot be described to the peer")
 
 
 def _numpy_dtype(description: Any) -> Any:

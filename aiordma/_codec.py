@@ -1,23 +1,36 @@
 """Items to bytes and back, checked against a queue's type."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
+import msgspec.inspect
 
 from . import _arrays
 from ._buffer.gpu import GpuMemory
-from ._buffer.views import flat_view, is_array, is_tensor
+from ._buffer.views import flat_view
 from ._errors import AccessError, MessageError
 from ._log import printable
+from ._memory import check_views, encode_checked, is_array, is_tensor
 from ._protocol.frames import MSGPACK, NUMBER, RAW, WITH_ARRAYS, Encoded, Part, Scattered
 from ._remote import RemoteBuffer
-from ._types import NumpyScalar, accepted_classes, array_libraries, check_custom, type_name
+from ._types import (
+    NumpyScalar,
+    accepted_classes,
+    array_libraries,
+    check_custom,
+    explain_refusal,
+    mentions,
+    plain_scalar,
+    type_name,
+)
 
 # msgpack extension types. Those below are left to applications.
 _ARRAY, _REMOTE = 126, 127
 _ALIGNMENT = 64
 _COPY_BELOW = 4096
+_REFUSALS = TypeError, ValueError, OverflowError, RuntimeError, BufferError, msgspec.EncodeError
 
 _decode_header = msgspec.msgpack.Decoder(_arrays.Header).decode
 
@@ -28,7 +41,9 @@ class Codec:
     encode: Callable[[Any], Encoded]
     decoders: tuple[Callable[[Any], Any], ...]
 
-    def __init__(self, queue_name: str, kind: Any) -> None:
+    def __init__(self, queue_name: str, kind: Any, same_long_double: bool = True) -> None:
+        self._kind = kind
+        self._same_long_double = same_long_double
         self._name = type_name(kind)
         self._where = f"queue {printable(queue_name)!r} of {self._name}"
         raw = kind in (bytes, memoryview)
@@ -42,8 +57,12 @@ class Codec:
         self._encode_body = msgspec.msgpack.Encoder(enc_hook=self._set_aside).encode
         self._accepted = accepted_classes(kind)
         self.plain_class = None if raw or self._libraries else kind
-        self.encode_into = msgspec.msgpack.Encoder().encode_into
+        self.encode_into: Callable[..., None] = msgspec.msgpack.Encoder().encode_into
+        if self.plain_class and mentions(kind, msgspec.inspect.MemoryViewType):
+            self.encode_into = partial(encode_checked, self.encode_into)
+        self._item_class: type = object
         self._parts: list[Part | GpuMemory] = []
+        self._offset = 0
         self._payload: memoryview | None = None
         self.encode = self._encode_raw if raw else self._encode_msgpack
         from_raw: dict[Any, Any] = dict.fromkeys((bytes, Any, object), bytes)
@@ -58,10 +77,8 @@ class Codec:
         if type(item) is bytes:
             return item
         try:
-            if isinstance(item, memoryview) and not item.c_contiguous and item.format != "O":
-                return item.tobytes()
-            view = flat_view(item)
-        except (TypeError, ValueError) as error:
+            view = flat_view(item, copy=type(item) is memoryview)
+        except (TypeError, ValueError, BufferError) as error:
             raise MessageError(f"cannot send on {self._where}: {error}") from None
         if isinstance(view, GpuMemory):
             return Scattered(RAW, len(view), [view], True)
@@ -72,35 +89,46 @@ class Codec:
             raise MessageError(
                 f"cannot send on {self._where}: expected {self._name}, got {type(item).__name__}"
             )
+        # A new list each time, so that no part of a message that was interrupted joins this one.
+        parts: list[Part | GpuMemory] = []
+        outer = self._parts, self._offset  # encoding can run the program's code, which may send too
         try:
+            self._parts, self._item_class = parts, type(item)
+            check_views(item)
             body = self._encode_body(item)
-        except (TypeError, ValueError, OverflowError, RuntimeError, msgspec.EncodeError) as error:
-            self._parts = []
-            raise MessageError(f"cannot send on {self._where}: {error}") from None
+        except _REFUSALS as error:
+            parts.clear()
+            cause = explain_refusal(error, item)
+            raise MessageError(f"cannot send on {self._where}: {cause}") from None
         except BaseException:
-            self._parts = []
+            parts.clear()
             raise
-        if not self._parts:
+        finally:
+            self._parts, self._offset = outer
+        if not parts:
             return body
-        parts, self._parts = self._parts, []
         parts.append(body + NUMBER.pack(len(body)))
         if len(parts) > 256:  # more than one system call takes
             parts = _join_small(parts)
         return Scattered(WITH_ARRAYS, sum(map(len, parts)), parts, GpuMemory in map(type, parts))
 
     def _set_aside(self, thing: Any) -> Any:
-        if isinstance(thing, RemoteBuffer):
-            return msgspec.msgpack.Ext(_REMOTE, str(thing).encode())
-        if is_array(thing) or is_tensor(thing):
-            offset = self._offset if self._parts else 0
-            header, data = _arrays.take_apart(thing, offset)
-            padding = bytes(-len(data) % _ALIGNMENT)
-            self._parts += (data, padding) if padding else (data,)
-            self._offset: int = offset + len(data) + len(padding)
-            return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode(header))
-        if isinstance(thing, NumpyScalar) and type(scalar := thing.item()) is not type(thing):
-            return scalar
-        raise TypeError(f"{type(thing).__name__} is not a type that a message can hold")
+        try:
+            if is_array(thing) or is_tensor(thing):
+                offset = self._offset if self._parts else 0
+                header, data = _arrays.take_apart(thing, offset, self._same_long_double)
+                padding = bytes(-len(data) % _ALIGNMENT)
+                self._parts += (data, padding) if padding else (data,)
+                self._offset = offset + len(data) + len(padding)
+                return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode(header))
+            if isinstance(thing, RemoteBuffer):
+                return msgspec.msgpack.Ext(_REMOTE, str(thing).encode())
+            if isinstance(thing, NumpyScalar):
+                return plain_scalar(thing, self._kind, self._item_class)
+            raise TypeError(f"{type(thing).__name__} is not a type that a message can hold")
+        except _REFUSALS as error:
+            vars(error)["culprit"] = id(thing)
+            raise
 
     def _decode_view(self, payload: Any) -> memoryview:
         return _writable_view(self._decode_body(payload))

@@ -2,8 +2,18 @@
 
 import os
 
-from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
+cimport cython
+from cpython.buffer cimport (
+    PyBUF_FULL_RO, PyBUF_INDIRECT, PyBUF_SIMPLE, PyBUF_STRIDES, PyBUF_WRITABLE,
+    PyBuffer_FillInfo, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer,
+)
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.dict cimport PyDict_Next
+from cpython.exc cimport PyErr_Fetch, PyErr_Restore
+from cpython.memoryview cimport PyMemoryView_Check, PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
+from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
+from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
+from libc.float cimport LDBL_MANT_DIG
 from libc.errno cimport errno
 from libc.stdint cimport uintptr_t
 from posix.mman cimport (
@@ -38,6 +48,11 @@ cdef enum:
     _F_SEAL_SHRINK = 2
     _F_SEAL_GROW = 4
 
+LONG_DOUBLE_DIGITS = LDBL_MANT_DIG  # 64 on x86-64 and 113 on aarch64, both in 16 bytes
+
+include "_anchor.pxi"
+include "_fields.pxi"
+
 
 cdef class Memory:
     """`nbytes` at `address`, valid for as long as `owner` lives."""
@@ -45,7 +60,6 @@ cdef class Memory:
     cdef readonly uintptr_t _address
     cdef readonly Py_ssize_t _nbytes
     cdef readonly bint _readonly
-    cdef readonly Py_ssize_t _exports
     cdef public object _owner
     cdef public object _gpu  # if set, the address is not the CPU's to touch
     cdef object __weakref__
@@ -59,16 +73,67 @@ cdef class Memory:
     def __len__(self):
         return self._nbytes
 
+    def __reduce__(self):
+        raise TypeError(
+            f"a {type(self).__name__} stands for memory in this process, so it cannot be copied or "
+            "pickled; bytes(buffer) copies its contents"
+        )
+
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        PyBuffer_FillInfo(view, self, <void *>self._address, self._nbytes, self._readonly, flags)
+
+    def __releasebuffer__(self, Py_buffer *view):
+        pass  # numpy.frombuffer holds on to its view only if the exporter has this method
+
+
+cdef class Closable(Memory):
+    """Memory that can be let go of early, but not from under an array or tensor made of it.
+
+    Some consumers release their view at once and go on using the address. `torch.frombuffer` and
+    `numpy.ndarray(buffer=memoryview(...))` keep the view's `obj`, so that is an `_Export`, which
+    keeps the memory. `numpy.ndarray(buffer=...)` keeps only this object, so then this does.
+    """
+
+    cdef readonly Py_ssize_t _exports
+    cdef public Anchor _anchor
+    cdef public bint _closing  # call `_close_if_unused` whenever a view is released
+    cdef object kept
+
     def __getbuffer__(self, Py_buffer *view, int flags):
         if self._owner is None:
             raise ValueError("the buffer is closed")
         if self._gpu is not None:
             raise BufferError("the buffer is on a GPU, so it has no host view")
-        PyBuffer_FillInfo(view, self, <void *>self._address, self._nbytes, self._readonly, flags)
+        cdef bint write = (flags & PyBUF_WRITABLE) != 0 and not self._readonly
+        self._anchor.check(self._address, self._nbytes, write)
+        cdef _Export export = _Export.__new__(_Export)
+        export._address, export._nbytes = self._address, self._nbytes
+        export._owner, export._readonly, export.source = self._owner, self._readonly, self
+        PyBuffer_FillInfo(view, export, <void *>self._address, self._nbytes, self._readonly, flags)
+        view.internal = <void *>export  # marks the one view that counts
         self._exports += 1
+        # These are how memoryview, files, sockets and torch ask. numpy asks for a contiguous view.
+        if flags != PyBUF_FULL_RO and flags != PyBUF_SIMPLE and flags != PyBUF_WRITABLE:
+            self.kept = self._owner
+
+    cdef void view_released(self) noexcept:
+        self._exports -= 1
+        if self._closing:
+            self._close_if_unused()
+
+
+@cython.no_gc_clear  # a view in a garbage cycle still needs `source` when it is released
+cdef class _Export(Memory):
+    cdef Closable source
 
     def __releasebuffer__(self, Py_buffer *view):
-        self._exports -= 1
+        cdef PyObject *kind
+        cdef PyObject *error
+        cdef PyObject *traceback
+        if view.internal != NULL:
+            PyErr_Fetch(&kind, &error, &traceback)  # views are released during unwinding too
+            self.source.view_released()
+            PyErr_Restore(kind, error, traceback)
 
 
 cdef class _Mapping:

@@ -12,6 +12,7 @@ import anyio
 from ._connection import Connection
 from ._errors import AuthError, ConnectError, ProtocolError
 from ._log import address_text, log, printable
+from ._memory import LONG_DOUBLE_DIGITS
 from ._protocol.handshake import Hello, Keys, Proof, Terms
 from ._session import Limits, Session
 from ._transports.exchange import Exchange, PeerDeclined
@@ -66,7 +67,13 @@ async def authenticate(exchange: Exchange, peer: Hello | None = None) -> None:
 
 async def negotiate(exchange: Exchange) -> Connection:
     config, stream = exchange.config, exchange.stream
-    ours = Terms(list(config.transports), config.queue_bytes, config.max_message, config.max_queues)
+    ours = Terms(
+        list(config.transports),
+        config.queue_bytes,
+        config.max_message,
+        config.max_queues,
+        LONG_DOUBLE_DIGITS,
+    )
     theirs = await exchange.swap(ours)
     limits = Limits(*(min(getattr(ours, f), getattr(theirs, f)) for f in Limits._fields))
     declined: dict[str, str] = {}
@@ -81,6 +88,7 @@ async def negotiate(exchange: Exchange) -> Connection:
         log("warning", "falling back to TCP", peer=peer, reasons=_listed(declined))
     log("debug", "connected", id=id, peer=peer, transport=transport)
     session = Session(exchange.driver, link, config, limits, id, peer)
+    session.same_long_double = ours.same_long_double(theirs)
     return Connection(session, transport, declined, stream.local_address, stream.peer_address)
 
 

@@ -70,7 +70,7 @@ class QueueTable:
                 f"cannot open queue {name!r}: max_queues is {session.limits.max_queues}. "
                 "A queue counts until both sides have closed it"
             )
-        codec = Codec(name, kind)
+        codec = Codec(name, kind, session.same_long_double)
 
         pair = self._pair(name, here=True)
         self._opened_here += 1

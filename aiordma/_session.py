@@ -42,6 +42,7 @@ class Session:
         self.receive_error: Error | None = None  # what receiving raises, once all is read
         self.stagings = anyio.Semaphore(2, fast_acquire=True)  # bounds page-locked memory
         self.gpu_path: str | None = None  # the way that GPU memory last took
+        self.same_long_double = True  # or else the peer would misread numpy's longdouble
         self.closed_here = False
         self.inherited = False
         self.on_stop: list[Callable[[Error], object]] = []  # again when this side closes later

@@ -1,16 +1,20 @@
 """What the type of a message allows."""
 
 import dataclasses
+import datetime
 import functools
 import sys
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 import msgspec.inspect
 
+from ._memory import check_views as check_views
+
 _REMOTE_BUFFER = "aiordma._remote", "RemoteBuffer"
+_TIMES = msgspec.inspect.DateTimeType, msgspec.inspect.DateType, msgspec.inspect.TimeDeltaType
 
 
 def type_name(kind: Any) -> str:
@@ -33,7 +37,42 @@ class _OnceNumpyIsImported(type):
 class NumpyScalar(metaclass=_OnceNumpyIsImported):
     """For `isinstance`, without importing numpy."""
 
-    item: Callable[[], Any]
+
+def plain_scalar(scalar: Any, *kinds: Any) -> Any:
+    """The Python value that stands for a numpy scalar, in a message of any of these types."""
+    value, code = scalar.item(), scalar.dtype.kind
+    if code in "mM":
+        # It would arrive as a bare number or as text, unless the receiver expects a time.
+        is_time = isinstance(value, datetime.date | datetime.timedelta)
+        if not (is_time and any(mentions(kind, _TIMES) for kind in kinds)):
+            raise TypeError(
+                f"{scalar!r} would lose its unit; send numpy.asarray(value), or use a field of "
+                "type datetime, date or timedelta and a unit that it can hold"
+            )
+    elif code == "V" and scalar.dtype.names:
+        return tuple(scalar)  # its fields are numpy's scalars, and come back here
+    elif type(value) is type(scalar):
+        raise TypeError(f"Python has no type for a {type(scalar).__name__}; send an array of it")
+    return value
+
+
+def mentions(kind: Any, nodes: Any) -> bool:
+    """Whether the type has, at any depth, one of these classes of `msgspec.inspect`."""
+    try:
+        hash(kind)
+    except TypeError:
+        return _mentions.__wrapped__(kind, nodes)
+    return _mentions(kind, nodes)
+
+
+@functools.lru_cache(256)
+def _mentions(kind: Any, nodes: Any) -> bool:
+    try:
+        return any(
+            isinstance(node, nodes) for node in _walk(msgspec.inspect.type_info(kind), set())
+        )
+    except (TypeError, NameError):  # a class that can be encoded need not be one that can be read
+        return False
 
 
 def accepted_classes(kind: Any) -> Any:
@@ -88,3 +127,37 @@ def _walk(node: Any, seen: set[int]) -> Iterator[Any]:
         yield node
         for name in node.__struct_fields__:
             yield from _walk(getattr(node, name), seen)
+
+
+class Attachments(list[Any]):
+    """Values taken out of `message` to travel beside it. An error names their place in it."""
+
+    __slots__ = ("message",)
+    message: Any
+
+
+def explain_refusal(error: Exception, item: Any) -> str:
+    """The error's text, with the place in `item` of the value whose id is its `culprit`."""
+    culprit = getattr(error, "culprit", None)
+    pending, seen = [("$", item)] if culprit else [], set()
+    while pending:
+        path, value = pending.pop()
+        if id(value) == culprit:
+            return str(error) if path == "$" else f"{error} - at `{path}`"
+        if isinstance(value, Attachments):
+            pending.append(("$", value.message))
+        elif id(value) not in seen:
+            seen.add(id(value))
+            pending += reversed([(path + step, child) for step, child in _children(value)])
+    return str(error)
+
+
+def _children(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, dict):
+        return [(f"[{key!r}]", child) for key, child in value.items()]
+    if isinstance(value, list | tuple):
+        return [(f"[{index}]", child) for index, child in enumerate(value)]
+    kind = type(value)
+    names = getattr(kind, "__struct_fields__", None) or getattr(kind, "__dataclass_fields__", None)
+    names = names or [field.name for field in getattr(kind, "__attrs_attrs__", ())]
+    return [(f".{name}", getattr(value, name, None)) for name in names]

@@ -10,6 +10,8 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 import aiordma
 
+from ._types import check_views
+
 __all__ = ["byte_stream"]
 
 
@@ -40,6 +42,7 @@ class _Stream(ByteStream):
                 try:
                     await self._queue.send(data[: state.chunk])  # type: ignore[arg-type]
                 except aiordma.MessageError:
+                    check_views(data)  # raises if the memory is at fault, and not the size
                     state.chunk //= 2  # until it fits the connection's max_message
                     continue
                 if not (data := data[state.chunk :]):

@@ -1,26 +1,25 @@
-"""`Buffer`, and finding the one that a view, array or tensor lies in."""
+"""`Buffer`, and borrowing a range of one."""
 
-import bisect
 import operator
-import os
-import threading
 import weakref
 from typing import Any, Self
 
 from .._config import Config
 from .._errors import ClosedError, InUseError, RegistrationError, UnusableMemoryError
-from .._memory import Memory, map_memory, sealed_memfd
+from .._memory import Closable, Memory, anchor_of, map_memory
 from .._rdma import binding, sysfs
 from .._rdma.binding import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE
 from .._rdma.device import OpenDevice
+from .directory import Directory
 from .gpu import GpuMemory
 from .pins import Pins
-from .views import flat_view, start_of
+from .shareable import map_shareable
+from .views import Flat, flat_view, start_of
 
 _ALL_RIGHTS = LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ
 
 
-class Buffer(Memory):
+class Buffer(Closable):
     """Memory that is pinned once for each device, however many connections and views use it.
 
     Get one from `allocate` or `register`. It has the buffer protocol, so `memoryview(buffer)`,
@@ -29,13 +28,14 @@ class Buffer(Memory):
     """
 
     def __init__(
-        self, memory: Any, access: int, *, fd: int = -1, within: "Loan | None" = None
+        self, view: Flat, access: int, *, fd: int = -1, within: "Loan | None" = None
     ) -> None:
-        view = flat_view(memory)
         super().__init__(start_of(view), len(view), view, view.readonly)
-        self._gpu = view if isinstance(view, GpuMemory) else None
-        self._device = str(self._gpu.device) if self._gpu else "cpu"
-        self._loans = 0
+        if isinstance(view, GpuMemory):
+            self._gpu, self._anchor, self._device = view, view.anchor, str(view.device)
+        else:
+            self._anchor, self._device = anchor_of(view), "cpu"
+        self._loans: set[int] = set()  # their ids: unlike a count, safe to take back twice
         if within is None:
             self._pins = Pins(self._address, len(view), view, access, fd)
         else:
@@ -57,7 +57,7 @@ class Buffer(Memory):
         Raises:
             RegistrationError: with the size, the cause and the remedy.
         """
-        with Loan(self, self._address, len(self), self):
+        with borrow(self, write=False):
             devices = OpenDevice.acquire_those_in_use() or _acquire_default_devices()
             try:
                 for device in devices if len(self) else ():
@@ -69,22 +69,35 @@ class Buffer(Memory):
     def close(self) -> None:
         """Unpin the memory and, if it is from `allocate`, free it. Dropping the buffer does too.
 
+        Memory under an array or tensor that holds no view, as from `torch.frombuffer`, is freed
+        only after that has gone.
+
         Raises:
             BufferError: a grant, a transfer or a view still uses it.
         """
-        if self._loans or self._exports:
+        if not self._close_if_unused():
             raise InUseError(
-                f"the buffer is in use by {self._loans} grants or transfers and {self._exports} "
-                "views; revoke, await or delete them first"
+                f"the buffer is in use by {len(self._loans)} grants or transfers and "
+                f"{self._exports} views; revoke, await or delete them first"
             )
+
+    def _close_if_unused(self) -> bool:
+        if self._loans or self._exports:
+            return False
+        self._owner = self._gpu = self._anchor = None
         self._finish()
-        self._owner = self._gpu = None
+        return True
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        if exception and exception[0] is not None:
+            # Its traceback may hold a view, and an error about that would hide the real one.
+            self._closing = True
+            self._close_if_unused()
+        else:
+            self.close()
 
     def __repr__(self) -> str:
         return f"<aiordma.Buffer of {len(self)} bytes{', closed' if self._owner is None else ''}>"
@@ -126,17 +139,30 @@ class Loan:
             self.view = memoryview(b"")
         self._buffer: Buffer | None = buffer
         self._lender = lender
-        self._passing = passing
-        buffer._loans += 1
+        if passing:
+            buffer._closing = True
+        buffer._loans.add(id(self))
+
+    def is_intact(self) -> bool:
+        """Whether the memory is still there. A tensor's storage can be freed despite a loan."""
+        anchor = None if self._buffer is None else self._buffer._anchor
+        if anchor is None:
+            return False
+        try:
+            anchor.check(self.address, self.nbytes, False)
+        except UnusableMemoryError:
+            return False
+        return True
 
     def close(self) -> None:
-        buffer, self._buffer = self._buffer, None
-        if buffer is not None:
+        """Every step can be repeated, so a second call finishes one that was interrupted."""
+        if (buffer := self._buffer) is not None:
             self._lender = self.gpu = None
             self.view = memoryview(b"")
-            buffer._loans -= 1
-            if self._passing:
-                buffer.close()
+            buffer._loans.discard(id(self))
+            if buffer._closing:
+                buffer._close_if_unused()
+            self._buffer = None
 
     def __enter__(self) -> Self:
         return self
@@ -145,69 +171,28 @@ class Loan:
         self.close()
 
 
-class _Directory:
-    """The program's buffers by address. Entries are weak, so a reused address finds nothing."""
-
-    def __init__(self) -> None:
-        self._entries: list[tuple[int, int, weakref.ref[Buffer]]] = []
-        self._sweep_at = 16
-        self._lock = threading.Lock()
-
-    def add(self, buffer: Buffer) -> Buffer:
-        with self._lock:
-            if len(self._entries) >= self._sweep_at:
-                self._entries = [entry for entry in self._entries if _live(entry[2]) is not None]
-                self._sweep_at = 2 * len(self._entries) + 16
-            entry = buffer._address, len(buffer), weakref.ref(buffer)
-            bisect.insort(self._entries, entry, key=_START_AND_LENGTH)
-        return buffer
-
-    def containing(self, address: int, nbytes: int) -> Buffer | None:
-        entries = self._entries
-        index = bisect.bisect(entries, (address, 1 << 64), key=_START_AND_LENGTH)
-        tries = 8  # only registered buffers can overlap, and missing one costs just a second pin
-        while index and tries:
-            index -= 1
-            start, length, reference = entries[index]
-            if (buffer := _live(reference)) is not None:
-                if start <= address <= start + length - nbytes:
-                    return buffer
-                tries -= 1
-        return None
-
-
-def _live(reference: "weakref.ref[Buffer]") -> Buffer | None:
-    buffer = reference()
-    return buffer if buffer is not None and buffer._owner is not None else None
-
-
-_START_AND_LENGTH = operator.itemgetter(0, 1)
-_directory = _Directory()
+_directory: Directory[Buffer] = Directory()
 
 
 def allocate(nbytes: int) -> Buffer:
     """Page-aligned, zeroed memory: the fastest kind on every transport.
 
-    It holds one file descriptor, and stays shared with forked children.
+    It holds one file descriptor unless those are scarce, and stays shared with forked children.
     """
     nbytes = operator.index(nbytes)
     if not 0 <= nbytes < 1 << 62:
         raise ValueError(f"cannot allocate {nbytes} bytes")
-    fd = sealed_memfd(nbytes)
-    try:
-        memory = map_memory(nbytes, fd)
-    except BaseException:
-        os.close(fd)
-        raise
-    return _directory.add(Buffer(memory, _ALL_RIGHTS, fd=fd))
+    memory, fd = map_shareable(nbytes)
+    return _directory.add(Buffer(flat_view(memory), _ALL_RIGHTS, fd=fd))
 
 
 def register(memory: Any) -> Buffer:
     """Make a `Buffer` of a contiguous buffer, array or tensor that the program has, CUDA included.
 
-    The buffer keeps `memory` alive. Do not resize a tensor's storage meanwhile.
+    The buffer keeps `memory` alive. If a tensor's storage is freed or moved meanwhile, using the
+    buffer raises `AccessError`.
     """
-    view = flat_view(memory)
+    view = flat_view(memory, in_place=True)
     address = start_of(view)
     outer = _directory.containing(address, len(view))
     if outer is not None and outer._readonly <= view.readonly:
@@ -217,7 +202,7 @@ def register(memory: Any) -> Buffer:
 
 def scratch(nbytes: int) -> Buffer:
     """Private pages for a peer to write a message into."""
-    return Buffer(map_memory(nbytes), _ALL_RIGHTS)
+    return Buffer(flat_view(map_memory(nbytes)), _ALL_RIGHTS)
 
 
 def borrow(memory: Any, *, write: bool, remote: bool = False) -> Loan:
@@ -227,11 +212,14 @@ def borrow(memory: Any, *, write: bool, remote: bool = False) -> Loan:
         buffer: Buffer | None = memory
         if memory._gpu is not None:
             memory = flat_view(memory)
+        elif memory._anchor is not None:
+            memory._anchor.check(address, nbytes, write and not readonly)
     else:
-        memory = flat_view(memory)
+        memory = flat_view(memory, write=write)
         address, nbytes, readonly = start_of(memory), len(memory), memory.readonly
         buffer = _directory.containing(address, nbytes)
     if write and readonly:
+        del memory  # a view in the traceback would keep the memory from being closed
         raise UnusableMemoryError("the memory is read-only, and it would have to be written to")
     if buffer is not None and not (write and buffer._readonly):
         return Loan(buffer, address, nbytes, memory)

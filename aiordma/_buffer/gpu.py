@@ -13,7 +13,7 @@ from typing import Any
 
 import anyio
 
-from .._memory import Memory
+from .._memory import Anchor, Memory
 
 Range = tuple[int, int]  # offset and length
 
@@ -55,7 +55,8 @@ class GpuMemory:
 
     readonly = False
 
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: Any, anchor: Anchor) -> None:
+        self.anchor = anchor
         flat = tensor.detach().as_strided([tensor.numel()], [1])
         self.bytes = flat.view(sys.modules["torch"].uint8)
         self.address: int = self.bytes.data_ptr()

@@ -82,5 +82,6 @@ class Pins:
         self._owner = None
         for callback in list(self.on_close):
             callback(self)
-        if self.fd >= 0:
-            os.close(self.fd)
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            os.close(fd)

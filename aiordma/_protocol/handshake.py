@@ -47,6 +47,10 @@ class Terms(Record, frozen=True):
     queue_bytes: Limit
     max_message: Limit
     max_queues: Limit
+    long_double: int = 0  # the binary digits in a C `long double`, or 0 if the peer does not say
+
+    def same_long_double(self, other: "Terms") -> bool:
+        return self.long_double == other.long_double or not (self.long_double and other.long_double)
 
 
 class Ready(Record, frozen=True):

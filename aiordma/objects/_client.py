@@ -12,6 +12,7 @@ import anyio
 
 import aiordma
 
+from .._types import check_views
 from . import _wire
 from ._blank import blank
 from ._errors import RangeError, TooShort
@@ -214,7 +215,7 @@ class ObjectClient:
 
 def _flat(memory: Any) -> Any:
     """Something whose length is in bytes."""
-    with suppress(TypeError, ValueError, BufferError):
-        if "O" not in (view := memoryview(memory)).format:  # which may be pointers
-            return view.cast("B")
+    with suppress(TypeError, ValueError, BufferError), memoryview(memory) as view:
+        check_views(view)
+        return view.cast("B")
     return aiordma.register(memory)  # a tensor or an unusual array, or else this says what is wrong

@@ -8,7 +8,17 @@ import msgspec
 import aiordma
 
 from .._log import printable
-from .._types import NumpyScalar, accepted_classes, array_libraries, check_custom, type_name
+from .._types import (
+    Attachments,
+    NumpyScalar,
+    accepted_classes,
+    array_libraries,
+    check_custom,
+    check_views,
+    explain_refusal,
+    plain_scalar,
+    type_name,
+)
 
 INLINE_BYTES = 64 << 10  # a larger payload gets a queue of its own, and so holds up no other
 _ATTACHMENT = 125  # a msgpack extension type: an index into the attachments
@@ -25,7 +35,8 @@ class Encoder:
 
     def __init__(self) -> None:
         self._encode = msgspec.msgpack.Encoder(enc_hook=self._set_aside).encode
-        self._attached: list[Any] = []
+        self._attached = Attachments()
+        self._kinds: tuple[Any, ...] = ()
         self._nbytes = 0
 
     def inline(self, item: Any, decoder: "Decoder") -> tuple[bytes, list[Any] | None] | None:
@@ -34,26 +45,39 @@ class Encoder:
             expected = f"expected {type_name(decoder.kind)}, got {type(item).__name__}"
             raise aiordma.MessageError(f"cannot encode {decoder.what}: {expected}")
         if type(item) in (bytes, bytearray, memoryview):
-            if len(item) > INLINE_BYTES or (type(item) is memoryview and not _is_flat(item)):
+            if (type(item) is memoryview and not _is_flat(item)) or len(item) > INLINE_BYTES:
                 return None
         elif decoder.is_raw:
             return None  # a queue of that type takes any buffer or array for its bytes
         try:
+            if type(item) is not bytes:
+                self._kinds = decoder.kind, type(item)
+                check_views(item)
             body = self._encode(item)
+            if self._attached:
+                self._attached.message = item
             return (body, self._attached or None) if len(body) <= INLINE_BYTES else None
         except _TooLarge:
             return None
         except Exception as error:
-            raise aiordma.MessageError(f"cannot encode {decoder.what}: {error}") from None
+            cause = explain_refusal(error, item)
+            raise aiordma.MessageError(f"cannot encode {decoder.what}: {cause}") from None
         finally:
             if self._attached:
-                self._attached, self._nbytes = [], 0
+                self._attached, self._nbytes = Attachments(), 0
 
     def _set_aside(self, thing: Any) -> Any:
-        if isinstance(thing, NumpyScalar) and type(scalar := thing.item()) is not type(thing):
-            return scalar
+        if isinstance(thing, NumpyScalar):
+            try:
+                return plain_scalar(thing, *self._kinds)
+            except TypeError as error:
+                vars(error)["culprit"] = id(thing)
+                raise
         self._attached.append(thing)
-        self._nbytes += getattr(thing, "nbytes", 0) + 64
+        try:
+            self._nbytes += getattr(thing, "nbytes", 0) + 64
+        except RuntimeError:  # a sparse tensor has no size, and a queue says why it cannot go
+            raise _TooLarge from None
         if self._nbytes > INLINE_BYTES or getattr(thing, "is_cuda", False):  # it must be awaited
             raise _TooLarge
         return msgspec.msgpack.Ext(_ATTACHMENT, (len(self._attached) - 1).to_bytes(2))
@@ -88,7 +112,10 @@ class Decoder:
 
 
 def _is_flat(view: memoryview) -> bool:
-    return view.c_contiguous and view.format == "B"
+    try:
+        return view.c_contiguous and view.format == "B" and view.ndim > 0
+    except ValueError:  # it has been released, as a queue will say
+        return False
 
 
 def _attachment(code: int, data: memoryview) -> Any:
