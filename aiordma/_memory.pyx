@@ -13,7 +13,6 @@ from cpython.exc cimport PyErr_Fetch, PyErr_Restore
 from cpython.memoryview cimport PyMemoryView_Check, PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
 from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
-from libc.float cimport LDBL_MANT_DIG
 from libc.errno cimport errno
 from libc.stdint cimport uintptr_t
 from posix.mman cimport (
@@ -38,6 +37,9 @@ cdef extern from *:
     long SYS_memfd_create
     long syscall(long number, ...) nogil
     int fcntl(int fd, int command, ...) nogil
+
+cdef extern from "<float.h>":
+    int LDBL_MANT_DIG
 
 cdef enum:
     _MFD_CLOEXEC = 1
