@@ -31,7 +31,7 @@ def take_apart(array: Any, offset: int, same_long_double: bool = True) -> tuple[
     """Copies only what is not contiguous already."""
     if is_tensor(array):
         view = flat_view(array, copy=True)
-        return Header("torch", _torch_name(array.dtype), list(array.shape), offset), view
+        return Header("torch", _torch_name(array.dtype), [*array.shape], offset), view
     # Not `hasattr(array, ...)`, which a recarray's field of that name would satisfy.
     if hasattr(array, "mask") and (hasattr(type(array), "mask") or "mask" in vars(array)):
         raise TypeError("a masked array would lose its mask; send .data and .mask")

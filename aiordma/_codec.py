@@ -55,6 +55,7 @@ class Codec:
             raise TypeError(f"a queue cannot carry {type_name(kind)}: {error}") from None
         self._decode_body = decoder.decode
         self._encode_body = msgspec.msgpack.Encoder(enc_hook=self._set_aside).encode
+        self._encode_plain = msgspec.msgpack.Encoder().encode
         self._accepted = accepted_classes(kind)
         self.plain_class = None if raw or self._libraries else kind
         self.encode_into: Callable[..., None] = msgspec.msgpack.Encoder().encode_into
@@ -89,22 +90,23 @@ class Codec:
             raise MessageError(
                 f"cannot send on {self._where}: expected {self._name}, got {type(item).__name__}"
             )
-        # A new list each time, so that no part of a message that was interrupted joins this one.
-        parts: list[Part | GpuMemory] = []
-        outer = self._parts, self._offset  # encoding can run the program's code, which may send too
         try:
-            self._parts, self._item_class = parts, type(item)
-            check_views(item)
-            body = self._encode_body(item)
+            if check_views(item):
+                return self._encode_plain(item)
+            # A new list each time, so that no part of an interrupted message joins this one.
+            parts: list[Part | GpuMemory] = []
+            outer = self._parts, self._offset  # encoding can run the program's code, which may send
+            try:
+                self._parts, self._item_class = parts, type(item)
+                body = self._encode_body(item)
+            except BaseException:
+                parts.clear()
+                raise
+            finally:
+                self._parts, self._offset = outer
         except _REFUSALS as error:
-            parts.clear()
             cause = explain_refusal(error, item)
             raise MessageError(f"cannot send on {self._where}: {cause}") from None
-        except BaseException:
-            parts.clear()
-            raise
-        finally:
-            self._parts, self._offset = outer
         if not parts:
             return body
         parts.append(body + NUMBER.pack(len(body)))

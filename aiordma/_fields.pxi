@@ -1,5 +1,5 @@
 # msgspec copies a memoryview without calling any hook, so those in a message are found beforehand.
-# This runs for each message, so it reads containers directly and calls none of the program's code.
+# This runs for each message, so it reads containers and slots directly.
 
 from msgspec import Struct
 
@@ -12,6 +12,15 @@ cdef extern from *:
         return thing == Py_None || PyFloat_CheckExact(thing) || PyType_HasFeature(Py_TYPE(thing),
             Py_TPFLAGS_LONG_SUBCLASS | Py_TPFLAGS_UNICODE_SUBCLASS | Py_TPFLAGS_BYTES_SUBCLASS);
     }
+    static inline Py_ssize_t skip_plain_values(PyObject *sequence, Py_ssize_t index) {
+        PyObject **items = PySequence_Fast_ITEMS(sequence);
+        Py_ssize_t size = PySequence_Fast_GET_SIZE(sequence);
+        while (index < size && is_plain_value(items[index])) {
+            PyTypeObject *plain = Py_TYPE(items[index]);
+            while (++index < size && Py_TYPE(items[index]) == plain) {}
+        }
+        return index;
+    }
     """
     ctypedef struct PyMemberDef:
         const char *name
@@ -20,6 +29,7 @@ cdef extern from *:
     int T_OBJECT_EX
     PyMemberDef *members_of(PyTypeObject *)
     bint is_plain_value(PyObject *)
+    Py_ssize_t skip_plain_values(object, Py_ssize_t)
     PyObject *_PyType_Lookup(PyTypeObject *, object)
 
 cdef object _Struct = Struct
@@ -42,55 +52,69 @@ cdef int _check_field(thing) except -1:
     return 0
 
 
-cdef inline int _visit(PyObject *thing, int depth) except -1:
-    return 0 if thing == NULL or is_plain_value(thing) else _search(<object>thing, depth + 1)
+cdef inline int _visit(PyObject *thing, int depth, bint *plain) except -1:
+    if thing == NULL or is_plain_value(thing):
+        return 0
+    return _search(<object>thing, depth + 1, plain)
 
 
-cdef int _search(thing, int depth) except -1:
+cdef int _search(thing, int depth, bint *plain) except -1:
     """Returns 1 to give up, on what is likely a cycle. The encoder reports those."""
     cdef PyTypeObject *kind = Py_TYPE(thing)
+    cdef PyObject *key
     cdef PyObject *value
     cdef PyMemberDef *member
     cdef Py_ssize_t index = 0
     if depth > _MAX_DEPTH:
+        plain[0] = False
         return 1
     if PyMemoryView_Check(thing):
         return _check_field(thing)
     if isinstance(thing, dict):
-        while PyDict_Next(thing, &index, NULL, &value):
-            if _visit(value, depth):
+        plain[0] &= type(thing) is dict
+        while PyDict_Next(thing, &index, &key, &value):
+            if _visit(key, depth, plain) or _visit(value, depth, plain):
                 return 1
         return 0
     if isinstance(thing, (list, tuple)):
-        while index < PySequence_Fast_GET_SIZE(thing):
-            if _visit(PySequence_Fast_GET_ITEM(thing, index), depth):
+        while True:
+            index = skip_plain_values(thing, index)
+            if index >= PySequence_Fast_GET_SIZE(thing):
+                return 0
+            if _visit(PySequence_Fast_GET_ITEM(thing, index), depth, plain):
                 return 1
             index += 1
-        return 0
     if not PyObject_TypeCheck(thing, <PyTypeObject *>_Struct):
+        plain[0] = False
         if not (
             _PyType_Lookup(kind, "__dataclass_fields__") or _PyType_Lookup(kind, "__attrs_attrs__")
         ):
             return 0
         fields = getattr(thing, "__dict__", None)
-        if _visit(<PyObject *>fields, depth):
+        if _visit(<PyObject *>fields, depth, plain):
             return 1
     while kind != NULL:  # each class lists only its own slots
         member = members_of(kind)
         while member != NULL and member.name != NULL:
             if member.type == T_OBJECT_EX:
-                if _visit((<PyObject **>(<char *><PyObject *>thing + member.offset))[0], depth):
+                value = (<PyObject **>(<char *><PyObject *>thing + member.offset))[0]
+                if _visit(value, depth, plain):
                     return 1
             member += 1
         kind = kind.tp_base
     return 0
 
 
-def check_views(item):
-    """Raise ValueError if a memoryview in `item` cannot be read as it is. `culprit` is its id."""
-    _visit(<PyObject *>item, 0)
+cpdef bint check_views(item) except -1:
+    """Raise ValueError if a memoryview in `item` cannot be read as it is. `culprit` is its id.
+
+    Returns True if msgspec is sure to encode all of `item` without calling a hook.
+    """
+    cdef bint plain = True
+    _visit(<PyObject *>item, 0, &plain)
+    return plain
 
 
 def encode_checked(encode_into, item, frame, offset):
-    _visit(<PyObject *>item, 0)
+    check_views(item)
     encode_into(item, frame, offset)

@@ -12,6 +12,8 @@ import msgspec
 import msgspec.inspect
 
 from ._memory import check_views as check_views
+from ._memory import is_array as is_array
+from ._memory import is_tensor as is_tensor
 
 _REMOTE_BUFFER = "aiordma._remote", "RemoteBuffer"
 _TIMES = msgspec.inspect.DateTimeType, msgspec.inspect.DateType, msgspec.inspect.TimeDeltaType

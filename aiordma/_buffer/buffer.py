@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from .._config import Config
 from .._errors import ClosedError, InUseError, RegistrationError, UnusableMemoryError
-from .._memory import Closable, Memory, anchor_of, map_memory
+from .._memory import Closable, anchor_of, map_memory, view_of
 from .._rdma import binding, sysfs
 from .._rdma.binding import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE
 from .._rdma.device import OpenDevice
@@ -17,6 +17,7 @@ from .shareable import map_shareable
 from .views import Flat, flat_view, start_of
 
 _ALL_RIGHTS = LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ
+_NO_BYTES = memoryview(b"")
 
 
 class Buffer(Closable):
@@ -127,16 +128,16 @@ class Loan:
     def __init__(
         self, buffer: Buffer, address: int, nbytes: int, lender: object, *, passing: bool = False
     ) -> None:
-        if buffer._owner is None:
+        if (anchor := buffer._anchor) is None:
             raise ClosedError("the buffer is closed")
         self.pins = buffer._pins
         self.address = address
         self.nbytes = nbytes
         # Not a view of `buffer`: slices left behind in a traceback would count as uses of it.
-        self.view = memoryview(Memory(address, nbytes, buffer._owner, buffer._readonly))
+        self.view = view_of(address, nbytes, anchor, buffer._readonly)
         self.gpu = lender if isinstance(lender, GpuMemory) else None
         if buffer._gpu is not None:
-            self.view = memoryview(b"")
+            self.view = _NO_BYTES
         self._buffer: Buffer | None = buffer
         self._lender = lender
         if passing:
@@ -158,7 +159,7 @@ class Loan:
         """Every step can be repeated, so a second call finishes one that was interrupted."""
         if (buffer := self._buffer) is not None:
             self._lender = self.gpu = None
-            self.view = memoryview(b"")
+            self.view = _NO_BYTES
             buffer._loans.discard(id(self))
             if buffer._closing:
                 buffer._close_if_unused()
@@ -208,7 +209,7 @@ def scratch(nbytes: int) -> Buffer:
 def borrow(memory: Any, *, write: bool, remote: bool = False) -> Loan:
     """Use `memory` through the `Buffer` it lies in, or else through one made for the occasion."""
     if isinstance(memory, Buffer):
-        address, nbytes, readonly = memory._address, len(memory), memory._readonly
+        address, nbytes, readonly = memory._address, memory._nbytes, memory._readonly
         buffer: Buffer | None = memory
         if memory._gpu is not None:
             memory = flat_view(memory)

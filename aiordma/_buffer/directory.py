@@ -35,7 +35,7 @@ class Directory(Generic[B]):
             with self._lock:
                 self._sweep()
         entries = self._entries
-        index = bisect.bisect(entries, (address, 1 << 64), key=_START_AND_LENGTH)
+        index = bisect.bisect(entries, (address + 1,))
         tries = 8  # only registered buffers can overlap, and missing one costs just a second pin
         while index and tries:
             index -= 1

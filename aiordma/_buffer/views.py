@@ -29,9 +29,7 @@ def start_of(view: Flat) -> int:
     return view.address if isinstance(view, GpuMemory) else address_of(view)
 
 
-def flat_view(
-    memory: Any, *, write: bool = False, in_place: bool = False, copy: bool = False
-) -> Flat:
+def flat_view(memory: Any, write: bool = False, in_place: bool = False, copy: bool = False) -> Flat:
     """The bytes of C-contiguous memory. The view keeps that memory alive.
 
     Args:
@@ -99,7 +97,8 @@ def _refusal(cause: str, remedies: tuple[str, str], in_place: bool) -> UnusableM
 def _tensor_view(tensor: Any, write: bool, in_place: bool) -> Flat | None:
     """None if its memory is there, but is not simply its values in order."""
     torch = sys.modules["torch"]
-    if not (tensor.is_cpu or tensor.is_cuda):
+    on_host = tensor.is_cpu
+    if not (on_host or tensor.is_cuda):
         if tensor.is_meta:
             raise UnusableMemoryError("the tensor is on meta, so it has no memory")
         cause = f"the tensor is on {tensor.device}"
@@ -115,14 +114,14 @@ def _tensor_view(tensor: Any, write: bool, in_place: bool) -> Flat | None:
         storage = tensor.untyped_storage()
         if type(tensor) is not torch.Tensor and hasattr(tensor, "fake_mode"):
             raise RuntimeError  # before torch warns about asking for its address
-        address, on_gpu = tensor.data_ptr(), gpu.is_on_gpu(tensor)
+        address = tensor.data_ptr()
         reach = nbytes if contiguous else _reach(tensor)
-        anchor = anchor_storage(storage, address, reach, write, not on_gpu)
+        anchor = anchor_storage(storage, address, reach, write, on_host)
     except (RuntimeError, ValueError, OverflowError) as error:
         raise UnusableMemoryError(_why_no_memory(tensor, error, in_place)) from None
     if not contiguous or tensor.is_conj() or tensor.is_neg():
         return None
-    return GpuMemory(tensor, anchor) if on_gpu else view_of(address, nbytes, anchor)
+    return GpuMemory(tensor, anchor) if gpu.is_on_gpu(tensor) else view_of(address, nbytes, anchor)
 
 
 def _reach(tensor: Any) -> int:

@@ -16,6 +16,8 @@ from .._types import (
     check_custom,
     check_views,
     explain_refusal,
+    is_array,
+    is_tensor,
     plain_scalar,
     type_name,
 )
@@ -50,9 +52,8 @@ class Encoder:
         elif decoder.is_raw:
             return None  # a queue of that type takes any buffer or array for its bytes
         try:
-            if type(item) is not bytes:
+            if not check_views(item):
                 self._kinds = decoder.kind, type(item)
-                check_views(item)
             body = self._encode(item)
             if self._attached:
                 self._attached.message = item
@@ -67,7 +68,7 @@ class Encoder:
                 self._attached, self._nbytes = Attachments(), 0
 
     def _set_aside(self, thing: Any) -> Any:
-        if isinstance(thing, NumpyScalar):
+        if not (is_array(thing) or is_tensor(thing)) and isinstance(thing, NumpyScalar):
             try:
                 return plain_scalar(thing, *self._kinds)
             except TypeError as error:
