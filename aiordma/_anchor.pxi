@@ -89,6 +89,31 @@ cdef inline int _require_inside(Extent inner, uintptr_t start, uintptr_t end) ex
     return 0
 
 
+# torch does not say whose memory `frombuffer` was given. These slots remember some that was ours,
+# each for as long as the object that torch holds lives. A miss costs only a probe.
+cdef enum:
+    _SLOTS = 251
+cdef Extent _our_extents[_SLOTS]
+cdef list _our_holders = [None] * _SLOTS
+
+
+cdef int _remember(holder, uintptr_t start, Py_ssize_t nbytes) except -1:
+    _our_holders[start % _SLOTS] = PyWeakref_NewRef(holder, None)
+    _our_extents[start % _SLOTS] = Extent(start, start + nbytes)
+    return 0
+
+
+cdef bint _is_ours(uintptr_t start, uintptr_t end) except -1:
+    cdef Extent known = _our_extents[start % _SLOTS]
+    return known.start == start and end <= known.end and _our_holders[start % _SLOTS]() is not None
+
+
+def remember_as_ours(view):
+    """`view` is of writable memory that only this library can free, and is never released."""
+    cdef Extent extent = _extent_of(view)
+    _remember(view, extent.start, extent.end - extent.start)
+
+
 @cython.final
 @cython.auto_pickle(False)
 cdef class Anchor:
@@ -143,7 +168,8 @@ cdef class Anchor:
             raise UnusableMemoryError("the tensor has no memory of its own")
         _require_inside(used, start, start + size)
         self.storage, self.extent = storage, Extent(start, start + size)
-        self.foreign = on_host and not storage.resizable()  # as from numpy, a buffer or a file
+        # One that torch cannot resize came from numpy, a buffer or a file.
+        self.foreign = on_host and not _is_ours(start, start + size) and not storage.resizable()
         return 0
 
     cdef int rest_on_owner(self, thing, Extent used) except -1:

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from ._buffer.views import Flat, flat_view
-from ._memory import is_tensor
+from ._memory import is_tensor, remember_as_ours
 
 Library = Literal["numpy", "torch"]
 _Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -130,5 +130,7 @@ def put_together(header: Header, payload: memoryview) -> Any:
     if not nbytes:
         return library.empty(header.shape, dtype=dtype)
     data = payload[header.offset : header.offset + nbytes]
+    if header.library == "torch":
+        remember_as_ours(data)  # so that passing the tensor on costs no system call
     flat = library.frombuffer(data, dtype=dtype)
     return flat if len(header.shape) == 1 else flat.reshape(header.shape)

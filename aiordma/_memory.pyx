@@ -13,6 +13,7 @@ from cpython.exc cimport PyErr_Fetch, PyErr_Restore
 from cpython.memoryview cimport PyMemoryView_Check, PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
 from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
+from cpython.weakref cimport PyWeakref_NewRef
 from libc.errno cimport errno
 from libc.stdint cimport uintptr_t
 from posix.mman cimport (
@@ -111,6 +112,9 @@ cdef class Closable(Memory):
         cdef _Export export = _Export.__new__(_Export)
         export._address, export._nbytes = self._address, self._nbytes
         export._owner, export._readonly, export.source = self._owner, self._readonly, self
+        cdef Anchor anchor = self._anchor
+        if write and not anchor.foreign and anchor.storage is None and anchor.array is None:
+            _remember(export, self._address, self._nbytes)
         PyBuffer_FillInfo(view, export, <void *>self._address, self._nbytes, self._readonly, flags)
         view.internal = <void *>export  # marks the one view that counts
         self._exports += 1

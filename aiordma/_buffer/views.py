@@ -24,6 +24,9 @@ from .gpu import GpuMemory
 
 Flat = memoryview | GpuMemory
 
+_NEW_TENSOR = "torch.empty(tensor.shape, dtype=tensor.dtype)"
+_NOT_PLAIN = "the tensor is sparse, nested, quantized or in mkldnn's layout, not plain memory"
+
 
 def start_of(view: Flat) -> int:
     return view.address if isinstance(view, GpuMemory) else address_of(view)
@@ -82,9 +85,6 @@ def flat_view(memory: Any, write: bool = False, in_place: bool = False, copy: bo
     raise _refusal("the memory is not contiguous", remedies, write or in_place)
 
 
-_NEW_TENSOR = "torch.empty(tensor.shape, dtype=tensor.dtype)"
-
-
 def _refusal(cause: str, remedies: tuple[str, str], in_place: bool) -> UnusableMemoryError:
     """The first remedy makes a copy that would serve, and the second new memory that would."""
     if in_place:
@@ -103,10 +103,8 @@ def _tensor_view(tensor: Any, write: bool, in_place: bool) -> Flat | None:
             raise UnusableMemoryError("the tensor is on meta, so it has no memory")
         cause = f"the tensor is on {tensor.device}"
         raise _refusal(cause, ("tensor.cpu()", _NEW_TENSOR), in_place)
-    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise UnusableMemoryError(
-            "the tensor is sparse, nested, quantized or in mkldnn's layout, not plain memory"
-        )
+    if tensor.is_quantized or tensor.is_nested:  # the other unusual layouts have no storage
+        raise UnusableMemoryError(_NOT_PLAIN)
     try:
         contiguous, nbytes = tensor.is_contiguous(), tensor.nbytes
         if not nbytes:
@@ -139,6 +137,8 @@ def _why_no_memory(tensor: Any, error: Exception, in_place: bool) -> str:
         return f"a {kind} has no memory of its own; use .to_local() for this rank's shard{whole}"
     if isinstance(error, UnusableMemoryError):
         return str(error)
+    if tensor.layout is not torch.strided:
+        return _NOT_PLAIN
     if torch.nn.parameter.is_lazy(tensor):
         return f"an {kind} has no memory yet; run its module once first"
     if kind == "AsyncCollectiveTensor":

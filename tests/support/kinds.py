@@ -278,6 +278,7 @@ def tensors():
         "uninitialised": refused(lambda d: torch.nn.UninitializedParameter(), none),
         "meta": refused(lambda d: plain(d).to("meta"), none),
         "sparse": refused(lambda d: plain(d).to_sparse(), unusual),
+        "compressed": refused(quietly(lambda d: torch.eye(4).to_sparse_csr()), unusual),
         "nested": refused(quietly(lambda d: torch.nested.nested_tensor([plain(d)])), unusual),
         "quantized": refused(
             quietly(lambda d: torch.quantize_per_tensor(torch.ones(len(d)), 1.0, 0, torch.qint8)),
