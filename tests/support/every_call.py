@@ -10,6 +10,7 @@ from typing import Any
 
 import anyio
 import numpy as np
+import structlog
 
 import aiordma
 from aiordma import rpc
@@ -180,6 +181,11 @@ class Calls:
         """Each call, with its expectation and the errors by which it may refuse."""
         message = aiordma.MessageError, rpc.RemoteError
         field = kind.field and rf"{kind.field}.* at `\$\['key'\]\[0\]`"
+        if self.size > min(SIZES):  # only the calls that take another path for it
+            yield partial(self.untyped, "send"), field, message
+            yield self.rpc_request, field, message
+            yield self.rpc_reply, field, message
+            return
         for how in ("send",) if SLOW else ("send", "send_nowait", "send_many"):
             yield partial(self.raw, how, bytes), kind.raw, message
             yield partial(self.raw, how, memoryview), kind.raw, message
@@ -190,11 +196,14 @@ class Calls:
         if not SLOW:  # these add nothing that depends on the device
             for call in (self.rpc_request, self.rpc_reply, self.pipeline_item):
                 yield call, field, message
-            yield partial(self.pipeline_output, ends_it=bool(field)), field, aiordma.Error
+            if not field or self.near.transport != "verbs":  # a refusal costs a new connection
+                yield partial(self.pipeline_output, ends_it=bool(field)), field, aiordma.Error
             yield self.rpc_raw_request, kind.raw, message
             yield self.rpc_raw_reply, kind.raw, message
 
     def destinations(self):
+        if self.size > min(SIZES):
+            return
         yield from (self.expose_for_writing, self.read)
         if not SLOW:
             yield from (self.register_and_read, self.read_pages, self.get, self.readinto)
@@ -246,6 +255,7 @@ async def try_a_sharded_model(calls):
 
 
 async def main(family, transport):
+    structlog.configure(processors=[], logger_factory=structlog.ReturnLoggerFactory())
     if family == "tensors":
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         kinds.start_one_rank()
