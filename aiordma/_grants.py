@@ -204,7 +204,7 @@ class Grant:
                 staging = stack.enter_context(Staging(gpu, self._session.link.max_piece))
                 sources = staging.download([each] for each in ranges)
             for offset, length in ranges:
-                if self._ended is not None:
+                if self._ended is not None or not self._loan.is_intact():
                     return False
                 data = next(sources).view[:length] if sources else view[offset : offset + length]
                 await self._session.outbox.send(*around(Kind.READ_DATA, request, 0, data))
@@ -271,13 +271,18 @@ class GrantTable:
             await grant.revoke()
             raise
 
-    def locate_write(self, serial: int, offset: int, length: int) -> memoryview | None:
+    def _still_usable(self, serial: int) -> Grant | None:
+        """A grant whose tensor has had its storage freed counts as revoked."""
         grant = self.live.get(serial)
+        return grant if grant and grant._loan.is_intact() else None
+
+    def locate_write(self, serial: int, offset: int, length: int) -> memoryview | None:
+        grant = self._still_usable(serial)
         return grant._destination(offset, length) if grant else None
 
     def write_ended(self, frame: Frame) -> None:
         # A grant that is live now was live for every byte before.
-        if (grant := self.live.get(frame.id)) is not None:
+        if (grant := self._still_usable(frame.id)) is not None:
             grant._finish_landing(whole=True)
         self._reply(frame.value, DONE if grant else REVOKED)
 

@@ -72,7 +72,7 @@ class QueueTable:
                 f"cannot open queue {name!r}: max_queues is {session.limits.max_queues}. "
                 "A queue counts until both sides have closed it"
             )
-        codec = Codec(name, kind)
+        codec = Codec(name, kind, session.same_long_double)
         with session.guard:
             return self._open(name, encoded_name, kind, capacity, codec)
 

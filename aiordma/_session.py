@@ -41,6 +41,7 @@ class Session:
         self.receive_error: Error | None = None  # what receiving raises, once all is read
         self.stagings = Semaphore(2)  # bounds page-locked memory
         self.gpu_path: str | None = None  # the way that GPU memory last took
+        self.same_long_double = True  # or else the peer would misread numpy's longdouble
         self.closed_here = False
         self.inherited = False
         self.outlived_its_loop = False

@@ -2,9 +2,13 @@
 
 from typing import Any, Protocol
 
+from ._buffer.gpu import GpuMemory
 from ._codec import Codec
+from ._memory import is_unshared
 from ._protocol.frames import Encoded, Snapshot
 from ._session import Session
+
+_COPY_BELOW = 32 << 10  # quicker than finding out whether it is needed
 
 
 def snapshot(message: Encoded) -> Snapshot:
@@ -12,7 +16,11 @@ def snapshot(message: Encoded) -> Snapshot:
 
 
 def _unshare(parts: list[Any]) -> None:
-    parts[:] = [bytes(p) if isinstance(p, memoryview) else p for p in parts]
+    for index, part in enumerate(parts):
+        if isinstance(part, GpuMemory):
+            parts[index] = part.clone()
+        elif isinstance(part, memoryview) and (len(part) < _COPY_BELOW or not is_unshared(part)):
+            parts[index] = bytes(part)
 
 
 class _Connection(Protocol):
@@ -23,7 +31,7 @@ class Snapshots:
     """Takes values for a connection's queues of one type. Any one thread may use it."""
 
     def __init__(self, connection: _Connection, queue_name: str, kind: Any) -> None:
-        self._codec = Codec(queue_name, kind)
+        self._codec = Codec(queue_name, kind, connection._session.same_long_double)
 
     def take(self, item: Any) -> Snapshot:
         """Drop every reference to `item` before freezing the result, and it may need no copy."""

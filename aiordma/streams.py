@@ -1,6 +1,5 @@
 """A connection's queue as an anyio byte stream."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,6 +9,8 @@ from anyio.abc import ByteStream, SocketAttribute
 from anyio.lowlevel import checkpoint
 
 import aiordma
+
+from ._buffer.views import flat_view
 
 __all__ = ["byte_stream"]
 
@@ -32,19 +33,6 @@ class _State:
         self.calls.pop(action, None)
 
 
-def _as_bytes(item: Any) -> memoryview:
-    """The buffer's bytes, in the order of `tobytes`. Only a strided one is copied."""
-    try:
-        with memoryview(item) as view:
-            if "O" in re.sub(":[^:]*:", "", view.format):  # field names lie between colons
-                raise TypeError("a stream cannot send a buffer of Python objects")
-            if view.c_contiguous and view.nbytes:
-                return view.cast("B")
-            return memoryview(view.tobytes())
-    finally:
-        del item
-
-
 _states: WeakKeyDictionary[aiordma.Queue[bytes], _State] = WeakKeyDictionary()
 
 
@@ -64,7 +52,7 @@ class _Stream(ByteStream):
     async def _send(self, item: Any) -> None:
         state, size = self._state, self._state.chunk
         try:
-            item = _as_bytes(item)
+            item = flat_view(memoryview(item), copy=True)
             await checkpoint()
             while True:
                 try:

@@ -4,6 +4,7 @@ Copies run on a stream of our own, and start only after the program's kernels ha
 for one blocks the loop for one piece, as copying host memory does, and never for a kernel.
 """
 
+import copy
 import mmap
 import sys
 from collections.abc import Iterable, Iterator
@@ -13,7 +14,7 @@ from typing import Any
 
 import anyio
 
-from .._memory import Memory
+from .._memory import Anchor, Memory, anchor_storage
 
 Range = tuple[int, int]  # offset and length
 
@@ -55,7 +56,8 @@ class GpuMemory:
 
     readonly = False
 
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: Any, anchor: Anchor) -> None:
+        self.anchor = anchor
         flat = tensor.detach().as_strided([tensor.numel()], [1])
         self.bytes = flat.view(sys.modules["torch"].uint8)
         self.address: int = self.bytes.data_ptr()
@@ -73,6 +75,17 @@ class GpuMemory:
         """Wait for the kernels that the caller's stream has been given so far."""
         if not (event := self._kernels_so_far()).query():
             await anyio.to_thread.run_sync(event.synchronize, abandon_on_cancel=True)
+
+    def clone(self) -> "GpuMemory":
+        """A copy on the same GPU, made in order on the caller's stream."""
+        twin = copy.copy(self)
+        with _cuda().device(self.device), _cuda().stream(self._stream):
+            twin.bytes = self.bytes.new_empty(len(self))
+            twin.bytes.copy_(self.bytes)
+        twin.address = twin.bytes.data_ptr()
+        storage = twin.bytes.untyped_storage()
+        twin.anchor = anchor_storage(storage, twin.address, len(twin), False, False)
+        return twin
 
     def copy_now(self) -> memoryview:
         """For calls that cannot wait, so it blocks."""

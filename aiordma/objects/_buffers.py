@@ -11,6 +11,8 @@ from queue import SimpleQueue
 import aiordma
 
 from .._loop import Semaphore
+from ._blank import blank
+from ._descriptors import is_shortage
 
 _Job = tuple[Callable[[], None], Future[None]]
 
@@ -46,7 +48,12 @@ class BufferPool:
                 self._free.append(buffer)
 
     def _grow(self) -> memoryview:
-        buffer = memoryview(aiordma.allocate(self.nbytes))
+        try:
+            buffer = memoryview(aiordma.allocate(self.nbytes))
+        except OSError as error:
+            if not is_shortage(error):
+                raise
+            buffer = blank(self.nbytes)  # needs no file descriptor, but is pinned at each use
         threading.Thread(target=_work, args=(self._jobs,), name="aiordma-disk", daemon=True).start()
         return buffer
 
