@@ -38,7 +38,7 @@ class ProcessStatistics(msgspec.Struct, frozen=True, kw_only=True):
 
 class _Census:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # a signal handler may ask, or interrupt the holder
         self.live: dict[Gate, tuple[str, Transfers]] = {}
         self.ended = {transport: Counter[str]() for transport in TRANSPORTS}
 

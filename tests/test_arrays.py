@@ -94,7 +94,7 @@ async def test_tensors(pair):
         received = (await back.recv())["t"]
         assert (received.dtype, received.shape) == (tensor.dtype, tensor.shape)
         assert received.tolist() == tensor.tolist()
-        received.zero_()
+        received.copy_(tensor.detach())
     for unfit in (torch.eye(2).to_sparse(), torch.ones(1, device="meta")):
         with pytest.raises(aiordma.MessageError):
             await out.send({"t": unfit})

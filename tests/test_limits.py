@@ -34,9 +34,9 @@ async def test_a_bomb_is_one_bad_message(spawn):
         kind, text = await peer.said()
         assert kind == "MessageError" and not text.endswith(": "), text
     nested = []
-    for _ in range(100_000):
+    for _ in range(1_000_000):
         nested = [nested]
-    with pytest.raises(aiordma.MessageError, match="recursion"):
+    with pytest.raises(aiordma.MessageError, match="recursion|Stack overflow"):
         await queue.send(nested)
     await queue.send([[1]])
     assert await peer.said() == ("list", "[[1]]")

@@ -1,5 +1,6 @@
 """`aiordma objects`, the HTTP gateway, and a real model's weights."""
 
+import asyncio
 import errno
 import itertools
 import json
@@ -291,10 +292,13 @@ async def test_the_gateway_answers_4xx_for_a_bad_descriptor_and_5xx_for_a_failed
         assert await status(good.remote, "/k?offset=11") == 416
         assert (await status(good.remote, "/k?offset=8"), memory) == (200, b"89" + bytes(8))
 
-        token = anyio.lowlevel.current_token()
+        loop = asyncio.get_running_loop()
+
+        async def abort():
+            conn.abort()
 
         def cut_the_connection(*arguments, preadv=os.preadv):
-            anyio.from_thread.run_sync(conn.abort, token=token)
+            asyncio.run_coroutine_threadsafe(abort(), loop).result()
             return preadv(*arguments)
 
         monkeypatch.setattr(os, "preadv", cut_the_connection)

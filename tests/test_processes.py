@@ -186,7 +186,9 @@ async def main():
         far = await listener.accept()
     out, back = near.queue("q", int, capacity=1), far.queue("q", int)
     await out.send(0)
+    loop = asyncio.get_running_loop()
     if (child := os.fork()) == 0:
+        loop.stop()  # in a forked child, 3.14's asyncio loses the SystemExit and runs on
         sys.exit()  # unwinds the inherited loop, with a message unread in the shared ring
     os.waitpid(child, 0)
     for n in range(50):

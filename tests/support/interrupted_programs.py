@@ -183,7 +183,7 @@ async def calls(at_each_line):
         with lines.next():
             await side_by_side(serve, call_all)
 
-    await at_each_line(scenario, with_exits=False)
+    await at_each_line(scenario, past_exits=False)
 
 
 async def abort(conn):
@@ -207,4 +207,4 @@ async def runs(at_each_line):
 
     stage = Stage(lambda: int.__neg__, int)
     async with aiordma.serve(stage, port=0, config=aiordma.Config()) as server:
-        await at_each_line(scenario, with_exits=False)
+        await at_each_line(scenario, past_exits=False)

@@ -27,8 +27,8 @@ class Interruption(BaseException):
 class Lines:
     """Each `with lines.next()` raises at one place that has not been tried, until none is left."""
 
-    def __init__(self, with_exits):
-        self.with_exits = with_exits
+    def __init__(self, past_exits):
+        self.past_exits = past_exits
         self.tried = set()
         self.exhausted = False
         self.place = None
@@ -45,7 +45,7 @@ class Lines:
                 if visits[line] <= VISITS and (line, visits[line]) not in self.tried:
                     self.tried.add((line, visits[line]))
                     passed_over = _in_finalizer(frame) or len(self.tried) % EVERY
-                    if not passed_over and (self.with_exits or not _is_with(frame)):
+                    if not passed_over and (self.past_exits or not _skips_an_exit(frame)):
                         self.place = line, visits[line]
                         raise Interruption
             return on_line
@@ -66,9 +66,13 @@ class Lines:
         self.exhausted = self.place is None
 
 
-def _is_with(frame):
-    """Raising on the way out of a `with` skips its `__exit__`, which wrecks a task group."""
-    return "with " in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+def _skips_an_exit(frame):
+    """On these lines a trace function, unlike a signal, can raise past an open `with` block.
+
+    No code can survive that inside a task group.
+    """
+    text = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    return "with " in text or text.strip() == "try:"
 
 
 def _in_finalizer(frame):
@@ -80,9 +84,9 @@ def _in_finalizer(frame):
     return False
 
 
-async def at_each_line(scenario, with_exits=True, **settings):
+async def at_each_line(scenario, past_exits=True, **settings):
     """Run `scenario(near, far, lines)` on new connections, until every line has raised."""
-    reported, lines, config = [], Lines(with_exits), aiordma.Config(**settings)
+    reported, lines, config = [], Lines(past_exits), aiordma.Config(**settings)
     if (loop := asyncio._get_running_loop()) is not None:
         loop.set_exception_handler(lambda _, context: reported.append(context.get("exception")))
     with structlog.testing.capture_logs() as logs:
