@@ -11,7 +11,7 @@ import anyio
 from . import _services
 from ._config import Config, config_or_default
 from ._connection import Connection
-from ._errors import BrokenError, EndOfQueue
+from ._errors import BrokenError, ClosedError, EndOfQueue
 from ._listener import Listener, address_to_listen_on, open_listener
 from ._log import log
 from ._loop import Flag, Stop, current_driver, despite_cancellation
@@ -79,7 +79,8 @@ class Server:
                 del self._cancel[connection]
                 self._changed.wake_all()
         except Exception as error:
-            if peer_left and isinstance(error, BrokenError | EndOfQueue):
+            cut_off = self._closing.is_set and isinstance(error, ClosedError)  # by `shutdown`
+            if peer_left and (cut_off or isinstance(error, BrokenError | EndOfQueue)):
                 log("info", "a handler's peer went away", peer=peer, reason=str(error))
             else:
                 log("error", "a handler failed", peer=peer, id=connection.id, exc_info=error)

@@ -36,7 +36,7 @@ async def test_a_bomb_is_one_bad_message(spawn):
     nested = []
     for _ in range(1_000_000):
         nested = [nested]
-    with pytest.raises(aiordma.MessageError, match="recursion|Stack overflow"):
+    with pytest.raises(aiordma.MessageError, match=r"recursion|Stack overflow"):
         await queue.send(nested)
     await queue.send([[1]])
     assert await peer.said() == ("list", "[[1]]")

@@ -5,7 +5,7 @@ import errno
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from .. import _fork
@@ -54,11 +54,9 @@ def _warn_of_unsafe_fork() -> None:
 os.register_at_fork(after_in_child=_forget_parents_devices, after_in_parent=_warn_of_unsafe_fork)
 
 
-@contextmanager
-def events_held_off() -> Iterator[None]:
+def event_lock() -> AbstractContextManager[object]:
     """For destroying a queue. That waits, with the GIL, for any event that a thread has fetched."""
-    with _lock:
-        yield
+    return _lock
 
 
 def pinned_bytes() -> int:

@@ -83,9 +83,11 @@ class Service:
         def register(handler: Any) -> None:
             if method.name in self._routes:
                 raise ValueError(f"the service already has a method {method.name!r}")
-            if _is(inspect.isasyncgenfunction, handler):
+            if _is(inspect.isasyncgenfunction, handler) or _is(
+                inspect.isgeneratorfunction, handler
+            ):
                 raise TypeError(
-                    f"the handler of {method.name!r} is an async generator; it must return a reply"
+                    f"the handler of {method.name!r} is a generator; it must return a reply"
                 )
             if _is(inspect.iscoroutinefunction, handler) == bool(threads):
                 raise TypeError(

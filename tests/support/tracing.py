@@ -24,14 +24,29 @@ class Interruption(BaseException):
     """Like `SystemExit`, but it leaves the loop running, so that the damage can be seen."""
 
 
+def _interrupt():
+    raise Interruption
+
+
 class Lines:
     """Each `with lines.next()` raises at one place that has not been tried, until none is left."""
 
-    def __init__(self, past_exits):
+    def __init__(self, past_exits, strike=_interrupt):
+        self.strike = strike
         self.past_exits = past_exits
         self.tried = set()
         self.exhausted = False
         self.place = None
+
+    def _is_fair(self, frame):
+        """At a `with` or `try`, a trace function can raise past an `__exit__`, as no signal can.
+
+        The core survives even that, but neither a lock nor a task group does.
+        """
+        text = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+        if "with " in text or text == "try:":
+            return self.past_exits and "_lock" not in text and not _in_finalizer(frame)
+        return not _in_finalizer(frame)
 
     @contextmanager
     def next(self):
@@ -44,10 +59,9 @@ class Lines:
                 visits[line] += 1
                 if visits[line] <= VISITS and (line, visits[line]) not in self.tried:
                     self.tried.add((line, visits[line]))
-                    passed_over = _in_finalizer(frame) or len(self.tried) % EVERY
-                    if not passed_over and (self.past_exits or not _skips_an_exit(frame)):
+                    if not len(self.tried) % EVERY and self._is_fair(frame):
                         self.place = line, visits[line]
-                        raise Interruption
+                        self.strike()
             return on_line
 
         def on_call(frame, event, argument):
@@ -64,15 +78,6 @@ class Lines:
         finally:
             sys.settrace(before)
         self.exhausted = self.place is None
-
-
-def _skips_an_exit(frame):
-    """On these lines a trace function, unlike a signal, can raise past an open `with` block.
-
-    No code can survive that inside a task group.
-    """
-    text = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-    return "with " in text or text.strip() == "try:"
 
 
 def _in_finalizer(frame):

@@ -8,7 +8,7 @@ from functools import partial
 from ... import _fork
 from ..._loop import Driver, Stop, current_driver, nothing
 from ..._rdma.binding import CQ, QP, Completion
-from ..._rdma.device import OpenDevice, events_held_off
+from ..._rdma.device import OpenDevice, event_lock
 
 
 class CompletionQueue:
@@ -111,12 +111,12 @@ def destroy(qp: QP) -> None:
     Halting stops new work, and destroying waits for the rest. Nothing needs the flushed
     completions, since memory is released only afterwards. Either fails only if the device is gone.
     """
-    with suppress(OSError), events_held_off():
+    with suppress(OSError), event_lock():
         qp.close()
 
 
 def destroy_cq(cq: CQ) -> None:
-    with suppress(OSError), events_held_off():
+    with suppress(OSError), event_lock():
         cq.close()
 
 
