@@ -25,8 +25,10 @@ ONLY_VERBS = bool(os.environ.get("AIORDMA_TEST_ONLY_VERBS"))
 FEWER_LOOPS = os.environ.get("AIORDMA_TEST_LOOPS", "").replace(",", " ").split()
 BUILT_ON_THE_CORE = {
     "gpu_tensors",
+    "interruptions",
     "model",
     "objects",
+    "ownership",
     "pipeline",
     "pool",
     "rpc",

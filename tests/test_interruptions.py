@@ -4,7 +4,9 @@ import pytest
 
 import aiordma
 
+from .conftest import LOOPS
 from .support import interrupted_programs as programs
+from .support.helpers import SLOW
 from .support.processes import in_child
 from .support.tracing import at_each_line
 
@@ -12,9 +14,13 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture
-def run(transport, loop_name, monkeypatch):
+def run(request, transport, loop_name, monkeypatch):
     """In a child, since an interruption may leak what the library was making or destroying."""
     monkeypatch.setenv("AIORDMA_TRANSPORTS", transport)
+    if SLOW:
+        monkeypatch.setenv("AIORDMA_TEST_LINES", f"{len(request.node.name) % 40}/40")
+    elif transport == "verbs":
+        monkeypatch.setenv("AIORDMA_TEST_LINES", f"{list(LOOPS).index(loop_name)}/{len(LOOPS)}")
     return lambda program, *arguments: in_child(loop_name, program, at_each_line, *arguments)
 
 

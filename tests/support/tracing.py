@@ -17,7 +17,6 @@ from .helpers import SLOW
 
 LIBRARY = os.path.dirname(aiordma.__file__) + os.sep
 VISITS = int(os.environ.get("AIORDMA_TEST_VISITS", 1))  # how many passes through each line to try
-EVERY = 12 if SLOW else 1
 
 
 class Interruption(BaseException):
@@ -59,7 +58,7 @@ class Lines:
                 visits[line] += 1
                 if visits[line] <= VISITS and (line, visits[line]) not in self.tried:
                     self.tried.add((line, visits[line]))
-                    if not len(self.tried) % EVERY and self._is_fair(frame):
+                    if _is_in_our_share(line) and self._is_fair(frame):
                         self.place = line, visits[line]
                         self.strike()
             return on_line
@@ -78,6 +77,12 @@ class Lines:
         finally:
             sys.settrace(before)
         self.exhausted = self.place is None
+
+
+def _is_in_our_share(line):
+    """Where connecting is slow, runs share the lines out: AIORDMA_TEST_LINES=1/3 is a third."""
+    share, shares = map(int, os.environ.get("AIORDMA_TEST_LINES", "0/1").split("/"))
+    return line[1] % shares == share
 
 
 def _in_finalizer(frame):
@@ -104,8 +109,9 @@ async def at_each_line(scenario, past_exits=True, **settings):
                 far.abort()
     reported += [entry.get("exc_info") for entry in logs if entry["log_level"] == "error"]
     assert all(map(_is_interruption, reported)), [e for e in reported if not _is_interruption(e)]
-    # A queue pair that was being made or destroyed is leaked, and a card then keeps its CQ.
-    assert set(strict_card.violations) <= {"a CQ in use was destroyed"}
+    # What was being made or destroyed is leaked, and a card then refuses to free what it rests on.
+    leaks = {"a CQ in use was destroyed", "a device in use was closed"}
+    assert set(strict_card.violations) <= leaks, strict_card.violations
     assert len(lines.tried) > 100
 
 
