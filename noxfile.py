@@ -219,7 +219,9 @@ def model(session: nox.Session) -> None:
     """Many more random programs than the suite runs."""
     session.install("-e", ".[test]")
     variables = {"AIORDMA_TEST_EXAMPLES": (session.posargs or ["500"])[0]}
-    session.run("pytest", "-q", "-n", "2", "tests/test_model.py", "-k", "random", env=variables)
+    session.run(
+        "pytest", "-q", "-n", "2", "tests/promises/test_model.py", "-k", "random", env=variables
+    )
 
 
 @nox.session(**WITH_SYSTEM_PYVERBS)
@@ -227,7 +229,7 @@ def soak(session: nox.Session) -> None:
     """Ten minutes of traffic and killed peers on each transport, or the seconds given."""
     _prepare_for_verbs(session)
     command = f"AIORDMA_TEST_SOAK_SECONDS={(session.posargs or ['600'])[0]} python -m pytest -qs"
-    command += " tests/test_soak.py -k 'not uvloop and not trio'"
+    command += " tests/promises/test_soak.py -k 'not uvloop and not trio'"
     session.run("sh", "-c", f"{command} -m 'not device'", external=True)
     session.run(*_on_verbs(session, BINDINGS[0], f"{command} -m device"), external=True)
 

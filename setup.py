@@ -2,10 +2,10 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 MODULES = [
-    "_loop.guard",
-    "_memory",
+    "_base.guard",
+    "_base.raw",
+    "_memory.spans",
     "_protocol.flow",
-    "_spans",
     "_transports.shm.ring",
     "_transports.verbs.pipe",
 ]
@@ -17,8 +17,8 @@ setup(
             Extension(
                 f"aiordma.{name}",
                 [f"aiordma/{name.replace('.', '/')}.pyx"],
-                include_dirs=["aiordma"],
-                depends=["aiordma/_copy.h"],
+                include_dirs=["aiordma/_base"],
+                depends=["aiordma/_base/copy.h"],
                 extra_compile_args=["-O2", "-g0"],
             )
             for name in MODULES

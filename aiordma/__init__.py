@@ -1,12 +1,9 @@
 """RDMA for async Python: typed queues and remote memory over verbs, shared memory or TCP."""
 
-from ._buffer import Buffer, allocate, register
-from ._census import statistics
-from ._config import Config, VerbsConfig
-from ._connect import connect, upgrade
-from ._connection import Connection
-from ._devices import Device, devices
-from ._errors import (
+import sys as _sys
+
+from ._base.config import Config, VerbsConfig
+from ._base.errors import (
     AccessError,
     AuthError,
     BrokenError,
@@ -21,11 +18,16 @@ from ._errors import (
     RevokeError,
     TransferError,
 )
-from ._grants import Grant
-from ._listener import Listener, listen
-from ._queue import Queue
-from ._remote import RemoteBuffer
-from ._server import Server, serve
+from ._connection.connect import connect, upgrade
+from ._connection.connection import Connection
+from ._connection.listener import Listener, listen
+from ._connection.server import Server, serve
+from ._connection.statistics import statistics
+from ._memory import Buffer, allocate, register
+from ._protocol.descriptor import RemoteBuffer
+from ._queues.queue import Queue
+from ._rdma.listing import Device, devices
+from ._remote_memory.grants import Grant
 
 __all__ = [
     "AccessError",
@@ -61,7 +63,13 @@ __all__ = [
     "upgrade",
 ]
 
-# Tracebacks then show the name to catch.
+# Tracebacks then show the name to catch, and pickles name no private module.
 for _name in __all__:
     if isinstance(_public := globals()[_name], type) and issubclass(_public, Error):
         _public.__module__ = __name__
+for _public in (Config, RemoteBuffer, VerbsConfig):
+    _public.__module__ = __name__
+
+# The first release pickled those classes under these names.
+for _name in ("_config", "_remote"):
+    _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]

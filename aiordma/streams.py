@@ -10,7 +10,7 @@ from anyio.lowlevel import checkpoint
 
 import aiordma
 
-from ._buffer.views import flat_view
+from ._memory.views import flat_view
 
 __all__ = ["byte_stream"]
 

@@ -23,8 +23,8 @@ import aiordma
 from aiordma._loop import current_driver
 from aiordma._rdma import binding
 from aiordma._rdma.binding import SIGNALED, WRITE, WRITE_WITH_IMM, Limits, Route
-from aiordma._session import Limits as SessionLimits
-from aiordma._session import Session
+from aiordma._session.session import Limits as SessionLimits
+from aiordma._session.session import Session
 from aiordma._transports.verbs.link import VerbsLink
 from aiordma._transports.verbs.rail import Rail
 from aiordma._transports.verbs.wire import Wire

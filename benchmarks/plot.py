@@ -1,6 +1,6 @@
 """The picture of bandwidth across sizes."""
 
-from aiordma._log import size_text
+from aiordma._base.log import size_text
 
 
 def draw(rows: dict[int, dict[str, float]], path: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import aiordma
-from aiordma._memory import map_memory
+from aiordma._base.raw import map_memory
 from aiordma._rdma import binding
 from aiordma._transports.verbs import path
 from aiordma._transports.verbs.setup import Survey

@@ -1,10 +1,10 @@
 """The event loop, behind one small interface."""
 
+from .._base.guard import repeated_if_interrupted, within
+from .._base.interruptions import forget_locals, is_cancellation, is_expected
 from .ctrl_c import unprotected
 from .current import current_driver, driver_of
 from .driver import Driver, Signal, Stop, Waiters, nothing, public_call
-from .exceptions import forget_locals, is_cancellation, is_expected
-from .guard import repeated_if_interrupted, within
 from .waiting import Changes, Flag, Semaphore, despite_cancellation, run_all
 
 __all__ = [

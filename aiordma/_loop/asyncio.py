@@ -7,8 +7,8 @@ from contextlib import suppress
 from contextvars import Context
 from functools import partial
 
+from .._base.guard import run_callback
 from .driver import Callback, Driver, Main, Stop, Waiters
-from .guard import run_callback
 
 _tasks: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weakly
 

@@ -13,10 +13,10 @@ from collections.abc import Awaitable, Callable, Coroutine, Sized
 from contextvars import Context
 from typing import Any, Protocol, TypeVar, cast
 
-from .._errors import Error, WrongLoopError, fresh
-from .._log import log
-from .exceptions import forget_locals
-from .guard import Guard
+from .._base.errors import Error, WrongLoopError, fresh
+from .._base.guard import Guard
+from .._base.interruptions import forget_locals
+from .._base.log import log
 
 Callback = Callable[[], object]
 Stop = Callable[[], object]  # may be called more than once, and from the callback itself

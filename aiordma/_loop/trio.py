@@ -8,10 +8,10 @@ from typing import Any
 
 import trio
 
+from .._base.guard import run_callback, run_task, within
+from .._base.interruptions import is_cancellation
 from .ctrl_c import protect_library, unprotected
 from .driver import Callback, Driver, Main, Stop, Waiters, nothing, running_trio
-from .exceptions import is_cancellation
-from .guard import run_callback, run_task, within
 
 
 class TrioWaiters(Waiters):

@@ -10,10 +10,10 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
+from .._base.guard import within
+from .._base.interruptions import is_expected
 from .current import current_driver
 from .driver import Driver, Signal, Waiters
-from .exceptions import is_expected
-from .guard import within
 
 
 class Flag:

@@ -3,8 +3,8 @@ from typing import Any
 
 from typing_extensions import Buffer
 
-from .._loop.guard import Guard
-from .._memory import Memory
+from .._base.guard import Guard
+from .._base.raw import Memory
 from .frames import Encoded
 
 EMPTY: object

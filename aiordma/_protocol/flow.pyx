@@ -12,9 +12,9 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
-from aiordma._loop.guard cimport Guard
+from aiordma._base.guard cimport Guard
 
-from aiordma._errors import ProtocolError
+from aiordma._base.errors import ProtocolError
 from aiordma._protocol.frames import Scattered, Snapshot
 
 cdef extern from "<endian.h>":

@@ -7,8 +7,8 @@ from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
-from .._errors import ProtocolError
-from .._log import printable
+from .._base.errors import ProtocolError
+from .._base.log import printable
 
 VERSION = 1
 MAGIC = b"aiordma\n"  # ends a line, so that a line-based server answers at once

@@ -4,9 +4,9 @@ from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyOb
 from cpython.bytearray cimport PyByteArray_FromStringAndSize
 from libc.stdint cimport uintptr_t
 
-from aiordma._memory import Memory
+from aiordma._base.raw import Memory
 
-cdef extern from "_copy.h":
+cdef extern from "copy.h":
     const uint64_t LARGER_THAN_CACHE
     void copy_fetching_ahead(char *, const char *, size_t)
     void copy_past_cache(char *, const char *, size_t)

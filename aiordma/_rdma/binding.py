@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, cast
 
-from .._config import BINDINGS, VerbsConfig
+from .._base.config import BINDINGS, VerbsConfig
 
 LOCAL_WRITE, REMOTE_WRITE, REMOTE_READ = 1, 2, 4  # access
 WRITE, WRITE_WITH_IMM, READ = 0, 1, 4  # opcodes

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from .. import _fork
-from .._errors import RegistrationError
-from .._log import log
+from .._base import fork
+from .._base.errors import RegistrationError
+from .._base.log import log
 from . import binding
 
 FORK_REMEDY = "use Linux 5.12 or later, or set RDMAV_FORK_SAFE=1"
@@ -88,7 +88,7 @@ class OpenDevice:
         before = _command_descriptors()
         self.context = library.open_device(name)
         descriptors = _command_descriptors() - before | {self.context.event_fd}
-        self._descriptors = [_fork.Descriptor(fd, owned=False) for fd in descriptors]
+        self._descriptors = [fork.Descriptor(fd, owned=False) for fd in descriptors]
         self.inherited = self._gone = False
         self.observers: set[Callable[[], None]] = set()  # called from any thread after a fault
         self._users = 0

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from .._errors import RegistrationError
-from .._log import size_text
+from .._base.errors import RegistrationError
+from .._base.log import size_text
 from . import binding
 from .device import OpenDevice, count_pinned
 

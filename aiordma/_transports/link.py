@@ -7,11 +7,11 @@ from typing import Protocol
 
 import msgspec
 
-from .._buffer import Loan
-from .._errors import AccessError
+from .._base.errors import AccessError
+from .._memory import Loan
+from .._memory.spans import Spans
 from .._protocol.flow import Parser
 from .._protocol.frames import Part
-from .._spans import Spans
 
 # What `Link.try_send` did. The .pyx files rely on these values.
 REFUSED, SENT, PARTLY = range(3)

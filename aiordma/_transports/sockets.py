@@ -9,13 +9,13 @@ from typing import Any
 
 import anyio
 
-from .. import _fork
-from .._log import address_text
+from .._base import fork
+from .._base.log import address_text
 from .._loop import Driver, Flag
 
 
 def new_socket(family: int, kind: int = socket.SOCK_STREAM) -> socket.socket:
-    sock = _fork.withhold(socket.socket(family, kind))
+    sock = fork.withhold(socket.socket(family, kind))
     sock.setblocking(False)
     return sock
 
@@ -60,7 +60,7 @@ async def dial(driver: Driver, family: int, address: Any) -> socket.socket:
 
 
 def accept(listening: socket.socket) -> socket.socket:
-    sock = _fork.withhold(listening.accept()[0])
+    sock = fork.withhold(listening.accept()[0])
     sock.setblocking(False)
     return sock
 

@@ -10,9 +10,9 @@ from typing import Any
 import anyio
 from anyio.abc import ByteStream, SocketAttribute, SocketStream
 
-from .. import _fork
-from .._address import Address
-from .._errors import LoopEnded
+from .._base import fork
+from .._base.address import Address
+from .._base.errors import LoopEnded
 from .._loop import Driver, Stop, is_cancellation, nothing
 from . import sockets
 
@@ -30,7 +30,7 @@ class Stream(ABC):
         self.closed = self._aborted = False
         self.local_address = _address(raw and raw.getsockname)
         self.peer_address = _address(raw and raw.getpeername)
-        _fork.withhold(self)
+        fork.withhold(self)
 
     def fileno(self) -> int:
         return -1 if self.closed or self._raw is None else int(self._raw.fileno())
@@ -72,7 +72,7 @@ class Stream(ABC):
 
     def detach_socket(self) -> socket.socket:
         """Close the stream, and go on with its socket. Nothing may be on its way in."""
-        sock: socket.socket = _fork.withhold(self._raw.dup())
+        sock: socket.socket = fork.withhold(self._raw.dup())
         sock.setblocking(False)
         self._ours = False
         self.abort()

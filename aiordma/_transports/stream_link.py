@@ -4,7 +4,7 @@ from functools import partial
 
 from .._loop import Stop, nothing
 from .._protocol.frames import Part
-from .exchange import Exchange
+from .handshake import Exchange
 from .link import PARTLY, REFUSED, Link, LinkStatistics, Sink
 
 _READ_AFTER_FAILURE_SECONDS = 1.0

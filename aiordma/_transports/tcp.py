@@ -9,7 +9,7 @@ from .._loop import Stop, nothing
 from .._protocol.frames import VOID, Part
 from .._protocol.handshake import Ready
 from . import sockets
-from .exchange import Exchange
+from .handshake import Exchange
 from .link import PARTLY, REFUSED, SENT, Declined, Link, LinkStatistics, Sink
 from .stream_link import StreamLink
 

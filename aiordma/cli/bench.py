@@ -10,8 +10,8 @@ import click
 
 import aiordma
 
-from .._config import BYTE_UNITS, quantity
-from .._log import size_text
+from .._base.config import BYTE_UNITS, quantity
+from .._base.log import size_text
 from .common import load_config, loop_name, run, transport_option, where
 from .measure import Meter
 from .partner import MAX_SIZE, follow_orders, local_partner

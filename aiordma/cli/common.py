@@ -9,7 +9,7 @@ import click
 
 import aiordma
 
-from .._address import is_loopback, parse_address
+from .._base.address import is_loopback, parse_address
 
 T = TypeVar("T")
 

@@ -19,7 +19,7 @@ import click
 import aiordma
 from aiordma.objects import DirectoryStore, ObjectClient, ObjectService, StoreError
 
-from .._log import printable, size_text
+from .._base.log import printable, size_text
 from .._loop import run_all
 from . import files
 from .common import load_config, run, transport_option, where

@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 
 import aiordma
 
-from .. import _services
+from .._base import services
+from .._base.types import check_views
 from .._loop import Driver, Semaphore, driver_of, public_call
-from .._types import check_views
 from . import _wire
 from ._blank import blank
 from ._errors import RangeError, TooShort
@@ -213,7 +213,7 @@ class ObjectClient:
     @asynccontextmanager
     async def _begin(self, name: str, *arguments: Any) -> AsyncIterator[_Operation]:
         channels, request = self._channels, _wire.Request(_wire.VERSION, name, *arguments)
-        if reason := _services.mismatch(self._conn, _services.OBJECTS):
+        if reason := services.mismatch(self._conn, services.OBJECTS):
             raise aiordma.ConnectError(reason)
         async with channels.places:
             queue = _wire.channel(self._conn, channels.free[0])

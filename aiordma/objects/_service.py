@@ -10,8 +10,8 @@ import anyio
 
 import aiordma
 
-from .. import _services
-from .._log import log, printable
+from .._base import services
+from .._base.log import log, printable
 from .._loop import Changes, run_all
 from . import _wire
 from ._buffers import BufferPool
@@ -54,7 +54,7 @@ class ObjectService:
         self._turns: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._movers: dict[aiordma.Connection, Mover] = {}
 
-    @_services.provides(_services.OBJECTS)
+    @services.provides(services.OBJECTS)
     async def __call__(self, conn: aiordma.Connection) -> None:
         """Serve an `ObjectClient` on `conn`, until the connection ends."""
         mover = self._movers[conn] = Mover(conn, self._pool)

@@ -10,7 +10,7 @@ import msgspec
 
 import aiordma
 
-from .._log import printable
+from .._base.log import printable
 from ._errors import BadKey, Forbidden, NoSuchKey, RangeError, StoreError
 from ._store import ObjectInfo
 

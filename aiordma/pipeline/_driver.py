@@ -8,8 +8,8 @@ import anyio
 
 import aiordma
 
-from .._address import parse_peer_address
-from .._config import config_or_default
+from .._base.address import parse_peer_address
+from .._base.config import config_or_default
 from .._loop import Driver, Semaphore, Signal, public_call
 from ._hop import VERSION, Downstream, Hello
 

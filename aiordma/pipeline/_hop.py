@@ -12,8 +12,8 @@ import msgspec
 
 import aiordma
 
-from .. import _services
-from .._log import printable
+from .._base import services
+from .._base.log import printable
 from .._loop import driver_of
 
 VERSION = 1
@@ -92,7 +92,7 @@ class Downstream:
 
     async def greet(self, config: aiordma.Config | None) -> Failure | None:
         """It answers twice: at once, and when it and all after it have started, however long."""
-        if reason := _services.mismatch(self.conn, _services.PIPELINE):
+        if reason := services.mismatch(self.conn, services.PIPELINE):
             return Failure.of(self._hello, aiordma.ConnectError(reason), lost=True)
         with suppress(aiordma.BrokenError):
             await self._control.send(self._hello)

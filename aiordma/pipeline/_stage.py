@@ -11,12 +11,12 @@ import anyio
 
 import aiordma
 
-from .. import _services
-from .._address import parse_peer_address
-from .._config import config_or_default
-from .._log import log
+from .._base import services
+from .._base.address import parse_peer_address
+from .._base.config import config_or_default
+from .._base.log import log
 from .._loop import Driver, driver_of, run_all
-from .._snapshot import Snapshots
+from .._queues.snapshot import Snapshots
 from ._hop import (
     VERSION,
     Downstream,
@@ -61,7 +61,7 @@ class Stage:
         self._next = next
         self._config = config
 
-    @_services.provides(_services.PIPELINE)
+    @services.provides(services.PIPELINE)
     async def __call__(self, conn: aiordma.Connection) -> None:
         """Work for one driver, until it leaves or a stage fails."""
         control = control_queue(conn)

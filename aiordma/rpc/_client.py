@@ -10,8 +10,8 @@ import anyio
 
 import aiordma
 
-from .. import _services
-from .._log import address_text, printable
+from .._base import services
+from .._base.log import address_text, printable
 from .._loop import Changes, Semaphore, Signal, driver_of
 from . import _wire
 from ._errors import RemoteError, Unavailable
@@ -49,7 +49,7 @@ class Caller:
         self._answers = _wire.answers(conn)
         self.driver.on_interrupt.append(self._interrupted)
         self.driver.spawn(self._read)
-        if reason := _services.mismatch(conn, _services.RPC):
+        if reason := services.mismatch(conn, services.RPC):
             self.ended = Unavailable(reason)
 
     @staticmethod
@@ -153,7 +153,7 @@ class Caller:
         self._places.release()
 
     def _refusal(self) -> aiordma.Error:
-        if reason := _services.mismatch(self._conn, _services.RPC):
+        if reason := services.mismatch(self._conn, services.RPC):
             return Unavailable(reason)
         if self.ended is None and self._conn.is_connected:
             return Unavailable(f"{self._peer} is shutting down")

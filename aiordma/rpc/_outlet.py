@@ -8,7 +8,7 @@ from typing import Any
 import aiordma
 
 from .._loop import Changes, driver_of
-from .._snapshot import Snapshots
+from .._queues.snapshot import Snapshots
 from ._errors import Unavailable
 from ._payload import Decoder, Encoder
 from ._wire import Carrier, Message, Owner, apart, cause

@@ -7,8 +7,8 @@ import msgspec
 
 import aiordma
 
-from .._log import printable
-from .._types import (
+from .._base.log import printable
+from .._base.types import (
     Attachments,
     NumpyScalar,
     accepted_classes,

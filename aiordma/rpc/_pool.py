@@ -9,10 +9,10 @@ import anyio
 
 import aiordma
 
-from .. import _services
-from .._address import parse_peer_address
-from .._config import config_or_default
-from .._log import address_text, log, printable
+from .._base import services
+from .._base.address import parse_peer_address
+from .._base.config import config_or_default
+from .._base.log import address_text, log, printable
 from .._loop import Changes, Driver, current_driver, public_call
 from ._backoff import Backoff
 from ._client import Caller, check_method, checked_timeout
@@ -94,7 +94,7 @@ class Pool:
         )
         self._check_open()
 
-    @_services.provides(_services.POOL)
+    @services.provides(services.POOL)
     async def admit(self, conn: aiordma.Connection) -> None:
         """A handler for `aiordma.serve`, for workers that `Service.join`."""
 

@@ -15,7 +15,7 @@ import anyio
 
 import aiordma
 
-from .._log import log, printable
+from .._base.log import log, printable
 from .._loop import Changes, driver_of, is_cancellation
 from . import _wire
 from ._errors import RemoteError, Unavailable

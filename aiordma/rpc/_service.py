@@ -10,8 +10,8 @@ import anyio
 
 import aiordma
 
-from .. import _services
-from .._log import log
+from .._base import services
+from .._base.log import log
 from .._loop import Changes, current_driver, run_all
 from ._backoff import Backoff
 from ._client import check_method
@@ -100,7 +100,7 @@ class Service:
 
         return _Registration(register)
 
-    @_services.provides(_services.RPC)
+    @services.provides(services.RPC)
     async def __call__(self, conn: aiordma.Connection) -> None:
         """Answer calls on `conn` until it ends, or the service or its server shuts down."""
         responder = Responder(conn, self._routes)

@@ -8,7 +8,7 @@ import msgspec
 
 import aiordma
 
-from .._log import log
+from .._base.log import log
 from ._payload import Decoder
 
 VERSION = 1

@@ -12,13 +12,13 @@ import msgspec
 import numpy as np
 
 import aiordma
-from aiordma._codec import Codec
-from aiordma._errors import ProtocolError
+from aiordma._base.errors import ProtocolError
+from aiordma._base.raw import Memory, address_of
 from aiordma._loop.asyncio import AsyncioDriver
-from aiordma._memory import Memory, address_of
 from aiordma._protocol import handshake as records
 from aiordma._protocol.frames import HEADER, NUMBER, RANGE, Kind, pack
-from aiordma._session import Limits, Session
+from aiordma._queues.codec import Codec
+from aiordma._session.session import Limits, Session
 from aiordma._transports.link import SENT, Link, LinkStatistics
 from aiordma._transports.shm import ring as shm
 from aiordma._transports.shm.rendezvous import Host

@@ -8,8 +8,8 @@ import contextlib
 import errno
 import sys
 
-from aiordma._buffer import gpu
-from aiordma._memory import sealed_memfd
+from aiordma._base.raw import sealed_memfd
+from aiordma._memory import gpu
 from aiordma._rdma import binding
 from aiordma._rdma.device import OpenDevice
 

@@ -4,14 +4,14 @@ import socket
 import struct
 import weakref
 
-from ... import _fork
-from ..._buffer import Loan
-from ..._errors import TransferError
+from ..._base import fork
+from ..._base.errors import TransferError
+from ..._base.raw import Memory
 from ..._loop import Stop, nothing
-from ..._memory import Memory
+from ..._memory import Loan
+from ..._memory.spans import Spans
 from ..._protocol.frames import Part
-from ..._spans import Spans
-from ..exchange import Exchange
+from ..handshake import Exchange
 from ..link import Link, LinkStatistics, Sink, Target, revoked_error
 from .mappings import Mappings
 from .ring import GRANT_SLOTS, Board, Ring
@@ -31,8 +31,8 @@ class ShmLink(Link):
         exchange: Exchange,
         sock: socket.socket,
         segment: Memory,
-        own_bell: _fork.Descriptor,
-        peer_bell: _fork.Descriptor,
+        own_bell: fork.Descriptor,
+        peer_bell: fork.Descriptor,
     ) -> None:
         self._driver = exchange.driver
         self._stream = exchange.stream

@@ -8,9 +8,9 @@ import struct
 from collections import deque
 from contextlib import suppress
 
-from ..._buffer.pins import Pins
+from ..._base.raw import Memory, cannot_shrink, map_memory
 from ..._loop import Driver, Stop, nothing
-from ..._memory import Memory, cannot_shrink, map_memory
+from ..._memory.pins import Pins
 
 _NUMBER = struct.Struct("<Q")  # with a descriptor it means "map this"; alone, "unmap it"
 _MAX_MAPPINGS = 4096

@@ -10,12 +10,12 @@ import socket
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ... import _fork
-from ..._buffer import sealed_memfd
-from ..._memory import Memory
+from ..._base import fork
+from ..._base.raw import Memory
+from ..._memory import sealed_memfd
 from ..._protocol.handshake import Ready, Record
 from .. import sockets
-from ..exchange import Exchange
+from ..handshake import Exchange
 from ..link import Declined, Link
 from .link import ShmLink
 from .mappings import map_sealed, receive_descriptors
@@ -60,15 +60,15 @@ async def open_link(exchange: Exchange) -> Link:
     return ShmLink(exchange, sock, segment, *(bells if exchange.initiator else bells[::-1]))
 
 
-def _bell(fd: int, undo: ExitStack) -> _fork.Descriptor:
-    bell = _fork.Descriptor(fd)
+def _bell(fd: int, undo: ExitStack) -> fork.Descriptor:
+    bell = fork.Descriptor(fd)
     undo.callback(bell.close)
     return bell
 
 
 def _offer(
     sock: socket.socket, token: bytes, undo: ExitStack
-) -> tuple[Memory, list[_fork.Descriptor]]:
+) -> tuple[Memory, list[fork.Descriptor]]:
     bells = [_bell(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), undo) for _ in range(2)]
     memfd = sealed_memfd(SEGMENT_BYTES)
     try:
@@ -80,7 +80,7 @@ def _offer(
 
 def _take(
     listening: socket.socket, token: bytes, undo: ExitStack
-) -> tuple[socket.socket, Memory, list[_fork.Descriptor]]:
+) -> tuple[socket.socket, Memory, list[fork.Descriptor]]:
     """The peer has connected and sent by now. Anyone else who found the name is passed over."""
     while True:
         with ExitStack() as attempt:

@@ -1,6 +1,6 @@
 from collections.abc import Callable
 
-from ..._memory import Memory
+from ..._base.raw import Memory
 from ..._protocol.frames import Part
 
 SEGMENT_BYTES: int

@@ -28,9 +28,9 @@ from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport uint64_t, uintptr_t
 from posix.unistd cimport write
 
-from aiordma._errors import ProtocolError
+from aiordma._base.errors import ProtocolError
 
-cdef extern from "_copy.h":
+cdef extern from "copy.h":
     void copy_fetching_ahead(char *, const char *, size_t)
 
 cdef extern from *:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from ... import _fork
+from ..._base import fork
 from ..._loop import Driver, Stop, current_driver, nothing
 from ..._rdma.binding import CQ, QP, Completion
 from ..._rdma.device import OpenDevice, event_lock
@@ -19,7 +19,7 @@ class CompletionQueue:
         self.cq = device.context.create_cq(depth)
         self.wakeups = 0
         self._driver = driver
-        self._descriptor = _fork.Descriptor(self.cq.fd, owned=False)
+        self._descriptor = fork.Descriptor(self.cq.fd, owned=False)
         self._depth = depth
         self._stop: Stop = nothing
         self._slept = False

@@ -14,10 +14,10 @@ from contextlib import ExitStack
 from operator import attrgetter
 from typing import NamedTuple
 
-from ..._errors import Error, TransferError
-from ..._log import log
+from ..._base.errors import Error, TransferError
+from ..._base.log import log
+from ..._base.raw import map_memory
 from ..._loop import Driver
-from ..._memory import map_memory
 from ..._rdma import binding
 from ..._rdma.binding import QP, READ, SIGNALED, WRITE, Completion, Handle, Work
 from ..._rdma.regions import Pinned

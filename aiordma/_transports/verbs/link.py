@@ -5,13 +5,13 @@ from typing import Annotated
 
 import msgspec
 
-from ..._buffer import Loan
-from ..._errors import Error, ProtocolError, RegistrationError, TransferError, fresh
-from ..._log import log
+from ..._base.errors import Error, ProtocolError, RegistrationError, TransferError, fresh
+from ..._base.log import log
 from ..._loop import Flag, despite_cancellation
+from ..._memory import Loan
+from ..._memory.spans import Spans
 from ..._protocol.frames import Part
-from ..._spans import Spans
-from ..exchange import Exchange
+from ..handshake import Exchange
 from ..link import Link, LinkStatistics, Sink, Target
 from .completions import has_failed, watch_events
 from .lanes import Lanes

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from ..._config import Config, VerbsConfig
-from ..._log import printable
+from ..._base.config import Config, VerbsConfig
+from ..._base.log import printable
 from ..._rdma.binding import Route
 from ..._rdma.sysfs import Gid, Port, is_soft_roce
 

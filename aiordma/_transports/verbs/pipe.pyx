@@ -19,7 +19,7 @@ from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int64_t, uint32_t, uintptr_t
 from libc.string cimport memcpy
 
-from aiordma._errors import ProtocolError
+from aiordma._base.errors import ProtocolError
 from aiordma._rdma.binding import INLINE, SIGNALED, WRITE, WRITE_WITH_IMM, status_text
 
 cdef enum:

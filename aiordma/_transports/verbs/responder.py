@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from ... import _fork
-from ..._errors import ProtocolError
+from ..._base import fork
+from ..._base.errors import ProtocolError
 from ..._rdma.binding import CQ, QP, Handle
 from .completions import destroy, destroy_cq, halt, new_psn
 from .rail import Accept, Closed, Open, Rail, Signal
@@ -38,7 +38,7 @@ class Responder:
         if rail not in self._cqs:
             cq = self._cqs[rail] = rail.device.context.create_cq(1)
             self._cleanup.callback(destroy_cq, cq)
-            self._cleanup.callback(_fork.Descriptor(cq.fd, owned=False).close)
+            self._cleanup.callback(fork.Descriptor(cq.fd, owned=False).close)
         return self._cqs[rail]
 
     def close_lane(self, lane: int, *, fenced: bool = False) -> None:

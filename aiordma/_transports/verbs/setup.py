@@ -6,12 +6,12 @@ from typing import Annotated
 import anyio
 import msgspec
 
-from ..._config import VerbsConfig
+from ..._base.config import VerbsConfig
 from ..._loop import Flag
 from ..._protocol.handshake import Ready, Record
 from ..._rdma import binding, sysfs
 from ..._rdma.device import OpenDevice
-from ..exchange import Exchange, PeerDeclined
+from ..handshake import Exchange, PeerDeclined
 from ..link import Declined, Link
 from . import path
 from .link import VerbsLink

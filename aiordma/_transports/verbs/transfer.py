@@ -3,9 +3,9 @@
 from collections import deque
 from typing import NamedTuple
 
-from ..._errors import Error
+from ..._base.errors import Error
 from ..._loop import Flag
-from ..._spans import Spans
+from ..._memory.spans import Spans
 from ..link import Target
 from .rail import Rail
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import msgspec
 
+from ..._base.raw import map_memory
 from ..._loop import Driver
-from ..._memory import map_memory
 from ..._protocol.frames import OVERHEAD
 from ..._protocol.handshake import Record
 from ..._rdma import binding

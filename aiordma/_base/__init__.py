@@ -1,0 +1,1 @@
+"""What every layer uses: settings, errors, logging, types, forks, signals and raw memory."""

@@ -1,0 +1,321 @@
+# Following an object to the real owner of its memory, to see whether that memory is there.
+
+import array
+import mmap as mmap_module
+import sys
+import weakref
+
+from .errors import UnusableMemoryError
+
+cdef extern from *:
+    """
+    #include <errno.h>
+    #include <linux/futex.h>
+
+    /* Where a load or a store would raise SIGSEGV or SIGBUS, a futex call returns EFAULT. The
+       first call ORs in 0 atomically, and the second only compares. Neither waits. */
+    static int would_fault(uintptr_t address, int write) {
+        static int unused;
+        uintptr_t word = address & ~(uintptr_t)3;
+        long or_zero = FUTEX_OP(FUTEX_OP_OR, 0, FUTEX_OP_CMP_EQ, 0x7a5);
+        long result = write
+            ? syscall(SYS_futex, &unused, (long)FUTEX_WAKE_OP_PRIVATE, 0L, 0L, word, or_zero)
+            : syscall(SYS_futex, word, (long)FUTEX_CMP_REQUEUE_PRIVATE, 0L, 0L, &unused, 0L);
+        return result < 0 && errno == EFAULT;
+    }
+    """
+    bint would_fault(uintptr_t address, bint write)
+    bint multiply_overflows "__builtin_mul_overflow"(Py_ssize_t, Py_ssize_t, Py_ssize_t *)
+    bint add_overflows "__builtin_add_overflow"(uintptr_t, Py_ssize_t, uintptr_t *)
+
+cdef tuple _EXPORTERS = (bytes, bytearray, array.array, mmap_module.mmap)
+cdef dict _modules = sys.modules
+cdef object _ndarray = None, _Tensor = None
+
+_OUTSIDE = "its shape and strides reach outside the memory behind it, or that memory was resized"
+_MOVED = "the tensor's storage or the array behind it has been freed, resized or moved"
+
+
+cpdef bint is_array(thing) except -1:
+    global _ndarray
+    if _ndarray is None:
+        _ndarray = getattr(_modules.get("numpy"), "ndarray", None)
+    return _ndarray is not None and PyObject_TypeCheck(thing, <PyTypeObject *>_ndarray)
+
+
+cpdef bint is_tensor(thing) except -1:
+    global _Tensor
+    if _Tensor is None:
+        _Tensor = getattr(_modules.get("torch"), "Tensor", None)
+    return _Tensor is not None and PyObject_TypeCheck(thing, <PyTypeObject *>_Tensor)
+
+
+cdef struct Extent:
+    uintptr_t start
+    uintptr_t end
+
+
+cdef int _extent(Py_buffer *view, Extent *extent) except -1:
+    """From the lowest byte that the strides reach to just past the highest."""
+    cdef Py_ssize_t reach
+    cdef uintptr_t *side
+    extent.start = extent.end = <uintptr_t>view.buf
+    if view.strides == NULL or not view.len:
+        extent.end += view.len
+        return 0
+    extent.end += view.itemsize
+    for axis in range(view.ndim):
+        side = &extent.start if view.strides[axis] < 0 else &extent.end
+        if multiply_overflows(view.shape[axis] - 1, view.strides[axis], &reach):
+            raise UnusableMemoryError(_OUTSIDE)
+        if add_overflows(side[0], reach, side):
+            raise UnusableMemoryError(_OUTSIDE)
+    return 0
+
+
+cdef Extent _extent_of(exporter) except *:
+    cdef Py_buffer view
+    cdef Extent extent
+    PyObject_GetBuffer(exporter, &view, PyBUF_STRIDES)  # with no format, so any dtype will do
+    try:
+        _extent(&view, &extent)
+    finally:
+        PyBuffer_Release(&view)
+    return extent
+
+
+cdef inline int _require_inside(Extent inner, uintptr_t start, uintptr_t end) except -1:
+    if inner.start < start or inner.end > end:
+        raise UnusableMemoryError(_OUTSIDE)
+    return 0
+
+
+# torch does not say whose memory `frombuffer` was given. These slots remember some that was ours,
+# each for as long as the object that torch holds lives. A miss costs only a probe.
+cdef enum:
+    _SLOTS = 251
+cdef Extent _our_extents[_SLOTS]
+cdef list _our_holders = [None] * _SLOTS
+
+
+cdef int _remember(holder, uintptr_t start, Py_ssize_t nbytes) except -1:
+    _our_holders[start % _SLOTS] = PyWeakref_NewRef(holder, None)
+    _our_extents[start % _SLOTS] = Extent(start, start + nbytes)
+    return 0
+
+
+cdef bint _is_ours(uintptr_t start, uintptr_t end) except -1:
+    cdef Extent known = _our_extents[start % _SLOTS]
+    return known.start == start and end <= known.end and _our_holders[start % _SLOTS]() is not None
+
+
+def remember_as_ours(view):
+    """`view` is of writable memory that only this library can free, and is never released."""
+    cdef Extent extent = _extent_of(view)
+    _remember(view, extent.start, extent.end - extent.start)
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Anchor:
+    """Keeps memory alive as far as its owner allows, and can tell when it has gone regardless."""
+
+    cdef object held
+    cdef object export  # stops an mmap or a bytearray from being closed or resized
+    cdef object storage, array  # torch and numpy free these on request, whoever refers to them
+    cdef Extent extent  # of that storage or array, when it was first seen
+    cdef bint foreign  # not known to be ordinary memory, so only the kernel can tell
+    cdef bint gone
+
+    cpdef bint has_moved(self) except -1:
+        """Once true it stays so, since pages pinned earlier are no longer the ones there."""
+        cdef Extent now
+        if self.storage is not None:
+            now.start = self.storage.data_ptr()
+            now.end = now.start + <uintptr_t>self.storage.nbytes()
+        elif self.array is not None:
+            now = _extent_of(self.array)
+        else:
+            return False
+        self.gone |= now.start != self.extent.start or now.end < self.extent.end
+        return self.gone
+
+    cpdef check(self, uintptr_t address, Py_ssize_t nbytes, bint write):
+        """Raise unless this part of the memory can still be read, or written."""
+        if self.has_moved():
+            raise UnusableMemoryError(f"{_MOVED} since it was registered; register it again")
+        self.probe(Extent(address, address + nbytes), write)
+
+    cdef int probe(self, Extent used, bint write) except -1:
+        if not self.foreign or used.start == used.end:
+            return 0
+        cdef uintptr_t last = used.end - 1
+        cdef bint one_page = used.start >> 12 == last >> 12
+        if not (would_fault(last, write) or (not one_page and would_fault(used.start, write))):
+            return 0
+        if write and not (would_fault(last, False) or would_fault(used.start, False)):
+            raise UnusableMemoryError("the memory is read-only, and it would have to be written to")
+        raise UnusableMemoryError(
+            "the memory is not mapped: its mapping was closed, or the file behind it truncated"
+        )
+
+    cdef int rest_on_storage(self, storage, Extent used, bint on_host) except -1:
+        cdef uintptr_t size = storage.nbytes(), start = storage.data_ptr()
+        if not size:
+            raise UnusableMemoryError(
+                "the tensor's storage has been freed (resized to 0, as FSDP does between uses)"
+            )
+        if not start:
+            raise UnusableMemoryError("the tensor has no memory of its own")
+        _require_inside(used, start, start + size)
+        self.storage, self.extent = storage, Extent(start, start + size)
+        # One that torch cannot resize came from numpy, a buffer or a file.
+        self.foreign = on_host and not _is_ours(start, start + size) and not storage.resizable()
+        return 0
+
+    cdef int rest_on_owner(self, thing, Extent used) except -1:
+        """Follow `thing` to what owns its memory, and require that `used` lies inside that."""
+        cdef Memory memory
+        cdef Anchor other
+        cdef Extent whole
+        while True:
+            if type(thing) is memoryview:
+                thing = thing.obj
+            elif type(thing) is _Mapping:
+                return 0
+            elif type(thing) is Anchor:
+                other = <Anchor>thing
+                if other.has_moved():
+                    raise UnusableMemoryError(_MOVED)
+                self.storage, self.array = other.storage, other.array
+                self.extent, self.foreign = other.extent, other.foreign
+                return 0
+            elif isinstance(thing, Memory):
+                memory = <Memory>thing
+                _require_inside(used, memory._address, memory._address + memory._nbytes)
+                thing = memory._owner
+                if thing is None and isinstance(memory, Closable):
+                    thing = (<Closable>memory).kept
+            elif type(thing) is bytes or type(thing) is bytearray:
+                break
+            elif is_array(thing):
+                if thing.flags.owndata:
+                    self.array, self.extent = thing, _extent_of(thing)
+                    return _require_inside(used, self.extent.start, self.extent.end)
+                thing = thing.base
+            elif is_tensor(thing):
+                return self.rest_on_storage(thing.untyped_storage(), used, True)
+            elif isinstance(thing, _EXPORTERS):
+                self.foreign = isinstance(thing, mmap_module.mmap)
+                break
+            elif type(thing).__name__ == "DummyArray":  # numpy's as_strided puts one in between
+                thing = getattr(thing, "base", None)
+            else:  # a library may name anything as an array's base, so its size proves nothing
+                self.foreign = True
+                return 0
+        try:
+            self.export = memoryview(thing)
+        except ValueError:
+            raise UnusableMemoryError("the mapping behind it has been closed") from None
+        cdef Py_buffer *exported = PyMemoryView_GET_BUFFER(self.export)
+        whole.start = <uintptr_t>exported.buf
+        return _require_inside(used, whole.start, whole.start + exported.len)
+
+
+cdef Anchor _anchor(exporter, Py_buffer *view, bint write):
+    cdef Anchor anchor = Anchor.__new__(Anchor)
+    cdef Extent used
+    anchor.held = exporter
+    if view.len and view.suboffsets == NULL:
+        _extent(view, &used)
+        anchor.rest_on_owner(exporter, used)
+        anchor.probe(used, write and not view.readonly)
+    return anchor
+
+
+cdef extern from "Python.h":
+    Py_ssize_t references "Py_REFCNT"(PyObject *)
+
+
+def is_unshared(view):
+    """Whether it is certain that nothing but `view`, from `view_of`, can reach that memory."""
+    cdef Anchor anchor = anchor_of(view)
+    if anchor.foreign or anchor.export is not None:
+        return False
+    if anchor.held is None:
+        return anchor.storage is not None and _storage_is_unshared(anchor)
+    link = anchor.held
+    while is_array(link):
+        # One reference is `link`, and one the anchor's or a view's. The anchor names the owner too.
+        if references(<PyObject *>link) != 2 + (link is anchor.array):
+            return False
+        if weakref.getweakrefcount(link):
+            return False
+        if link is anchor.array:
+            return True
+        link = link.base
+    return False
+
+
+cdef bint _storage_is_unshared(Anchor anchor) except -1:
+    use_count = getattr(_modules["torch"]._C, "_storage_Use_Count", None)
+    return (
+        references(<PyObject *>anchor.storage) == 1
+        and use_count is not None
+        and use_count(anchor.storage._cdata) == 1  # so no tensor is left that uses it
+        and anchor.storage.resizable()  # so it is torch's own, and not numpy's or a file's
+        and not anchor.storage.is_shared()
+        and not weakref.getweakrefcount(anchor.storage)
+    )
+
+
+cpdef view_of(uintptr_t address, Py_ssize_t nbytes, Anchor anchor, bint readonly=False):
+    """A flat view that keeps `anchor` alive. `anchor_of` finds it again."""
+    cdef Memory memory = Memory.__new__(Memory)
+    memory._address, memory._nbytes = address, nbytes
+    memory._owner, memory._readonly = anchor, readonly
+    return PyMemoryView_FromObject(memory)
+
+
+def anchor_of(view):
+    return (<Memory?>view.obj)._owner
+
+
+def empty_view():
+    return view_of(<uintptr_t>PyBytes_AS_STRING(b""), 0, Anchor.__new__(Anchor))
+
+
+def checked_view(exporter, bint write):
+    """The bytes of an array or memoryview, or None if they are there but not C-contiguous."""
+    cdef Py_buffer view
+    PyObject_GetBuffer(exporter, &view, PyBUF_INDIRECT)
+    try:
+        if not view.len:
+            return empty_view()
+        anchor = _anchor(exporter, &view, write)
+        if not PyBuffer_IsContiguous(&view, b"C"):
+            return None
+        return view_of(<uintptr_t>view.buf, view.len, anchor, view.readonly)
+    finally:
+        PyBuffer_Release(&view)
+
+
+def anchor_storage(storage, uintptr_t address, Py_ssize_t nbytes, bint write, bint on_host):
+    """Raises unless that range lies in the torch storage, and can be read, or written."""
+    cdef Anchor anchor = Anchor.__new__(Anchor)
+    cdef Extent used = Extent(address, address + nbytes)
+    anchor.rest_on_storage(storage, used, on_host)
+    anchor.probe(used, write)
+    return anchor
+
+
+cpdef refuse_pointers(view):
+    if not PyMemoryView_Check(view):
+        raise TypeError("expected a memoryview")
+    cdef const char *format = PyMemoryView_GET_BUFFER(view).format
+    cdef bint in_name = False  # a field's name stands between colons
+    while format != NULL and format[0]:
+        in_name ^= format[0] == b":"
+        if format[0] == b"O" and not in_name:
+            raise UnusableMemoryError("an array of objects holds pointers, not data")
+        format += 1

@@ -1,0 +1,92 @@
+# cython: binding=True
+"""Catching an exception that arrives between two statements.
+
+A signal handler, such as one that calls `sys.exit`, can raise at any line of Python code, even at
+the `try` that was meant to catch it. It cannot raise in compiled code, so the catching is here.
+"""
+
+import functools
+
+cimport cython
+
+from aiordma._base.interruptions import is_expected
+
+cdef extern from *:
+    """
+    /* A thread's context changes each time that a loop resumes a task or runs a callback. */
+    #define this_thread() (PyThreadState_Get()->id)
+    #define this_step() (PyThreadState_Get()->context_ver)
+    """
+    uint64_t this_thread()
+    uint64_t this_step()
+
+
+@cython.binding(False)
+cdef class Guard:
+    """Protects the state of a driver's owner from other threads, and from interruptions.
+
+    As a `with` block, it reports an interruption that passes through it, and lets it go on.
+    """
+
+    def __init__(self, driver):
+        self.driver, self.loop, self.running_loop = driver, driver.identity, driver.running_loop
+
+    cpdef int check_thread(self) except -1:
+        """`Driver.check_thread` for hot paths: it asks only once in each step of a task."""
+        if this_step() == self.checked_step and this_thread() == self.checked_thread:
+            return 0
+        if self.running_loop() is self.loop:
+            self.checked_thread, self.checked_step = this_thread(), this_step()
+        else:
+            self.driver.check_thread()
+        return 0
+
+    cpdef int notice(self, error) except -1:
+        """What leaving the `with` does, for an `except` clause."""
+        if not is_expected(error):
+            self.driver.interrupted(error)
+        return 0
+
+    def __enter__(self):
+        pass
+
+    def __exit__(self, kind, error, traceback):
+        if error is not None:
+            self.notice(error)
+
+
+def run_callback(callback, on_error):
+    """Call `callback`. What it raises goes to `on_error`, which may raise it again."""
+    try:
+        callback()
+    except BaseException as error:
+        on_error(error)
+
+
+async def run_task(main, on_error):
+    """As `run_callback`, for an async function."""
+    try:
+        await main()
+    except BaseException as error:
+        on_error(error)
+
+
+async def within(scope, function, *arguments):
+    """Await `function` inside a cancel scope. One that was never left would corrupt its task."""
+    with scope:
+        await function(*arguments)
+
+
+def repeated_if_interrupted(clean_up):
+    """Decorate an async clean-up that may run twice: after an interruption it runs once more."""
+
+    @functools.wraps(clean_up)
+    async def run(*arguments):
+        try:
+            await clean_up(*arguments)
+        except BaseException as error:
+            if not is_expected(error):
+                await clean_up(*arguments)
+            raise
+
+    return run

@@ -1,0 +1,209 @@
+"""Raw memory with the buffer protocol, which a Python class cannot offer before 3.12."""
+
+import os
+
+cimport cython
+from cpython.buffer cimport (
+    PyBUF_FULL_RO, PyBUF_INDIRECT, PyBUF_SIMPLE, PyBUF_STRIDES, PyBUF_WRITABLE,
+    PyBuffer_FillInfo, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer,
+)
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.dict cimport PyDict_Next
+from cpython.exc cimport PyErr_Fetch, PyErr_Restore
+from cpython.memoryview cimport PyMemoryView_Check, PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
+from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
+from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
+from cpython.weakref cimport PyWeakref_NewRef
+from libc.errno cimport errno
+from libc.stdint cimport uintptr_t
+from posix.mman cimport (
+    MADV_HUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE,
+    madvise, mmap, munmap,
+)
+from posix.unistd cimport close, ftruncate
+
+# Asked of the kernel directly: an old glibc lacks these, and so does any Python that was built
+# against one, such as conda-forge's.
+cdef extern from *:
+    """
+    #include <fcntl.h>
+    #include <sys/syscall.h>
+    #include <unistd.h>
+    #if !defined(SYS_memfd_create) && defined(__x86_64__)
+    #define SYS_memfd_create 319
+    #elif !defined(SYS_memfd_create) && defined(__aarch64__)
+    #define SYS_memfd_create 279
+    #endif
+    """
+    long SYS_memfd_create
+    long syscall(long number, ...) nogil
+    int fcntl(int fd, int command, ...) nogil
+
+cdef extern from "<float.h>":
+    int LDBL_MANT_DIG
+
+cdef enum:
+    _MFD_CLOEXEC = 1
+    _MFD_ALLOW_SEALING = 2
+    _F_ADD_SEALS = 1033
+    _F_GET_SEALS = 1034
+    _F_SEAL_SEAL = 1
+    _F_SEAL_SHRINK = 2
+    _F_SEAL_GROW = 4
+
+LONG_DOUBLE_DIGITS = LDBL_MANT_DIG  # 64 on x86-64 and 113 on aarch64, both in 16 bytes
+
+include "anchor.pxi"
+include "fields.pxi"
+
+
+cdef class Memory:
+    """`nbytes` at `address`, valid for as long as `owner` lives."""
+
+    cdef readonly uintptr_t _address
+    cdef readonly Py_ssize_t _nbytes
+    cdef readonly bint _readonly
+    cdef public object _owner
+    cdef public object _gpu  # if set, the address is not the CPU's to touch
+    cdef object __weakref__
+
+    def __init__(self, uintptr_t address, Py_ssize_t nbytes, owner, bint readonly=False):
+        self._address = address
+        self._nbytes = nbytes
+        self._owner = owner
+        self._readonly = readonly
+
+    def __len__(self):
+        return self._nbytes
+
+    def __reduce__(self):
+        raise TypeError(
+            f"a {type(self).__name__} stands for memory in this process, so it cannot be copied or "
+            "pickled; bytes(buffer) copies its contents"
+        )
+
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        PyBuffer_FillInfo(view, self, <void *>self._address, self._nbytes, self._readonly, flags)
+
+    def __releasebuffer__(self, Py_buffer *view):
+        pass  # numpy.frombuffer holds on to its view only if the exporter has this method
+
+
+cdef class Closable(Memory):
+    """Memory that can be let go of early, but not from under an array or tensor made of it.
+
+    Some consumers release their view at once and go on using the address. `torch.frombuffer` and
+    `numpy.ndarray(buffer=memoryview(...))` keep the view's `obj`, so that is an `_Export`, which
+    keeps the memory. `numpy.ndarray(buffer=...)` keeps only this object, so then this does.
+    """
+
+    cdef readonly Py_ssize_t _exports
+    cdef public Anchor _anchor
+    cdef public bint _closing  # call `_close_if_unused` whenever a view is released
+    cdef object kept
+
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        if self._owner is None:
+            raise ValueError("the buffer is closed")
+        if self._gpu is not None:
+            raise BufferError("the buffer is on a GPU, so it has no host view")
+        cdef bint write = (flags & PyBUF_WRITABLE) != 0 and not self._readonly
+        self._anchor.check(self._address, self._nbytes, write)
+        cdef _Export export = _Export.__new__(_Export)
+        export._address, export._nbytes = self._address, self._nbytes
+        export._owner, export._readonly, export.source = self._owner, self._readonly, self
+        cdef Anchor anchor = self._anchor
+        if write and not anchor.foreign and anchor.storage is None and anchor.array is None:
+            _remember(export, self._address, self._nbytes)
+        PyBuffer_FillInfo(view, export, <void *>self._address, self._nbytes, self._readonly, flags)
+        view.internal = <void *>export  # marks the one view that counts
+        self._exports += 1
+        # These are how memoryview, files, sockets and torch ask. numpy asks for a contiguous view.
+        if flags != PyBUF_FULL_RO and flags != PyBUF_SIMPLE and flags != PyBUF_WRITABLE:
+            self.kept = self._owner
+
+    cdef void view_released(self) noexcept:
+        self._exports -= 1
+        if self._closing:
+            self._close_if_unused()
+
+
+@cython.no_gc_clear  # a view in a garbage cycle still needs `source` when it is released
+cdef class _Export(Memory):
+    cdef Closable source
+
+    def __releasebuffer__(self, Py_buffer *view):
+        cdef PyObject *kind
+        cdef PyObject *error
+        cdef PyObject *traceback
+        if view.internal != NULL:
+            PyErr_Fetch(&kind, &error, &traceback)  # views are released during unwinding too
+            self.source.view_released()
+            PyErr_Restore(kind, error, traceback)
+
+
+cdef class _Mapping:
+    cdef void *start
+    cdef size_t nbytes
+
+    def __dealloc__(self):
+        if self.start != NULL:
+            with nogil:
+                munmap(self.start, self.nbytes)
+
+
+def map_memory(Py_ssize_t nbytes, int fd=-1):
+    """Map a file shared, or fresh private pages. Unlike `mmap.mmap`, it keeps no descriptor."""
+    cdef _Mapping mapping = _Mapping()
+    cdef int flags = MAP_SHARED if fd >= 0 else MAP_PRIVATE | MAP_ANONYMOUS
+    cdef void *start = mmap(NULL, max(nbytes, 1), PROT_READ | PROT_WRITE, flags, fd, 0)
+    cdef int failure = errno
+    if start == MAP_FAILED:
+        raise OSError(failure, f"cannot map {nbytes} bytes: {os.strerror(failure)}")
+    mapping.start = start
+    mapping.nbytes = max(nbytes, 1)
+    if nbytes >= 4 << 20:
+        madvise(start, nbytes, MADV_HUGEPAGE)  # only a hint
+    return Memory(<uintptr_t>start, nbytes, mapping)
+
+
+def sealed_memfd(Py_ssize_t nbytes):
+    """Shared memory that no holder can shrink, so that touching it never gives SIGBUS."""
+    cdef int seals = _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL
+    cdef const char *name = "aiordma"
+    cdef int fd = syscall(SYS_memfd_create, name, <long>(_MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+    if fd >= 0 and ftruncate(fd, nbytes) == 0 and fcntl(fd, _F_ADD_SEALS, seals) == 0:
+        return fd
+    cdef int failure = errno
+    if fd >= 0:
+        close(fd)
+    raise OSError(failure, os.strerror(failure))
+
+
+def cannot_shrink(int fd):
+    """Whether the file is sealed against shrinking."""
+    cdef int seals = fcntl(fd, _F_GET_SEALS)
+    return seals >= 0 and (seals & _F_SEAL_SHRINK) != 0
+
+
+def address_of(contiguous):
+    cdef Py_buffer view
+    PyObject_GetBuffer(contiguous, &view, PyBUF_SIMPLE)
+    cdef uintptr_t address = <uintptr_t>view.buf
+    PyBuffer_Release(&view)
+    return address
+
+
+def blank_bytes(Py_ssize_t nbytes):
+    """An uninitialised `bytes`, and a view through which to fill all of it before it is used."""
+    blank = PyBytes_FromStringAndSize(NULL, nbytes)
+    return blank, memoryview(Memory(<uintptr_t>PyBytes_AS_STRING(blank), nbytes, blank))
+
+
+def keep_freed_memory():
+    """Have glibc keep a queue's worth of freed memory, rather than fault it in for each message.
+
+    By default it returns all but 128 KiB to the kernel, which makes messages from 4 KiB several
+    times slower. It raises that limit by itself whenever a large block is freed, so free one.
+    """
+    PyBytes_FromStringAndSize(NULL, 8 << 20)

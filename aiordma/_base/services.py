@@ -1,0 +1,55 @@
+"""Telling a client at once that it has reached the wrong kind of server.
+
+When `serve` is handed one of aiordma's services directly, the handshake names its kind. A handler
+of the program's own names none, since it may start any service at any time.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from .log import address_text, printable
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# As they appear in the handshake.
+RPC, POOL, OBJECTS, PIPELINE = "rpc", "pool", "objects", "pipeline"
+
+_NAMES = {
+    RPC: "an RPC Service",
+    POOL: "an RPC Pool for workers to join",
+    OBJECTS: "an ObjectService",
+    PIPELINE: "a pipeline Stage",
+}
+_kinds: dict[object, str] = {}
+
+
+def provides(kind: str) -> Callable[[F], F]:
+    """Decorate the method that handles a service's connections."""
+
+    def register(method: F) -> F:
+        _kinds[method] = kind
+        return method
+
+    return register
+
+
+def kind_of(handler: Callable[..., Any]) -> str:
+    """Empty for the program's own handler, which includes a subclass that overrides the method."""
+    method = getattr(handler, "__func__", type(handler).__call__)
+    return next((kind for known, kind in _kinds.items() if known is method), "")
+
+
+class _Connection(Protocol):
+    peer_address: tuple[str, int]
+    _peer_service: str
+
+
+def mismatch(connection: _Connection, wanted: str) -> str | None:
+    """Why the peer will never answer a client of the `wanted` kind, if that is known."""
+    found = connection._peer_service
+    if found in ("", wanted):
+        return None
+    name = _NAMES.get(found) or f"a {printable(found, 40)!r} service"
+    return (
+        f"the server at {address_text(connection.peer_address)} runs {name}, not {_NAMES[wanted]}"
+    )

@@ -1,0 +1,165 @@
+"""What the type of a message allows."""
+
+import dataclasses
+import datetime
+import functools
+import sys
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import msgspec.inspect
+
+from .raw import check_views as check_views
+from .raw import is_array as is_array
+from .raw import is_tensor as is_tensor
+
+_REMOTE_BUFFER = "aiordma._protocol.descriptor", "RemoteBuffer"
+_TIMES = msgspec.inspect.DateTimeType, msgspec.inspect.DateType, msgspec.inspect.TimeDeltaType
+
+
+def type_name(kind: Any) -> str:
+    return kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
+
+
+def check_custom(expected: Any, found: Any) -> Any:
+    """msgspec asks this for each type it does not know, with what an extension hook made."""
+    expected = typing.get_origin(expected) or expected
+    if not isinstance(found, expected):
+        raise TypeError(f"Expected `{expected.__name__}`, got `{type(found).__name__}`")
+    return found
+
+
+class _OnceNumpyIsImported(type):
+    def __instancecheck__(cls, thing: object) -> bool:
+        return isinstance(thing, getattr(sys.modules.get("numpy"), "generic", ()))
+
+
+class NumpyScalar(metaclass=_OnceNumpyIsImported):
+    """For `isinstance`, without importing numpy."""
+
+
+def plain_scalar(scalar: Any, *kinds: Any) -> Any:
+    """The Python value that stands for a numpy scalar, in a message of any of these types."""
+    value, code = scalar.item(), scalar.dtype.kind
+    if code in "mM":
+        # It would arrive as a bare number or as text, unless the receiver expects a time.
+        is_time = isinstance(value, datetime.date | datetime.timedelta)
+        if not (is_time and any(mentions(kind, _TIMES) for kind in kinds)):
+            raise TypeError(
+                f"{scalar!r} would lose its unit; send numpy.asarray(value), or use a field of "
+                "type datetime, date or timedelta and a unit that it can hold"
+            )
+    elif code == "V" and scalar.dtype.names:
+        return tuple(scalar)  # its fields are numpy's scalars, and come back here
+    elif type(value) is type(scalar):
+        raise TypeError(f"Python has no type for a {type(scalar).__name__}; send an array of it")
+    return value
+
+
+def mentions(kind: Any, nodes: Any) -> bool:
+    """Whether the type has, at any depth, one of these classes of `msgspec.inspect`."""
+    try:
+        hash(kind)
+    except TypeError:
+        return _mentions.__wrapped__(kind, nodes)
+    return _mentions(kind, nodes)
+
+
+@functools.lru_cache(256)
+def _mentions(kind: Any, nodes: Any) -> bool:
+    try:
+        return any(
+            isinstance(node, nodes) for node in _walk(msgspec.inspect.type_info(kind), set())
+        )
+    except (TypeError, NameError):  # a class that can be encoded need not be one that can be read
+        return False
+
+
+def accepted_classes(kind: Any) -> Any:
+    """A quick check before sending. The receiver checks every field."""
+    if kind in (str, int, bool):
+        return kind, NumpyScalar
+    if kind is float:
+        return float, int, NumpyScalar
+    is_class = isinstance(kind, type) and not typing.is_typeddict(kind) and kind is not Any
+    if is_class and (issubclass(kind, msgspec.Struct) or dataclasses.is_dataclass(kind)):
+        return kind
+    return kind if is_class and _library_of(kind) else object
+
+
+def _library_of(kind: Any) -> str | None:
+    for module, name in (("numpy", "ndarray"), ("torch", "Tensor"), _REMOTE_BUFFER):
+        if kind is getattr(sys.modules.get(module), name, None):
+            return module
+    return None
+
+
+def array_libraries(kind: Any) -> set[str]:
+    """Those that a message of this type may need. Raises TypeError for a type that cannot work."""
+    try:
+        hash(kind)
+    except TypeError:
+        return _find_array_libraries.__wrapped__(kind)
+    return _find_array_libraries(kind)
+
+
+@functools.lru_cache(256)  # it takes longer than all the rest of opening a queue
+def _find_array_libraries(kind: Any) -> set[str]:
+    found = set()
+    for node in _walk(msgspec.inspect.type_info(kind), set()):
+        custom = node.cls if isinstance(node, msgspec.inspect.CustomType) else None
+        if isinstance(node, msgspec.inspect.AnyType) or custom is object:
+            found |= {"numpy", "torch"}
+        elif custom is not None:
+            library = _library_of(typing.get_origin(custom) or custom)
+            if library is None:
+                raise TypeError(f"{type_name(custom)} is not a Struct, dataclass, array or tensor")
+            found.add(library)
+    return found
+
+
+def _walk(node: Any, seen: set[int]) -> Iterator[Any]:
+    if isinstance(node, tuple):
+        for child in node:
+            yield from _walk(child, seen)
+    elif isinstance(node, msgspec.inspect.Type | msgspec.inspect.Field) and id(node) not in seen:
+        seen.add(id(node))
+        yield node
+        for name in node.__struct_fields__:
+            yield from _walk(getattr(node, name), seen)
+
+
+class Attachments(list[Any]):
+    """Values taken out of `message` to travel beside it. An error names their place in it."""
+
+    __slots__ = ("message",)
+    message: Any
+
+
+def explain_refusal(error: Exception, item: Any) -> str:
+    """The error's text, with the place in `item` of the value whose id is its `culprit`."""
+    culprit = getattr(error, "culprit", None)
+    pending, seen = [("$", item)] if culprit else [], set()
+    while pending:
+        path, value = pending.pop()
+        if id(value) == culprit:
+            return str(error) if path == "$" else f"{error} - at `{path}`"
+        if isinstance(value, Attachments):
+            pending.append(("$", value.message))
+        elif id(value) not in seen:
+            seen.add(id(value))
+            pending += reversed([(path + step, child) for step, child in _children(value)])
+    return str(error)
+
+
+def _children(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, dict):
+        return [(f"[{key!r}]", child) for key, child in value.items()]
+    if isinstance(value, list | tuple):
+        return [(f"[{index}]", child) for index, child in enumerate(value)]
+    kind = type(value)
+    names = getattr(kind, "__struct_fields__", None) or getattr(kind, "__dataclass_fields__", None)
+    names = names or [field.name for field in getattr(kind, "__attrs_attrs__", ())]
+    return [(f".{name}", getattr(value, name, None)) for name in names]

@@ -1,6 +1,0 @@
-"""Local memory as the transports see it."""
-
-from .._memory import sealed_memfd
-from .buffer import Buffer, Loan, allocate, borrow, register, scratch
-
-__all__ = ["Buffer", "Loan", "allocate", "borrow", "register", "scratch", "sealed_memfd"]

@@ -1,0 +1,117 @@
+"""`connect` and `upgrade`."""
+
+import asyncio
+import socket
+from typing import Any
+
+import anyio
+from anyio.abc import ByteStream
+
+from .._base.address import parse_peer_address
+from .._base.config import Config, config_or_default
+from .._base.errors import ConnectError
+from .._base.log import address_text
+from .._loop import Driver, current_driver
+from .._loop.opening import Opening
+from .._protocol.handshake import Attach, Ready
+from .._transports import sockets
+from .._transports.handshake import Exchange
+from .._transports.stream import adopt, over_socket
+from .connection import Connection
+from .negotiate import attempt, authenticate, negotiate
+
+
+def connect(
+    host: str, port: int | None = None, *, config: Config | None = None
+) -> Opening[Connection]:
+    """Connect to a listener. `await` it, or use `async with` to have it closed as well.
+
+    Args:
+        host: It may hold the port: ``"node1:7471"``, ``"[::1]:7471"`` or ``"aiordma://node1"``.
+        port: 7471 by default.
+
+    Raises:
+        ConnectError: no connection came about within `connect_timeout`.
+        AuthError: the two sides do not hold the same secret.
+    """
+    address = parse_peer_address(host, port)
+    settings = config_or_default(config)
+
+    async def open() -> Connection:
+        driver = current_driver()
+        with attempt(f"cannot connect to {address_text(address)}", settings.connect_timeout):
+            sock = await _dial(driver, *address, settings.connect_timeout)
+            family, listener = sock.family, sock.getpeername()
+
+            async def second_socket(token: bytes) -> socket.socket:
+                return await _attach(driver, family, listener, token, settings)
+
+            stream = await over_socket(driver, sock)
+            return await _establish(
+                Exchange(driver, stream, settings, initiator=True, second_socket=second_socket)
+            )
+
+    return Opening("aiordma.connect", open())
+
+
+def upgrade(
+    stream: ByteStream | tuple[asyncio.StreamReader, asyncio.StreamWriter],
+    *,
+    initiator: bool,
+    config: Config | None = None,
+) -> Opening[Connection]:
+    """Exchange endpoints over a stream that the program already has, and take it over.
+
+    Failing verbs and shm, messages use that stream. If it fails, the stream is closed.
+
+    Args:
+        stream: An asyncio ``(reader, writer)`` pair or an anyio `ByteStream`, TLS included.
+        initiator: True at one end, and False at the other.
+    """
+    settings = config_or_default(config)
+
+    async def open() -> Connection:
+        driver = current_driver()
+        with attempt("cannot upgrade the stream", settings.connect_timeout):
+            exchange = Exchange(driver, adopt(driver, stream), settings, initiator=initiator)
+            return await _establish(exchange)
+
+    return Opening("aiordma.upgrade", open())
+
+
+async def _establish(exchange: Exchange) -> Connection:
+    try:
+        await authenticate(exchange)
+        return await negotiate(exchange)
+    except BaseException:
+        exchange.stream.abort()
+        raise
+
+
+async def _dial(driver: Driver, host: str, port: int, timeout: float) -> socket.socket:
+    addresses = await sockets.resolve(host, port)
+    failure = "no answer"
+    for index, (family, address) in enumerate(addresses):
+        # An address that stays silent must leave time for the next.
+        last = index == len(addresses) - 1
+        with anyio.move_on_after(None if last else timeout / 2 / len(addresses)):
+            try:
+                return await sockets.dial(driver, family, address)
+            except ConnectionRefusedError:
+                failure = "connection refused; is an aiordma listener running on that address?"
+            except OSError as error:
+                failure = str(error)
+    raise ConnectError(failure)
+
+
+async def _attach(
+    driver: Driver, family: int, listener: Any, token: bytes, config: Config
+) -> socket.socket:
+    stream = await over_socket(driver, await sockets.dial(driver, family, listener))
+    try:
+        exchange = Exchange(driver, stream, config, initiator=True)
+        await exchange.send(Attach(token))
+        await exchange.receive(Ready)
+        return stream.detach_socket()
+    finally:
+        stream.abort()

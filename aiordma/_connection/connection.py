@@ -1,0 +1,225 @@
+"""`Connection`, which only delegates."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, Literal, NoReturn, Self, TypeVar, overload
+
+import msgspec
+
+from .._base.address import Address
+from .._loop import public_call
+from .._loop.opening import Opening
+from .._protocol.descriptor import RemoteBuffer
+from .._queues.queue import Queue
+from .._queues.table import QueueTable
+from .._remote_memory.grants import Grant, GrantTable
+from .._remote_memory.transfers import Pages, Transfers
+from .._session.session import Session
+from .._transports.link import LinkStatistics
+from . import statistics
+from .router import Router
+
+T = TypeVar("T")
+
+
+class ConnectionStatistics(LinkStatistics, frozen=True, kw_only=True):
+    """A snapshot of one connection."""
+
+    transport: str
+    queues: int
+    messages_sent: int
+    bytes_sent: int
+    messages_received: int
+    bytes_received: int
+    grants: int
+    transfers: int  # running now
+    bytes_written: int
+    bytes_read: int
+    pooled_bytes: int
+    gpu_path: str | None  # that GPU memory last took: "dma-buf", "peermem" or "staged"
+
+
+class Connection:
+    """A connection to one peer. Get one from `connect`, `listen`, `serve` or `upgrade`.
+
+    It belongs to one event loop, and outlives the task that opened it.
+
+    Attributes:
+        transport: ``"verbs"``, ``"shm"`` or ``"tcp"``.
+        declined: Each transport that was passed over, with the reason.
+        id: A random string, the same at both ends.
+        local_address: This end's ``(host, port)``.
+        peer_address: The other end's.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        transport: str,
+        declined: Mapping[str, str],
+        local_address: Address,
+        peer_address: Address,
+        peer_service: str = "",
+    ) -> None:
+        self.transport = transport
+        self.declined = declined
+        self.id = session.id
+        self.local_address = local_address
+        self.peer_address = peer_address
+        self._peer_service = peer_service
+        self._session = session
+        self._driver = session.driver
+        self._queues = QueueTable(session)
+        self._grants = GrantTable(session)
+        self._transfers = Transfers(session)
+        session.when_freed(statistics.enrol(transport, session.outbox.gate, self._transfers))
+        session.link.start(Router(session, self._queues, self._grants, self._transfers))
+
+    @property
+    def is_connected(self) -> bool:
+        """False once either side has begun to close, or the link is known to be lost."""
+        return self._session.error is None
+
+    @overload
+    def queue(self, name: str, type: type[T], *, capacity: int | None = None) -> Queue[T]: ...
+    @overload
+    def queue(self, name: str, type: Any, *, capacity: int | None = None) -> Queue[Any]: ...
+    def queue(self, name: str, type: Any, *, capacity: int | None = None) -> Queue[Any]:
+        """Open a queue, with no round trip. While it is open, the same name gives the same queue.
+
+        Args:
+            name: Each side opens the name for itself, in any order.
+            type: ``bytes``, ``memoryview``, ``numpy.ndarray``, ``torch.Tensor``, `RemoteBuffer`,
+                or anything msgspec reads, which may hold the last three.
+            capacity: How many messages this side may have sent that the peer has not yet taken.
+
+        Raises:
+            TypeError: the type cannot work, or the queue is open with another.
+            Error: `max_queues` are open.
+        """
+        return self._queues.open(name, type, capacity)
+
+    def expose(self, memory: Any, access: Literal["r", "w", "rw"]) -> Opening[Grant]:
+        """Let the peer read or write contiguous `memory`. `await` it, or use `async with`.
+
+        Raises:
+            AccessError: the memory is not contiguous, or is read-only and `access` has ``"w"``.
+        """
+        return Opening("Connection.expose", self._grants.expose(memory, access))
+
+    @public_call
+    async def write(self, remote: RemoteBuffer, source: Any, *, notify: int | None = None) -> None:
+        """Write `source` to the start of `remote`, and return once it is in the peer's memory.
+
+        If cancelled, part of it may have moved. Once it raises, it no longer reads `source`, and
+        cannot overwrite a later write.
+
+        Args:
+            notify: A 32-bit tag for the owner's `Grant.notified`, which arrives after the bytes.
+
+        Raises:
+            AccessError: the descriptor is stale, revoked or too short, or lacks the right.
+            TransferError: the write failed on the way. The connection goes on.
+        """
+        await self._transfers.write(remote, source, notify)
+
+    @overload
+    async def read(self, remote: RemoteBuffer, into: None = None) -> memoryview: ...
+    @overload
+    async def read(self, remote: RemoteBuffer, into: T) -> T: ...
+    @public_call
+    async def read(self, remote: RemoteBuffer, into: Any = None) -> Any:
+        """Read all of `remote` into the start of `into`, or into a new `memoryview`, and return it.
+
+        If cancelled, part of it may have moved. Once it raises, it no longer writes to `into`.
+        It raises as `write` does.
+        """
+        return await self._transfers.read(remote, into)
+
+    @public_call
+    async def write_pages(
+        self,
+        remote: RemoteBuffer,
+        source: Any,
+        pages: Pages,
+        page_size: int,
+        *,
+        notify: int | None = None,
+    ) -> None:
+        """As `write`, for each ``(local page, remote page)`` in `pages`, in no set order.
+
+        Every page is checked before any byte moves.
+        """
+        await self._transfers.move_pages(remote, source, pages, page_size, notify, write=True)
+
+    @public_call
+    async def read_pages(self, remote: RemoteBuffer, into: T, pages: Pages, page_size: int) -> T:
+        """As `read`, for each ``(local page, remote page)`` in `pages`, in no set order."""
+        await self._transfers.move_pages(remote, into, pages, page_size, write=False)
+        return into
+
+    def statistics(self) -> ConnectionStatistics:
+        gate, pool = self._session.outbox.gate, self._queues.pool
+        link = msgspec.structs.asdict(self._session.link.statistics())
+        link["pinned_bytes"] += pool.pinned_bytes
+        return ConnectionStatistics(
+            **link,
+            transport=self.transport,
+            queues=len(self._queues.pairs),
+            messages_sent=gate.messages_sent,
+            bytes_sent=gate.bytes_sent,
+            messages_received=gate.messages_received,
+            bytes_received=gate.bytes_received,
+            grants=len(self._grants.live),
+            transfers=self._transfers.running,
+            bytes_written=self._transfers.bytes_written,
+            bytes_read=self._transfers.bytes_read,
+            pooled_bytes=pool.nbytes,
+            gpu_path=self._session.gpu_path,
+        )
+
+    async def aclose(self) -> None:
+        """Deliver what was sent, wake every waiter with `ClosedError`, and free everything.
+
+        It may be called twice, from any task. If cancelled, it aborts.
+
+        Raises:
+            BrokenError: delivery could not be confirmed by `close_timeout`, or the connection had
+                broken with messages unconfirmed and no other call has said so.
+        """
+        self._driver.check_thread(waits=not self._session.freed.is_set)
+        await self._session.aclose(unconfirmed=self._queues.has_unconfirmed())
+
+    def abort(self) -> None:
+        """End the connection at once. The peer gets `BrokenError`, never `EndOfQueue`."""
+        self._driver.check_thread(waits=False)
+        self._session.abort()
+
+    async def wait_closed(self) -> None:
+        """Wait until the connection has ended, for whatever reason, and its link is freed."""
+        if not self._session.freed.is_set:
+            self._driver.check_thread()
+            await self._session.freed.wait()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            await self.aclose()
+        else:
+            self.abort()
+
+    def __del__(self) -> None:
+        # It stays open, since the program may still be using one of its queues.
+        session = self._session
+        if not session.closed_here and (not session.freed.is_set or session.outlived_its_loop):
+            message = f"unclosed {self!r}; use `async with`, `aclose` or `abort`"
+            warnings.warn(message, ResourceWarning, stacklevel=1, source=self)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Connection cannot be copied or pickled; share it, or connect again")
+
+    def __repr__(self) -> str:
+        state = self._session.state.name.lower()
+        return f"<aiordma.Connection to {self._session.peer} over {self.transport}, {state}>"

@@ -1,0 +1,275 @@
+"""`listen`: accepting sockets, and running each handshake in a task of its own."""
+
+import errno
+import socket
+import warnings
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, Self
+
+from .._base import fork
+from .._base.address import DEFAULT_PORT, Address, is_loopback, parse_address
+from .._base.config import Config, config_or_default
+from .._base.errors import ClosedError, ConnectError, ProtocolError
+from .._base.log import address_text, log
+from .._loop import Stop, current_driver, public_call
+from .._loop.opening import Opening
+from .._protocol.handshake import Attach, Hello, Ready
+from .._transports import sockets
+from .._transports.handshake import Exchange
+from .._transports.stream import over_socket
+from .connection import Connection
+from .negotiate import attempt, authenticate, negotiate
+
+_MAX_STRANGERS = 1024  # sockets that have yet to prove the secret; past it, the oldest goes
+_BACK_OFF_SECONDS = 0.1
+
+
+class Listener:
+    """Accepts connections. Get one from `listen`.
+
+    Attributes:
+        port: The port it listens on.
+    """
+
+    def __init__(self, listening: list[socket.socket], config: Config, service: str) -> None:
+        self.port: int = listening[0].getsockname()[1]
+        self._driver = current_driver()
+        self._config = config
+        self._service = service
+        self._ready: deque[Connection] = deque()
+        self._acceptors = self._driver.waiters()
+        self._handshakes: dict[socket.socket, Stop] = {}
+        self._strangers: dict[socket.socket, Stop] = {}
+        self._idle = self._driver.waiters()
+        self._second_sockets: dict[bytes, socket.socket | None] = {}
+        self._attaching: set[bytes] = set()  # tokens whose socket is about to be put there
+        self._admitted = 0
+        self._starved = False
+        self._closed: str | None = None
+        self._hand_over: Callable[[Connection], None] = self._queue_for_accept
+        self._watches: dict[socket.socket, Stop] = {}
+        for sock in listening:
+            self._watch(sock)
+        fork.notify(self)
+
+    @public_call
+    async def accept(self) -> Connection:
+        """Wait for the next connection. If cancelled, it takes none.
+
+        Raises:
+            ClosedError: the listener is closed.
+        """
+        while self._closed is None:
+            if self._ready:
+                return self._ready.popleft()
+            await self._acceptors.wait()
+        raise ClosedError(self._closed)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Connection:
+        try:
+            return await self.accept()
+        except ClosedError:
+            raise StopAsyncIteration from None
+
+    def close(self) -> None:
+        """Stop listening. Connections that `accept` has returned go on; the rest are aborted."""
+        if self._closed is not None:
+            return
+        self._driver.check_thread(waits=False)
+        self._closed = "the listener is closed"
+        for sock, stop in self._watches.items():
+            stop()
+            sock.close()
+        for stop in self._handshakes.values():
+            stop()
+        while self._ready:
+            self._ready.pop().abort()
+        self._acceptors.wake_all()
+
+    async def aclose(self) -> None:
+        """`close`, and wait for the handshakes that it cut short."""
+        self.close()
+        while self._handshakes:
+            await self._idle.wait()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await self.aclose()
+
+    def _forked(self) -> None:
+        self._closed = "the listener belongs to the parent process"
+        self._driver.inherited = True
+        self._handshakes = {}
+
+    def _watch(self, listening: socket.socket) -> None:
+        readable = partial(self._accept_sockets, listening)
+        self._watches[listening] = self._driver.watch(listening.fileno(), readable)
+
+    def _accept_sockets(self, listening: socket.socket) -> None:
+        for _ in range(64):
+            try:
+                sock = sockets.accept(listening)
+            except BlockingIOError:
+                return
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM):
+                    return self._back_off(listening, error)
+                continue  # that client's own failure
+            self._starved = False
+            if len(self._strangers) >= _MAX_STRANGERS:
+                self._strangers.pop(next(iter(self._strangers)))()
+            stop = self._driver.spawn(partial(self._greet, sock))
+            self._handshakes[sock] = self._strangers[sock] = stop
+
+    def _back_off(self, listening: socket.socket, error: OSError) -> None:
+        """The socket stays readable, so watching it would spin."""
+        if not self._starved:
+            log("warning", "cannot accept for now; see `ulimit -n`", reason=error.strerror)
+        self._starved = True
+        self._watches[listening]()
+        resume = partial(self._watch, listening)
+        self._watches[listening] = self._driver.call_later(_BACK_OFF_SECONDS, resume)
+
+    async def _greet(self, sock: socket.socket) -> None:
+        peer = "a client"
+        try:
+            with ExitStack() as undo, attempt("no connection", self._config.connect_timeout):
+                driver = current_driver()  # the connection's own
+                stream = await over_socket(driver, sock)
+                undo.callback(stream.abort)
+                peer = address_text(stream.peer_address)
+                exchange = Exchange(
+                    driver,
+                    stream,
+                    self._config,
+                    initiator=False,
+                    second_socket=self._claim,
+                    service=self._service,
+                )
+                if (connection := await self._handshake(exchange, sock)) is not None:
+                    undo.pop_all()
+                    self._offer(connection)
+        except ConnectError as error:
+            log("warning", "turned a client away", peer=peer, reason=str(error))
+        except Exception:
+            log("error", "a handshake failed unexpectedly", peer=peer, exc_info=True)
+        finally:
+            del self._handshakes[sock]
+            self._strangers.pop(sock, None)
+            self._idle.wake_all()
+
+    async def _handshake(self, exchange: Exchange, sock: socket.socket) -> Connection | None:
+        either: Any = Hello | Attach
+        try:
+            first = await exchange.receive(either)
+        except ProtocolError:
+            with suppress(OSError):
+                await exchange.send(None)  # our preamble, so that another version can say which
+            raise
+        except (EOFError, ConnectionResetError):
+            return None  # a port probe, as health checks make
+        if isinstance(first, Attach):
+            if self._second_sockets.get(first.token, sock) is not None:
+                await exchange.refuse("no such connection is being made here", "transport")
+                raise ConnectError("it sent an unknown token")
+            self._attaching.add(first.token)
+            try:
+                await exchange.send(Ready())
+                if self._second_sockets.get(first.token, sock) is None:
+                    self._second_sockets[first.token] = exchange.stream.detach_socket()
+            finally:
+                self._attaching.discard(first.token)
+            return None
+        await authenticate(exchange, first)
+        self._strangers.pop(sock, None)
+        return await self._admit(exchange)
+
+    async def _admit(self, exchange: Exchange) -> Connection:
+        # One that has ended still holds its messages until it is accepted.
+        ended = sum(waiting._session.freed.is_set for waiting in self._ready)
+        if self._admitted + ended >= self._config.max_connections:
+            reason = f"the listener is at max_connections ({self._config.max_connections})"
+            await exchange.refuse(reason, "connection")
+            raise ConnectError(reason)
+        token = exchange.keys.token("tcp")
+        self._second_sockets[token] = None
+        self._admitted += 1
+        try:
+            connection = await negotiate(exchange)
+        except BaseException:
+            self._admitted -= 1
+            raise
+        finally:
+            if (unclaimed := self._second_sockets.pop(token, None)) is not None:
+                unclaimed.close()
+        connection._session.when_freed(self._left)
+        return connection
+
+    def _left(self) -> None:
+        self._admitted -= 1
+
+    async def _claim(self, token: bytes) -> socket.socket | None:
+        """The initiator says that it is ready only after its second socket was acknowledged.
+
+        So if none has come by now, the initiator is an `upgrade`, which has only its one stream.
+        """
+        while token in self._attaching:
+            await self._idle.wait()
+        return self._second_sockets.pop(token)
+
+    def _offer(self, connection: Connection) -> None:
+        if self._closed is not None:
+            connection.abort()
+        else:
+            self._hand_over(connection)
+
+    def _queue_for_accept(self, connection: Connection) -> None:
+        self._ready.append(connection)
+        self._acceptors.wake()
+
+
+def listen(
+    host: str = "127.0.0.1", port: int | None = None, *, config: Config | None = None
+) -> Opening[Listener]:
+    """Listen for connections. `await` it, or use `async with` to have it closed as well.
+
+    Args:
+        host: ``"0.0.0.0"`` or ``"::"`` accepts from other hosts; set a secret then.
+        port: 7471 by default. 0 picks a free one.
+
+    Raises:
+        OSError: the address cannot be bound.
+    """
+    address = address_to_listen_on(host, port)
+    return Opening("aiordma.listen", open_listener(address, config_or_default(config)))
+
+
+def address_to_listen_on(host: str, port: int | None) -> Address:
+    # A port in `host` beside an explicit 7471 is not an error, since programs pass that on as
+    # their own default.
+    address = parse_address(host, None if port == DEFAULT_PORT else port)
+    if port == DEFAULT_PORT != address[1]:
+        message = f"the address {host!r} and the port {port} disagree, and {address[1]} is used"
+        warnings.warn(f"{message}; give the port once", stacklevel=3)
+    return address
+
+
+async def open_listener(address: Address, config: Config, service: str = "") -> Listener:
+    listening = await sockets.bind(*address)
+    exposed = not all(is_loopback(sock.getsockname()[0]) for sock in listening)
+    if exposed and config.secret is None:
+        log(
+            "warning",
+            "listening beyond loopback with no secret, so anyone who reaches it can connect",
+            address=address_text(listening[0].getsockname()[:2]),
+            remedy="set AIORDMA_SECRET on both sides",
+        )
+    return Listener(listening, config, service)

@@ -1,0 +1,70 @@
+"""The link's `Sink`: hands each frame to the part of the connection that owns it."""
+
+import struct
+from collections.abc import Callable
+
+from .._base.errors import ProtocolError
+from .._protocol.flow import Parser
+from .._protocol.frames import Frame, Kind, pack
+from .._queues.table import QueueTable
+from .._remote_memory.grants import GrantTable
+from .._remote_memory.transfers import Transfers
+from .._session.session import Session
+
+
+class Router:
+    def __init__(
+        self, session: Session, queues: QueueTable, grants: GrantTable, transfers: Transfers
+    ) -> None:
+        self._session = session
+        self._queues = queues
+        self._grants = grants
+        self._transfers = transfers
+        self.parser = Parser(queues.flows, self._locate, self._handle)
+        grants.parser = transfers.framed.parser = self.parser
+        session.when_freed(self.parser.stop)
+        self._handlers: dict[int, Callable[[Frame], object]] = {
+            Kind.OPEN: queues.peer_opened,
+            Kind.BEGIN: lambda frame: queues.of_peer(frame.id).receiver.begin(frame),
+            Kind.COMMIT: lambda frame: queues.of_peer(frame.id).receiver.commit(),
+            Kind.ABANDON: lambda frame: queues.of_peer(frame.id).receiver.abandon(),
+            Kind.CREDIT: queues.credited,
+            Kind.BLOCKED: lambda frame: queues.of_peer(frame.id).receiver.peer_blocked(),
+            Kind.EOF: queues.peer_finished,
+            Kind.CLOSE: queues.peer_closed,
+            Kind.GOODBYE: lambda frame: session.goodbye(),
+            Kind.FAREWELL: lambda frame: session.farewell(),
+            Kind.REPLY: session.requests.replied,
+            Kind.LINK: lambda frame: session.link.signalled(frame.payload),
+            Kind.GRANT: transfers.granted,
+            Kind.REVOKE: transfers.revoked,
+            Kind.WRITE_END: grants.write_ended,
+            Kind.READ: grants.read_asked,
+            Kind.NOTIFY: grants.notified,
+            Kind.NOTIFY_CREDIT: transfers.tags_credited,
+            Kind.SYNC: lambda frame: session.outbox.post(pack(Kind.REPLY, frame.id)),
+        }
+
+    def _locate(self, kind: int, id: int, value: int, length: int) -> memoryview | None:
+        if kind == Kind.PIECE:
+            return self._queues.of_peer(id).receiver.locate_piece(value, length)
+        if kind == Kind.WRITE_DATA:
+            return self._grants.locate_write(id, value, length)
+        return self._transfers.framed.locate_read(id, length)
+
+    def _handle(self, kind: int, flag: int, id: int, value: int, payload: bytes) -> None:
+        if (handler := self._handlers.get(kind)) is None:
+            raise ProtocolError(f"it sent a frame of unknown kind {kind}")
+        try:
+            handler(Frame(kind, flag, id, value, payload))
+        except (struct.error, UnicodeDecodeError) as error:
+            raise ProtocolError(f"it sent a malformed {Kind(kind).name} frame: {error}") from None
+
+    def writable(self) -> None:
+        self._session.outbox.writable()
+
+    def signal(self, message: bytes) -> None:
+        self._session.outbox.post(pack(Kind.LINK, payload=message))
+
+    def link_lost(self, cause: Exception) -> None:
+        self._session.lost(cause)

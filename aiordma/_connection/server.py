@@ -1,0 +1,187 @@
+"""`serve`: a listener with one handler task for each connection."""
+
+import contextvars
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from types import MappingProxyType
+from typing import Self
+
+import anyio
+
+from .._base import services
+from .._base.config import Config, config_or_default
+from .._base.errors import BrokenError, ClosedError, EndOfQueue
+from .._base.log import log
+from .._loop import Flag, Stop, current_driver, despite_cancellation
+from .._loop.opening import Opening
+from .connection import Connection
+from .listener import Listener, address_to_listen_on, open_listener
+
+Handler = Callable[[Connection], Awaitable[object]]
+
+# What a handler gets with no grace, if its peer has gone or it called `shutdown` itself.
+_LAST_WORDS_SECONDS = 1.0
+
+
+_servers: "dict[Connection, Server]" = {}  # of the connections whose handlers are running
+_handling = contextvars.ContextVar[Connection | None]("handling", default=None)
+
+
+class Server:
+    """Runs a handler for each connection. Get one from `serve`.
+
+    When a handler returns, its connection is closed. When it raises, the error is logged and that
+    connection alone is aborted.
+
+    Attributes:
+        port: The port it listens on.
+        connections: The connections whose handlers are running, by `Connection.id`.
+    """
+
+    def __init__(self, handler: Handler, listener: Listener) -> None:
+        self._connections: dict[str, Connection] = {}
+        self.port = listener.port
+        self.connections: Mapping[str, Connection] = MappingProxyType(self._connections)
+        self._listener = listener
+        self._driver = current_driver()
+        self._handler = handler
+        self._context = contextvars.copy_context()
+        self._cancel: dict[Connection, Stop] = {}  # of handlers that have not returned
+        self._spared: set[Connection] = set()  # of handlers that have called `shutdown`
+        self._spared_for = _LAST_WORDS_SECONDS
+        self._changed = self._driver.waiters()
+        self._closing = Flag(self._driver)
+        self._closed = Flag(self._driver)
+        listener._hand_over = self._start
+
+    @staticmethod
+    def of(connection: Connection) -> "Server | None":
+        """The server that is handling `connection`, if any, whose `wait_closing` it can await."""
+        return _servers.get(connection)
+
+    def _start(self, connection: Connection) -> None:
+        self._connections[connection.id] = connection
+        run = partial(self._run, connection)
+        self._cancel[connection] = self._driver.spawn(run, self._context.copy())
+
+    async def _run(self, connection: Connection) -> None:
+        peer = connection._session.peer
+        peer_left = True
+        _handling.set(connection)
+        _servers[connection] = self
+        try:
+            async with connection:
+                try:
+                    await self._driver.call_program(self._handler, connection)
+                except Exception:
+                    peer_left = not connection.is_connected
+                    raise
+                del self._cancel[connection]
+                self._changed.wake_all()
+        except Exception as error:
+            cut_off = self._closing.is_set and isinstance(error, ClosedError)  # by `shutdown`
+            if peer_left and (cut_off or isinstance(error, BrokenError | EndOfQueue)):
+                log("info", "a handler's peer went away", peer=peer, reason=str(error))
+            else:
+                log("error", "a handler failed", peer=peer, id=connection.id, exc_info=error)
+        finally:
+            self._cancel.pop(connection, None)
+            del self._connections[connection.id], _servers[connection]
+            self._changed.wake_all()
+
+    async def serve_forever(self) -> None:
+        """Wait until `shutdown` has finished."""
+        self._driver.check_thread()
+        await self._closed.wait()
+        with anyio.move_on_after(self._spared_for):
+            await self._until(lambda: not self._cancel)
+
+    async def wait_closing(self) -> None:
+        """Wait until `shutdown` has begun. It tells a handler to finish up."""
+        self._driver.check_thread()
+        await self._closing.wait()
+
+    async def shutdown(self, grace: float = 0.0) -> None:
+        """Stop accepting, give handlers `grace` seconds to return, and cancel the rest.
+
+        A cancelled handler's connection is aborted. One that has returned still gets its
+        `close_timeout` to deliver what it sent. If this is cancelled, every connection is aborted.
+
+        A handler that calls this is spared, and `serve_forever` then gives it `grace` more seconds
+        to return, or at least one.
+        """
+        if not grace >= 0:
+            raise ValueError(f"grace must be seconds from 0 up, not {grace!r}")
+        self._driver.check_thread(waits=bool(self._connections))
+        spared: set[Connection] = set()
+        if (caller := _handling.get()) is not None and caller in self._cancel:
+            (spared := self._spared).add(caller)
+            self._spared_for = max(self._spared_for, grace)
+            self._changed.wake_all()
+        self._begin_closing()
+        try:
+            with anyio.move_on_after(grace):
+                await self._until(lambda: self._cancel.keys() <= spared)
+            for connection in self._cancel.keys() - spared:
+                self._cancel[connection]()
+            await self._until(lambda: spared.issuperset(self._connections.values()))
+            await self._listener.aclose()
+        except BaseException:
+            self._abort()
+            raise
+        finally:
+            self._closed.set()
+
+    def _begin_closing(self) -> None:
+        self._listener.close()
+        self._closing.set()
+
+    def _abort(self) -> None:
+        self._begin_closing()
+        for cancel in self._cancel.values():
+            cancel()
+        for connection in self._connections.values():
+            connection.abort()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._listener._driver.inherited:
+            return
+        try:
+            if kind is None:
+                self._begin_closing()
+                with anyio.move_on_after(_LAST_WORDS_SECONDS):
+                    await self._driver.pause()  # for handlers that `wait_closing`
+                    await self._until(lambda: all(c.is_connected for c in self._cancel))
+                await self.shutdown()
+        finally:
+            self._abort()
+            await despite_cancellation(self.shutdown)
+
+
+def serve(
+    handler: Handler,
+    host: str = "127.0.0.1",
+    port: int | None = None,
+    *,
+    config: Config | None = None,
+) -> Opening[Server]:
+    """Run `handler(connection)` in a task for each connection. Use it with `async with`.
+
+    Leaving the block is `shutdown` with no grace, after up to a second for handlers whose peers
+    have already left. The other arguments are those of `listen`.
+    """
+    if not callable(handler):
+        raise TypeError(f"the handler must be an async function, not {type(handler).__name__}")
+    address, settings = address_to_listen_on(host, port), config_or_default(config)
+
+    async def open() -> Server:
+        return Server(handler, await open_listener(address, settings, services.kind_of(handler)))
+
+    return Opening("aiordma.serve", open())

@@ -1,0 +1,1 @@
+"""Message queues: encoding items, sending them within credit, and receiving them in order."""

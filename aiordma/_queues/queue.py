@@ -1,0 +1,218 @@
+"""`Queue`."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, Self, TypeVar
+
+import msgspec
+from anyio.abc import ObjectStream
+
+from .._base.errors import ClosedError, EndOfQueue, MessageError, QueueEmpty
+from .._loop import forget_locals, is_expected, public_call, unprotected
+from .._protocol.flow import EMPTY, Flow
+from .._protocol.frames import Encoded, Kind, pack
+from .._session.session import Session
+from .codec import Codec
+from .receiver import Receiver
+from .sender import Sender
+from .snapshot import snapshot
+
+T = TypeVar("T")
+
+_ITEMS_PER_TURN = 1024
+
+
+class QueueStatistics(msgspec.Struct, frozen=True, kw_only=True):
+    """A snapshot of one queue. Sizes are of encoded messages."""
+
+    messages_sent: int
+    bytes_sent: int
+    messages_received: int
+    bytes_received: int
+    unread_messages: int
+    unread_bytes: int
+    unacknowledged_messages: int  # sent, and not known to be taken; the peer reports in batches
+    tasks_waiting_send: int
+    tasks_waiting_receive: int
+
+
+class Queue(ObjectStream[T], Generic[T]):
+    """A named, ordered, two-way queue of messages. Get one from `Connection.queue`.
+
+    Many tasks may send and receive on it. A call that need not wait usually does not yield either;
+    a task that keeps making such calls yields every 256 of them, or every millisecond.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        kind: Any,
+        capacity: int | None,
+        codec: Codec,
+        session: Session,
+        flow: Flow,
+        sender: Sender,
+        receiver: Receiver,
+        on_close: Callable[[], None],
+    ) -> None:
+        self._name = name
+        self._kind = kind
+        self._capacity = capacity
+        self._codec = codec
+        self._session = session
+        self._driver = session.driver
+        self._flow = flow
+        self._sender = sender
+        self._receiver = receiver
+        self._on_close = on_close
+        self._spins = session.config.spin > 0
+
+    @property
+    def capacity(self) -> int | None:
+        """How many messages this side may have sent that the peer has not yet taken."""
+        return self._capacity
+
+    async def send(self, item: T) -> None:
+        """Send `item`, waiting for room if need be.
+
+        When it returns, the whole message is with the kernel, ring or card, and `item` is the
+        caller's again. If cancelled, it delivers the whole message or none of it.
+
+        Raises:
+            MessageError: `item` is too large or not of the queue's type. The queue goes on.
+            ClosedError: this side closed the queue or called `send_eof`.
+            BrokenError: the peer no longer reads, or the connection failed.
+        """
+        try:  # as `public_call` does, without the cost of another coroutine
+            if (message := self._flow.offer(item)) is not None:
+                await self._sender.send([message])
+        except BaseException as error:
+            item = message = None  # type: ignore[assignment]
+            await self._driver.call_failed(error)
+            raise
+
+    def send_nowait(self, item: T) -> None:
+        """As `send`, but raises `QueueFull` unless all of the message fits on the link now."""
+        try:
+            if (message := self._flow.offer(item)) is not None:
+                self._sender.send_nowait(message)
+        except BaseException as error:
+            item = message = None  # type: ignore[assignment]
+            forget_locals(error)
+            raise
+
+    @public_call
+    async def send_many(self, items: Iterable[T]) -> None:
+        """Send `items` in order, with as few system calls or work requests as they fit in.
+
+        If one is unfit, none is sent. If cancelled, it delivers some first ones, each whole.
+        A generator may refill one array: what it yields is copied before it runs again.
+        """
+        is_stored = type(items) in (list, tuple, deque)
+        source, messages = iter(items), []
+        while some := self._encode_some(source, is_stored):
+            messages += some
+            if len(some) == _ITEMS_PER_TURN:
+                await self._session.outbox.end_turn()
+        await self._sender.send(messages)
+
+    @unprotected
+    def _encode_some(self, items: Iterator[T], is_stored: bool) -> list[Encoded]:
+        messages = map(self._codec.encode, itertools.islice(items, _ITEMS_PER_TURN))
+        return list(messages) if is_stored else [snapshot(each).freeze() for each in messages]
+
+    async def recv(self) -> T:
+        """Wait for the next message and return it. It is the caller's for good.
+
+        If cancelled, it takes nothing, so it is safe to put a timeout around it and call again.
+
+        Raises:
+            MessageError: the next message was not of the queue's type. The queue goes on.
+            EndOfQueue: the peer finished, and all its messages were read.
+            ClosedError: this side closed the queue.
+            BrokenError: the connection failed, and all that had arrived whole was read.
+        """
+        try:
+            while (item := self._flow.take(True)) is EMPTY:
+                receiver = self._receiver
+                if self._flow.unread or self._spins or receiver.error is not None:
+                    await receiver.wait()
+                else:
+                    await receiver.waiters.wait()
+            return item  # type: ignore[no-any-return]
+        except MessageError:
+            raise  # with no pause, in which a cancellation could hide that a message was taken
+        except BaseException as error:
+            if not is_expected(error):
+                self._receiver.interrupted(error)
+            await self._driver.call_failed(error)
+            raise
+
+    receive = recv
+
+    def recv_nowait(self) -> T:
+        """As `recv`, but raises `QueueEmpty` rather than wait."""
+        try:
+            if (item := self._flow.take(False)) is EMPTY:
+                if self._receiver.error is None:
+                    self._session.link.poll()
+                self._receiver.check()
+                if (item := self._flow.take(False)) is EMPTY:
+                    raise QueueEmpty("no message is waiting")
+            return item  # type: ignore[no-any-return]
+        except BaseException as error:
+            if not is_expected(error):
+                self._receiver.interrupted(error)
+            raise
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        try:
+            return await self.recv()
+        except EndOfQueue:
+            raise StopAsyncIteration from None
+
+    async def send_eof(self) -> None:
+        """Send no more. The peer gets `EndOfQueue` after the last message. Receiving goes on."""
+        self._driver.check_thread()
+        if self._sender.error is None:
+            finished = ClosedError(f"send_eof was called on queue {self._name!r}")
+            with self._session.guard:
+                self._sender.finish(finished, pack(Kind.EOF, self._flow.id))
+
+    async def aclose(self) -> None:
+        """Close both directions, dropping unread messages. What was sent is still delivered."""
+        self._close(aborted=False)
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """After an exception the peer gets `BrokenError`, since what it has read is incomplete."""
+        self._close(aborted=kind is not None)
+
+    def _close(self, *, aborted: bool) -> None:
+        self._driver.check_thread(waits=False)
+        if not self._flow.discarding:
+            closed = ClosedError(f"this side closed queue {self._name!r}")
+            with self._session.guard:
+                self._receiver.close(closed)
+                self._sender.close(closed, aborted=aborted)
+                self._on_close()
+
+    def statistics(self) -> QueueStatistics:
+        flow = self._flow
+        return QueueStatistics(
+            messages_sent=flow.messages_sent,
+            bytes_sent=flow.bytes_sent,
+            messages_received=flow.messages_received,
+            bytes_received=flow.bytes_received,
+            unread_messages=flow.unread,
+            unread_bytes=flow.unread_bytes,
+            unacknowledged_messages=flow.unacknowledged,
+            tasks_waiting_send=self._sender.waiting,
+            tasks_waiting_receive=len(self._receiver.waiters.parked),
+        )
+
+    def __repr__(self) -> str:
+        return f"<aiordma.Queue {self._name!r}>"

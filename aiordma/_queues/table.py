@@ -1,0 +1,209 @@
+"""A connection's queues, and pairing each with the peer's of the same name.
+
+Each side numbers the queues that it opens, and its frames carry its own numbers, so opening needs
+no round trip. A closed name can be used again: the n-th opening here pairs with the n-th there.
+"""
+
+import itertools
+from collections import deque
+from typing import Any
+
+from .._base.errors import BrokenError, EndOfQueue, Error, ProtocolError
+from .._base.log import printable
+from .._base.raw import keep_freed_memory
+from .._base.types import type_name
+from .._memory.blocks import Pool
+from .._protocol.flow import Flow
+from .._protocol.frames import NUMBER, Frame, Kind, pack
+from .._protocol.states import State
+from .._session.session import Session
+from .codec import Codec
+from .queue import Queue
+from .receiver import Receiver
+from .sender import Sender
+
+MAX_NAME_BYTES = 1024
+
+
+class Pair:
+    """A queue's state, from when either side opens it until both have closed it."""
+
+    def __init__(self, session: Session, pool: Pool, name: str) -> None:
+        limits = session.limits
+        self.name = name
+        self.flow = Flow(session.outbox.gate, limits.queue_bytes, limits.max_message)
+        self.sender = Sender(session, self.flow)
+        self.receiver = Receiver(session, self.flow, pool)
+        self.closed_here = self.closed_there = False
+
+
+class QueueTable:
+    def __init__(self, session: Session) -> None:
+        keep_freed_memory()
+        self._session = session
+        self._ids = itertools.count(1)
+        self._open_here: dict[str, Queue[Any]] = {}
+        self._unpaired: dict[str, deque[Pair]] = {}  # for a name, all opened by the same side
+        self._by_peer_id: dict[int, Pair] = {}
+        self._opened_here = self._opened_there = 0
+        self.pairs: set[Pair] = set()
+        self.flows: dict[int, Flow] = {}  # by the peer's id, for the parser
+        self.pool = Pool(session.driver)
+        session.on_stop.append(self._stopped)
+        session.on_fork.append(self._forked)
+        session.when_freed(self._freed)
+
+    def open(self, name: str, kind: Any, capacity: int | None) -> Queue[Any]:
+        session = self._session
+        if not isinstance(name, str):
+            raise TypeError(f"a queue's name is a string, not {type(name).__name__}")
+        if capacity is not None and (type(capacity) is not int or not 0 < capacity < 1 << 62):
+            raise ValueError(f"capacity must be a whole number from 1, or None, not {capacity!r}")
+        if session.closed_here:
+            session.check()
+        if (queue := self._open_here.get(name)) is not None:
+            return _same_queue(queue, kind, capacity)
+        session.driver.check_thread()
+        encoded_name = name.encode(errors="surrogatepass")
+        if len(encoded_name) > MAX_NAME_BYTES:
+            raise ValueError(f"a queue's name may have {MAX_NAME_BYTES} bytes at most")
+        if self._opened_here >= session.limits.max_queues:
+            raise Error(
+                f"cannot open queue {name!r}: max_queues is {session.limits.max_queues}. "
+                "A queue counts until both sides have closed it"
+            )
+        codec = Codec(name, kind, session.same_long_double)
+        with session.guard:
+            return self._open(name, encoded_name, kind, capacity, codec)
+
+    def _open(
+        self, name: str, encoded_name: bytes, kind: Any, capacity: int | None, codec: Codec
+    ) -> Queue[Any]:
+        session = self._session
+        pair = self._pair(name, here=True)
+        self._opened_here += 1
+        flow = pair.flow
+        flow.id = next(self._ids)
+        flow.encoding, flow.encode, flow.decoders = codec.encoding, codec.encode, codec.decoders
+        flow.plain_class, flow.encode_into = codec.plain_class, codec.encode_into
+        flow.explain = codec.explain
+        flow.capacity = capacity or flow.capacity
+        flow.wants_views = kind is memoryview
+        session.outbox.post(pack(Kind.OPEN, flow.id, capacity or 0, encoded_name))
+        pair.sender.advance()
+
+        def closed() -> None:
+            del self._open_here[name]
+            pair.closed_here = True
+            self._forget_if_closed(pair)
+
+        self._open_here[name] = Queue(
+            name, kind, capacity, codec, session, flow, pair.sender, pair.receiver, closed
+        )
+        return self._open_here[name]
+
+    def _pair(self, name: str, *, here: bool) -> Pair:
+        line = self._unpaired.setdefault(name, deque())
+        if line and line[0].flow.peer_opened == here:
+            pair = line.popleft()
+            if not line:
+                del self._unpaired[name]
+            return pair
+        line.append(pair := Pair(self._session, self.pool, name))
+        self.pairs.add(pair)
+        if self._session.error is not None:
+            self._stop(pair)
+        return pair
+
+    def _forget_if_closed(self, pair: Pair) -> None:
+        if pair.closed_here and pair.closed_there:
+            self.pairs.remove(pair)
+            self._opened_here -= 1
+            self._opened_there -= 1
+
+    def peer_opened(self, frame: Frame) -> None:
+        if self._opened_there >= self._session.limits.max_queues:
+            raise ProtocolError("it opened more than max_queues queues")
+        if frame.id in self.flows or len(frame.payload) > MAX_NAME_BYTES:
+            raise ProtocolError("it opened a queue twice, or with too long a name")
+        pair = self._pair(frame.payload.decode(errors="surrogatepass"), here=False)
+        self._opened_there += 1
+        self._by_peer_id[frame.id] = pair
+        self.flows[frame.id] = pair.flow
+        pair.flow.peer_opened = True
+        if frame.value:
+            # With a small capacity the sender must hear of each message taken, or `send_nowait`
+            # would find the queue full when it is not.
+            pair.flow.report_every = max(1, frame.value >> 5)
+        pair.sender.advance()
+
+    def of_peer(self, id: int) -> Pair:
+        if (pair := self._by_peer_id.get(id)) is None:
+            raise ProtocolError("it used a queue that it has not opened")
+        return pair
+
+    def credited(self, frame: Frame) -> None:
+        (count,) = NUMBER.unpack(frame.payload)
+        self.of_peer(frame.id).sender.credited(count, frame.value)
+
+    def peer_finished(self, frame: Frame) -> None:
+        pair = self.of_peer(frame.id)
+        if pair.flow.assembling:
+            raise ProtocolError("it ended a queue in the middle of a message")
+        pair.flow.peer_finished = True
+        name = repr(printable(pair.name))
+        if frame.flag:
+            pair.receiver.end(BrokenError(f"the peer left queue {name} by an exception"))
+        else:
+            pair.receiver.end(EndOfQueue(f"the peer has finished queue {name}"))
+
+    def peer_closed(self, frame: Frame) -> None:
+        self.peer_finished(frame)
+        pair = self._by_peer_id.pop(frame.id)
+        del self.flows[frame.id]
+        pair.closed_there = True
+        unread = BrokenError(f"the peer closed queue {printable(pair.name)!r}, and no longer reads")
+        pair.sender.error = pair.sender.error or unread
+        pair.sender.fail_waiting(unread)
+        self._forget_if_closed(pair)
+
+    def has_unconfirmed(self) -> bool:
+        return any(pair.flow.unacknowledged and not pair.closed_there for pair in self.pairs)
+
+    def _stopped(self, error: Error) -> None:
+        for pair in self.pairs:
+            self._stop(pair)
+
+    def _stop(self, pair: Pair) -> None:
+        session = self._session
+        assert session.error is not None and session.receive_error is not None
+        if not pair.closed_here:
+            pair.sender.fail(session.error)
+            (pair.receiver.close if session.closed_here else pair.receiver.end)(
+                session.receive_error
+            )
+        elif session.closed_here and session.state is State.OPEN:
+            pair.sender.connection_closing()
+
+    def _forked(self) -> None:
+        for pair in self.pairs:
+            pair.flow.unobstructed = False
+            pair.flow.discard()
+            pair.sender.error = pair.receiver.error = self._session.error
+
+    def _freed(self) -> None:
+        for pair in self.pairs:
+            pair.receiver.free()
+        self.pool.close()
+
+
+def _same_queue(queue: Queue[Any], kind: Any, capacity: int | None) -> Queue[Any]:
+    if kind != queue._kind:
+        raise TypeError(
+            f"queue {queue._name!r} is open for {type_name(queue._kind)}, not {type_name(kind)}"
+        )
+    if capacity not in (None, queue.capacity):
+        raise ValueError(
+            f"queue {queue._name!r} is open with capacity {queue.capacity}, not {capacity}"
+        )
+    return queue

@@ -1,0 +1,97 @@
+"""Reads and writes in frames, which the owner's loop serves, where none can be direct."""
+
+from collections import deque
+
+from .._base.errors import ProtocolError, TransferError
+from .._memory import Loan
+from .._memory.spans import Spans
+from .._protocol import frames
+from .._protocol.flow import Parser
+from .._protocol.frames import RANGE, Kind, Part, around, pack
+from .._session.outbox import Parcel
+from .._session.requests import DONE, Request
+from .._session.session import Session
+from .._transports.link import Target, revoked_error
+
+_FRAMES_PER_PARCEL = 64
+_READ_REQUEST_BYTES = 32 << 20  # the most that the owner still sends for a cancelled read
+
+
+class FramedTransfers:
+    parser: Parser
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._destinations: dict[int, deque[memoryview]] = {}  # of reads, by request
+        self._reads = 0
+        self._read_slots = session.driver.waiters()
+        self._stray_write: Request | None = None  # the end of the last one to be cancelled
+        session.on_stop.append(lambda error: self._read_slots.wake_all())
+
+    def could_be_overtaken(self) -> bool:
+        """Whether the owner has yet to apply a cancelled write, perhaps on top of a direct one."""
+        return self._stray_write is not None and self._stray_write.outcome is None
+
+    async def write(self, grant: Target, local: Loan, spans: Spans) -> None:
+        session = self._session
+        room = session.link.max_piece - _FRAMES_PER_PARCEL * frames.OVERHEAD
+        began = False
+        end = None
+        try:
+            while spans.remaining and not grant.revoked:
+                parts: list[Part] = []
+                for here, there, length in spans.take(room, _FRAMES_PER_PARCEL):
+                    data = local.view[here : here + length]
+                    parts += around(Kind.WRITE_DATA, grant.serial, there, data)
+                parcel = Parcel(tuple(parts))
+                try:
+                    await session.outbox.deliver(parcel)
+                finally:
+                    began |= parcel.taken
+            end = self._end_write(grant)
+            if (await end.reply()).flag != DONE or spans.remaining:
+                raise revoked_error()
+        finally:
+            if began and (end := end or self._end_write(grant)).outcome is None:
+                self._stray_write = max(end, self._stray_write or end, key=lambda r: r.id)
+
+    def _end_write(self, grant: Target) -> Request:
+        end = self._session.requests.new()
+        self._session.outbox.post(pack(Kind.WRITE_END, grant.serial, end.id))
+        return end
+
+    async def read(self, grant: Target, local: Loan, spans: Spans) -> None:
+        session = self._session
+        while spans.remaining:
+            while self._reads >= frames.MAX_READS:
+                await self._read_slots.wait()
+            destinations: deque[memoryview] = deque()
+            ranges = bytearray()
+            enough = max(0, spans.remaining - _READ_REQUEST_BYTES)
+            while spans.remaining > enough and len(destinations) < frames.MAX_READ_RANGES:
+                ((here, there, length),) = spans.take(session.link.max_piece, 1)
+                destinations.append(local.view[here : here + length])
+                ranges += RANGE.pack(there, length)
+            self._reads += 1
+            request = session.requests.new(self._read_ended)
+            self._destinations[request.id] = destinations
+            session.outbox.post(pack(Kind.READ, grant.serial, request.id, bytes(ranges)))
+            try:
+                reply = await request.reply()
+            finally:
+                del self._destinations[request.id]
+                self.parser.skip(Kind.READ_DATA, request.id)
+            if reply.flag != DONE:
+                raise revoked_error()
+            if destinations:
+                raise TransferError("the peer sent less than was asked for")
+
+    def _read_ended(self) -> None:
+        self._reads -= 1
+        self._read_slots.wake()
+
+    def locate_read(self, request: int, length: int) -> memoryview | None:
+        destinations = self._destinations.get(request)
+        if destinations is not None and not destinations:
+            raise ProtocolError("it sent more than was asked for")
+        return destinations.popleft() if destinations else None

@@ -1,0 +1,63 @@
+"""Frames that the peer answers with a REPLY."""
+
+import itertools
+from collections.abc import Callable
+
+from .._base.errors import Error, ProtocolError, fresh
+from .._loop import Driver, Flag
+from .._protocol.frames import Frame
+
+DONE, REVOKED = range(2)  # the flag of a REPLY
+
+
+class Request:
+    def __init__(self, id: int, settled: Flag, on_settled: Callable[[], object] | None) -> None:
+        self.id = id
+        self.settled = settled
+        self.outcome: Frame | Error | None = None
+        self._on_settled = on_settled
+
+    def settle(self, outcome: Frame | Error) -> None:
+        self.outcome = outcome
+        self.settled.set()
+        if self._on_settled is not None:
+            self._on_settled()
+
+    async def reply(self) -> Frame:
+        await self.settled.wait()
+        if isinstance(self.outcome, Error):
+            raise fresh(self.outcome)
+        assert self.outcome is not None
+        return self.outcome
+
+
+class Requests:
+    """A request stays until it is answered or the connection ends, even if nobody waits."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._ids = itertools.count(1)
+        self._pending: dict[int, Request] = {}
+        self._error: Error | None = None
+
+    def new(self, on_settled: Callable[[], object] | None = None) -> Request:
+        request = Request(next(self._ids), Flag(self._driver), on_settled)
+        if self._error is None:
+            self._pending[request.id] = request
+        else:
+            request.settle(self._error)
+        return request
+
+    def forget(self, never_sent: Request) -> None:
+        self._pending.pop(never_sent.id, None)
+
+    def replied(self, frame: Frame) -> None:
+        if (request := self._pending.pop(frame.id, None)) is not None:
+            request.settle(frame)
+        elif self._error is None:
+            raise ProtocolError("it answered a question that was not asked")
+
+    def stop(self, error: Error) -> None:
+        self._error = error
+        while self._pending:
+            self._pending.popitem()[1].settle(error)

@@ -1,0 +1,85 @@
+"""Records swapped over the stream while a connection is being made."""
+
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from .._base.config import Config
+from .._base.errors import AuthError, ConnectError
+from .._base.log import printable
+from .._loop import Driver
+from .._protocol import handshake
+from .._protocol.handshake import Keys, No, Record, Scope
+from .link import Declined
+from .stream import Stream
+
+R = TypeVar("R", bound=Record)
+
+# Dials, or at a listener claims, the socket for TCP frames. None if the peer has not dialled one.
+SecondSocket = Callable[[bytes], Awaitable[socket.socket | None]]
+
+
+class PeerDeclined(Declined):
+    """The peer already knows, so it must not be told."""
+
+
+class Exchange:
+    """Both sides take the same steps. At each one, either may say no in place of its record."""
+
+    keys: Keys  # known once the hellos have been swapped
+
+    def __init__(
+        self,
+        driver: Driver,
+        stream: Stream,
+        config: Config,
+        *,
+        initiator: bool,
+        second_socket: SecondSocket | None = None,
+        service: str = "",
+    ) -> None:
+        self.driver = driver
+        self.stream = stream
+        self.config = config
+        self.initiator = initiator
+        self.second_socket = second_socket
+        self.service = service
+        self._reader = handshake.RecordReader()
+        self._preamble = handshake.PREAMBLE
+
+    async def send(self, record: Record | None) -> None:
+        preamble, self._preamble = self._preamble, b""
+        await self.stream.send(preamble + (handshake.encode(record) if record else b""))
+
+    async def _next_body(self) -> bytes:
+        while (body := self._reader.next()) is None:
+            data = await self.stream.receive()
+            if not data:
+                raise EOFError("the other end hung up during the handshake")
+            self._reader.unread += data
+        return body
+
+    async def receive(self, expected: type[R]) -> R:
+        record = handshake.decode(await self._next_body(), expected)
+        if isinstance(record, No):
+            errors = {"transport": PeerDeclined, "connection": ConnectError, "secret": AuthError}
+            raise errors[record.scope](f"the peer says: {printable(record.reason)}")
+        return record
+
+    async def swap(self, mine: R) -> R:
+        await self.send(mine)
+        return await self.receive(type(mine))
+
+    async def decline(self, reason: str) -> None:
+        """Take the next step with a no, and pass over the peer's record for it."""
+        await self.send(No(reason[:2000], "transport"))
+        await self._next_body()
+
+    async def refuse(self, reason: str, scope: Scope) -> None:
+        with suppress(OSError):
+            await self.send(No(reason, scope))
+
+    def leftover(self) -> bytes:
+        """What was read past the last record."""
+        return bytes(self._reader.unread)

@@ -1,0 +1,18 @@
+"""Every Python block in the docs is a whole program. What follows each `# ->` is its output."""
+
+import re
+
+import pytest
+
+from ..support.programs import ROOT, run
+
+BLOCKS = {
+    f"{page.name}-{number}": block
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for number, block in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()))
+}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_block_runs(name):
+    assert run("-c", BLOCKS[name]).stdout.splitlines() == re.findall(r"# -> (.*)", BLOCKS[name])

@@ -1,0 +1,39 @@
+"""The Dask backend, with no network, since Dask finds its address by routing to a public one."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from ..support.programs import ROOT
+
+NO_NETWORK = "unshare", "-rn", "sh", "-c", 'ip link set lo up; ulimit -n 8192; exec "$@"', "-"
+
+
+def run_dask(program, transport, wrapper=NO_NETWORK):
+    command = [*wrapper, sys.executable, "-m", "tests.support.dask_programs", program]
+    variables = os.environ | {"AIORDMA_TRANSPORTS": transport}
+    result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-6000:]
+
+
+@pytest.mark.parametrize("over", ["shm", "tcp"])
+@pytest.mark.parametrize(
+    "program", ["contract", "small_arrays", "blocked_loops", "cluster", "commands"]
+)
+def test_dask(program, over):
+    run_dask(program, over)
+
+
+@pytest.mark.device
+@pytest.mark.guest  # which has no route out, and whose device no other namespace could use
+@pytest.mark.timeout(900)
+def test_a_small_run_on_verbs():
+    run_dask("small_run", "verbs", wrapper=())
+
+
+def test_without_dask_the_extra_is_named():
+    program = "import sys; sys.modules['distributed'] = None; import aiordma.dask"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "pip install 'aiordma[dask]'" in result.stderr

@@ -1,0 +1,358 @@
+"""The object service and its client, with each store."""
+
+import errno
+import gc
+import os
+import signal
+import threading
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
+
+import anyio
+import numpy as np
+import pytest
+
+import aiordma
+from aiordma.objects import (
+    DirectoryStore,
+    MemoryStore,
+    ObjectClient,
+    ObjectService,
+    RangeError,
+    StoreError,
+)
+
+from ..support import roles
+from ..support.helpers import KIB, LARGE, SLOW, background, cancellers, noise, scaled, until
+
+pytestmark = pytest.mark.anyio
+PIECE = LARGE // 24
+
+
+@pytest.fixture
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("objects")
+
+
+@pytest.fixture(params=["memory", "directory"])
+def store(request, folder, monkeypatch):
+    monkeypatch.setattr("aiordma.objects._memory._SEGMENT", 5 * PIECE)
+    return MemoryStore() if request.param == "memory" else DirectoryStore(folder)
+
+
+@pytest.fixture
+def served(configure):
+    @asynccontextmanager
+    async def served(store, **options):
+        config = configure(max_message=128 * KIB)
+        service = ObjectService(store, **{"buffer_size": PIECE} | options)
+        async with (
+            aiordma.serve(service, port=0, config=config) as server,
+            aiordma.connect("127.0.0.1", server.port, config=config) as conn,
+        ):
+            client = ObjectClient(conn)
+            client.conn, client.server, client.service = conn, server, service
+            yield client
+
+    return served
+
+
+async def test_objects_of_every_size_and_their_ranges(served, store):
+    async with served(store) as client:
+        for size in (0, 1, PIECE, PIECE + 1, LARGE + 3):
+            await client.put("k", data := noise(size, size))
+            assert (await client.stat("k")).size == size
+            assert await client.get("k") == data
+            assert await client.get("k", offset=size) == b""
+        for offset, length in [(0, 0), (1, 1), (PIECE - 1, 2), (5, 11 * PIECE), (LARGE, None)]:
+            assert await client.get("k", offset=offset, length=length) == data[offset:][:length]
+        assert client.conn.statistics().bytes_received < 4 * KIB, "the data is not in messages"
+
+
+async def test_get_writes_only_the_start_of_the_callers_memory(served, store):
+    data = np.arange(600.0)
+    async with served(store) as client:
+        await client.put("k", data.reshape(20, 30))
+        for into in (bytearray(5000), aiordma.allocate(5000), np.zeros((25, 25), "M8[s]")):
+            view = await client.get("k", into=into)
+            assert view == data.tobytes()
+            assert np.frombuffer(aiordma.register(into), "u1").tobytes() == bytes(view) + bytes(200)
+
+
+async def test_keys_are_listed_and_deleted(served, store):
+    keys = ["a b/ü ñ", "a b/模型/😀.bin", "a.b", "a\nb", "-rf", "..a", *map(str, range(scaled(70)))]
+    async with served(store) as client:
+        for key in keys:
+            await client.put(key, key.encode())
+        assert await client.list() == sorted(keys)
+        assert await client.list("a b/") == await client.list("a ") == keys[:2]
+        assert await client.list("../") == await client.list("/") == []
+        for key in keys[:2]:
+            assert await client.get(key) == key.encode()
+            await client.delete(key)
+        await client.put("a b", b"the name is free again")
+        assert await client.list("a b") == ["a b"]
+
+
+async def test_each_mistake_has_its_own_error(served, store):
+    short = bytearray(9)
+    async with served(store) as client:
+        await client.put("k", b"0123456789")
+        for call in (client.get, client.stat, client.delete):
+            for key in ("gone", "k/below"):
+                with pytest.raises(KeyError, match=f"no object '{key}'"):
+                    await call(key)
+        for key in ("", "/etc/passwd", "../k", "a/../k", "a//b", "a/", "\0", "\ud800", "x" * 256):
+            with pytest.raises(ValueError, match="cannot be a key"):
+                await client.put(key, b"")
+        for where in ({"offset": 11}, {"offset": 5, "length": 6}):
+            with pytest.raises(RangeError, match="past the end of 'k', which has 10 bytes"):
+                await client.get("k", **where)
+        with pytest.raises(RangeError):
+            await client.get("k", offset=-1)
+        with pytest.raises(ValueError, match="`into` has 9 bytes, and 10"):
+            await client.get("k", into=short)
+        with pytest.raises(ValueError, match="read-only"):
+            await client.get("k", into=bytes(10))
+        with pytest.raises(TypeError, match="not str"):
+            await client.put("k", "text")
+        assert (short, await client.get("k")) == (bytes(9), b"0123456789")
+    async with served(store, read_only=True) as client:
+        for call in (partial(client.put, "k", b""), partial(client.delete, "k")):
+            with pytest.raises(PermissionError, match="read-only"):
+                await call()
+        assert await client.list() == ["k"]
+
+
+async def test_many_transfers_share_a_small_pool_and_never_see_a_mix(served, store):
+    versions = [noise(3 * PIECE + number, number) for number in range(4)]
+
+    async def work(number):
+        if number % 3:
+            assert await ObjectClient(client.conn).get("k") in versions
+        else:
+            await client.put("k", versions[number % 4])
+
+    async with served(store, buffers=2) as client:
+        await client.put("k", versions[0])
+        async with anyio.create_task_group() as tasks:
+            for number in range(scaled(40)):
+                tasks.start_soon(work, number)
+            for _ in range(0 if SLOW else 200):  # more than a connection has queues for
+                tasks.start_soon(client.stat, "k")
+        assert len(client.service._pool._free) <= 2
+
+
+async def test_streams_in_both_directions(served, store):
+    data, window, parts = noise(3 * PIECE), bytearray(PIECE + 7), []
+
+    async def pieces(fail):
+        for start in range(0, len(data), PIECE):
+            yield data[start : start + PIECE]
+        if fail:
+            raise EOFError
+
+    async with served(store) as client:
+        await client.put("k", pieces(False))
+        with pytest.raises(EOFError):
+            await client.put("other", pieces(True))
+        async with client.open("k", offset=1) as reader:
+            await client.put("k", b"newer")
+            while count := await reader.readinto(window):
+                parts.append(window[:count])
+        assert (reader.size, b"".join(parts)) == (len(data) - 1, data[1:])
+        assert await client.list() == ["k"]
+
+
+async def test_cancelling_leaves_a_whole_object_and_no_litter(served, store, folder, loop_name):
+    old, new = noise(2 * PIECE, 1), noise(3 * PIECE, 2)
+    async with served(store) as client:
+        await client.put("k", old)
+        for cancel in cancellers(loop_name):
+            for turns in (0, 1, 5, 30) if SLOW else (0, 1, 2, 3, 5, 8, 13, 21, 34, 55, 89):
+                await cancel(partial(client.put, "k", new), turns)
+                await cancel(partial(client.get, "k"), turns)
+        assert await client.get("k") in (old, new)
+        await until(lambda: set(os.listdir(folder)) <= {"k"})
+
+
+async def test_a_cancelled_put_cannot_overwrite_a_later_one(served, folder, monkeypatch):
+    go, syncs, fsync = threading.Event(), [], os.fsync
+
+    def first_is_slow(fd):
+        syncs.append(fd)
+        if len(syncs) == 1:
+            go.wait()
+        fsync(fd)
+
+    monkeypatch.setattr(os, "fsync", first_is_slow)
+    async with served(DirectoryStore(folder)) as client:
+        async with client._begin("put", "holds queue 0"), background(client.put, "k", b"cancelled"):
+            await until(lambda: syncs)
+        async with background(client.put, "k", b"later") as later:
+            turn = client.service._turn("k")
+            await until(lambda: later.done() or turn.statistics().tasks_waiting)
+            go.set()
+            await later()
+        await until(lambda: os.listdir(folder) == ["k"])
+        assert await client.get("k") == b"later"
+
+
+@pytest.mark.transports("shm")
+async def test_copies_that_nest_operations_do_not_run_out_of_queues(served):
+    async def copy(number):
+        async def pieces():
+            yield window[: await reader.readinto(window)]
+
+        async with client.open("k") as reader:
+            window = bytearray(9)
+            await client.put(str(number), pieces())
+
+    async with served(MemoryStore()) as client:
+        await client.put("k", b"abc")
+        async with anyio.create_task_group() as tasks:
+            for number in range(150):
+                tasks.start_soon(copy, number)
+        assert await client.get("149") == b"abc"
+
+
+async def test_shutdown_lets_a_running_operation_finish(served):
+    async with served(MemoryStore()) as client:
+        await client.put("k", b"abc")
+        async with client.open("k") as reader, background(client.server.shutdown, 200) as shutdown:
+            await client.server.wait_closing()
+            await anyio.wait_all_tasks_blocked()
+            with pytest.raises(StoreError, match="shutting down"):
+                await client.stat("k")
+            assert await reader.readinto(bytearray(5)) == 3
+            await shutdown()
+        with pytest.raises(aiordma.BrokenError):
+            await client.stat("k")
+
+
+async def test_no_key_reaches_outside_the_folder(served, folder, monkeypatch):
+    (root := folder / "root").mkdir()
+    (outside := folder / "root2").mkdir()
+    (outside / "secret").write_text("secret")
+    (root / "plain").write_text("plain")
+    (root / "alias").symlink_to("plain")
+    (root / "file").symlink_to(outside / "secret")
+    (root / "door").symlink_to(outside)
+    (root / "loop").symlink_to("loop")
+    os.mkfifo(root / "fifo")
+    # As a client would that skipped its own check.
+    monkeypatch.setattr("aiordma.objects._client.checked_key", str)
+    async with served(DirectoryStore(root)) as client:
+        for key in ("file", "door/secret", "door/new/x", "../root2/secret", f"{outside}/secret"):
+            for call in (client.get, client.stat, client.delete, partial(client.put, data=b"x")):
+                with pytest.raises(ValueError, match=r"leads out of the folder|cannot be a key"):
+                    await call(key)
+        for key in ("fifo", "loop"):
+            with pytest.raises(KeyError):
+                await client.get(key)
+        assert await client.list() == ["alias", "plain"]
+        assert await client.get("alias") == b"plain"
+        (root / "latest").symlink_to(".")
+        assert await client.list("latest/p") == ["latest/plain"]
+        assert await client.list("door/") == []
+    assert {path.name: path.read_text() for path in outside.iterdir()} == {"secret": "secret"}
+
+
+async def test_objects_are_plain_files_and_durable(served, folder, monkeypatch):
+    synced, fsync = [], os.fsync
+
+    def record(fd):
+        synced.append(os.readlink(f"/proc/self/fd/{fd}").removeprefix(str(folder))[:17])
+        fsync(fd)
+
+    monkeypatch.setattr(os, "fsync", record)
+    async with served(DirectoryStore(folder)) as client:
+        await client.put("a/b", b"one")
+        assert synced == ["/.aiordma-partial", "/a", ""]
+        (folder / "a/b").chmod(0o600)
+        await client.put("a/b", b"two")
+        assert (folder / "a/b").read_bytes() == b"two"
+        assert (folder / "a/b").stat().st_mode & 0o777 == 0o600
+        (folder / "empty").mkdir()
+        await client.put("empty", b"")
+        for key in ("a", "a/b/c"):
+            with pytest.raises(ValueError, match="both a file and a folder"):
+                await client.put(key, b"")
+        async with client.open("a/b") as reader:
+            os.truncate(folder / "a/b", 1)
+            with pytest.raises(StoreError, match="changed the file"):
+                await reader.readinto(bytearray(3))
+
+
+async def test_a_full_disk_keeps_the_old_object(served, folder, monkeypatch, logs):
+    async with served(DirectoryStore(folder)) as client:
+        await client.put("k", b"old")
+        with open("/dev/full", "wb") as full:
+            monkeypatch.setattr(os, "pwrite", lambda fd, data, at: os.write(full.fileno(), data))
+            with pytest.raises(StoreError, match="cannot put 'k': No space left") as caught:
+                await client.put("k", noise(4 * PIECE))
+        assert caught.value.errno == errno.ENOSPC
+        assert (await client.get("k"), os.listdir(folder)) == (b"old", ["k"])
+    assert [entry["event"] for entry in logs()] == ["the store failed"]
+
+
+async def test_a_client_killed_during_a_put_leaves_the_old_object(spawn, folder):
+    (folder / "k").write_bytes(b"old")
+    peer = await spawn(roles.put_for_ever)
+    async with background(ObjectService(DirectoryStore(folder)), peer.conn) as service:
+        await peer.said()
+        assert len(os.listdir(folder)) == 2
+        peer.signal(signal.SIGKILL)
+        assert await service() is None
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == {"k": b"old"}
+
+
+async def test_a_server_killed_during_a_put_leaves_no_litter_after_a_start(spawn, folder):
+    (folder / "k").write_bytes(b"old")
+    peer = await spawn(roles.serve_folder, folder)
+
+    async def pieces():
+        yield b"new"
+        DirectoryStore(folder)
+        assert len(os.listdir(folder)) == 2, "a live server's file is left alone"
+        peer.signal(signal.SIGKILL)
+        await peer.exit_code()
+        yield b"more"
+
+    with pytest.raises(aiordma.BrokenError):
+        async with aclosing(pieces()) as data:
+            await ObjectClient(peer.conn).put("k", data)
+    DirectoryStore(folder)
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == {"k": b"old"}
+
+
+@pytest.mark.transports("shm", "tcp")
+async def test_a_stopped_client_cannot_keep_the_pool(spawn, served, folder, monkeypatch):
+    monkeypatch.setattr("aiordma.objects._mover._PATIENCE", 0.05)
+    (folder / "k").write_bytes(data := noise(LARGE))
+    peer = await spawn(roles.get_but_block, LARGE)
+    async with served(DirectoryStore(folder), buffers=1) as client:
+        async with background(client.service, peer.conn):
+            await peer.said()
+            await until(lambda: peer.conn.statistics().transfers)
+            assert await client.get("k") == data
+            peer.tell()
+            assert await peer.said() is True
+
+
+async def test_an_array_of_objects_is_not_written_over(served):
+    async with served(MemoryStore()) as client:
+        await client.put("k", bytes(8))
+        with pytest.raises(ValueError, match="pointers"):
+            await client.get("k", into=np.array([object()]))
+
+
+@pytest.mark.transports("shm")
+async def test_a_dropped_service_leaves_no_thread(served, folder):
+    before = set(threading.enumerate())
+    async with served(DirectoryStore(folder)) as client:
+        await client.put("k", bytes(LARGE))
+    threads = [each for each in set(threading.enumerate()) - before if each.name == "aiordma-disk"]
+    assert threads
+    del client
+    await until(lambda: gc.collect() >= 0 and not any(each.is_alive() for each in threads))

@@ -1,0 +1,372 @@
+"""`aiordma objects`, the HTTP gateway, and a real model's weights."""
+
+import asyncio
+import errno
+import itertools
+import json
+import os
+import pty
+import resource
+import signal
+import subprocess
+import sys
+from contextlib import AsyncExitStack, contextmanager
+from pathlib import Path
+
+import anyio
+import pytest
+
+import aiordma
+from aiordma.objects import DirectoryStore, ObjectClient, ObjectService, _descriptors
+
+from ..support.helpers import MIB, background, noise, until
+from ..support.programs import cli, expect, run, started
+
+OBJECTS = sys.executable, "-m", "aiordma", "objects"
+
+
+@contextmanager
+def serving(folder, *options):
+    with started(*OBJECTS[1:], "serve", folder, "--listen=127.0.0.1:0", *options) as server:
+        server.option = "--server=127.0.0.1:" + expect(server, r"port (\d+)")[1]
+        yield server
+
+
+def test_files_and_pipes_go_there_and_back(tmp_path):
+    (store := tmp_path / "store").mkdir()
+    (tmp_path / "in").write_bytes(data := noise(40 * MIB + 1))
+    with serving(store) as server:
+        at = server.option
+        cli("objects", "put", "a b/模型", tmp_path / "in", at)
+        subprocess.run([*OBJECTS, "put", "pi\x1bpe", "-", at], input=data, check=True)
+        subprocess.run([*OBJECTS, "put", "empty", "-", at], input=b"", check=True)
+        assert cli("objects", "ls", at).stdout == "a b/模型\nempty\npi\\x1bpe\n"
+        assert str(len(data)) in cli("objects", "ls", "-l", "a", at).stdout
+        assert subprocess.check_output([*OBJECTS, "get", "pi\x1bpe", "-", at]) == data
+        for key in ("a b/模型", "empty"):
+            cli("objects", "get", key, tmp_path, at)
+        assert ((tmp_path / "模型").read_bytes(), (tmp_path / "empty").read_bytes()) == (data, b"")
+        cli("objects", "rm", "a b/模型", "empty", at)
+        assert "no object 'empty'" in cli("objects", "rm", "empty", at, status=1).stderr
+        server.terminate()
+        assert server.wait() == 0
+    assert os.listdir(store) == ["pi\x1bpe"]
+
+
+DEEP = "d/" * 62
+
+
+@pytest.fixture
+async def dial_limited(tmp_path):
+    """Makes clients of a server in another process, which has 1,024 descriptors."""
+    (tmp_path / DEEP).mkdir(parents=True)
+    for key in ("k", DEEP + "k"):
+        (tmp_path / key).write_bytes(b"data")
+    with serving(tmp_path) as server:
+        resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (1024, 1024))
+        opened = []
+
+        async def dial():
+            config = aiordma.Config(transports="shm", connect_timeout=60)
+            opened.append(await aiordma.connect(server.option.partition("=")[2], config=config))
+            return ObjectClient(opened[-1])
+
+        dial.descriptors = lambda: len(os.listdir(f"/proc/{server.pid}/fd"))
+        yield dial
+        for conn in opened:
+            conn.abort()
+        await anyio.lowlevel.checkpoint()
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("work", ["get", "put", "deep"])
+async def test_operations_wait_their_turn_for_descriptors(dial_limited, work):
+    done = []
+
+    async def operate(client, number):
+        folder = DEEP if work == "deep" else ""
+        if work == "get" or (work == "deep" and number % 8):
+            assert await client.get(folder + "k") == b"data"
+        else:
+            await client.put(key := f"{folder}{number}/k", b"new")
+            assert (await client.stat(key)).size == 3
+            assert await client.list(key) == [key]
+            await client.delete(key)
+        done.append(number)
+
+    clients = [await dial_limited() for _ in range(12)]
+    async with anyio.create_task_group() as tasks:
+        for number in range(12 * 128):
+            tasks.start_soon(operate, clients[number // 128], number)
+        await until(lambda: done)
+        late = await dial_limited()
+        assert await late.get("k") == b"data"
+    assert await late.list() == [DEEP + "k", "k"]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_open_readers_hold_up_others_only_when_descriptors_run_out(dial_limited):
+    clients = [await dial_limited() for _ in range(16)]
+
+    async def hold(client):
+        async with client.open("k") as reader:
+            await release.wait()
+            assert await reader.readinto(bytearray(4)) == 4
+
+    release = anyio.Event()
+    async with anyio.create_task_group() as tasks, AsyncExitStack() as readers:
+        while dial_limited.descriptors() < 1024 - 40:
+            await readers.enter_async_context(clients[0].open("k"))
+            clients.append(clients.pop(0))
+        for client in clients:
+            assert await client.get("k") == b"data"
+        for client in clients * 6:
+            tasks.start_soon(hold, client)
+        await until(lambda: dial_limited.descriptors() >= 1024 - 26)
+        late = await dial_limited()
+        assert (await late.stat(DEEP + "k")).size == 4
+        with anyio.move_on_after(0.1):
+            await late.get("k")
+        await readers.aclose()
+        assert await late.get("k") == b"data"
+        release.set()
+
+
+def test_waiting_for_descriptors_is_linear_and_cancellable_on_any_loop(tmp_path, monkeypatch):
+    (tmp_path / "k").write_bytes(b"data")
+    store, checks = DirectoryStore(tmp_path), []
+    monkeypatch.setattr(_descriptors._Budget, "_free", lambda _: checks.append(None) or 0)
+    monkeypatch.setattr(_descriptors, "_RECHECK_SECONDS", 1000)
+
+    async def main():
+        order = []
+
+        async def read(number):
+            async with store.open("k"):
+                order.append(number)
+
+        async with anyio.create_task_group() as patient, store.open("k"):
+            async with anyio.create_task_group() as hasty:
+                for number in range(1000):
+                    (hasty if number % 10 else patient).start_soon(read, number)
+                await anyio.wait_all_tasks_blocked()
+                hasty.cancel_scope.cancel()
+            assert not order
+        assert sorted(order) == list(range(0, 1000, 10))
+
+    for backend in ("asyncio", "trio", "asyncio"):
+        checks.clear()
+        anyio.run(main, backend=backend)
+        assert len(checks) < 3000
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_turns(tmp_path):
+    program = """
+import asyncio, os, sys
+from aiordma.objects import DirectoryStore, _descriptors
+store = DirectoryStore(sys.argv[1])
+_descriptors._Budget._free = lambda _: 0
+async def replace():
+    async with asyncio.timeout(60), store.create("k") as upload:
+        await upload.commit()
+asyncio.run(replace())
+held = store.open("k")
+(loop := asyncio.new_event_loop()).run_until_complete(held.__aenter__())
+with store._folder._reshaping:
+    if not os.fork():
+        asyncio.run(replace())
+        os._exit(0)
+assert os.wait()[1] == 0
+loop.run_until_complete(held.__aexit__(None, None, None))
+"""
+    run("-c", program, str(tmp_path))
+
+
+def test_a_change_survives_running_out_of_descriptors_at_any_step(tmp_path, monkeypatch):
+    store, real_open = DirectoryStore(tmp_path), os.open
+    monkeypatch.setattr(_descriptors, "_RECHECK_SECONDS", 0)
+
+    def failing_open(*args, **options):
+        if next(opens) in failing:
+            raise OSError(errno.EMFILE, "Too many open files")
+        return real_open(*args, **options)
+
+    async def main():
+        async with store.create("a/b/c") as upload:
+            await upload.commit()
+        assert await store.keys("") == ["a/b/c"]
+        await store.delete("a/b/c")
+
+    monkeypatch.setattr(os, "open", failing_open)
+    for number in itertools.count():
+        opens, failing = itertools.count(), [number]
+        anyio.run(main)
+        assert os.listdir(tmp_path) == []
+        if next(opens) <= number:
+            break
+    failing = range(1 << 30)
+    monkeypatch.setattr(_descriptors, "_GIVE_UP_SECONDS", 0)
+    with pytest.raises(OSError, match="ulimit -n"):
+        anyio.run(main)
+
+
+def test_a_terminal_gets_a_progress_bar_and_a_read_only_server_refuses(tmp_path):
+    (tmp_path / "k").write_bytes(bytes(MIB))
+    ours, theirs = pty.openpty()
+    with serving(tmp_path, "--read-only") as server, open(ours, "rb", 0) as terminal:
+        subprocess.run([*OBJECTS, "get", "k", os.devnull, server.option], stderr=theirs, check=True)
+        assert b"100%  1 MiB" in terminal.read(4096)
+        refusal = cli("objects", "put", "k", os.devnull, server.option, status=1)
+        assert "cannot put 'k': the store is read-only" in refusal.stderr
+    os.close(theirs)
+
+
+@pytest.mark.parametrize("victim", ["server", "client"])
+def test_a_failed_get_leaves_the_old_file_and_nothing_else(tmp_path, victim):
+    (store := tmp_path / "store").mkdir()
+    (out := tmp_path / "out").mkdir()
+    (out / "k").write_text("old")
+    with open(store / "k", "wb") as sparse:
+        sparse.truncate(64 << 30)
+    with serving(store) as server, started(*OBJECTS[1:], "get", "k", out, server.option) as client:
+        anyio.run(until, lambda: len(os.listdir(out)) == 2)
+        server.kill() if victim == "server" else client.send_signal(signal.SIGTERM)
+        assert client.wait() == 1
+    assert {path.name: path.read_text() for path in out.iterdir()} == {"k": "old"}
+
+
+def test_streams_are_appended_to_and_can_be_interrupted(tmp_path):
+    (tmp_path / "k").write_bytes(bytes(MIB))
+    (log := tmp_path / "log").write_bytes(b"precious")
+    with serving(tmp_path) as server, open(log, "ab") as output:
+        subprocess.run([*OBJECTS, "get", "k", "/dev/stdout", server.option], stdout=output)
+        with started(*OBJECTS[1:], "get", "k", "-", server.option) as stalled:
+            stalled.stdout.read(1)
+            stalled.terminate()
+            assert stalled.wait() == 1
+    assert log.read_bytes() == b"precious" + bytes(MIB)
+
+
+def test_the_gateway_example(tmp_path):
+    (tmp_path / "in").write_bytes(data := noise(5 * MIB))
+    with started("examples/http_gateway.py", "serve", tmp_path, "--port=0") as gateway:
+        port = "--port=" + expect(gateway, r"port (\d+)")[1]
+        run("examples/http_gateway.py", "put", "a b/ü?", tmp_path / "in", port)
+        result = run("examples/http_gateway.py", "get", "a b/ü?", tmp_path / "out", port)
+    assert result.stdout.startswith(f"200: {len(data)} bytes over shm")
+    assert (tmp_path / "out").read_bytes() == (tmp_path / "a b/ü?").read_bytes() == data
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.transports("shm", "tcp", "strict")
+async def test_the_gateway_answers_4xx_for_a_bad_descriptor_and_5xx_for_a_failed_transfer(
+    configure, tmp_path_factory, monkeypatch
+):
+    from aiohttp.test_utils import TestClient, TestServer
+
+    from examples.http_gateway import DESCRIPTOR, gateway
+
+    (folder := tmp_path_factory.mktemp("objects")).joinpath("k").write_bytes(b"0123456789")
+    service, memory = ObjectService(DirectoryStore(folder)), bytearray(10)
+    async with (
+        aiordma.serve(service, port=0, config=configure()) as server,
+        TestClient(TestServer(gateway(service, server))) as http,
+        aiordma.connect("127.0.0.1", server.port, config=configure()) as conn,
+    ):
+
+        async def status(descriptor, path="/k", verb="GET"):
+            async with http.request(verb, path, headers={DESCRIPTOR: str(descriptor)}) as response:
+                return response.status
+
+        good, revoked = [await conn.expose(memory, "w") for _ in range(2)]
+        await revoked.revoke()
+        await until(lambda: server.connections)
+        foreign = str(good.remote).replace(conn.id, "0" * 32)
+        for descriptor in ("", "nonsense", foreign, revoked.remote, good.remote[:9]):
+            assert await status(descriptor) == 400
+        assert await status(good.remote, verb="PUT") == 400
+        assert await status(good.remote, "/gone") == 404
+        assert await status(good.remote, "/k?offset=11") == 416
+        assert (await status(good.remote, "/k?offset=8"), memory) == (200, b"89" + bytes(8))
+
+        loop = asyncio.get_running_loop()
+
+        async def abort():
+            conn.abort()
+
+        def cut_the_connection(*arguments, preadv=os.preadv):
+            asyncio.run_coroutine_threadsafe(abort(), loop).result()
+            return preadv(*arguments)
+
+        monkeypatch.setattr(os, "preadv", cut_the_connection)
+        assert await status(good.remote) == 502
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.transports("shm", "tcp", "strict")
+async def test_one_of_distilgpt2s_tensors_is_fetched_by_range(pair):
+    import huggingface_hub
+    import safetensors
+    import torch
+
+    path = Path(huggingface_hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors"))
+    blob, name = path.resolve(), "transformer.h.3.mlp.c_fc.weight"
+    client = ObjectClient(pair[0])
+    async with background(ObjectService(DirectoryStore(blob.parent), read_only=True), pair[1]):
+        length = int.from_bytes(await client.get(blob.name, length=8), "little")
+        entry = json.loads(bytes(await client.get(blob.name, offset=8, length=length)))[name]
+        (start, end), tensor = entry["data_offsets"], torch.empty(entry["shape"])
+        await client.get(blob.name, into=tensor, offset=8 + length + start, length=end - start)
+    with safetensors.safe_open(path, "pt") as reference:
+        assert torch.equal(tensor, reference.get_tensor(name))
+
+
+def test_another_kind_of_listener_is_found_out():
+    with started("-m", "aiordma", "bench", "--listen", "127.0.0.1:0") as listener:
+        at = "--server=127.0.0.1:" + expect(listener, r"port (\d+)")[1]
+        result = cli("objects", "ls", at, status=1, AIORDMA_CONNECT_TIMEOUT="2")
+    assert "is it an object server?" in result.stderr
+
+
+SERVER_PROGRAM = """
+import asyncio, os, sys, threading, aiordma
+from aiordma.objects import DirectoryStore, ObjectClient, ObjectService
+
+async def main(data):
+    async with aiordma.serve(service, port=0) as server:
+        async with aiordma.connect("127.0.0.1", server.port) as conn:
+            await ObjectClient(conn).put("k", data)
+            print(bytes(await ObjectClient(conn).get("k")), flush=True)
+    return service._pool._free[-1]
+
+service = ObjectService(DirectoryStore(sys.argv[1]))
+buffer = asyncio.run(main(b"parent"))
+"""
+THEN_FORK = """
+if os.fork() == 0:
+    asyncio.run(main(b"child"))
+    os._exit(0)
+os.wait()
+print(bytes(buffer[:6]))
+"""
+THEN_END_THE_MAIN_THREAD = """
+def later():
+    threading.main_thread().join()
+    asyncio.run(main(b"later"))
+
+threading.Thread(target=later).start()
+"""
+
+
+def test_a_forked_server_has_buffers_and_threads_of_its_own(tmp_path):
+    output = run("-c", SERVER_PROGRAM + THEN_FORK, tmp_path).stdout
+    assert output.split() == ["b'parent'", "b'child'", "b'parent'"]
+
+
+def test_a_server_outlives_the_main_thread(tmp_path):
+    output = run("-c", SERVER_PROGRAM + THEN_END_THE_MAIN_THREAD, tmp_path).stdout
+    assert output.split() == ["b'parent'", "b'later'"]

@@ -1,0 +1,52 @@
+"""An exception at each line of the library in turn. The connection may break; no promise may."""
+
+import pytest
+
+import aiordma
+
+from ..conftest import LOOPS
+from ..support import interrupted_programs as programs
+from ..support.helpers import SLOW
+from ..support.processes import in_child
+from ..support.tracing import at_each_line
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def run(request, transport, loop_name, monkeypatch):
+    """In a child, since an interruption may leak what the library was making or destroying."""
+    monkeypatch.setenv("AIORDMA_TRANSPORTS", transport)
+    if SLOW:
+        monkeypatch.setenv("AIORDMA_TEST_LINES", f"{len(request.node.name) % 40}/40")
+    elif transport == "verbs":
+        monkeypatch.setenv("AIORDMA_TEST_LINES", f"{list(LOOPS).index(loop_name)}/{len(LOOPS)}")
+    return lambda program, *arguments: in_child(loop_name, program, at_each_line, *arguments)
+
+
+async def test_messages_arrive_whole_once_and_in_order(run):
+    await run(programs.messages)
+
+
+async def test_many_senders_and_receivers_all_end(run):
+    await run(programs.crowd)
+
+
+@pytest.mark.parametrize("make", [aiordma.allocate, bytearray])
+async def test_transfers_and_their_tags_stay_true(run, make):
+    await run(programs.transfers, make)
+
+
+@pytest.mark.parametrize("make", [aiordma.allocate, bytearray])
+async def test_leaving_a_grants_block_always_ends_the_peers_access(run, make):
+    await run(programs.revoking, make)
+
+
+@pytest.mark.transports("shm", "tcp")
+async def test_each_call_gets_its_own_reply_or_an_error(run):
+    await run(programs.calls)
+
+
+@pytest.mark.transports("shm")
+async def test_each_run_gets_its_own_output_or_an_error(run):
+    await run(programs.runs)

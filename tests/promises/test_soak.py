@@ -1,0 +1,103 @@
+"""Mixed traffic with peers that are killed and restarted, and many idle connections and queues.
+
+AIORDMA_TEST_SOAK_SECONDS makes the first run for that long.
+"""
+
+import gc
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import threading
+from functools import partial
+
+import anyio
+import pytest
+
+import aiordma
+from aiordma import rpc
+
+from ..support import traffic
+from ..support.helpers import MIB, SLOW, open_descriptors, until
+
+pytestmark = pytest.mark.anyio
+SECONDS = float(os.environ.get("AIORDMA_TEST_SOAK_SECONDS", 0))
+
+
+def holdings():
+    gc.collect()
+    with open("/proc/self/statm") as pages:
+        resident = int(pages.read().split()[1]) * resource.getpagesize()
+    held = {"descriptors": open_descriptors(), "pinned": aiordma.statistics().pinned_bytes}
+    for kind in ("qp", "mr", "cq") if shutil.which("rdma") and SLOW else ():
+        listing = subprocess.check_output(["rdma", "resource", "show", kind], text=True)
+        held[kind] = listing.count(f" pid {os.getpid()} ")
+    return held | {"threads": threading.active_count(), "resident": resident}
+
+
+@pytest.mark.timeout(SECONDS + 400)
+@pytest.mark.transports("shm", "tcp", "verbs")
+async def test_peers_come_and_go_and_nothing_is_lost_or_left(spawn):
+    chance, totals, spawning = random.Random(0), {"peers": 0, "exchanges": 0}, anyio.Lock()
+
+    async def one_life():
+        async with spawning:
+            peer = await spawn(traffic.keep_busy)
+        counter, enough = [0], chance.randint(3, 12) * (1 if SLOW else 10)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(traffic.serve, peer.conn, counter)
+            await until(lambda: counter[0] >= enough or not peer.conn.is_connected)
+            if not totals["peers"] and peer.conn.transport == "verbs":
+                assert all(holdings().values()), "the counts that must stay flat do count"
+            peer.signal(signal.SIGKILL)
+        assert await peer.exit_code() == -signal.SIGKILL, "the peer saw something wrong"
+        spawn.forget(peer)
+        totals["peers"] += 1
+        totals["exchanges"] += counter[0]
+
+    async def phase(seconds):
+        async def lives(end):
+            await one_life()
+            while anyio.current_time() < end:
+                await one_life()
+
+        async with anyio.create_task_group() as tasks:
+            for _ in range(2):
+                tasks.start_soon(lives, anyio.current_time() + seconds)
+        await anyio.wait_all_tasks_blocked()
+        return holdings()
+
+    first, last = await phase(SECONDS / 5), await phase(SECONDS * 4 / 5)
+    print(totals, first, last)
+    assert last.pop("resident") < first.pop("resident") + 16 * MIB
+    assert last.pop("threads") <= first.pop("threads")
+    assert last == first
+
+
+@pytest.mark.timeout(SECONDS * 2 + 240)
+@pytest.mark.transports("shm", "tcp", "verbs")
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_thousand_connections_and_a_thousand_queues(configure):
+    count = 30 if SLOW and not SECONDS else 1000
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+    before, config, service = open_descriptors(), configure(), rpc.Service()
+    service.handle(traffic.ECHO)(traffic.echo)
+    async with aiordma.serve(service, port=0, config=config) as server:
+        dial = partial(aiordma.connect, "127.0.0.1", server.port, config=config)
+        first, *idle = conns = [await dial() for _ in range(count)]
+        for conn in conns:
+            assert await rpc.Client(conn).call(traffic.ECHO, conn.id.encode()) == conn.id.encode()
+        await anyio.wait_all_tasks_blocked()
+        wakeups = sum(conn.statistics().wakeups for conn in idle)
+        for number in range(1000):
+            await first.queue(str(number), int).send(number)
+        for number in reversed(range(1000)):
+            assert await server.connections[first.id].queue(str(number), int).recv() == number
+        assert sum(conn.statistics().wakeups for conn in idle) == wakeups
+        for conn in conns:
+            await conn.aclose()
+    assert open_descriptors() <= before
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
