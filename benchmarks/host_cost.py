@@ -98,8 +98,8 @@ def _connection_to_itself() -> aiordma.Connection:
     route = Route(1, None, bytes(16), 0, 4096, 14, 16, 1 << 30, config.verbs)
     wire.connect(route, wire.end)
     stream = SimpleNamespace(watch_for_end=_ignore, abort=_ignore)
-    exchange = SimpleNamespace(driver=driver, config=config, stream=stream)
-    link = VerbsLink(exchange, wire, [Rail(card, None, None, route)], {})
+    handshake = SimpleNamespace(driver=driver, config=config, stream=stream)
+    link = VerbsLink(handshake, wire, [Rail(card, None, None, route)], {})
     session = Session(driver, link, config, SessionLimits(4 << 20, 1 << 30, 9), "0" * 32, "")
     return aiordma.Connection(session, "verbs", {}, ("", 0), ("", 0))
 

@@ -15,7 +15,7 @@ from .._loop import Driver, current_driver
 from .._loop.opening import Opening
 from .._protocol.handshake import Attach, Ready
 from .._transports import sockets
-from .._transports.handshake import Exchange
+from .._transports.handshake import Handshake
 from .._transports.stream import adopt, over_socket
 from .connection import Connection
 from .negotiate import attempt, authenticate, negotiate
@@ -48,7 +48,7 @@ def connect(
 
             stream = await over_socket(driver, sock)
             return await _establish(
-                Exchange(driver, stream, settings, initiator=True, second_socket=second_socket)
+                Handshake(driver, stream, settings, initiator=True, second_socket=second_socket)
             )
 
     return Opening("aiordma.connect", open())
@@ -60,7 +60,7 @@ def upgrade(
     initiator: bool,
     config: Config | None = None,
 ) -> Opening[Connection]:
-    """Exchange endpoints over a stream that the program already has, and take it over.
+    """Handshake endpoints over a stream that the program already has, and take it over.
 
     Failing verbs and shm, messages use that stream. If it fails, the stream is closed.
 
@@ -73,18 +73,18 @@ def upgrade(
     async def open() -> Connection:
         driver = current_driver()
         with attempt("cannot upgrade the stream", settings.connect_timeout):
-            exchange = Exchange(driver, adopt(driver, stream), settings, initiator=initiator)
-            return await _establish(exchange)
+            handshake = Handshake(driver, adopt(driver, stream), settings, initiator=initiator)
+            return await _establish(handshake)
 
     return Opening("aiordma.upgrade", open())
 
 
-async def _establish(exchange: Exchange) -> Connection:
+async def _establish(handshake: Handshake) -> Connection:
     try:
-        await authenticate(exchange)
-        return await negotiate(exchange)
+        await authenticate(handshake)
+        return await negotiate(handshake)
     except BaseException:
-        exchange.stream.abort()
+        handshake.stream.abort()
         raise
 
 
@@ -109,9 +109,9 @@ async def _attach(
 ) -> socket.socket:
     stream = await over_socket(driver, await sockets.dial(driver, family, listener))
     try:
-        exchange = Exchange(driver, stream, config, initiator=True)
-        await exchange.send(Attach(token))
-        await exchange.receive(Ready)
+        handshake = Handshake(driver, stream, config, initiator=True)
+        await handshake.send(Attach(token))
+        await handshake.receive(Ready)
         return stream.detach_socket()
     finally:
         stream.abort()

@@ -159,9 +159,9 @@ class Connection:
         return into
 
     def statistics(self) -> ConnectionStatistics:
-        gate, pool = self._session.outbox.gate, self._queues.pool
+        gate, blocks = self._session.outbox.gate, self._queues.blocks
         link = msgspec.structs.asdict(self._session.link.statistics())
-        link["pinned_bytes"] += pool.pinned_bytes
+        link["pinned_bytes"] += blocks.pinned_bytes
         return ConnectionStatistics(
             **link,
             transport=self.transport,
@@ -174,7 +174,7 @@ class Connection:
             transfers=self._transfers.running,
             bytes_written=self._transfers.bytes_written,
             bytes_read=self._transfers.bytes_read,
-            pooled_bytes=pool.nbytes,
+            pooled_bytes=blocks.nbytes,
             gpu_path=self._session.gpu_path,
         )
 

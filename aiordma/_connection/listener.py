@@ -18,7 +18,7 @@ from .._loop import Stop, current_driver, public_call
 from .._loop.opening import Opening
 from .._protocol.handshake import Attach, Hello, Ready
 from .._transports import sockets
-from .._transports.handshake import Exchange
+from .._transports.handshake import Handshake
 from .._transports.stream import over_socket
 from .connection import Connection
 from .negotiate import attempt, authenticate, negotiate
@@ -146,7 +146,7 @@ class Listener:
                 stream = await over_socket(driver, sock)
                 undo.callback(stream.abort)
                 peer = address_text(stream.peer_address)
-                exchange = Exchange(
+                handshake = Handshake(
                     driver,
                     stream,
                     self._config,
@@ -154,7 +154,7 @@ class Listener:
                     second_socket=self._claim,
                     service=self._service,
                 )
-                if (connection := await self._handshake(exchange, sock)) is not None:
+                if (connection := await self._handshake(handshake, sock)) is not None:
                     undo.pop_all()
                     self._offer(connection)
         except ConnectError as error:
@@ -166,44 +166,44 @@ class Listener:
             self._strangers.pop(sock, None)
             self._idle.wake_all()
 
-    async def _handshake(self, exchange: Exchange, sock: socket.socket) -> Connection | None:
+    async def _handshake(self, handshake: Handshake, sock: socket.socket) -> Connection | None:
         either: Any = Hello | Attach
         try:
-            first = await exchange.receive(either)
+            first = await handshake.receive(either)
         except ProtocolError:
             with suppress(OSError):
-                await exchange.send(None)  # our preamble, so that another version can say which
+                await handshake.send(None)  # our preamble, so that another version can say which
             raise
         except (EOFError, ConnectionResetError):
             return None  # a port probe, as health checks make
         if isinstance(first, Attach):
             if self._second_sockets.get(first.token, sock) is not None:
-                await exchange.refuse("no such connection is being made here", "transport")
+                await handshake.refuse("no such connection is being made here", "transport")
                 raise ConnectError("it sent an unknown token")
             self._attaching.add(first.token)
             try:
-                await exchange.send(Ready())
+                await handshake.send(Ready())
                 if self._second_sockets.get(first.token, sock) is None:
-                    self._second_sockets[first.token] = exchange.stream.detach_socket()
+                    self._second_sockets[first.token] = handshake.stream.detach_socket()
             finally:
                 self._attaching.discard(first.token)
             return None
-        await authenticate(exchange, first)
+        await authenticate(handshake, first)
         self._strangers.pop(sock, None)
-        return await self._admit(exchange)
+        return await self._admit(handshake)
 
-    async def _admit(self, exchange: Exchange) -> Connection:
+    async def _admit(self, handshake: Handshake) -> Connection:
         # One that has ended still holds its messages until it is accepted.
         ended = sum(waiting._session.freed.is_set for waiting in self._ready)
         if self._admitted + ended >= self._config.max_connections:
             reason = f"the listener is at max_connections ({self._config.max_connections})"
-            await exchange.refuse(reason, "connection")
+            await handshake.refuse(reason, "connection")
             raise ConnectError(reason)
-        token = exchange.keys.token("tcp")
+        token = handshake.keys.token("tcp")
         self._second_sockets[token] = None
         self._admitted += 1
         try:
-            connection = await negotiate(exchange)
+            connection = await negotiate(handshake)
         except BaseException:
             self._admitted -= 1
             raise

@@ -15,7 +15,7 @@ from .._base.log import address_text, log, printable
 from .._base.raw import LONG_DOUBLE_DIGITS
 from .._protocol.handshake import Hello, Keys, Proof, Terms
 from .._session.session import Limits, Session
-from .._transports.handshake import Exchange, PeerDeclined
+from .._transports.handshake import Handshake, PeerDeclined
 from .._transports.link import Declined, Link
 from .connection import Connection
 
@@ -44,46 +44,46 @@ def attempt(what: str, timeout: float) -> Iterator[None]:
     )
 
 
-async def authenticate(exchange: Exchange, peer: Hello | None = None) -> None:
+async def authenticate(handshake: Handshake, peer: Hello | None = None) -> None:
     """Swap hellos, unless the `peer`'s has been read, and then proofs of the secret."""
-    secret = exchange.config.secret
-    hello = Hello(secrets.token_bytes(32), exchange.initiator, secret is not None)
-    await exchange.send(hello)
-    peer = peer or await exchange.receive(Hello)
+    secret = handshake.config.secret
+    hello = Hello(secrets.token_bytes(32), handshake.initiator, secret is not None)
+    await handshake.send(hello)
+    peer = peer or await handshake.receive(Hello)
     if peer.initiator == hello.initiator:
         raise ConnectError(f"both ends have initiator={hello.initiator}; exactly one must be True")
     if peer.has_secret != hello.has_secret:
         has, lacks = ("this side", "the peer") if secret else ("the peer", "this side")
         raise AuthError(f"{has} has a secret and {lacks} has none; set AIORDMA_SECRET on both")
-    first, second = (hello, peer) if exchange.initiator else (peer, hello)
-    exchange.keys = keys = Keys(secret, first.nonce, second.nonce)
-    ours, theirs = ("initiator", "acceptor") if exchange.initiator else ("acceptor", "initiator")
+    first, second = (hello, peer) if handshake.initiator else (peer, hello)
+    handshake.keys = keys = Keys(secret, first.nonce, second.nonce)
+    ours, theirs = ("initiator", "acceptor") if handshake.initiator else ("acceptor", "initiator")
     # The initiator goes first, so that a stranger gets nothing from a listener to guess against.
-    if exchange.initiator:
-        await exchange.send(Proof(keys.token(ours)))
-    if not hmac.compare_digest((await exchange.receive(Proof)).digest, keys.token(theirs)):
-        await exchange.refuse("the secrets differ", "secret")
+    if handshake.initiator:
+        await handshake.send(Proof(keys.token(ours)))
+    if not hmac.compare_digest((await handshake.receive(Proof)).digest, keys.token(theirs)):
+        await handshake.refuse("the secrets differ", "secret")
         raise AuthError("the secrets differ")
-    if not exchange.initiator:
-        await exchange.send(Proof(keys.token(ours)))
+    if not handshake.initiator:
+        await handshake.send(Proof(keys.token(ours)))
 
 
-async def negotiate(exchange: Exchange) -> Connection:
-    config, stream = exchange.config, exchange.stream
+async def negotiate(handshake: Handshake) -> Connection:
+    config, stream = handshake.config, handshake.stream
     ours = Terms(
         list(config.transports),
         config.queue_bytes,
         config.max_message,
         config.max_queues,
         LONG_DOUBLE_DIGITS,
-        exchange.service,
+        handshake.service,
     )
-    theirs = await exchange.swap(ours)
+    theirs = await handshake.swap(ours)
     limits = Limits(*(min(getattr(ours, f), getattr(theirs, f)) for f in Limits._fields))
     declined: dict[str, str] = {}
     stream.notice_silence(config.peer_timeout, idle=True)
-    transport, link = await _first_link(exchange, ours, theirs, declined)
-    id = exchange.keys.connection_id
+    transport, link = await _first_link(handshake, ours, theirs, declined)
+    id = handshake.keys.connection_id
     peer = address_text(stream.peer_address) if stream.peer_address[0] else "the peer"
     if transport == "tcp" and config.transports[0] != "tcp" and id not in _warned_of:
         _warned_of.append(id)
@@ -91,27 +91,27 @@ async def negotiate(exchange: Exchange) -> Connection:
             declined.setdefault(name, "the peer prefers tcp")
         log("warning", "falling back to TCP", peer=peer, reasons=_listed(declined))
     log("debug", "connected", id=id, peer=peer, transport=transport)
-    session = Session(exchange.driver, link, config, limits, id, peer)
+    session = Session(handshake.driver, link, config, limits, id, peer)
     session.same_long_double = ours.same_long_double(theirs)
     addresses = stream.local_address, stream.peer_address
     return Connection(session, transport, declined, *addresses, theirs.service)
 
 
 async def _first_link(
-    exchange: Exchange, ours: Terms, theirs: Terms, declined: dict[str, str]
+    handshake: Handshake, ours: Terms, theirs: Terms, declined: dict[str, str]
 ) -> tuple[str, Link]:
     for name in ours.transports:
         if name not in theirs.transports:
             declined[name] = f"the peer allows only {printable(', '.join(theirs.transports))}"
-    for name in dict.fromkeys((ours if exchange.initiator else theirs).transports):
+    for name in dict.fromkeys((ours if handshake.initiator else theirs).transports):
         if name in ours.transports and name in theirs.transports:
             module = importlib.import_module(f".._transports.{_TRANSPORTS[name]}", __package__)
             try:
-                link = await module.open_link(exchange)
+                link = await module.open_link(handshake)
             except Declined as reason:
                 declined[name] = str(reason)
                 if not isinstance(reason, PeerDeclined):
-                    await exchange.decline(str(reason))
+                    await handshake.decline(str(reason))
             else:
                 # What was never preferred to this one was not passed over.
                 for later in ours.transports[ours.transports.index(name) :]:

@@ -27,7 +27,7 @@ class Block:
         self._buffer.close()
 
 
-class Pool:
+class BlockCache:
     """One for each connection, so that no peer ever sees or can reach another's data."""
 
     def __init__(self, driver: Driver) -> None:

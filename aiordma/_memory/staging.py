@@ -51,7 +51,7 @@ class Staging:
         self.wait()
 
 
-class Landing:
+class IncomingWrites:
     """Collects a peer's write frames for the GPU. A frame is whole by the time of the next call."""
 
     def __init__(self, gpu: GpuMemory, largest_frame: int) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._base.errors import Error, ProtocolError
 from .._base.raw import blank_bytes
-from .._memory.blocks import Block, Pool
+from .._memory.blocks import Block, BlockCache
 from .._protocol.flow import Flow
 from .._protocol.frames import MSGPACK, NUMBER, RAW, Frame, Kind, pack
 from .._session.session import Session
@@ -26,10 +26,10 @@ class Assembly:
 
 
 class Receiver:
-    def __init__(self, session: Session, flow: Flow, pool: Pool) -> None:
+    def __init__(self, session: Session, flow: Flow, blocks: BlockCache) -> None:
         self._session = session
         self._flow = flow
-        self._pool = pool
+        self._blocks = blocks
         self._assembly: Assembly | None = None
         self._spin_turn_ends = 0.0
         self.waiters = session.driver.waiters()
@@ -101,7 +101,7 @@ class Receiver:
         elif size < _POOL_FROM:
             view = memoryview(payload := bytearray(size))
         else:
-            payload = self._pool.take(size)
+            payload = self._blocks.take(size)
             view = payload.loan.view[:size]
         self._assembly = assembly = Assembly(encoding, payload, view, direct)
         self._flow.assembling = True
@@ -128,13 +128,13 @@ class Receiver:
         if not assembly.direct and assembly.filled != len(assembly.view):
             raise ProtocolError("it committed a message with bytes missing")
         if isinstance(payload, Block):
-            payload = self._pool.lend(payload, len(assembly.view))
+            payload = self._blocks.lend(payload, len(assembly.view))
         self._flow.deliver(assembly.encoding, payload)
 
     def abandon(self) -> None:
         payload = self._end_assembly().payload
         if isinstance(payload, Block):
-            self._pool.give_back(payload)
+            self._blocks.give_back(payload)
 
     def _end_assembly(self) -> Assembly:
         assembly = self._assembly

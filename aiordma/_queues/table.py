@@ -12,7 +12,7 @@ from .._base.errors import BrokenError, EndOfQueue, Error, ProtocolError
 from .._base.log import printable
 from .._base.raw import keep_freed_memory
 from .._base.types import type_name
-from .._memory.blocks import Pool
+from .._memory.blocks import BlockCache
 from .._protocol.flow import Flow
 from .._protocol.frames import NUMBER, Frame, Kind, pack
 from .._protocol.states import State
@@ -28,12 +28,12 @@ MAX_NAME_BYTES = 1024
 class Pair:
     """A queue's state, from when either side opens it until both have closed it."""
 
-    def __init__(self, session: Session, pool: Pool, name: str) -> None:
+    def __init__(self, session: Session, blocks: BlockCache, name: str) -> None:
         limits = session.limits
         self.name = name
         self.flow = Flow(session.outbox.gate, limits.queue_bytes, limits.max_message)
         self.sender = Sender(session, self.flow)
-        self.receiver = Receiver(session, self.flow, pool)
+        self.receiver = Receiver(session, self.flow, blocks)
         self.closed_here = self.closed_there = False
 
 
@@ -48,7 +48,7 @@ class QueueTable:
         self._opened_here = self._opened_there = 0
         self.pairs: set[Pair] = set()
         self.flows: dict[int, Flow] = {}  # by the peer's id, for the parser
-        self.pool = Pool(session.driver)
+        self.blocks = BlockCache(session.driver)
         session.on_stop.append(self._stopped)
         session.on_fork.append(self._forked)
         session.when_freed(self._freed)
@@ -109,7 +109,7 @@ class QueueTable:
             if not line:
                 del self._unpaired[name]
             return pair
-        line.append(pair := Pair(self._session, self.pool, name))
+        line.append(pair := Pair(self._session, self.blocks, name))
         self.pairs.add(pair)
         if self._session.error is not None:
             self._stop(pair)
@@ -194,7 +194,7 @@ class QueueTable:
     def _freed(self) -> None:
         for pair in self.pairs:
             pair.receiver.free()
-        self.pool.close()
+        self.blocks.close()
 
 
 def _same_queue(queue: Queue[Any], kind: Any, capacity: int | None) -> Queue[Any]:

@@ -20,7 +20,7 @@ from .._loop import (
 )
 from .._memory import Loan, borrow
 from .._memory.gpu import Range
-from .._memory.staging import Landing, Staging
+from .._memory.staging import IncomingWrites, Staging
 from .._protocol import frames
 from .._protocol.descriptor import RemoteBuffer
 from .._protocol.flow import Parser
@@ -53,7 +53,7 @@ class Grant:
         self._confirmation: Request | None = None
         self._ended: Error | None = None
         self._released = False
-        self._landing: Landing | None = None
+        self._landing: IncomingWrites | None = None
         if loan.gpu:
             session.gpu_path = loan.pins.route if self._key else "staged"
 
@@ -187,7 +187,9 @@ class Grant:
         self._check_range(MAY_WRITE, offset, length)
         if not self._loan.gpu:
             return self._loan.view[offset : offset + length]
-        self._landing = self._landing or Landing(self._loan.gpu, self._session.link.max_piece)
+        self._landing = self._landing or IncomingWrites(
+            self._loan.gpu, self._session.link.max_piece
+        )
         return self._landing.place(offset, length)
 
     def _finish_landing(self, *, whole: bool) -> None:

@@ -9,8 +9,7 @@ from .._base.config import Config
 from .._base.errors import AuthError, ConnectError
 from .._base.log import printable
 from .._loop import Driver
-from .._protocol import handshake
-from .._protocol.handshake import Keys, No, Record, Scope
+from .._protocol.handshake import PREAMBLE, Keys, No, Record, RecordReader, Scope, decode, encode
 from .link import Declined
 from .stream import Stream
 
@@ -24,7 +23,7 @@ class PeerDeclined(Declined):
     """The peer already knows, so it must not be told."""
 
 
-class Exchange:
+class Handshake:
     """Both sides take the same steps. At each one, either may say no in place of its record."""
 
     keys: Keys  # known once the hellos have been swapped
@@ -45,12 +44,12 @@ class Exchange:
         self.initiator = initiator
         self.second_socket = second_socket
         self.service = service
-        self._reader = handshake.RecordReader()
-        self._preamble = handshake.PREAMBLE
+        self._reader = RecordReader()
+        self._preamble = PREAMBLE
 
     async def send(self, record: Record | None) -> None:
         preamble, self._preamble = self._preamble, b""
-        await self.stream.send(preamble + (handshake.encode(record) if record else b""))
+        await self.stream.send(preamble + (encode(record) if record else b""))
 
     async def _next_body(self) -> bytes:
         while (body := self._reader.next()) is None:
@@ -61,7 +60,7 @@ class Exchange:
         return body
 
     async def receive(self, expected: type[R]) -> R:
-        record = handshake.decode(await self._next_body(), expected)
+        record = decode(await self._next_body(), expected)
         if isinstance(record, No):
             errors = {"transport": PeerDeclined, "connection": ConnectError, "secret": AuthError}
             raise errors[record.scope](f"the peer says: {printable(record.reason)}")

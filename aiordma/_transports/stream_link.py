@@ -4,7 +4,7 @@ from functools import partial
 
 from .._loop import Stop, nothing
 from .._protocol.frames import Part
-from .handshake import Exchange
+from .handshake import Handshake
 from .link import PARTLY, REFUSED, Link, LinkStatistics, Sink
 
 _READ_AFTER_FAILURE_SECONDS = 1.0
@@ -14,15 +14,15 @@ class StreamLink(Link):
     max_piece = 1 << 18
     deferred = True
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._driver = exchange.driver
-        self._stream = exchange.stream
-        self._leftover = exchange.leftover()
+    def __init__(self, handshake: Handshake) -> None:
+        self._driver = handshake.driver
+        self._stream = handshake.stream
+        self._leftover = handshake.leftover()
         self._unsent = bytearray()
         self._has_work = self._driver.waiters()
         self._stop_writing: Stop = nothing
         self._wakeups = 0
-        self._stream.notice_silence(exchange.config.peer_timeout, idle=False)
+        self._stream.notice_silence(handshake.config.peer_timeout, idle=False)
 
     def start(self, sink: Sink) -> None:
         self._sink = sink

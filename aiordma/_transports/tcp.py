@@ -9,7 +9,7 @@ from .._loop import Stop, nothing
 from .._protocol.frames import VOID, Part
 from .._protocol.handshake import Ready
 from . import sockets
-from .handshake import Exchange
+from .handshake import Handshake
 from .link import PARTLY, REFUSED, SENT, Declined, Link, LinkStatistics, Sink
 from .stream_link import StreamLink
 
@@ -28,21 +28,21 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-async def open_link(exchange: Exchange) -> Link:
-    if exchange.second_socket is None:
-        await exchange.swap(Ready())
-        return StreamLink(exchange)
-    token = exchange.keys.token("tcp")
+async def open_link(handshake: Handshake) -> Link:
+    if handshake.second_socket is None:
+        await handshake.swap(Ready())
+        return StreamLink(handshake)
+    token = handshake.keys.token("tcp")
     sock = None
     try:
-        if exchange.initiator:
+        if handshake.initiator:
             try:
-                sock = await exchange.second_socket(token)
+                sock = await handshake.second_socket(token)
             except (OSError, EOFError) as error:
                 raise Declined(f"cannot open a second socket to the listener: {error}") from None
-        await exchange.swap(Ready())
-        sock = sock or await exchange.second_socket(token)
-        return StreamLink(exchange) if sock is None else TcpLink(exchange, sock)
+        await handshake.swap(Ready())
+        sock = sock or await handshake.second_socket(token)
+        return StreamLink(handshake) if sock is None else TcpLink(handshake, sock)
     except BaseException:
         if sock is not None:
             sock.close()
@@ -52,11 +52,11 @@ async def open_link(exchange: Exchange) -> Link:
 class TcpLink(Link):
     max_piece = 1 << 20
 
-    def __init__(self, exchange: Exchange, sock: socket.socket) -> None:
-        sockets.notice_silence(sock, exchange.config.peer_timeout, idle=False)
-        self._driver = exchange.driver
-        self._stream = exchange.stream
-        self._peer_timeout = exchange.config.peer_timeout
+    def __init__(self, handshake: Handshake, sock: socket.socket) -> None:
+        sockets.notice_silence(sock, handshake.config.peer_timeout, idle=False)
+        self._driver = handshake.driver
+        self._stream = handshake.stream
+        self._peer_timeout = handshake.config.peer_timeout
         self._socket = sock
         self._backlog: list[Part] = []
         self._stop_reading: Stop = nothing

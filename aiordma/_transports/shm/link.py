@@ -11,7 +11,7 @@ from ..._loop import Stop, nothing
 from ..._memory import Loan
 from ..._memory.spans import Spans
 from ..._protocol.frames import Part
-from ..handshake import Exchange
+from ..handshake import Handshake
 from ..link import Link, LinkStatistics, Sink, Target, revoked_error
 from .mappings import Mappings
 from .ring import GRANT_SLOTS, Board, Ring
@@ -28,18 +28,18 @@ class ShmLink(Link):
 
     def __init__(
         self,
-        exchange: Exchange,
+        handshake: Handshake,
         sock: socket.socket,
         segment: Memory,
         own_bell: fork.Descriptor,
         peer_bell: fork.Descriptor,
     ) -> None:
-        self._driver = exchange.driver
-        self._stream = exchange.stream
+        self._driver = handshake.driver
+        self._stream = handshake.stream
         self._close_socket = weakref.finalize(self, sock.close)
         self._bells = own_bell, peer_bell
-        self._ring = Ring(segment, exchange.initiator, own_bell.fileno(), peer_bell.fileno())
-        self._board: Board | None = Board(segment, exchange.initiator)
+        self._ring = Ring(segment, handshake.initiator, own_bell.fileno(), peer_bell.fileno())
+        self._board: Board | None = Board(segment, handshake.initiator)
         self._mappings = Mappings(self._driver, sock)
         self._slots: dict[int, int] = {}  # by serial
         self._free_slots: list[int] = []

@@ -15,7 +15,7 @@ from ..._base.raw import Memory
 from ..._memory import sealed_memfd
 from ..._protocol.handshake import Ready, Record
 from .. import sockets
-from ..handshake import Exchange
+from ..handshake import Handshake
 from ..link import Declined, Link
 from .link import ShmLink
 from .mappings import map_sealed, receive_descriptors
@@ -32,32 +32,32 @@ def _boot_id() -> str:
     return ""
 
 
-async def open_link(exchange: Exchange) -> Link:
-    name = "\0aiordma-" + exchange.keys.token("shm name")[:16].hex()
+async def open_link(handshake: Handshake) -> Link:
+    name = "\0aiordma-" + handshake.keys.token("shm name")[:16].hex()
     with ExitStack() as undo, ExitStack() as always:
         with Declined.on_os_error("cannot make a Unix socket"):
             sock = sockets.new_socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            (undo if exchange.initiator else always).enter_context(sock)
-            if not exchange.initiator:
+            (undo if handshake.initiator else always).enter_context(sock)
+            if not handshake.initiator:
                 sock.bind(name)
                 sock.listen()
         host = Host(_boot_id())
-        if await exchange.swap(host) != host:
+        if await handshake.swap(host) != host:
             raise Declined("the peer is on another host")
 
-        if exchange.initiator:
+        if handshake.initiator:
             with Declined.on_os_error("cannot reach the peer, likely in another network namespace"):
                 sock.connect(name)
             with Declined.on_os_error("cannot share memory"):
-                segment, bells = _offer(sock, exchange.keys.token("shm"), undo)
-        await exchange.swap(Ready())
+                segment, bells = _offer(sock, handshake.keys.token("shm"), undo)
+        await handshake.swap(Ready())
 
-        if not exchange.initiator:
+        if not handshake.initiator:
             with Declined.on_os_error("cannot take the peer's memory"):
-                sock, segment, bells = _take(sock, exchange.keys.token("shm"), undo)
-        await exchange.swap(Ready())
+                sock, segment, bells = _take(sock, handshake.keys.token("shm"), undo)
+        await handshake.swap(Ready())
         undo.pop_all()
-    return ShmLink(exchange, sock, segment, *(bells if exchange.initiator else bells[::-1]))
+    return ShmLink(handshake, sock, segment, *(bells if handshake.initiator else bells[::-1]))
 
 
 def _bell(fd: int, undo: ExitStack) -> fork.Descriptor:

@@ -11,7 +11,7 @@ from ..._loop import Flag, despite_cancellation
 from ..._memory import Loan
 from ..._memory.spans import Spans
 from ..._protocol.frames import Part
-from ..handshake import Exchange
+from ..handshake import Handshake
 from ..link import Link, LinkStatistics, Sink, Target
 from .completions import has_failed, watch_events
 from .lanes import Lanes
@@ -36,14 +36,14 @@ class VerbsLink(Link):
     all_or_nothing = direct_messages = True
 
     def __init__(
-        self, exchange: Exchange, wire: Wire, rails: list[Rail], declined: dict[str, str]
+        self, handshake: Handshake, wire: Wire, rails: list[Rail], declined: dict[str, str]
     ) -> None:
-        self._driver = exchange.driver
-        self._stream = exchange.stream
+        self._driver = handshake.driver
+        self._stream = handshake.stream
         self._wire = wire
         self._rails = rails
         self._declined = declined
-        self._lanes = Lanes(self._driver, rails, exchange.config.verbs.lanes, self._signal)
+        self._lanes = Lanes(self._driver, rails, handshake.config.verbs.lanes, self._signal)
         self._responder = Responder(rails, self._signal)
         self._warned = False
         self._cleanup = ExitStack()

@@ -11,7 +11,7 @@ from ..._loop import Flag
 from ..._protocol.handshake import Ready, Record
 from ..._rdma import binding, sysfs
 from ..._rdma.device import OpenDevice
-from ..handshake import Exchange, PeerDeclined
+from ..handshake import Handshake, PeerDeclined
 from ..link import Declined, Link
 from . import path
 from .link import VerbsLink
@@ -84,22 +84,22 @@ class Survey:
             self.devices.popitem()[1].release()
 
 
-async def open_link(exchange: Exchange) -> Link:
-    config = exchange.config
-    survey = Survey(config.verbs, exchange.stream.local_address[0])
+async def open_link(handshake: Handshake) -> Link:
+    config = handshake.config
+    survey = Survey(config.verbs, handshake.stream.local_address[0])
     with ExitStack() as undo, ExitStack() as always:
         always.callback(survey.close)
         if not survey.endpoints:
             raise Declined(f"no usable port ({survey.reasons()})")
         ours = Endpoints(survey.endpoints, min(len(config.verbs.devices), path.MAX_ENDPOINTS) or 1)
-        theirs = await exchange.swap(ours)
+        theirs = await handshake.swap(ours)
         # Striping is wanted by the side that names several devices, and needs no more of the peer.
         stripes = max(ours.stripes, theirs.stripes)
         rails: list[Rail] = []
         wires: list[Wire] = []
         failures = 0
         failed_by_lid = 0
-        pairs = path.pairings(ours.endpoints, theirs.endpoints, initiator=exchange.initiator)
+        pairs = path.pairings(ours.endpoints, theirs.endpoints, initiator=handshake.initiator)
         for near, far in pairs:
             if len(rails) == stripes or failures == _MAX_FAILED_PATHS:
                 break
@@ -113,10 +113,10 @@ async def open_link(exchange: Exchange) -> Link:
                 continue  # leave tries for the same ports with a global route header
             rail = Rail(survey.devices[near.device], near, far, path.route(near, far, config))
             try:
-                wire = await _prove(exchange, rail, failures)
+                wire = await _prove(handshake, rail, failures)
             except Declined as declined:
                 if not isinstance(declined, PeerDeclined):
-                    await exchange.decline(str(declined))
+                    await handshake.decline(str(declined))
                 survey.declined[f"{near} to {far}"] = str(declined)
                 failures += 1
                 failed_by_lid += near.fabric == "InfiniBand"
@@ -126,7 +126,7 @@ async def open_link(exchange: Exchange) -> Link:
             wires.append(wire)
         if not rails:
             raise Declined(f"no path works ({survey.reasons() or _mismatch(ours, theirs)})")
-        link = VerbsLink(exchange, wires[0], rails, survey.declined)
+        link = VerbsLink(handshake, wires[0], rails, survey.declined)
         undo.pop_all()
         return link
 
@@ -140,20 +140,20 @@ def _mismatch(ours: Endpoints, theirs: Endpoints) -> str:
     return f"this side has {here} and the peer {there}"
 
 
-async def _prove(exchange: Exchange, rail: Rail, failures: int) -> Wire:
+async def _prove(handshake: Handshake, rail: Rail, failures: int) -> Wire:
     """Connect a wire, and write more than one MTU each way, which shows a wrong MTU as well."""
-    config = exchange.config
+    config = handshake.config
     with Declined.on_os_error("cannot make a queue pair"):
-        wire = Wire(exchange.driver, rail.device, config.verbs.cq_depth)
+        wire = Wire(handshake.driver, rail.device, config.verbs.cq_depth)
     try:
-        peer = await exchange.swap(wire.end)
+        peer = await handshake.swap(wire.end)
         with Declined.on_os_error("cannot connect the queue pair"):
             wire.connect(rail.route, peer)
-        await exchange.swap(Ready())
+        await handshake.swap(Ready())
 
-        probe = exchange.keys.token("verbs") * (rail.route.mtu // 16 + 1)
+        probe = handshake.keys.token("verbs") * (rail.route.mtu // 16 + 1)
         outcome: list[object] = []
-        done = Flag(exchange.driver)
+        done = Flag(handshake.driver)
 
         def record(result: memoryview | Exception) -> None:
             outcome.append(result if isinstance(result, Exception) else bytes(result))
@@ -176,7 +176,7 @@ async def _prove(exchange: Exchange, rail: Rail, failures: int) -> Wire:
         if outcome != [probe]:
             failure = outcome[-1]
             raise Declined(str(failure) if isinstance(failure, Exception) else "bytes changed")
-        await exchange.swap(Ready())
+        await handshake.swap(Ready())
     except BaseException:
         wire.close()
         raise
