@@ -7,11 +7,9 @@ from typing import Protocol
 
 import msgspec
 
-from .._base.errors import AccessError
-from .._memory import Loan
-from .._memory.spans import Spans
 from .._protocol.flow import Parser
 from .._protocol.frames import Part
+from .direct import DirectAccess
 
 # What `Link.try_send` did. The .pyx files rely on these values.
 REFUSED, SENT, PARTLY = range(3)
@@ -38,23 +36,10 @@ class Sink(Protocol):
         """What was refused may fit now, and `Link.sends_finished` partial sends have gone."""
 
     def signal(self, message: bytes) -> None:
-        """Carry `message` to the peer's `Link.signalled`, in order with all frames."""
+        """Carry `message` to the peer's `DirectAccess.signalled`, in order with all frames."""
 
     def link_lost(self, cause: Exception) -> None:
         """Called after the last byte that arrived has been fed to the parser."""
-
-
-class Target:
-    """The peer's grant, as a link needs it. Once `revoked`, no new piece may be started."""
-
-    def __init__(self, key: bytes, serial: int = 0) -> None:
-        self.key = key
-        self.serial = serial
-        self.revoked = False
-
-
-def revoked_error() -> AccessError:
-    return AccessError("the grant has been revoked")
 
 
 class LinkStatistics(msgspec.Struct, frozen=True, kw_only=True):
@@ -83,12 +68,12 @@ class PathStatistics(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Link(ABC):
-    """An ordered pipe of bytes, and perhaps direct access to the peer's memory."""
+    """An ordered pipe of bytes."""
 
     max_piece: int  # a payload that always fits sooner or later, with its header
     all_or_nothing = False  # `try_send` never returns PARTLY
     deferred = False  # sending needs further turns of the loop, so nothing can be retracted
-    direct_messages = False  # large messages are better written directly than sent in pieces
+    direct: DirectAccess | None = None
 
     # A link that can be partly through several calls of `try_send` at once counts them.
     sends_accepted = sends_finished = 0
@@ -117,30 +102,6 @@ class Link(ABC):
 
     def poll(self) -> object:
         """Deliver what has arrived, without waiting for the loop."""
-
-    async def pin(self, memory: Loan) -> None:
-        """Do the slow part of `export`."""
-
-    def export(self, memory: Loan, serial: int) -> bytes:
-        """A key for direct access to `memory`, or none if frames must serve."""
-        return b""
-
-    def withdraw(self, serial: int, *, force: bool) -> bool:
-        """Whether the peer's direct access has surely stopped. With `force`, at some cost."""
-        return True
-
-    async def transfer(self, target: Target, local: Loan, spans: Spans, *, write: bool) -> bool:
-        """Read or write directly, or return False if frames must serve.
-
-        Done with `local` when it returns or raises.
-        """
-        return False
-
-    def signalled(self, message: bytes) -> None:
-        """The other half of `Sink.signal`."""
-
-    def target_revoked(self) -> None:
-        """End the transfers that are still waiting to reach a revoked target."""
 
     def forked(self) -> None:
         """In a child: touch no memory that the parent shares, even if old callbacks still run."""

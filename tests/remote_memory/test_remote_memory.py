@@ -282,7 +282,7 @@ async def test_the_peer_lets_go_of_a_buffer_that_its_owner_dropped(pair):
     near, far = pair
     async with far.expose(aiordma.allocate(MIB), "w") as grant:
         await near.write(grant.remote, b"x")
-        assert len(near._session.link._mappings._mapped) == 1
+        assert len(near._session.link.direct._mappings._mapped) == 1
     del grant
     gc.collect()
-    await until(lambda: not near._session.link._mappings._mapped)
+    await until(lambda: not near._session.link.direct._mappings._mapped)

@@ -86,7 +86,7 @@ async def keep_transferring(conn, pipe, kind):
 
 async def stop_in_the_middle_of_a_copy(conn, pipe):
     remote = await conn.queue("offers", aiordma.RemoteBuffer).recv()
-    pipe.send(conn._session.link._board.enter(0, remote._serial) == remote._serial)
+    pipe.send(conn._session.link.direct._table.enter(0, remote._serial) == remote._serial)
     pipe.recv()
 
 

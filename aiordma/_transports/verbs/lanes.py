@@ -21,7 +21,7 @@ from ..._loop import Driver
 from ..._rdma import binding
 from ..._rdma.binding import QP, READ, SIGNALED, WRITE, Completion, Handle, Work
 from ..._rdma.regions import Pinned
-from ..link import revoked_error
+from ..direct import revoked_error
 from .completions import CompletionQueue, destroy, halt, has_failed, new_psn
 from .rail import Accept, Close, Closed, Open, Rail, Signal
 from .transfer import Span, Transfer

@@ -1,39 +1,21 @@
 """The verbs link: a wire for frames, and lanes for reads and writes."""
 
 from contextlib import ExitStack
-from typing import Annotated
 
-import msgspec
-
-from ..._base.errors import Error, ProtocolError, RegistrationError, TransferError, fresh
-from ..._base.log import log
-from ..._loop import Flag, despite_cancellation
-from ..._memory import Loan
-from ..._memory.spans import Spans
 from ..._protocol.frames import Part
 from ..handshake import Handshake
-from ..link import Link, LinkStatistics, Sink, Target
+from ..link import Link, LinkStatistics, Sink
 from .completions import has_failed, watch_events
-from .lanes import Lanes
+from .direct import VerbsAccess
 from .pipe import RING_BYTES
-from .rail import Accept, Close, Closed, Open, Rail, Signal
-from .responder import Responder
-from .transfer import Keys, Transfer
+from .rail import Rail
 from .wire import MAX_PIECE, Wire
-
-
-class _Key(msgspec.Struct, array_like=True):
-    address: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
-    rkeys: list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)] | None]  # one for each rail
-
-
-_decode_key = msgspec.msgpack.Decoder(_Key).decode
-_decode_signal = msgspec.msgpack.Decoder(Signal).decode
 
 
 class VerbsLink(Link):
     max_piece = MAX_PIECE
-    all_or_nothing = direct_messages = True
+    all_or_nothing = True
+    direct: VerbsAccess
 
     def __init__(
         self, handshake: Handshake, wire: Wire, rails: list[Rail], declined: dict[str, str]
@@ -43,9 +25,9 @@ class VerbsLink(Link):
         self._wire = wire
         self._rails = rails
         self._declined = declined
-        self._lanes = Lanes(self._driver, rails, handshake.config.verbs.lanes, self._signal)
-        self._responder = Responder(rails, self._signal)
-        self._warned = False
+        per_rail = handshake.config.verbs.lanes
+        self.direct = VerbsAccess(self._driver, rails, per_rail, lambda m: self._sink.signal(m))
+        self._lanes = self.direct.lanes
         self._cleanup = ExitStack()
         for rail in rails:
             self._cleanup.callback(rail.device.share().release)
@@ -55,8 +37,7 @@ class VerbsLink(Link):
     def forked(self) -> None:
         self._wire.pipe.close()
         self._wire.completions.closed = True
-        for lane in self._lanes.lanes.values():
-            lane.completions.closed = True
+        self.direct.forked()
 
     def start(self, sink: Sink) -> None:
         self._sink = sink
@@ -83,75 +64,6 @@ class VerbsLink(Link):
         if not self._wire.pipe.closed:
             self._lanes.check()
 
-    def _signal(self, signal: Signal) -> None:
-        self._sink.signal(msgspec.msgpack.encode(signal))
-
-    def signalled(self, message: bytes) -> None:
-        try:
-            signal = _decode_signal(message)
-        except msgspec.DecodeError as error:
-            raise ProtocolError(f"it sent a malformed lane signal: {error}") from None
-        match signal:
-            case Open():
-                self._responder.open(signal)
-            case Close():
-                self._responder.close_lane(signal.lane)
-            case Accept():
-                self._lanes.accepted(signal)
-            case Closed():
-                self._lanes.closed(signal)
-
-    async def pin(self, memory: Loan) -> None:
-        for rail in self._rails if memory.nbytes else ():
-            try:
-                await memory.pins.on(rail.device)
-            except RegistrationError as error:
-                if not self._warned and not self._wire.pipe.closed:
-                    self._warned = True
-                    reason = error.strerror
-                    log("warning", "memory cannot be pinned, so it is copied", reason=reason)
-
-    def export(self, memory: Loan, serial: int) -> bytes:
-        regions = [memory.pins.regions.get(rail.device) for rail in self._rails]
-        key = _Key(memory.address, [region.rkey if region else None for region in regions])
-        return msgspec.msgpack.encode(key) if any(regions) else b""
-
-    def withdraw(self, serial: int, *, force: bool) -> bool:
-        if force:
-            self._responder.fence()
-        return not self._responder.lanes
-
-    async def transfer(self, target: Target, local: Loan, spans: Spans, *, write: bool) -> bool:
-        try:
-            key = _decode_key(target.key)
-        except msgspec.DecodeError:
-            return False
-        await self.pin(local)
-        keys = {
-            rail: Keys(region.lkey, rkey)
-            for rail, rkey in zip(self._rails, key.rkeys, strict=False)
-            if rkey is not None and (region := local.pins.regions.get(rail.device))
-        }
-        if self._wire.pipe.closed:
-            raise TransferError("the connection ended")
-        if not keys:
-            return False
-        idle = Flag(self._driver)
-        transfer = Transfer(target, write, local.address, key.address, keys, spans, idle)
-        self._lanes.submit(transfer)
-        try:
-            await idle.wait()
-        finally:
-            if not idle.is_set:
-                transfer.stop(Error("cancelled"))
-                await despite_cancellation(idle.wait)
-        if transfer.error is not None:
-            raise fresh(transfer.error)
-        return True
-
-    def target_revoked(self) -> None:
-        self._lanes.drop_revoked()
-
     def statistics(self) -> LinkStatistics:
         return LinkStatistics(
             wakeups=self._wire.completions.wakeups + self._lanes.wakeups,
@@ -165,8 +77,7 @@ class VerbsLink(Link):
         )
 
     def abort(self) -> None:
-        self._responder.close()
-        self._lanes.close(TransferError("the connection ended"))
+        self.direct.close()
         self._wire.close()
         self._cleanup.close()
         self._stream.abort()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..._base.errors import Error
 from ..._loop import Flag
 from ..._memory.spans import Spans
-from ..link import Target
+from ..direct import Target
 from .rail import Rail
 
 Span = tuple[int, int, int]  # local offset, remote offset, length

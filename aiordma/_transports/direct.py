@@ -1,0 +1,62 @@
+"""The interface for reaching a peer's memory without its event loop. shm and verbs have it."""
+
+from abc import ABC, abstractmethod
+
+from .._base.errors import AccessError
+from .._memory import Loan
+from .._memory.spans import Spans
+
+
+class Target:
+    """Memory of the peer's, by the key that its `DirectAccess.export` made.
+
+    Once it is `revoked`, no new part of a transfer to it may be started.
+    """
+
+    def __init__(self, key: bytes, serial: int = 0) -> None:
+        self.key = key
+        self.serial = serial
+        self.revoked = False
+
+
+def revoked_error() -> AccessError:
+    return AccessError("the grant has been revoked")
+
+
+class DirectAccess(ABC):
+    """A link's one-sided reads and writes. It lives and ends with its link.
+
+    The side that owns the memory calls `pin`, `export` and `withdraw`, from `_remote_memory/grants`.
+    The other side calls `transfer`, through `_session/mover`. Either may decline, and then the bytes
+    travel in frames.
+    """
+
+    suits_messages = False  # a large message is better written directly than sent in pieces
+
+    async def pin(self, memory: Loan) -> None:
+        """Do the slow part of `export`."""
+
+    @abstractmethod
+    def export(self, memory: Loan, serial: int) -> bytes:
+        """A key by which the peer can reach `memory`. It is empty if frames must serve."""
+
+    @abstractmethod
+    def withdraw(self, serial: int, *, force: bool) -> bool:
+        """Withdraw the peer's direct access to a grant. Return True once it has certainly stopped.
+
+        On verbs, `force` destroys the queue pairs that the peer uses, so its other transfers must
+        be posted again.
+        """
+
+    @abstractmethod
+    async def transfer(self, target: Target, local: Loan, spans: Spans, *, write: bool) -> bool:
+        """Read or write `spans`, or return False, having moved nothing, if frames must serve.
+
+        When it returns or raises, it no longer touches `local`.
+        """
+
+    def signalled(self, message: bytes) -> None:
+        """Take a message that the peer's link gave to its `Sink.signal`."""
+
+    def target_revoked(self) -> None:
+        """End the transfers that are still waiting to reach a revoked target."""
