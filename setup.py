@@ -4,6 +4,7 @@ from setuptools import Extension, setup
 MODULES = [
     "_base.guard",
     "_base.raw",
+    "_base.time_slice",
     "_memory.spans",
     "_protocol.flow",
     "_transports.shm.ring",

@@ -21,6 +21,8 @@ from typing import Any
 
 import aiordma
 
+from ._connection import addons
+
 try:
     import dask.config
     from dask.utils import parse_timedelta
@@ -227,7 +229,7 @@ class _Comm(Comm):
             return True
         if self._dialling is not None:
             return False
-        return not (self._conn.is_connected or self._queue.statistics().unread_messages)
+        return not (self._conn.is_connected or addons.unread_messages(self._queue))
 
     def _check(self) -> None:
         if self._closing or not self._abort.alive:

@@ -10,7 +10,7 @@ from anyio.lowlevel import checkpoint
 
 import aiordma
 
-from ._memory.views import flat_view
+from ._connection import addons
 
 __all__ = ["byte_stream"]
 
@@ -52,7 +52,7 @@ class _Stream(ByteStream):
     async def _send(self, item: Any) -> None:
         state, size = self._state, self._state.chunk
         try:
-            item = flat_view(memoryview(item), copy=True)
+            item = addons.flat_view(memoryview(item), copy=True)
             await checkpoint()
             while True:
                 try:
@@ -91,20 +91,16 @@ class _Stream(ByteStream):
             raise
 
     async def _refill(self) -> None:
-        taken = self._messages_taken()
+        taken = addons.messages_taken(self._queue)
         try:
             self._state.unread = await self._queue.recv(), 0
         except aiordma.Error:
             raise
         except BaseException as error:
             # A signal handler may have raised inside `recv`, after that took a message.
-            if self._messages_taken() != taken and not self._state.unread[0]:
+            if addons.messages_taken(self._queue) != taken and not self._state.unread[0]:
                 await self._close(type(error))
             raise
-
-    def _messages_taken(self) -> int:
-        statistics = self._queue.statistics()
-        return statistics.messages_received - statistics.unread_messages
 
     async def send_eof(self) -> None:
         self._state.claim(_SENDING)

@@ -17,6 +17,8 @@ Error
 └── RegistrationError   also OSError
 """
 
+from typing import TypeVar
+
 import anyio
 
 
@@ -90,6 +92,21 @@ class LoopEnded(Exception):
 
 class ProtocolError(Exception):
     """The peer broke the wire protocol. Users see it as `BrokenError` or `ConnectError`."""
+
+
+E = TypeVar("E", bound=Error)
+
+
+def with_cause(kind: type[E], failure: str, cause: str) -> E:
+    """An error that says what failed and why, and keeps the why for `cause_of`."""
+    error = kind(f"{failure}: {cause}")
+    vars(error)["_cause"] = cause
+    return error
+
+
+def cause_of(error: Error) -> str:
+    """For an add-on, whose own error should not name a queue that the program never opened."""
+    return str(vars(error).get("_cause", error))
 
 
 def fresh(error: Error) -> Error:

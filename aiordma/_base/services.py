@@ -5,7 +5,7 @@ of the program's own names none, since it may start any service at any time.
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from .log import address_text, printable
 
@@ -39,17 +39,9 @@ def kind_of(handler: Callable[..., Any]) -> str:
     return next((kind for known, kind in _kinds.items() if known is method), "")
 
 
-class _Connection(Protocol):
-    peer_address: tuple[str, int]
-    _peer_service: str
-
-
-def mismatch(connection: _Connection, wanted: str) -> str | None:
-    """Why the peer will never answer a client of the `wanted` kind, if that is known."""
-    found = connection._peer_service
+def mismatch(found: str, wanted: str, server: tuple[str, int]) -> str | None:
+    """Why a server of the `found` kind will never answer a client of the `wanted` kind."""
     if found in ("", wanted):
         return None
     name = _NAMES.get(found) or f"a {printable(found, 40)!r} service"
-    return (
-        f"the server at {address_text(connection.peer_address)} runs {name}, not {_NAMES[wanted]}"
-    )
+    return f"the server at {address_text(server)} runs {name}, not {_NAMES[wanted]}"

@@ -1,4 +1,4 @@
-"""`Connection`, which only delegates."""
+"""`Connection`, the public face of a session's queues, grants and transfers."""
 
 import warnings
 from collections.abc import Mapping
@@ -72,7 +72,7 @@ class Connection:
         self._queues = QueueTable(session)
         self._grants = GrantTable(session)
         self._transfers = Transfers(session)
-        session.when_freed(statistics.enrol(transport, session.outbox.gate, self._transfers))
+        statistics.add(transport, session, self._transfers)
         session.link.start(Router(session, self._queues, self._grants, self._transfers))
 
     @property
@@ -159,21 +159,16 @@ class Connection:
         return into
 
     def statistics(self) -> ConnectionStatistics:
-        gate, blocks = self._session.outbox.gate, self._queues.blocks
-        link = msgspec.structs.asdict(self._session.link.statistics())
-        link["pinned_bytes"] += blocks.pinned_bytes
+        blocks = self._queues.blocks
+        fields = msgspec.structs.asdict(self._session.link.statistics())
+        fields["pinned_bytes"] += blocks.pinned_bytes
+        fields |= statistics.counts(self._session, self._transfers)
         return ConnectionStatistics(
-            **link,
+            **fields,
             transport=self.transport,
             queues=len(self._queues.pairs),
-            messages_sent=gate.messages_sent,
-            bytes_sent=gate.bytes_sent,
-            messages_received=gate.messages_received,
-            bytes_received=gate.bytes_received,
             grants=len(self._grants.live),
             transfers=self._transfers.running,
-            bytes_written=self._transfers.bytes_written,
-            bytes_read=self._transfers.bytes_read,
             pooled_bytes=blocks.nbytes,
             gpu_path=self._session.gpu_path,
         )

@@ -1,4 +1,4 @@
-"""The link's `Sink`: hands each frame to the part of the connection that owns it."""
+"""Where incoming frames go."""
 
 import struct
 from collections.abc import Callable
@@ -13,6 +13,12 @@ from .._session.session import Session
 
 
 class Router:
+    """Hands each frame from the link to the part of the connection that owns it.
+
+    It is the link's `Sink`, so it runs in the loop's callbacks, and never waits. A frame that
+    breaks the protocol raises `ProtocolError`, which the link reports, ending the connection.
+    """
+
     def __init__(
         self, session: Session, queues: QueueTable, grants: GrantTable, transfers: Transfers
     ) -> None:
@@ -29,13 +35,13 @@ class Router:
             Kind.COMMIT: lambda frame: queues.of_peer(frame.id).receiver.commit(),
             Kind.ABANDON: lambda frame: queues.of_peer(frame.id).receiver.abandon(),
             Kind.CREDIT: queues.credited,
-            Kind.BLOCKED: lambda frame: queues.of_peer(frame.id).receiver.peer_blocked(),
+            Kind.BLOCKED: lambda frame: queues.of_peer(frame.id).receiver.flow.peer_blocked(),
             Kind.EOF: queues.peer_finished,
             Kind.CLOSE: queues.peer_closed,
             Kind.GOODBYE: lambda frame: session.goodbye(),
             Kind.FAREWELL: lambda frame: session.farewell(),
             Kind.REPLY: session.requests.replied,
-            Kind.LINK: lambda frame: session.link.signalled(frame.payload),
+            Kind.LINK: self._link_signalled,
             Kind.GRANT: transfers.granted,
             Kind.REVOKE: transfers.revoked,
             Kind.WRITE_END: grants.write_ended,
@@ -59,6 +65,10 @@ class Router:
             handler(Frame(kind, flag, id, value, payload))
         except (struct.error, UnicodeDecodeError) as error:
             raise ProtocolError(f"it sent a malformed {Kind(kind).name} frame: {error}") from None
+
+    def _link_signalled(self, frame: Frame) -> None:
+        if (direct := self._session.link.direct) is not None:
+            direct.signalled(frame.payload)
 
     def writable(self) -> None:
         self._session.outbox.writable()

@@ -3,17 +3,13 @@
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable
 
 import msgspec
 
 from .._base.config import TRANSPORTS
-from .._protocol.flow import Gate
 from .._rdma.device import pinned_bytes
 from .._remote_memory.transfers import Transfers
-
-_MESSAGE_COUNTS = ("messages_sent", "bytes_sent", "messages_received", "bytes_received")
-_TRANSFER_COUNTS = ("bytes_written", "bytes_read")
+from .._session.session import Session
 
 
 class TransportTotals(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,42 +32,48 @@ class ProcessStatistics(msgspec.Struct, frozen=True, kw_only=True):
     pinned_bytes: int
 
 
-class _Census:
+class _Registry:
     def __init__(self) -> None:
         self.lock = threading.RLock()  # a signal handler may ask, or interrupt the holder
-        self.live: dict[Gate, tuple[str, Transfers]] = {}
+        self.live: dict[Session, tuple[str, Transfers]] = {}
         self.ended = {transport: Counter[str]() for transport in TRANSPORTS}
 
 
-_census = _Census()
-os.register_at_fork(after_in_child=_census.__init__)  # type: ignore[misc]
+_registry = _Registry()
+os.register_at_fork(after_in_child=_registry.__init__)  # type: ignore[misc]
 
 
-def _counts(gate: Gate, transfers: Transfers) -> dict[str, int]:
-    messages = {name: getattr(gate, name) for name in _MESSAGE_COUNTS}
-    moved = {name: getattr(transfers, name) for name in _TRANSFER_COUNTS}
-    return {"connections_opened": 1} | messages | moved
+def counts(session: Session, transfers: Transfers) -> dict[str, int]:
+    """What one connection has moved, by the names of the statistics' fields."""
+    return {
+        "messages_sent": session.sent.messages,
+        "bytes_sent": session.sent.bytes,
+        "messages_received": session.received.messages,
+        "bytes_received": session.received.bytes,
+        "bytes_written": transfers.bytes_written,
+        "bytes_read": transfers.bytes_read,
+    }
 
 
-def enrol(transport: str, gate: Gate, transfers: Transfers) -> Callable[[], None]:
-    """Count a connection. Returns what to call when it has ended."""
+def add(transport: str, session: Session, transfers: Transfers) -> None:
+    """Count a connection, and keep its totals once it has ended."""
 
-    def retire() -> None:
-        with _census.lock:
-            if _census.live.pop(gate, None):
-                _census.ended[transport].update(_counts(gate, transfers))
+    def remove() -> None:
+        with _registry.lock:
+            if _registry.live.pop(session, None):
+                _registry.ended[transport].update(counts(session, transfers), connections_opened=1)
 
-    with _census.lock:
-        _census.live[gate] = transport, transfers
-    return retire
+    with _registry.lock:
+        _registry.live[session] = transport, transfers
+    session.when_freed(remove)
 
 
 def statistics() -> ProcessStatistics:
     """Totals for each transport, and the memory that is pinned. Any thread may call it."""
-    with _census.lock:
-        live = _census.live.copy()
-        totals = {transport: counts.copy() for transport, counts in _census.ended.items()}
-    for gate, (transport, transfers) in live.items():
-        totals[transport].update(_counts(gate, transfers), connections=1)
-    transports = {transport: TransportTotals(**counts) for transport, counts in totals.items()}
+    with _registry.lock:
+        live = _registry.live.copy()
+        totals = {transport: ended.copy() for transport, ended in _registry.ended.items()}
+    for session, (transport, transfers) in live.items():
+        totals[transport].update(counts(session, transfers), connections=1, connections_opened=1)
+    transports = {transport: TransportTotals(**total) for transport, total in totals.items()}
     return ProcessStatistics(transports=transports, pinned_bytes=pinned_bytes())

@@ -2,8 +2,8 @@
 
 from .._base.guard import repeated_if_interrupted, within
 from .._base.interruptions import forget_locals, is_cancellation, is_expected
-from .ctrl_c import unprotected
-from .current import current_driver, driver_of
+from .ctrl_c import protect_from_ctrl_c, unprotected
+from .current import current_driver
 from .driver import Driver, Signal, Stop, Waiters, nothing, public_call
 from .waiting import Changes, Flag, Semaphore, despite_cancellation, run_all
 
@@ -17,11 +17,11 @@ __all__ = [
     "Waiters",
     "current_driver",
     "despite_cancellation",
-    "driver_of",
     "forget_locals",
     "is_cancellation",
     "is_expected",
     "nothing",
+    "protect_from_ctrl_c",
     "public_call",
     "repeated_if_interrupted",
     "run_all",

@@ -26,17 +26,16 @@ def unprotected(function: F) -> F:
     return function
 
 
-def protect_library(trio: Any) -> None:
+def protect_from_ctrl_c() -> None:
     """Mark every function of the aiordma modules that have been imported since the last call."""
     global _modules_seen
     if _modules_seen == len(sys.modules):
         return
-    _modules_seen = len(sys.modules)
+    _modules_seen, lowlevel = len(sys.modules), sys.modules["trio"].lowlevel
     for name, module in sys.modules.copy().items():
         if name.partition(".")[0] == "aiordma" and name not in _marked_modules:
             _marked_modules.add(name)
             for code in _code_in(module, name):
-                lowlevel = trio.lowlevel
                 is_open = code in _unprotected
                 mark = lowlevel.disable_ki_protection if is_open else lowlevel.enable_ki_protection
                 mark(SimpleNamespace(__code__=code))

@@ -10,7 +10,7 @@ import trio
 
 from .._base.guard import run_callback, run_task, within
 from .._base.interruptions import is_cancellation
-from .ctrl_c import protect_library, unprotected
+from .ctrl_c import protect_from_ctrl_c, unprotected
 from .driver import Callback, Driver, Main, Stop, Waiters, nothing, running_trio
 
 
@@ -43,7 +43,7 @@ class TrioDriver(Driver):
     def __init__(self) -> None:
         self._token = trio.lowlevel.current_trio_token()
         super().__init__(self._token)
-        protect_library(trio)
+        protect_from_ctrl_c()
 
     def _is_running(self) -> bool:
         with suppress(trio.RunFinishedError):

@@ -69,6 +69,10 @@ cdef class Spans:
             count += 1
         return count
 
+    def rewind(self):
+        self.index = self.within = 0
+        self.remaining = self.total
+
     cdef inline Span step(self, int64_t most) noexcept nogil:
         cdef Span span = self.items[self.index]
         cdef int64_t start = self.within

@@ -1,4 +1,4 @@
-# Part of flow.pyx, so that a message reaches its inbox without a Python call.
+# Part of flow.pyx, which turns a link's bytes into frames.
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytearray cimport PyByteArray_FromStringAndSize
@@ -12,10 +12,16 @@ cdef extern from "copy.h":
     void copy_past_cache(char *, const char *, size_t)
     void finish_copying()
 
+cdef enum:
+    MAX_CONTROL_PAYLOAD = 32768
+
 
 @cython.final
 cdef class Parser:
     """Turns a link's bytes, however they are cut up, into deliveries and calls.
+
+    Each link feeds its connection's parser. A whole message goes to the inbox of its queue, which
+    `flows` has by the peer's number for it. No length from the peer is used before it is checked.
 
     A data frame's payload goes straight to the view that `locate(kind, id, value, length)` gives,
     or nowhere if that is None. Other frames go to `handle(kind, flag, id, value, payload)`.
@@ -27,7 +33,7 @@ cdef class Parser:
     cdef size_t header_filled, remaining
     cdef char *cursor  # NULL while a payload is being skipped
     cdef object target  # keeps the memory under the cursor alive
-    cdef Flow flow  # of the last message
+    cdef Inflow flow  # of the last message
     cdef uint64_t flow_id
     cdef bint stopped
 
@@ -90,7 +96,7 @@ cdef class Parser:
             if self.flow is None:
                 raise ProtocolError("it sent on a queue that it has not opened")
             self.flow.admit(header.length, header.flag)
-            if header.flag == WITH_ARRAYS or (header.flag == RAW and self.flow.wants_views):
+            if self.flow.needs_writable(header.flag):
                 self.target = PyByteArray_FromStringAndSize(NULL, header.length)
                 self.cursor = PyByteArray_AS_STRING(self.target)
                 return 0

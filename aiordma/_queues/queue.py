@@ -1,4 +1,4 @@
-"""`Queue`."""
+"""`Queue`, the public face of a `Sender` and a `Receiver`."""
 
 import itertools
 from collections import deque
@@ -10,8 +10,8 @@ from anyio.abc import ObjectStream
 
 from .._base.errors import ClosedError, EndOfQueue, MessageError, QueueEmpty
 from .._loop import forget_locals, is_expected, public_call, unprotected
-from .._protocol.flow import EMPTY, Flow
-from .._protocol.frames import Encoded, Kind, pack
+from .._protocol.flow import EMPTY
+from .._protocol.frames import Encoded
 from .._session.session import Session
 from .codec import Codec
 from .receiver import Receiver
@@ -20,7 +20,7 @@ from .snapshot import snapshot
 
 T = TypeVar("T")
 
-_ITEMS_PER_TURN = 1024
+_ITEMS_PER_SLICE = 1024
 
 
 class QueueStatistics(msgspec.Struct, frozen=True, kw_only=True):
@@ -51,7 +51,6 @@ class Queue(ObjectStream[T], Generic[T]):
         capacity: int | None,
         codec: Codec,
         session: Session,
-        flow: Flow,
         sender: Sender,
         receiver: Receiver,
         on_close: Callable[[], None],
@@ -62,7 +61,8 @@ class Queue(ObjectStream[T], Generic[T]):
         self._codec = codec
         self._session = session
         self._driver = session.driver
-        self._flow = flow
+        self._outflow = sender.flow
+        self._inflow = receiver.flow
         self._sender = sender
         self._receiver = receiver
         self._on_close = on_close
@@ -85,7 +85,7 @@ class Queue(ObjectStream[T], Generic[T]):
             BrokenError: the peer no longer reads, or the connection failed.
         """
         try:  # as `public_call` does, without the cost of another coroutine
-            if (message := self._flow.offer(item)) is not None:
+            if (message := self._outflow.offer(item, True)) is not None:
                 await self._sender.send([message])
         except BaseException as error:
             item = message = None  # type: ignore[assignment]
@@ -95,7 +95,7 @@ class Queue(ObjectStream[T], Generic[T]):
     def send_nowait(self, item: T) -> None:
         """As `send`, but raises `QueueFull` unless all of the message fits on the link now."""
         try:
-            if (message := self._flow.offer(item)) is not None:
+            if (message := self._outflow.offer(item, False)) is not None:
                 self._sender.send_nowait(message)
         except BaseException as error:
             item = message = None  # type: ignore[assignment]
@@ -113,13 +113,13 @@ class Queue(ObjectStream[T], Generic[T]):
         source, messages = iter(items), []
         while some := self._encode_some(source, is_stored):
             messages += some
-            if len(some) == _ITEMS_PER_TURN:
-                await self._session.outbox.end_turn()
+            if len(some) == _ITEMS_PER_SLICE:
+                await self._session.time_slice.yield_now()
         await self._sender.send(messages)
 
     @unprotected
     def _encode_some(self, items: Iterator[T], is_stored: bool) -> list[Encoded]:
-        messages = map(self._codec.encode, itertools.islice(items, _ITEMS_PER_TURN))
+        messages = map(self._codec.encode, itertools.islice(items, _ITEMS_PER_SLICE))
         return list(messages) if is_stored else [snapshot(each).freeze() for each in messages]
 
     async def recv(self) -> T:
@@ -134,9 +134,9 @@ class Queue(ObjectStream[T], Generic[T]):
             BrokenError: the connection failed, and all that had arrived whole was read.
         """
         try:
-            while (item := self._flow.take(True)) is EMPTY:
+            while (item := self._inflow.take(True)) is EMPTY:
                 receiver = self._receiver
-                if self._flow.unread or self._spins or receiver.error is not None:
+                if self._inflow.unread or self._spins or receiver.error is not None:
                     await receiver.wait()
                 else:
                     await receiver.waiters.wait()
@@ -154,11 +154,11 @@ class Queue(ObjectStream[T], Generic[T]):
     def recv_nowait(self) -> T:
         """As `recv`, but raises `QueueEmpty` rather than wait."""
         try:
-            if (item := self._flow.take(False)) is EMPTY:
+            if (item := self._inflow.take(False)) is EMPTY:
                 if self._receiver.error is None:
                     self._session.link.poll()
                 self._receiver.check()
-                if (item := self._flow.take(False)) is EMPTY:
+                if (item := self._inflow.take(False)) is EMPTY:
                     raise QueueEmpty("no message is waiting")
             return item  # type: ignore[no-any-return]
         except BaseException as error:
@@ -181,7 +181,7 @@ class Queue(ObjectStream[T], Generic[T]):
         if self._sender.error is None:
             finished = ClosedError(f"send_eof was called on queue {self._name!r}")
             with self._session.guard:
-                self._sender.finish(finished, pack(Kind.EOF, self._flow.id))
+                self._sender.send_eof(finished)
 
     async def aclose(self) -> None:
         """Close both directions, dropping unread messages. What was sent is still delivered."""
@@ -193,7 +193,7 @@ class Queue(ObjectStream[T], Generic[T]):
 
     def _close(self, *, aborted: bool) -> None:
         self._driver.check_thread(waits=False)
-        if not self._flow.discarding:
+        if not self._inflow.is_discarding:
             closed = ClosedError(f"this side closed queue {self._name!r}")
             with self._session.guard:
                 self._receiver.close(closed)
@@ -201,16 +201,16 @@ class Queue(ObjectStream[T], Generic[T]):
                 self._on_close()
 
     def statistics(self) -> QueueStatistics:
-        flow = self._flow
+        outflow, inflow = self._outflow, self._inflow
         return QueueStatistics(
-            messages_sent=flow.messages_sent,
-            bytes_sent=flow.bytes_sent,
-            messages_received=flow.messages_received,
-            bytes_received=flow.bytes_received,
-            unread_messages=flow.unread,
-            unread_bytes=flow.unread_bytes,
-            unacknowledged_messages=flow.unacknowledged,
-            tasks_waiting_send=self._sender.waiting,
+            messages_sent=outflow.traffic.messages,
+            bytes_sent=outflow.traffic.bytes,
+            messages_received=inflow.traffic.messages,
+            bytes_received=inflow.traffic.bytes,
+            unread_messages=inflow.unread,
+            unread_bytes=inflow.unread_bytes,
+            unacknowledged_messages=outflow.unacknowledged,
+            tasks_waiting_send=len(self._sender.pending),
             tasks_waiting_receive=len(self._receiver.waiters.parked),
         )
 

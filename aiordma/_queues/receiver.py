@@ -1,4 +1,4 @@
-"""One queue's incoming side: joining large messages, waiting, and giving credit back."""
+"""The receiving side of one queue, beyond the work for each small message."""
 
 import time
 from typing import Any
@@ -6,12 +6,14 @@ from typing import Any
 from .._base.errors import Error, ProtocolError
 from .._base.raw import blank_bytes
 from .._memory.blocks import Block, BlockCache
-from .._protocol.flow import Flow
-from .._protocol.frames import MSGPACK, NUMBER, RAW, Frame, Kind, pack
+from .._protocol.flow import Inflow
+from .._protocol.frames import NUMBER, Frame, Kind, pack
 from .._session.session import Session
+from .._transports.direct import DirectAccess
+from .codec import Codec
 
-_POOL_FROM = 128 << 10
-_SPIN_TURN = 200e-6  # the longest that spinning keeps other tasks waiting
+_BLOCK_FROM = 128 << 10  # a smaller message gets fresh memory, and not a reused block
+_SPIN_SLICE = 200e-6  # the longest that spinning keeps other tasks waiting, in seconds
 
 
 class Assembly:
@@ -26,44 +28,54 @@ class Assembly:
 
 
 class Receiver:
-    def __init__(self, session: Session, flow: Flow, blocks: BlockCache) -> None:
-        self._session = session
-        self._flow = flow
-        self._blocks = blocks
-        self._assembly: Assembly | None = None
-        self._spin_turn_ends = 0.0
+    """Joins a queue's large messages, lets `recv` wait, and knows how the queue ended.
+
+    The `Router` calls it with the peer's frames, and `Queue` to wait. Small messages pass it by,
+    straight to the inbox in `flow`. What arrived whole is read before `error` is raised.
+    """
+
+    def __init__(self, session: Session, blocks: BlockCache) -> None:
         self.waiters = session.driver.waiters()
+        self.flow = Inflow(
+            session.guard,
+            session.time_slice,
+            session.received,
+            session.limits.queue_bytes,
+            session.limits.max_message,
+            self.waiters,
+            self._send_credit,
+        )
         self.error: Error | None = None  # raised once the inbox is empty
-        flow.parked, flow.wake = self.waiters.parked, self.waiters.wake
-        flow.report = self._give_credit
+        self._session = session
+        self._blocks = blocks
+        self._id = 0  # this side's number for the queue, once it is open here
+        self._assembly: Assembly | None = None
+        self._spin_slice_ends = 0.0
+
+    def open(self, id: int, codec: Codec) -> None:
+        self._id = id
+        self.flow.open(codec)
 
     def check(self) -> None:
-        if self.error is not None and not self._flow.unread:
+        if self.error is not None and not self.flow.unread:
             raise self._session.reported(self.error)
 
-    def interrupted(self, error: BaseException) -> None:
-        """A message may have been taken and then lost, so none that is behind it may be read."""
-        driver = self._session.driver
-        driver.interrupted(error)
-        if driver.failure is not None and not self._flow.discarding:
-            self.close(driver.failure)
-
     async def wait(self) -> None:
-        """Wait for a reason to look at the inbox again."""
+        """Wait for a reason to look at the inbox again, spinning first if the settings say so."""
         self.check()
-        session, flow = self._session, self._flow
-        if flow.unread:  # so it is only the turn that is over
+        session, flow = self._session, self.flow
+        if flow.unread:  # so it is only the time slice that is over
             try:
-                await session.outbox.end_turn()
+                await session.time_slice.yield_now()
             except BaseException:
                 self.waiters.wake()  # this task may have been woken for that message
                 raise
             return
         deadline = time.monotonic() + session.config.spin
         while (now := time.monotonic()) < deadline:
-            if now > self._spin_turn_ends:
+            if now > self._spin_slice_ends:
                 await session.driver.pause()
-                self._spin_turn_ends = time.monotonic() + _SPIN_TURN
+                self._spin_slice_ends = time.monotonic() + _SPIN_SLICE
             if self.error is None:
                 session.link.poll()
             if flow.unread or self.error is not None:
@@ -76,43 +88,49 @@ class Receiver:
         self.waiters.wake_all()
 
     def close(self, error: Error) -> None:
+        """Drop what is unread too."""
         self.error = error
-        self._flow.discard()
+        self.flow.discard()
         self.waiters.wake_all()
 
-    def _give_credit(self) -> None:
-        count, cost = self._flow.collect_credit()
-        self._session.outbox.post(pack(Kind.CREDIT, self._flow.id, cost, NUMBER.pack(count)))
+    def interrupted(self, error: BaseException) -> None:
+        """A message may have been taken and then lost, so none that is behind it may be read."""
+        driver = self._session.driver
+        driver.interrupted(error)
+        if driver.failure is not None and not self.flow.is_discarding:
+            self.close(driver.failure)
 
-    def peer_blocked(self) -> None:
-        self._flow.peer_blocked = True
-        if self._flow.taken and not self._flow.discarding:
-            self._give_credit()
+    def forked(self, error: Error) -> None:
+        self.error = error
+        self.flow.discard()
+
+    def _send_credit(self, count: int, cost: int) -> None:
+        self._session.outbox.post(pack(Kind.CREDIT, self._id, cost, NUMBER.pack(count)))
 
     def begin(self, frame: Frame) -> None:
-        size, encoding, direct = frame.value, frame.flag, bool(frame.payload)
-        self._flow.admit(size, encoding)
-        if direct and not (self._session.link.direct_messages and size >= _POOL_FROM):
+        """Find memory for a large message, and offer it if the sender asks to write directly."""
+        size, encoding, asks_for_key = frame.value, frame.flag, bool(frame.payload)
+        self.flow.begin_large_message(size, encoding)
+        direct = self._session.link.direct
+        if asks_for_key and not (direct and direct.suits_messages and size >= _BLOCK_FROM):
             raise ProtocolError("it asked to write a message directly where it cannot")
-        as_bytes = encoding == MSGPACK or (encoding == RAW and not self._flow.wants_views)
         payload: Any
-        if as_bytes and not direct:
+        if not (asks_for_key or self.flow.needs_writable(encoding)):
             payload, view = blank_bytes(size)
-        elif size < _POOL_FROM:
+        elif size < _BLOCK_FROM:
             view = memoryview(payload := bytearray(size))
         else:
             payload = self._blocks.take(size)
             view = payload.loan.view[:size]
-        self._assembly = assembly = Assembly(encoding, payload, view, direct)
-        self._flow.assembling = True
-        if direct:
+        self._assembly = assembly = Assembly(encoding, payload, view, asks_for_key)
+        if direct and asks_for_key:
             (request,) = NUMBER.unpack(frame.payload)
-            self._session.driver.spawn(lambda: self._offer_landing(assembly, request))
+            self._session.driver.spawn(lambda: self._send_key(direct, assembly, request))
 
-    async def _offer_landing(self, assembly: Assembly, request: int) -> None:
-        link, loan = self._session.link, assembly.payload.loan
-        await link.pin(loan)
-        key = link.export(loan, 0) if self._assembly is assembly else b""
+    async def _send_key(self, direct: DirectAccess, assembly: Assembly, request: int) -> None:
+        loan = assembly.payload.loan
+        await direct.pin(loan)
+        key = direct.export(loan, 0) if self._assembly is assembly else b""
         self._session.outbox.post(pack(Kind.REPLY, request, payload=key))
 
     def locate_piece(self, offset: int, length: int) -> memoryview:
@@ -129,7 +147,7 @@ class Receiver:
             raise ProtocolError("it committed a message with bytes missing")
         if isinstance(payload, Block):
             payload = self._blocks.lend(payload, len(assembly.view))
-        self._flow.deliver(assembly.encoding, payload)
+        self.flow.deliver(assembly.encoding, payload)
 
     def abandon(self) -> None:
         payload = self._end_assembly().payload
@@ -145,4 +163,4 @@ class Receiver:
 
     def free(self) -> None:
         self._assembly = None
-        self._flow.assembling = False
+        self.flow.end_large_message()

@@ -1,63 +1,141 @@
-"""One queue's outgoing messages: in order, within credit, and whole or not at all."""
+"""The messages of one queue that could not be sent at once."""
 
 from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
 
-import anyio
-
-from .._base.errors import Error, MessageError, QueueFull, TransferError
+from .._base.errors import Error, MessageError, QueueFull
 from .._base.log import size_text
-from .._loop import Flag, within
-from .._memory import borrow, staging
+from .._loop import Flag
 from .._memory.gpu import GpuMemory
-from .._memory.spans import Spans
-from .._protocol.flow import Flow
-from .._protocol.frames import NUMBER, Encoded, Kind, Part, Scattered, around, pack
-from .._session.outbox import Parcel
+from .._protocol.flow import Outflow
+from .._protocol.frames import Encoded, Kind, Scattered, pack
+from .._session.outbox import PendingFrames
 from .._session.session import Session
-from .._transports.link import Target
+from .codec import Codec
+from .large_message import LargeMessage
 
-_JOIN_BELOW = 8192  # copying these into one run of frames is cheaper than passing them apart
-_DIRECT_MESSAGE = 256 << 10  # from here, a direct write repays the round trip that sets it up
-_DIRECT_PART = 64 << 10
-_MAX_PARTS = 500
+_JOIN_BELOW = 8192  # copying these into one run of frames is cheaper than passing them separately
 
 
-class Ticket(Parcel):
-    """A place in the queue's line, for a run of small messages or for one large one."""
+class PendingSend(PendingFrames):
+    """A run of small messages, or one larger one, from `messages[start]`.
 
-    __slots__ = ("count", "large", "messages", "nbytes", "scope", "start")
+    It is done when its frames have gone or, for a large message, as soon as that has credit.
+    """
+
+    __slots__ = ("count", "large", "messages", "nbytes", "on_done", "start")
+    done: Flag
 
     def __init__(self, messages: list[Encoded], start: int, done: Flag) -> None:
         super().__init__((), done)
         self.messages = messages
         self.start = start
-        self.count = self.nbytes = 0  # that have been charged
-        self.large = False  # and admitted, so its own task sends it
-        self.scope: anyio.CancelScope | None = None
+        self.count = self.nbytes = 0  # messages and bytes for which credit has been spent
+        self.large: LargeMessage | None = None  # once it has credit; a task then sends it
+        self.on_done: Callable[[PendingSend], object] | None = None  # if no task waits for it
+
+    def finish(self, error: Error | None = None) -> None:
+        super().finish(error)
+        if self.on_done is not None:
+            self.on_done(self)
 
 
 class Sender:
-    def __init__(self, session: Session, flow: Flow) -> None:
+    """Sends a queue's messages in order, within its credit, and each whole or not at all.
+
+    A message goes in one of two ways. `Queue` first offers it to `flow`, which sends it at once if
+    nothing stands in the way. If not, it comes here, waits for credit behind the earlier ones, and
+    then goes to the connection's outbox. A cancelled send gets its credit back.
+    """
+
+    def __init__(self, session: Session) -> None:
+        limits = session.limits
+        self.flow = Outflow(
+            session.outbox.fast_path,
+            session.time_slice,
+            session.sent,
+            limits.queue_bytes,
+            limits.max_message,
+        )
+        self.pending: set[PendingSend] = set()  # waiting for credit or in the outbox
+        self.error: Error | None = None  # what a new message is refused with
         self._session = session
         self._outbox = session.outbox
-        self._flow = flow
-        # Those that wait for credit, as an ordered set. A large one stays first while it is sent.
-        self._line: OrderedDict[Ticket, None] = OrderedDict()
-        self._tickets: set[Ticket] = set()  # those too, and the ones in the outbox
-        self._last_frames: list[bytes] = []  # to follow the line
+        # An ordered set. A large message stays first in it while it is being sent.
+        self._wait_queue: OrderedDict[PendingSend, None] = OrderedDict()
+        self._closing_frames: list[bytes] = []  # EOF or CLOSE, to follow the wait queue
+        self._emptied = session.driver.waiters()
         self._told_blocked = False
-        self._large_frames: tuple[Parcel, Parcel] | None = None  # its BEGIN and COMMIT
-        self.error: Error | None = None
 
-    @property
-    def waiting(self) -> int:
-        return len(self._tickets)
+    def open(self, id: int, encoded_name: bytes, codec: Codec, capacity: int | None) -> None:
+        self._encoding = codec.encoding
+        self.flow.open(id, codec, capacity)
+        self._outbox.post(pack(Kind.OPEN, id, capacity or 0, encoded_name))
+        self._advance()
 
-    def _check(self) -> None:
+    def peer_opened(self) -> None:
+        self.flow.peer_opened()
+        self._advance()
+
+    def credited(self, count: int, cost: int) -> None:
+        self.flow.credit(count, cost)
+        self._told_blocked = False
+        self._advance()
+
+    async def send(
+        self, messages: list[Encoded], if_unsent: Callable[[], object] | None = None
+    ) -> None:
+        """Wait until all have gone. If it raises, `if_unsent` is told unless some will arrive."""
+        time_slice, sent, pending = self._session.time_slice, 0, None
+        try:
+            self._check(max(messages, key=_size, default=b""))
+            with self._session.guard:
+                if len(messages) <= 1 and time_slice.is_over():
+                    await time_slice.yield_now()
+                    if messages and self.flow.send_at_once(messages[0], True):
+                        return
+                while sent < len(messages):
+                    await time_slice.yield_if_over()
+                    self._check()
+                    pending = PendingSend(messages, sent, Flag(self._session.driver))
+                    await self._wait_for(pending)
+                    sent += pending.count
+        except BaseException:
+            if if_unsent is not None and not (sent or (pending and pending.taken)):
+                if_unsent()
+            raise
+
+    def send_nowait(self, message: Encoded) -> None:
+        """Try once more, after reading any credit or room that has arrived."""
+        self._check(message)
+        with self._session.guard:
+            if not self._wait_queue:
+                self._ask_for_credit(_size(message))
+            self._session.link.poll()
+            self._check()
+            on_gpu = not isinstance(message, bytes) and message.on_gpu
+            if on_gpu and self.flow.may_send(_size(message), False):
+                message = self._copied_to_host(message)
+            if not self.flow.send_at_once(message, False):
+                raise QueueFull("the whole message does not fit now; `await send` would wait")
+
+    def post(self, message: Encoded) -> None:
+        """Send it in its order with nobody waiting. The program must not be able to change it."""
+        self._check(message)
+        with self._session.guard:
+            pending = PendingSend([message], 0, Flag(self._session.driver))
+            pending.on_done = self._posted_is_done
+            self._enqueue(pending)
+
+    async def flushed(self) -> None:
+        """Wait until every pending message has gone or failed."""
+        while self.pending:
+            await self._emptied.wait()
+
+    def _check(self, message: Encoded = b"") -> None:
         if self.error is not None:
             raise self._session.reported(self.error)
-
-    def _check_size(self, message: Encoded) -> None:
         size, limit = _size(message), self._session.limits.max_message
         if size > limit:
             raise MessageError(
@@ -65,244 +143,140 @@ class Sender:
                 f"({size_text(limit)}); raise it on both sides, or send the data in parts"
             )
 
-    def _scattered(self, message: Encoded) -> Scattered:
-        if isinstance(message, bytes):
-            return Scattered(self._flow.encoding, len(message), [message])
-        return message
+    def _copied_to_host(self, message: Encoded) -> Scattered:
+        assert isinstance(message, Scattered)
+        self._session.gpu_path = "staged"
+        parts = [p.copy_now() if isinstance(p, GpuMemory) else p for p in message.parts]
+        return Scattered(message.encoding, message.size, parts)
 
-    def _frame(self, message: Scattered) -> tuple[Part, ...]:
-        parts = message.parts if len(message.parts) <= _MAX_PARTS else [b"".join(message.parts)]
-        return around(Kind.MESSAGE, self._flow.id, 0, *parts, flag=message.encoding)
+    def _enqueue(self, pending: PendingSend) -> None:
+        self.pending.add(pending)
+        self._wait_queue[pending] = None
+        self._advance()
 
-    def send_nowait(self, message: Encoded) -> None:
-        self._check()
-        self._check_size(message)
-        with self._session.guard:
-            if not self._try_now(message):
-                self._session.link.poll()  # room or credit may be there, unread
-                self._check()
-                if not self._try_now(message):
-                    raise QueueFull("the whole message does not fit now; `await send` would wait")
-
-    def _try_now(self, message: Encoded) -> bool:
-        size = _size(message)
-        if self._line or size >= 1 << 31 or not self._has_credit(size):
-            return False
-        message = self._scattered(message)
-        if message.on_gpu:
-            if not self._session.link.could_take(size):
-                return False
-            self._session.gpu_path = "staged"
-            parts = [p.copy_now() if isinstance(p, GpuMemory) else p for p in message.parts]
-            message = message._replace(parts=parts)
-        sent = self._outbox.send_now(*self._frame(message))
-        if sent:
-            self._flow.charge(1, size)
-        return sent
-
-    def _has_credit(self, size: int) -> bool:
-        if self._flow.has_credit(size):
-            return True
-        if not self._told_blocked:
-            self._told_blocked = True
-            self._outbox.post(pack(Kind.BLOCKED, self._flow.id))
-        return False
-
-    async def send(self, messages: list[Encoded]) -> None:
-        self._check()
-        with self._session.guard:
-            if len(messages) <= 1 and self._outbox.gate.turn_is_over():
-                await self._outbox.end_turn()
-                if messages and self._flow.send_if_easy(messages[0]):
-                    return
-            self._check_size(max(messages, key=_size, default=b""))
-            sent = 0
-            while sent < len(messages):
-                await self._outbox.share_the_loop()
-                self._check()
-                sent += await self._send_run(messages, sent)
-
-    async def _send_run(self, messages: list[Encoded], start: int) -> int:
-        done = Flag(self._session.driver)
-        ticket = Ticket(messages, start, done)
-        self._tickets.add(ticket)
-        self._line[ticket] = None
+    async def _wait_for(self, pending: PendingSend) -> None:
         try:
-            self.advance()
-            await done.wait()
-            if ticket.large and ticket.error is None:
-                ticket.scope = anyio.CancelScope()
-                await within(
-                    ticket.scope, self._send_large, ticket, self._scattered(messages[start])
-                )
+            if pending not in self.pending:
+                self._enqueue(pending)
+            await pending.done.wait()
+            if pending.large is not None and pending.error is None:
+                await pending.large.send()
         except Error:
             self._check()  # the connection has ended, and this says how
             raise
         finally:
-            self._tickets.remove(ticket)
-            if ticket.large or not done.is_set:
-                self._take_back(ticket)
-                self.advance()
-        if ticket.error is not None:
-            raise self._session.reported(ticket.error)
-        return ticket.count
+            self._remove(pending)
+        if pending.error is not None:
+            raise self._session.reported(pending.error)
 
-    def _take_back(self, ticket: Ticket) -> None:
-        if ticket in self._line:
-            del self._line[ticket]
+    def _posted_is_done(self, pending: PendingSend) -> None:
+        async def send_large() -> None:
+            with suppress(Error):  # the queue has ended, as the next call on it will say
+                await self._wait_for(pending)
+
+        if pending.large is None:
+            self._remove(pending)
         else:
-            self._outbox.withdraw(ticket)
-        if not ticket.taken:
-            self._flow.charge(-ticket.count, -ticket.nbytes)
-            ticket.count = ticket.nbytes = 0
+            self._session.driver.spawn(send_large)
 
-    def credited(self, count: int, cost: int) -> None:
-        self._flow.credit(count, cost)
-        self._told_blocked = False
-        self.advance()
+    def _remove(self, pending: PendingSend) -> None:
+        self.pending.discard(pending)
+        if pending.large is not None:
+            pending.taken = pending.large.is_committed
+        if pending.large is not None or not pending.done.is_set:
+            self._take_back(pending)
+            self._advance()
+        if not self.pending:
+            self._emptied.wake_all()
 
-    def advance(self) -> None:
-        """Move all that has credit into the outbox at once, so that it can go as one batch."""
-        line = self._line
+    def _take_back(self, pending: PendingSend) -> None:
+        if pending in self._wait_queue:
+            del self._wait_queue[pending]
+        else:
+            self._outbox.withdraw(pending)
+        if not pending.taken:
+            self.flow.charge(-pending.count, -pending.nbytes)
+            pending.count = pending.nbytes = 0
+
+    def _advance(self) -> None:
+        """Move all that has credit into the outbox together, so that it can go as one batch."""
+        waiting = self._wait_queue
         with self._session.guard:
-            while line and not (first := next(iter(line))).large and self._admit(first):
-                if not first.large:
-                    del line[first]
+            while waiting and (first := next(iter(waiting))).large is None and self._admit(first):
+                if first.large is None:
+                    del waiting[first]
                     self._outbox.add(first)
-            self._flow.unobstructed = not line and self.error is None
+            self.flow.set_blocked(bool(waiting) or self.error is not None)
             self._outbox.flush()
-            while self._last_frames and not line:
-                self._outbox.post(self._last_frames.pop(0))
+            while self._closing_frames and not waiting:
+                self._outbox.post(self._closing_frames.pop(0))
 
-    def _admit(self, ticket: Ticket) -> bool:
-        first = ticket.messages[ticket.start]
+    def _admit(self, pending: PendingSend) -> bool:
+        """If there is credit, spend it, and frame the messages or begin a large one."""
+        flow, link, first = self.flow, self._session.link, pending.messages[pending.start]
         size = _size(first)
-        if not self._has_credit(size):
+        if not flow.has_credit(size):
+            self._ask_for_credit(size)
             return False
-        link = self._session.link
         if isinstance(first, bytes) and size < _JOIN_BELOW:
-            packed = self._flow.pack(ticket.messages, ticket.start, link.max_piece)
-            run, ticket.count, ticket.nbytes = packed
-            ticket.parts = (run,)
+            framed = flow.frame_and_charge(pending.messages, pending.start, link.max_piece)
+            run, pending.count, pending.nbytes = framed
+            pending.parts = (run,)
             return True
-        self._flow.charge(1, size)
-        ticket.count, ticket.nbytes = 1, size
-        if size <= link.max_whole and not self._scattered(first).on_gpu:
-            ticket.parts = self._frame(self._scattered(first))
+        flow.charge(1, size)
+        pending.count, pending.nbytes = 1, size
+        message = Scattered(self._encoding, size, [first]) if isinstance(first, bytes) else first
+        if size <= link.max_whole and not message.on_gpu:
+            pending.parts = flow.frame(message)
         else:
-            ticket.large = True
-            ticket.finish()
+            pending.large = LargeMessage(self._session, flow, message)
+            pending.finish()
         return True
 
-    async def _send_large(self, ticket: Ticket, message: Scattered) -> None:
-        session, id = self._session, self._flow.id
-        direct = session.link.direct_messages and message.size >= _DIRECT_MESSAGE
-        landing = session.requests.new() if direct else None
-        asking = NUMBER.pack(landing.id) if landing else b""
-        frame = pack(Kind.BEGIN, id, message.size, asking, flag=message.encoding)
-        begin = Parcel((frame,))
-        commit = Parcel((pack(Kind.COMMIT, id),))
-        self._large_frames = begin, commit
-        try:
-            await self._outbox.deliver(begin)
-            key = (await landing.reply()).payload if landing else b""
-            offset = 0
-            for part in message.parts:
-                send = self._send_gpu_part if isinstance(part, GpuMemory) else self._send_part
-                await send(key, offset, part)
-                offset += len(part)
-            await self._outbox.deliver(commit)
-        finally:
-            ticket.taken = commit.taken
-            self._abandon_unfinished()
-            if landing and not begin.taken:
-                session.requests.forget(landing)
+    def _ask_for_credit(self, size: int) -> None:
+        """The peer returns credit in batches, unless it knows that this side is waiting."""
+        if not (self._told_blocked or self.flow.has_credit(size)):
+            self._told_blocked = True
+            self._outbox.post(pack(Kind.BLOCKED, self.flow.id))
 
-    def _abandon_unfinished(self, *, last_words: bool = False) -> None:
-        if self._large_frames is not None:
-            (begin, commit), self._large_frames = self._large_frames, None
-            if begin.taken and not commit.taken:
-                self._outbox.post(pack(Kind.ABANDON, self._flow.id), last_words=last_words)
-
-    async def _send_part(self, key: bytes, offset: int, part: Part) -> None:
-        if not await self._write(key, offset, part):
-            await self._send_pieces(offset, part)
-
-    async def _send_gpu_part(self, key: bytes, offset: int, gpu: GpuMemory) -> None:
-        await gpu.settled()
-        if await self._write(key, offset, gpu):
-            return
-        self._session.gpu_path = "staged"
-        async with self._session.stagings:
-            await self._send_staged(key, offset, gpu)
-
-    async def _send_staged(self, key: bytes, offset: int, gpu: GpuMemory) -> None:
-        with staging.Staging(gpu, staging.PIECE) as stages:
-            starts = range(0, len(gpu), stages.piece)
-            pieces = [(start, min(stages.piece, len(gpu) - start)) for start in starts]
-            bounces = stages.download([piece] for piece in pieces)
-            for bounce, (start, length) in zip(bounces, pieces, strict=True):
-                await self._send_part(key, offset + start, bounce.view[:length])
-
-    async def _write(self, key: bytes, offset: int, part: Part | GpuMemory) -> bool:
-        if not key or len(part) < _DIRECT_PART:
-            return False
-        spans = Spans()
-        spans.add(0, offset, len(part))
-        with borrow(part, write=False) as loan:
-            try:
-                written = await self._session.link.transfer(Target(key), loan, spans, write=True)
-            except TransferError:
-                return False
-            if written and loan.gpu:
-                self._session.gpu_path = loan.pins.route
-            return written
-
-    async def _send_pieces(self, offset: int, part: Part) -> None:
-        step, start = self._session.link.max_piece, 0
-        with memoryview(part) as view:
-            while (start := self._flow.send_easy_pieces(offset, view, start, step)) < len(view):
-                with view[start : start + step] as piece:
-                    frame = around(Kind.PIECE, self._flow.id, offset + start, piece)
-                    await self._outbox.send(*frame)
-                start += step
-
-    def finish(self, error: Error, last_frame: bytes) -> None:
-        """Refuse new messages, and send `last_frame` behind those that are waiting."""
+    def send_eof(self, error: Error) -> None:
+        """Refuse new messages with `error`, and tell the peer behind those that wait."""
         self.error = error
-        self._last_frames.append(last_frame)
-        self.advance()
+        self._closing_frames.append(pack(Kind.EOF, self.flow.id))
+        self._advance()
 
     def close(self, error: Error, *, aborted: bool) -> None:
         """Fail the messages that wait, and tell the peer."""
         if aborted:
-            self._last_frames.clear()  # an EOF that has not left would make the stream look whole
+            self._closing_frames.clear()  # an unsent EOF would make the stream look whole
+        self._closing_frames.append(pack(Kind.CLOSE, self.flow.id, flag=aborted))
         self.fail(error)
-        self.finish(error, pack(Kind.CLOSE, self._flow.id, flag=aborted))
 
     def connection_closing(self) -> None:
         """How the queue ended must reach the peer before the goodbye, which ends all cleanly."""
-        if self._last_frames:
-            self._abandon_unfinished(last_words=True)
-        while self._last_frames:
-            self._outbox.post(self._last_frames.pop(0), last_words=True)
+        if self._closing_frames and (large := next(iter(self._wait_queue)).large) is not None:
+            large.abandon(closing=True)
+        while self._closing_frames:
+            self._outbox.post(self._closing_frames.pop(0), closing=True)
 
     def fail(self, error: Error) -> None:
-        """Refuse new messages, and fail those that are waiting."""
+        """Refuse new messages, and fail those that wait."""
         self.error = error
         self.fail_waiting(error)
 
     def fail_waiting(self, error: Error) -> None:
-        for ticket in self._tickets:
-            assert ticket.done is not None
-            if ticket.large:
-                ticket.error = error
-                if ticket.scope is not None:
-                    ticket.scope.cancel()
-            elif not ticket.done.is_set:
-                self._take_back(ticket)
-                ticket.finish(error)
-        self.advance()
+        for pending in list(self.pending):
+            if pending.large is not None:
+                pending.error = error
+                pending.large.cancel()
+            elif not pending.done.is_set:
+                self._take_back(pending)
+                pending.finish(error)
+        self._advance()
+
+    def forked(self, error: Error) -> None:
+        self.error = error
+        self.flow.set_blocked(True)
 
 
 def _size(message: Encoded) -> int:

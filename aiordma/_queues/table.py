@@ -8,13 +8,13 @@ import itertools
 from collections import deque
 from typing import Any
 
-from .._base.errors import BrokenError, EndOfQueue, Error, ProtocolError
+from .._base.errors import BrokenError, EndOfQueue, Error, ProtocolError, with_cause
 from .._base.log import printable
 from .._base.raw import keep_freed_memory
 from .._base.types import type_name
 from .._memory.blocks import BlockCache
-from .._protocol.flow import Flow
-from .._protocol.frames import NUMBER, Frame, Kind, pack
+from .._protocol.flow import Inflow
+from .._protocol.frames import NUMBER, Frame
 from .._protocol.states import State
 from .._session.session import Session
 from .codec import Codec
@@ -26,18 +26,21 @@ MAX_NAME_BYTES = 1024
 
 
 class Pair:
-    """A queue's state, from when either side opens it until both have closed it."""
+    """The two sides' queues of one name, from when either opens it until both have closed it."""
 
     def __init__(self, session: Session, blocks: BlockCache, name: str) -> None:
-        limits = session.limits
         self.name = name
-        self.flow = Flow(session.outbox.gate, limits.queue_bytes, limits.max_message)
-        self.sender = Sender(session, self.flow)
-        self.receiver = Receiver(session, self.flow, blocks)
+        self.sender = Sender(session)
+        self.receiver = Receiver(session, blocks)
         self.closed_here = self.closed_there = False
 
 
 class QueueTable:
+    """Opens queues for `Connection.queue`, and finds the one that a peer's frame is about.
+
+    It holds each side to `max_queues`, and ends every queue when the connection ends.
+    """
+
     def __init__(self, session: Session) -> None:
         keep_freed_memory()
         self._session = session
@@ -47,7 +50,7 @@ class QueueTable:
         self._by_peer_id: dict[int, Pair] = {}
         self._opened_here = self._opened_there = 0
         self.pairs: set[Pair] = set()
-        self.flows: dict[int, Flow] = {}  # by the peer's id, for the parser
+        self.flows: dict[int, Inflow] = {}  # by the peer's id, for the parser
         self.blocks = BlockCache(session.driver)
         session.on_stop.append(self._stopped)
         session.on_fork.append(self._forked)
@@ -68,9 +71,11 @@ class QueueTable:
         if len(encoded_name) > MAX_NAME_BYTES:
             raise ValueError(f"a queue's name may have {MAX_NAME_BYTES} bytes at most")
         if self._opened_here >= session.limits.max_queues:
-            raise Error(
-                f"cannot open queue {name!r}: max_queues is {session.limits.max_queues}. "
-                "A queue counts until both sides have closed it"
+            raise with_cause(
+                Error,
+                f"cannot open queue {name!r}",
+                f"max_queues is {session.limits.max_queues}. "
+                "A queue counts until both sides have closed it",
             )
         codec = Codec(name, kind, session.same_long_double)
         with session.guard:
@@ -82,15 +87,9 @@ class QueueTable:
         session = self._session
         pair = self._pair(name, here=True)
         self._opened_here += 1
-        flow = pair.flow
-        flow.id = next(self._ids)
-        flow.encoding, flow.encode, flow.decoders = codec.encoding, codec.encode, codec.decoders
-        flow.plain_class, flow.encode_into = codec.plain_class, codec.encode_into
-        flow.explain = codec.explain
-        flow.capacity = capacity or flow.capacity
-        flow.wants_views = kind is memoryview
-        session.outbox.post(pack(Kind.OPEN, flow.id, capacity or 0, encoded_name))
-        pair.sender.advance()
+        id = next(self._ids)
+        pair.receiver.open(id, codec)
+        pair.sender.open(id, encoded_name, codec, capacity)
 
         def closed() -> None:
             del self._open_here[name]
@@ -98,18 +97,18 @@ class QueueTable:
             self._forget_if_closed(pair)
 
         self._open_here[name] = Queue(
-            name, kind, capacity, codec, session, flow, pair.sender, pair.receiver, closed
+            name, kind, capacity, codec, session, pair.sender, pair.receiver, closed
         )
         return self._open_here[name]
 
     def _pair(self, name: str, *, here: bool) -> Pair:
-        line = self._unpaired.setdefault(name, deque())
-        if line and line[0].flow.peer_opened == here:
-            pair = line.popleft()
-            if not line:
+        unpaired = self._unpaired.setdefault(name, deque())
+        if unpaired and unpaired[0].sender.flow.is_open_at_peer == here:
+            pair = unpaired.popleft()
+            if not unpaired:
                 del self._unpaired[name]
             return pair
-        line.append(pair := Pair(self._session, self.blocks, name))
+        unpaired.append(pair := Pair(self._session, self.blocks, name))
         self.pairs.add(pair)
         if self._session.error is not None:
             self._stop(pair)
@@ -129,13 +128,9 @@ class QueueTable:
         pair = self._pair(frame.payload.decode(errors="surrogatepass"), here=False)
         self._opened_there += 1
         self._by_peer_id[frame.id] = pair
-        self.flows[frame.id] = pair.flow
-        pair.flow.peer_opened = True
-        if frame.value:
-            # With a small capacity the sender must hear of each message taken, or `send_nowait`
-            # would find the queue full when it is not.
-            pair.flow.report_every = max(1, frame.value >> 5)
-        pair.sender.advance()
+        self.flows[frame.id] = pair.receiver.flow
+        pair.receiver.flow.peer_opened(frame.value)
+        pair.sender.peer_opened()
 
     def of_peer(self, id: int) -> Pair:
         if (pair := self._by_peer_id.get(id)) is None:
@@ -148,9 +143,7 @@ class QueueTable:
 
     def peer_finished(self, frame: Frame) -> None:
         pair = self.of_peer(frame.id)
-        if pair.flow.assembling:
-            raise ProtocolError("it ended a queue in the middle of a message")
-        pair.flow.peer_finished = True
+        pair.receiver.flow.peer_finished()
         name = repr(printable(pair.name))
         if frame.flag:
             pair.receiver.end(BrokenError(f"the peer left queue {name} by an exception"))
@@ -168,7 +161,7 @@ class QueueTable:
         self._forget_if_closed(pair)
 
     def has_unconfirmed(self) -> bool:
-        return any(pair.flow.unacknowledged and not pair.closed_there for pair in self.pairs)
+        return any(p.sender.flow.unacknowledged and not p.closed_there for p in self.pairs)
 
     def _stopped(self, error: Error) -> None:
         for pair in self.pairs:
@@ -186,10 +179,10 @@ class QueueTable:
             pair.sender.connection_closing()
 
     def _forked(self) -> None:
+        assert self._session.error is not None
         for pair in self.pairs:
-            pair.flow.unobstructed = False
-            pair.flow.discard()
-            pair.sender.error = pair.receiver.error = self._session.error
+            pair.sender.forked(self._session.error)
+            pair.receiver.forked(self._session.error)
 
     def _freed(self) -> None:
         for pair in self.pairs:

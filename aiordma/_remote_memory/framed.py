@@ -1,4 +1,7 @@
-"""Reads and writes in frames, which the owner's loop serves, where none can be direct."""
+"""Remote reads and writes sent as frames, for when direct access is not possible.
+
+The process that owns the memory handles them on its event loop, in `grants.py`.
+"""
 
 from collections import deque
 
@@ -8,16 +11,22 @@ from .._memory.spans import Spans
 from .._protocol import frames
 from .._protocol.flow import Parser
 from .._protocol.frames import RANGE, Kind, Part, around, pack
-from .._session.outbox import Parcel
+from .._session.outbox import PendingFrames
 from .._session.requests import DONE, Request
 from .._session.session import Session
-from .._transports.link import Target, revoked_error
+from .._transports.direct import Target, revoked_error
 
-_FRAMES_PER_PARCEL = 64
+_FRAMES_AT_ONCE = 64
 _READ_REQUEST_BYTES = 32 << 20  # the most that the owner still sends for a cancelled read
 
 
 class FramedTransfers:
+    """Moves one connection's transfers in frames, for `Transfers`.
+
+    A write returns once the owner has applied it. After a read is cancelled, the rest of its answer
+    is skipped, so it no longer touches local memory.
+    """
+
     parser: Parser
 
     def __init__(self, session: Session) -> None:
@@ -25,35 +34,35 @@ class FramedTransfers:
         self._destinations: dict[int, deque[memoryview]] = {}  # of reads, by request
         self._reads = 0
         self._read_slots = session.driver.waiters()
-        self._stray_write: Request | None = None  # the end of the last one to be cancelled
+        self._cancelled_write: Request | None = None  # the last one's WRITE_END
         session.on_stop.append(lambda error: self._read_slots.wake_all())
 
     def could_be_overtaken(self) -> bool:
         """Whether the owner has yet to apply a cancelled write, perhaps on top of a direct one."""
-        return self._stray_write is not None and self._stray_write.outcome is None
+        return self._cancelled_write is not None and self._cancelled_write.outcome is None
 
     async def write(self, grant: Target, local: Loan, spans: Spans) -> None:
         session = self._session
-        room = session.link.max_piece - _FRAMES_PER_PARCEL * frames.OVERHEAD
+        room = session.link.max_piece - _FRAMES_AT_ONCE * frames.OVERHEAD
         began = False
         end = None
         try:
             while spans.remaining and not grant.revoked:
                 parts: list[Part] = []
-                for here, there, length in spans.take(room, _FRAMES_PER_PARCEL):
+                for here, there, length in spans.take(room, _FRAMES_AT_ONCE):
                     data = local.view[here : here + length]
                     parts += around(Kind.WRITE_DATA, grant.serial, there, data)
-                parcel = Parcel(tuple(parts))
+                pending = PendingFrames(tuple(parts))
                 try:
-                    await session.outbox.deliver(parcel)
+                    await session.outbox.deliver(pending)
                 finally:
-                    began |= parcel.taken
+                    began |= pending.taken
             end = self._end_write(grant)
             if (await end.reply()).flag != DONE or spans.remaining:
                 raise revoked_error()
         finally:
             if began and (end := end or self._end_write(grant)).outcome is None:
-                self._stray_write = max(end, self._stray_write or end, key=lambda r: r.id)
+                self._cancelled_write = max(end, self._cancelled_write or end, key=lambda r: r.id)
 
     def _end_write(self, grant: Target) -> Request:
         end = self._session.requests.new()

@@ -1,4 +1,8 @@
-"""The owner's side of remote memory: exposing it, serving it over frames, and revoking it."""
+"""The owner's side of remote memory: exposing it, serving it over frames, and revoking it.
+
+A *grant* is permission for one peer to read or write a range of memory. `Grant.revoke` ends it, and
+returns only once the peer can no longer touch that memory. `transfers.py` is the peer's side.
+"""
 
 import itertools
 import secrets
@@ -29,7 +33,9 @@ from .._session.requests import DONE, REVOKED, Request
 from .._session.session import Session
 
 _RIGHTS = {"r": MAY_READ, "w": MAY_WRITE, "rw": MAY_READ | MAY_WRITE}
-_PATIENCE = 0.05  # seconds for the peer to confirm a revocation, before it is fenced off
+_CONFIRM_SECONDS = (
+    0.05  # seconds for the peer to confirm a revocation, before it is cut off by force
+)
 
 
 class Grant:
@@ -42,18 +48,18 @@ class Grant:
         self._serial = serial
         self._loan = loan
         self._rights = rights
-        self._key = session.link.export(loan, serial)
+        self._key = session.link.direct.export(loan, serial) if session.link.direct else b""
         secret = secrets.token_bytes(frames.SECRET_BYTES)
         self._remote = RemoteBuffer(session.id, serial, secret, 0, loan.nbytes)
         self._tags: deque[int] = deque()
         self._tags_taken = 0
-        self._listeners = session.driver.waiters()
+        self._tag_waiters = session.driver.waiters()
         self._reads: set[Stop] = set()
         self._reads_ended = session.driver.waiters()
         self._confirmation: Request | None = None
         self._ended: Error | None = None
         self._released = False
-        self._landing: IncomingWrites | None = None
+        self._gpu_writes: IncomingWrites | None = None
         if loan.gpu:
             session.gpu_path = loan.pins.route if self._key else "staged"
 
@@ -76,11 +82,11 @@ class Grant:
         if session.closed_here:
             session.check()
         try:
-            await session.outbox.share_the_loop()
+            await session.time_slice.yield_if_over()
             while not self._tags:
                 if self._ended is not None:
                     raise session.reported(self._ended)
-                await self._listeners.wait()
+                await self._tag_waiters.wait()
             self._tags_taken += 1
             tag = self._tags.popleft()
             self._give_credit()
@@ -117,24 +123,29 @@ class Grant:
             await despite_cancellation(lambda: self._make_sure(began))
 
     async def _make_sure(self, began: float) -> None:
+        """Frames are refused by now. Wait out the reads being served, and any direct access.
+
+        That has stopped when the peer confirms it, or when the link's `withdraw` says so.
+        """
         session = self._session
         with suppress(BrokenError):  # the link has gone, so they can send no more
             while self._reads:
                 await self._reads_ended.wait()
-        while self._key and not self._released:
+        direct = session.link.direct
+        while direct and self._key and not self._released:
             waited = anyio.current_time() - began
             confirmation = self._confirmation
             asking = bool(confirmation and confirmation.outcome is None and not session.error)
-            force = not asking or waited >= min(_PATIENCE, session.config.close_timeout)
+            force = not asking or waited >= min(_CONFIRM_SECONDS, session.config.close_timeout)
             confirmed = confirmation is not None and isinstance(confirmation.outcome, Frame)
-            if session.link.withdraw(self._serial, force=force and not confirmed) or confirmed:
+            if direct.withdraw(self._serial, force=force and not confirmed) or confirmed:
                 break
             if waited >= session.config.close_timeout:
                 raise RevokeError(
                     f"{session.peer} is stopped in the middle of a copy; do not reuse the memory "
                     "until that process has ended"
                 )
-            patience = min(_PATIENCE, session.config.close_timeout - waited)
+            patience = min(_CONFIRM_SECONDS, session.config.close_timeout - waited)
             wait = confirmation.settled.wait if confirmation and asking else anyio.sleep_forever
             with suppress(BrokenError):
                 await within(anyio.move_on_after(patience), wait)
@@ -142,6 +153,7 @@ class Grant:
         self._release()
 
     def _end(self, error: Error, *, drop_tags: bool) -> None:
+        """Stop serving frames, even one that is half way in. `_release` lets the memory go."""
         if self._ended is None or drop_tags:
             self._ended = error
         if drop_tags:
@@ -149,10 +161,10 @@ class Grant:
         self._table.live.pop(self._serial, None)
         self._table.parser.skip(Kind.WRITE_DATA, self._serial)
         with suppress(RuntimeError):
-            self._finish_landing(whole=False)
+            self._finish_gpu_writes(whole=False)
         for stop in self._reads:
             stop()
-        self._listeners.wake_all()
+        self._tag_waiters.wake_all()
 
     def _release(self) -> None:
         self._table.holding.discard(self)
@@ -164,7 +176,7 @@ class Grant:
         if len(self._tags) + self._tags_taken >= frames.MAX_UNREAD_TAGS:
             raise ProtocolError("it sent more notifications than its credit")
         self._tags.append(tag)
-        self._listeners.wake()
+        self._tag_waiters.wake()
         self._give_credit()
 
     def _give_credit(self) -> None:
@@ -187,15 +199,15 @@ class Grant:
         self._check_range(MAY_WRITE, offset, length)
         if not self._loan.gpu:
             return self._loan.view[offset : offset + length]
-        self._landing = self._landing or IncomingWrites(
+        self._gpu_writes = self._gpu_writes or IncomingWrites(
             self._loan.gpu, self._session.link.max_piece
         )
-        return self._landing.place(offset, length)
+        return self._gpu_writes.place(offset, length)
 
-    def _finish_landing(self, *, whole: bool) -> None:
-        landing, self._landing = self._landing, None
-        if landing is not None:
-            landing.finish(whole=whole)
+    def _finish_gpu_writes(self, *, whole: bool) -> None:
+        writes, self._gpu_writes = self._gpu_writes, None
+        if writes is not None:
+            writes.finish(whole=whole)
 
     async def _serve_read(self, request: int, ranges: list[Range]) -> bool:
         """Returns whether all of it was sent."""
@@ -225,13 +237,19 @@ class Grant:
 
 
 class GrantTable:
+    """A connection's grants. It makes them for `Connection.expose`, and serves the peer's frames.
+
+    Each frame is checked against its grant's rights and range. One for a revoked grant is dropped,
+    and the peer is told so.
+    """
+
     parser: Parser
 
     def __init__(self, session: Session) -> None:
         self.session = session
         self._driver = session.driver
         self.live: dict[int, Grant] = {}
-        self.holding: set[Grant] = set()  # those too, and the ended that still hold memory
+        self.holding: set[Grant] = set()  # the live ones, and ended ones that hold memory still
         self._serials = itertools.count(1)
         self._reads = 0
         session.on_stop.append(self._stopped)
@@ -246,10 +264,11 @@ class GrantTable:
         loan = borrow(memory, write="w" in access, remote=True)
         with session.guard:
             try:
-                await session.link.pin(loan)
+                if session.link.direct is not None:
+                    await session.link.direct.pin(loan)
                 if loan.gpu:
                     await loan.gpu.settled()
-                await session.outbox.share_the_loop()
+                await session.time_slice.yield_if_over()
                 session.check()
                 if len(self.live) >= frames.MAX_GRANTS:
                     raise Error(f"a connection can have {frames.MAX_GRANTS} grants; revoke some")
@@ -285,7 +304,7 @@ class GrantTable:
     def write_ended(self, frame: Frame) -> None:
         # A grant that is live now was live for every byte before.
         if (grant := self._still_usable(frame.id)) is not None:
-            grant._finish_landing(whole=True)
+            grant._finish_gpu_writes(whole=True)
         self._reply(frame.value, DONE if grant else REVOKED)
 
     def notified(self, frame: Frame) -> None:

@@ -1,4 +1,4 @@
-"""The peer's side of remote memory: reads and writes, direct where the link can, else in frames."""
+"""Reading and writing memory that the peer has exposed. `grants.py` is the owner's side."""
 
 import hmac
 import itertools
@@ -8,40 +8,83 @@ from typing import Any, cast
 
 from .._base.errors import AccessError, Error, ProtocolError, TransferError, UnusableMemoryError
 from .._base.raw import map_memory
-from .._loop import Waiters, unprotected
+from .._loop import unprotected
 from .._memory import Loan, borrow
 from .._memory.spans import Spans
 from .._protocol import frames
 from .._protocol.descriptor import RemoteBuffer
 from .._protocol.frames import MAY_READ, MAY_WRITE, Frame, Kind, pack
+from .._session.mover import move
 from .._session.session import Session
-from .._session.staged import move_staged
-from .._transports.link import Target, revoked_error
+from .._transports.direct import Target, revoked_error
 from .framed import FramedTransfers
 
-_PAGES_PER_TURN = 8192
+_PAGES_PER_SLICE = 8192
 
 Pages = Iterable[Sequence[int]]
 
 
 class PeerGrant(Target):
-    def __init__(self, frame: Frame, tag_credit: Waiters) -> None:
+    """This side's record of one of the peer's grants."""
+
+    def __init__(self, session: Session, frame: Frame) -> None:
         super().__init__(frame.payload[frames.SECRET_BYTES :], frame.id)
         self.secret = frame.payload[: frames.SECRET_BYTES]
         self.nbytes = frame.value
         self.rights = frame.flag
         self.unread_tags = 0
-        self.tag_credit = tag_credit
+        self.tag_credit = session.driver.waiters()
         self.direct_transfers = 0
-        self.confirm_to: int | None = None  # the owner's request, to answer once those have ended
+        self.revoke_request: int | None = None  # the owner's, until it has been answered
+        self._outbox = session.outbox
+
+    def confirm_revoking_if_idle(self) -> None:
+        """The answer tells the owner that no direct transfer touches the memory any more."""
+        if self.revoke_request is not None and not self.direct_transfers:
+            self._outbox.post(pack(Kind.REPLY, self.revoke_request))
+            self.revoke_request = None
+
+
+class _TransferRoute:
+    """The two ways for a read or write to reach a grant. `move` chooses between them."""
+
+    __slots__ = ("_framed", "_grant", "_session", "_write")
+
+    def __init__(
+        self, session: Session, framed: FramedTransfers, grant: PeerGrant, write: bool
+    ) -> None:
+        self._session, self._framed, self._grant, self._write = session, framed, grant, write
+
+    async def directly(self, local: Loan, spans: Spans) -> bool:
+        grant, direct = self._grant, self._session.link.direct
+        if grant.revoked:
+            raise revoked_error()
+        if direct is None or not grant.key or self._framed.could_be_overtaken():
+            return False
+        grant.direct_transfers += 1
+        try:
+            with self._session.guard:  # or the owner would be told too soon that it has ended
+                return await direct.transfer(grant, local, spans, write=self._write)
+        finally:
+            grant.direct_transfers -= 1
+            grant.confirm_revoking_if_idle()
+
+    async def in_frames(self, local: Loan, spans: Spans) -> None:
+        await (self._framed.write if self._write else self._framed.read)(self._grant, local, spans)
 
 
 class Transfers:
+    """Runs `Connection.read`, `write` and their paged forms, and tracks the peer's grants.
+
+    It checks the descriptor, its rights and every range before a byte moves. When a call returns or
+    raises, it is done with local memory. A tag is sent only after its write's bytes are in place.
+    """
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._grants: dict[int, PeerGrant] = {}
         self._last_serial = 0
-        self._news = session.driver.waiters()
+        self._grant_arrived = session.driver.waiters()
         self.framed = FramedTransfers(session)
         self.running = 0
         self.bytes_written = self.bytes_read = 0
@@ -87,7 +130,7 @@ class Transfers:
         grant = await self._find(remote, MAY_WRITE if write else MAY_READ)
         pairs, spans = _pairs_of(pages), Spans()
         with borrow(memory, write=not write) as local:
-            while _add_some(spans, pairs, page_size, local.nbytes, remote) == _PAGES_PER_TURN:
+            while _add_some(spans, pairs, page_size, local.nbytes, remote) == _PAGES_PER_SLICE:
                 await self._session.driver.pause()
                 self._session.check()
             await self._move(grant, local, spans, write=write)
@@ -100,7 +143,7 @@ class Transfers:
         session.check()
         if remote.connection_id != session.id:
             raise AccessError("the descriptor is from another connection; ask the owner again")
-        await session.outbox.share_the_loop()
+        await session.time_slice.yield_if_over()
         if remote._serial > self._last_serial:
             with session.guard:
                 await self._catch_up(remote._serial)
@@ -120,18 +163,18 @@ class Transfers:
         session = self._session
         session.link.poll()
         if serial > self._last_serial:
-            sync = session.requests.new(self._news.wake_all)
+            sync = session.requests.new(self._grant_arrived.wake_all)
             session.outbox.post(pack(Kind.SYNC, sync.id))
             while serial > self._last_serial and sync.outcome is None:
-                await self._news.wait()
+                await self._grant_arrived.wait()
 
     async def _move(self, grant: PeerGrant, local: Loan, spans: Spans, *, write: bool) -> None:
         self.running += 1
         try:
             if spans.total:
-                move = self._move_gpu if local.gpu else self._move_host
+                route = _TransferRoute(self._session, self.framed, grant, write)
                 with self._session.guard:
-                    await move(grant, write, local, spans)
+                    await move(self._session, route, local, spans, write=write)
         except Error as error:
             self._session.check()
             if grant.revoked and isinstance(error, TransferError):
@@ -143,43 +186,6 @@ class Transfers:
             self.bytes_written += spans.total
         else:
             self.bytes_read += spans.total
-
-    async def _move_host(self, grant: PeerGrant, write: bool, local: Loan, spans: Spans) -> None:
-        if not await self._move_directly(grant, local, spans, write):
-            await (self.framed.write if write else self.framed.read)(grant, local, spans)
-
-    async def _move_gpu(self, grant: PeerGrant, write: bool, local: Loan, spans: Spans) -> None:
-        async def move_piece(bounce: Loan, packed: Spans) -> None:
-            await self._session.outbox.share_the_loop()
-            self._session.check()
-            await self._move_host(grant, write, bounce, packed)
-
-        assert local.gpu is not None
-        await local.gpu.settled()
-        self._session.check()
-        if await self._move_directly(grant, local, spans, write):
-            self._session.gpu_path = local.pins.route
-            if not write:
-                local.gpu.show_card_writes()
-        else:
-            self._session.gpu_path = "staged"
-            async with self._session.stagings:
-                await move_staged(local.gpu, spans, move_piece, write=write)
-
-    async def _move_directly(
-        self, grant: PeerGrant, local: Loan, spans: Spans, write: bool
-    ) -> bool:
-        if grant.revoked:
-            raise revoked_error()
-        if not grant.key or self.framed.could_be_overtaken():
-            return False
-        grant.direct_transfers += 1
-        try:
-            with self._session.guard:  # or the owner would be told too soon that it has ended
-                return await self._session.link.transfer(grant, local, spans, write=write)
-        finally:
-            grant.direct_transfers -= 1
-            self._confirm_if_idle(grant)
 
     async def _notify(self, grant: PeerGrant, tag: int | None) -> None:
         if tag is not None:
@@ -203,23 +209,22 @@ class Transfers:
         if len(self._grants) >= frames.MAX_GRANTS or len(frame.payload) > 512:
             raise ProtocolError("it sent too many grants, or too long a key")
         self._last_serial = frame.id
-        self._grants[frame.id] = PeerGrant(frame, self._session.driver.waiters())
-        self._news.wake_all()
+        self._grants[frame.id] = PeerGrant(self._session, frame)
+        self._grant_arrived.wake_all()
 
     def revoked(self, frame: Frame) -> None:
         grant = self._grants.pop(frame.id, None)
         if grant is None:
             raise ProtocolError("it revoked a grant that it had not made")
         grant.revoked = True
-        grant.confirm_to = frame.value
+        grant.revoke_request = frame.value
         grant.tag_credit.wake_all()
-        self._session.link.target_revoked()
-        self._confirm_if_idle(grant)
+        self._drop_waiting_transfers()
+        grant.confirm_revoking_if_idle()
 
-    def _confirm_if_idle(self, grant: PeerGrant) -> None:
-        if grant.confirm_to is not None and not grant.direct_transfers:
-            self._session.outbox.post(pack(Kind.REPLY, grant.confirm_to))
-            grant.confirm_to = None
+    def _drop_waiting_transfers(self) -> None:
+        if (direct := self._session.link.direct) is not None:
+            direct.target_revoked()
 
     def tags_credited(self, frame: Frame) -> None:
         if (grant := self._grants.get(frame.id)) is not None:
@@ -230,22 +235,22 @@ class Transfers:
         for grant in self._grants.values():
             grant.revoked = True
             grant.tag_credit.wake_all()
-        self._session.link.target_revoked()
+        self._drop_waiting_transfers()
 
 
 def _pairs_of(pages: Any) -> Iterator[Sequence[int]]:
     """An array is converted a little at a time, since all at once would hold up the loop."""
     if not hasattr(pages, "tolist"):
         return iter(cast(Pages, pages))
-    starts = range(0, len(pages), _PAGES_PER_TURN)
-    return itertools.chain.from_iterable(pages[n : n + _PAGES_PER_TURN].tolist() for n in starts)
+    starts = range(0, len(pages), _PAGES_PER_SLICE)
+    return itertools.chain.from_iterable(pages[n : n + _PAGES_PER_SLICE].tolist() for n in starts)
 
 
 @unprotected
 def _add_some(
     spans: Spans, pairs: Iterator[Sequence[int]], size: int, local_bytes: int, remote: RemoteBuffer
 ) -> int:
-    some = itertools.islice(pairs, _PAGES_PER_TURN)
+    some = itertools.islice(pairs, _PAGES_PER_SLICE)
     return spans.add_pages(some, size, local_bytes, remote._offset, len(remote))
 
 

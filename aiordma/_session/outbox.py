@@ -1,34 +1,29 @@
-"""The line of frames waiting for the link.
-
-It is first come, first served. A task has one parcel in it at a time and a parcel is at most one
-piece, so tasks take turns, and a large message cannot hold up a small one.
-"""
+"""The frames that wait for room on a connection's link."""
 
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
 from .._base.errors import Error, ProtocolError, fresh
+from .._base.time_slice import TimeSlice
 from .._loop import Driver, Flag, Stop, nothing
-from .._protocol.flow import Gate
+from .._protocol.flow import FastPath
 from .._protocol.frames import Part
 from .._transports.link import PARTLY, REFUSED, SENT, Link
 
-_WORTH_TRYING = 1 << 14  # on a link that may take only a part, which then has to be retracted
-_JOIN_UP_TO = 2048
-_MAX_PARTS = 512  # in one call: sendmsg takes 1024
-# Frames that no task waits for are answers to the peer. Credits bound them, unless it cheats.
-_MAX_UNATTENDED = 1 << 18
+_MAX_PARTS = 512  # in one call: sendmsg takes 1,024
+# Frames that no task waits for are answers to the peer. Credit bounds them, unless it cheats.
+_MAX_POSTED = 1 << 18
 
 
-class Parcel:
-    """Whole frames. `done` is set once the link needs no more turns of the loop to send them."""
+class PendingFrames:
+    """Whole frames for the link. `done` is set once they will leave even if the loop stops."""
 
     __slots__ = ("done", "error", "parts", "taken")
 
     def __init__(self, parts: tuple[Part, ...], done: Flag | None = None) -> None:
         self.parts = parts
         self.done = done
-        self.taken = False  # by the link, so it will arrive whatever its task does
+        self.taken = False  # by the link, so they will arrive even if their task is cancelled
         self.error: Error | None = None
 
     def finish(self, error: Error | None = None) -> None:
@@ -39,161 +34,153 @@ class Parcel:
 
 
 class Outbox:
-    def __init__(self, driver: Driver, link: Link, overrun: Callable[[Exception], None]) -> None:
-        largest = link.max_whole if link.all_or_nothing else -1 if link.deferred else _WORTH_TRYING
-        joined = _JOIN_UP_TO if link.all_or_nothing else _WORTH_TRYING
-        self.gate = Gate(driver.guard, link.try_send, link.retract, joined, largest)
+    """Sends frames in the order that it was given them, as the link finds room.
+
+    Every queue, grant and transfer of a connection sends through it. A task has at most one piece
+    waiting here at a time, so tasks take turns, and a large message cannot hold up a small one.
+    """
+
+    def __init__(
+        self,
+        driver: Driver,
+        link: Link,
+        time_slice: TimeSlice,
+        on_overrun: Callable[[Exception], None],
+    ) -> None:
+        self.fast_path = FastPath(driver.guard, link)
         self._driver = driver
-        self._link = link
-        self._overrun = overrun
         self._guard = driver.guard
-        # Ordered sets, so that a cancelled parcel leaves in constant time.
-        self._waiting: OrderedDict[Parcel, None] = OrderedDict()
-        self._settling: OrderedDict[Parcel, int] = OrderedDict()  # with `Link.sends_accepted`
+        self._link = link
+        self._time_slice = time_slice
+        self._on_overrun = on_overrun
+        # Ordered dicts, so that a cancelled entry leaves in constant time.
+        self._waiting: OrderedDict[PendingFrames, None] = OrderedDict()
+        self._partly_sent: OrderedDict[PendingFrames, int] = OrderedDict()  # by `sends_accepted`
+        self._link_is_full = False
         self._stop_retry: Stop = nothing
-        self._refused = False
         self._error: Error | None = None
 
     def _sent_at_once(self, *parts: Part) -> bool:
         link = self._link
-        return self.gate.clear and link.all_or_nothing and link.try_send(*parts) == SENT
+        return self.fast_path.is_open and link.all_or_nothing and link.try_send(*parts) == SENT
 
-    def post(self, frame: bytes, *, last_words: bool = False) -> None:
-        """Send a frame in its turn, with nobody waiting for it."""
-        if self._sent_at_once(frame) or (self._error is not None and not last_words):
+    def post(self, frame: bytes, *, closing: bool = False) -> None:
+        """Send a frame that nobody waits for. After `stop`, only a `closing` one is accepted."""
+        if self._sent_at_once(frame) or (self._error is not None and not closing):
             return
-        if len(self._waiting) == _MAX_UNATTENDED:
+        if len(self._waiting) == _MAX_POSTED:
             overrun = ProtocolError("it keeps asking and does not read the answers")
-            self._driver.call_from_thread(lambda: self._overrun(overrun))
-        self.add(Parcel((frame,)))
+            self._driver.call_from_thread(lambda: self._on_overrun(overrun))
+        self.add(PendingFrames((frame,)))
         self.flush()
 
     def send(self, *parts: Part) -> Awaitable[None]:
         """Send frames and wait until they have gone. However it ends, it is done with `parts`."""
-        return self.deliver(Parcel(parts))
+        return self.deliver(PendingFrames(parts))
 
     async def drained(self) -> None:
         """Wait until all that was posted has gone."""
-        if self._waiting or self._settling:
+        if self._waiting or self._partly_sent:
             await self.send()
 
-    async def deliver(self, parcel: Parcel) -> None:
-        """As `send`, for a caller that must know afterwards whether the parcel was `taken`."""
+    async def deliver(self, frames: PendingFrames) -> None:
+        """As `send`, for a caller that must know afterwards whether the frames were `taken`."""
         try:
-            if self.gate.turn_is_over():
-                await self.end_turn()
+            if self._time_slice.is_over():
+                await self._time_slice.yield_now()
             with self._guard:
-                if parcel.parts and self._sent_at_once(*parcel.parts):
-                    parcel.taken = True
-                    return parcel.finish()
+                if frames.parts and self._sent_at_once(*frames.parts):
+                    frames.taken = True
+                    return frames.finish()
             if self._error is not None:
                 raise fresh(self._error)
-            parcel.done = Flag(self._driver)
-            self.add(parcel)
+            frames.done = Flag(self._driver)
+            self.add(frames)
             self.flush()
-            await parcel.done.wait()
+            await frames.done.wait()
         except BaseException:
-            self.withdraw(parcel)
+            self.withdraw(frames)
             raise
-        if parcel.error is not None:
-            raise fresh(parcel.error)
+        if frames.error is not None:
+            raise fresh(frames.error)
 
-    async def share_the_loop(self) -> None:
-        if self.gate.turn_is_over():
-            await self.end_turn()
+    def add(self, frames: PendingFrames) -> None:
+        """Append them, and leave `flush` to the caller, so that several can go as one batch."""
+        self._waiting[frames] = None
+        self.fast_path.set_open(False)
 
-    async def end_turn(self) -> None:
-        try:
-            await self._driver.pause()
-        finally:
-            self.gate.new_turn()  # or a caller with a short timeout would never get past here
-
-    def send_now(self, *parts: Part) -> bool:
-        """Send one frame of any size, only if all of it can go at once."""
-        link = self._link
-        if self._waiting or not link.could_take(sum(map(len, parts))):
-            return False
-        outcome = link.try_send(*parts)
-        if outcome == PARTLY and not link.deferred:
-            link.retract()
-            return False
-        return outcome != REFUSED
-
-    def add(self, parcel: Parcel) -> None:
-        self._waiting[parcel] = None
-        self.gate.clear = False
-
-    def withdraw(self, parcel: Parcel) -> None:
-        """Let go of the parcel's memory. Unless `taken`, it will never be sent."""
-        if parcel in self._settling:
-            del self._settling[parcel]
+    def withdraw(self, frames: PendingFrames) -> None:
+        """Let go of their memory. Unless they were `taken`, they will never be sent."""
+        if frames in self._partly_sent:
+            del self._partly_sent[frames]
             self._link.detach()
-        elif parcel in self._waiting:
-            del self._waiting[parcel]
+        elif frames in self._waiting:
+            del self._waiting[frames]
             if not self._waiting:
                 self._retry()
             elif self._stop_retry is nothing:  # once, however many are being cancelled together
                 self._stop_retry = self._driver.call_later(0, self._retry)
-        parcel.parts = ()
+        frames.parts = ()
 
     def _retry(self) -> None:
-        """The link refused what was first in line, and what is first now may be smaller."""
+        """The link had no room for what was first, but what is first now may be smaller."""
         self._stop_retry()
         self._stop_retry = nothing
-        self._refused = False
+        self._link_is_full = False
         self.flush()
 
     def writable(self) -> None:
-        while self._settling:
-            parcel, send = next(iter(self._settling.items()))
+        """The link has finished some partial sends, or has room again."""
+        while self._partly_sent:
+            frames, send = next(iter(self._partly_sent.items()))
             if send > self._link.sends_finished:
                 break
-            del self._settling[parcel]
-            parcel.finish()
-        self._refused = False
+            del self._partly_sent[frames]
+            frames.finish()
+        self._link_is_full = False
         self.flush()
 
     def flush(self) -> None:
         # Guarded here, or the clean-up after an interruption would send the same batch again.
         with self._guard:
-            while self._waiting and not self._refused:
+            while self._waiting and not self._link_is_full:
                 self._send_batch()
-            self.gate.clear = not self._waiting and self._error is None
+            self.fast_path.set_open(not self._waiting and self._error is None)
 
     def _send_batch(self) -> None:
         count, parts = self._next_batch()
-        # An empty parcel only marks a place in the line.
-        outcome = self._link.try_send(*parts) if parts else PARTLY if self._settling else SENT
-        self._refused = outcome == REFUSED
-        for _ in range(0 if self._refused else count):
-            parcel, _ = self._waiting.popitem(last=False)
-            parcel.taken = True
+        # An entry with no parts is from `drained`, and is done when those ahead of it are.
+        outcome = self._link.try_send(*parts) if parts else PARTLY if self._partly_sent else SENT
+        self._link_is_full = outcome == REFUSED
+        for _ in range(0 if self._link_is_full else count):
+            frames, _ = self._waiting.popitem(last=False)
+            frames.taken = True
             if outcome == SENT:
-                parcel.finish()
+                frames.finish()
             else:
-                self._settling[parcel] = self._link.sends_accepted
+                self._partly_sent[frames] = self._link.sends_accepted
 
     def _next_batch(self) -> tuple[int, list[Part]]:
         """Neighbours go together, as one system call or work request."""
         count, room = 0, self._link.max_piece
         parts: list[Part] = []
-        for parcel in self._waiting:
-            room -= sum(map(len, parcel.parts))
-            if count and (room < 0 or len(parts) + len(parcel.parts) > _MAX_PARTS):
+        for frames in self._waiting:
+            room -= sum(map(len, frames.parts))
+            if count and (room < 0 or len(parts) + len(frames.parts) > _MAX_PARTS):
                 break
             count += 1
-            parts += parcel.parts
+            parts += frames.parts
         return count, parts
 
     def stop(self, error: Error) -> None:
-        """Fail every task that waits, and accept only last words."""
+        """Fail every task that waits. Frames that were posted still go, and so do closing ones."""
         self._error = error
-        self.gate.clear = False
+        self.fast_path.set_open(False)
         self._link.detach()
-        for parcel in (*self._settling, *self._waiting):
-            if parcel.done is not None:
-                parcel.finish(error)
-        self._settling.clear()
+        for frames in (*self._partly_sent, *self._waiting):
+            if frames.done is not None:
+                frames.finish(error)
+        self._partly_sent.clear()
         self._waiting = OrderedDict.fromkeys(each for each in self._waiting if each.done is None)
 
     def clear(self) -> None:

@@ -11,6 +11,8 @@ DONE, REVOKED = range(2)  # the flag of a REPLY
 
 
 class Request:
+    """One question to the peer. Its outcome is the answer, or the error that ended the wait."""
+
     def __init__(self, id: int, settled: Flag, on_settled: Callable[[], object] | None) -> None:
         self.id = id
         self.settled = settled

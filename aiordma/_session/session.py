@@ -15,7 +15,9 @@ from .._base.errors import (
     fresh,
 )
 from .._base.log import log
+from .._base.time_slice import TimeSlice
 from .._loop import Driver, Flag, Semaphore, Stop, nothing
+from .._protocol.flow import Traffic
 from .._protocol.frames import Kind, pack
 from .._protocol.states import TRANSITIONS, Event, State
 from .._transports.link import Link
@@ -32,6 +34,14 @@ class Limits(NamedTuple):
 
 
 class Session:
+    """The state of one connection, which its queues, grants and transfers all hold.
+
+    It decides how the connection ends, by the table in `_protocol/states.py`, and that happens in
+    two steps. First it *stops*: `error` is set, and `on_stop` makes every waiting call raise. Then
+    it is *freed*: the link is gone, and `when_freed` callbacks let go of memory. Between the two,
+    a clean close waits up to `close_timeout` for the peer's answer.
+    """
+
     def __init__(
         self, driver: Driver, link: Link, config: Config, limits: Limits, id: str, peer: str
     ) -> None:
@@ -42,7 +52,9 @@ class Session:
         self.limits = limits
         self.id = id
         self.peer = peer
-        self.outbox = Outbox(driver, link, self.lost)
+        self.time_slice = TimeSlice(driver.pause)
+        self.outbox = Outbox(driver, link, self.time_slice, self.lost)
+        self.sent, self.received = Traffic(), Traffic()
         self.requests = Requests(driver)
         self.state = State.OPEN
         self.error: Error | None = None  # what sending raises
@@ -53,7 +65,7 @@ class Session:
         self.closed_here = False
         self.inherited = False
         self.outlived_its_loop = False
-        self.on_stop: list[Callable[[Error], object]] = []  # again when this side closes later
+        self.on_stop: list[Callable[[Error], object]] = []  # called again if this side closes
         self.on_fork: list[Callable[[], object]] = []
         self._on_freed: list[Callable[[], object]] = []
         self.freed = Flag(driver)
@@ -149,11 +161,11 @@ class Session:
         if self.state is before:
             return
         if self.state is State.CLOSING:
-            self.outbox.post(pack(Kind.GOODBYE), last_words=True)
+            self.outbox.post(pack(Kind.GOODBYE), closing=True)
         elif self.state is State.PEER_CLOSING:
             ended = f"{self.peer} closed the connection"
             self._stop(BrokenError(ended), EndOfQueue(ended))
-            self.outbox.post(pack(Kind.FAREWELL), last_words=True)
+            self.outbox.post(pack(Kind.FAREWELL), closing=True)
         else:
             if self.state is State.BROKEN:
                 self._loss = BrokenError(f"the connection to {self.peer} is broken: {reason}")

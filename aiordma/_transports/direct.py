@@ -26,9 +26,8 @@ def revoked_error() -> AccessError:
 class DirectAccess(ABC):
     """A link's one-sided reads and writes. It lives and ends with its link.
 
-    The side that owns the memory calls `pin`, `export` and `withdraw`, from `_remote_memory/grants`.
-    The other side calls `transfer`, through `_session/mover`. Either may decline, and then the bytes
-    travel in frames.
+    The side that owns the memory calls `pin`, `export` and `withdraw`, for its grants. The other
+    side calls `transfer`. Either may decline, and then the bytes travel in frames.
     """
 
     suits_messages = False  # a large message is better written directly than sent in pieces

@@ -12,7 +12,8 @@ import aiordma
 
 from .._base import services
 from .._base.types import check_views
-from .._loop import Driver, Semaphore, driver_of, public_call
+from .._connection import addons
+from .._loop import Driver, Semaphore, public_call
 from . import _wire
 from ._blank import blank
 from ._errors import RangeError, TooShort
@@ -113,7 +114,7 @@ class ObjectClient:
         if not isinstance(conn, aiordma.Connection):
             raise TypeError(f"expected a Connection, not {type(conn).__name__}")
         self._conn = conn
-        self._driver = driver_of(conn)
+        self._driver = addons.driver_of(conn)
         self._channels = _channels.get(conn) or _channels.setdefault(conn, _Channels())
 
     @public_call
@@ -213,7 +214,7 @@ class ObjectClient:
     @asynccontextmanager
     async def _begin(self, name: str, *arguments: Any) -> AsyncIterator[_Operation]:
         channels, request = self._channels, _wire.Request(_wire.VERSION, name, *arguments)
-        if reason := services.mismatch(self._conn, services.OBJECTS):
+        if reason := addons.wrong_service(self._conn, services.OBJECTS):
             raise aiordma.ConnectError(reason)
         async with channels.places:
             queue = _wire.channel(self._conn, channels.free[0])

@@ -7,7 +7,8 @@ import anyio
 
 import aiordma
 
-from .._loop import Semaphore, despite_cancellation, driver_of, run_all
+from .._connection import addons
+from .._loop import Semaphore, despite_cancellation, run_all
 from ._buffers import BufferPool
 
 _PER_CONNECTION = 4  # buffers: enough for the disk and the link to be busy at once
@@ -22,7 +23,7 @@ class Mover:
     def __init__(self, conn: aiordma.Connection, pool: BufferPool) -> None:
         self.conn = conn
         self._pool = pool
-        self._driver = driver_of(conn)
+        self._driver = addons.driver_of(conn)
         self._share = Semaphore(_PER_CONNECTION)
 
     async def write_from_disk(self, remote: aiordma.RemoteBuffer, fill: DiskStep) -> None:

@@ -10,6 +10,7 @@ import aiordma
 
 from .._base.address import parse_peer_address
 from .._base.config import config_or_default
+from .._connection import addons
 from .._loop import Driver, Semaphore, Signal, public_call
 from ._hop import VERSION, Downstream, Hello
 
@@ -94,20 +95,17 @@ class Pipeline(Generic[T]):
         return output
 
     async def _send(self, items: aiordma.Queue[Any], item: Any, run: _Run) -> None:
-        before = items.statistics().messages_sent
+        def undo() -> None:
+            if self._runs and self._runs[-1] is run and self._entered().conn.is_connected:
+                self._runs.pop()
+                self._places.release()
+
         self._runs.append(run)
         if self._ended is not None:
             return self._finish(None, self._ended)
-        try:
-            await items.send(item)
-        except (aiordma.BrokenError, aiordma.ClosedError):
-            pass  # the reader learns which stage it was
-        except BaseException:
-            # A cancelled send may have delivered, and then its output will come.
-            if items.statistics().messages_sent == before and self._runs and self._runs[-1] is run:
-                self._runs.pop()
-                self._places.release()
-            raise
+        # If the connection has ended, the reader learns which stage it was, and tells this run.
+        with suppress(aiordma.BrokenError, aiordma.ClosedError):
+            await addons.send_or_undo(items, item, undo)
 
     async def _read(self) -> None:
         first = self._entered()

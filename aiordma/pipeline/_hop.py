@@ -14,7 +14,7 @@ import aiordma
 
 from .._base import services
 from .._base.log import printable
-from .._loop import driver_of
+from .._connection import addons
 
 VERSION = 1
 
@@ -84,7 +84,7 @@ class Downstream:
 
     def __init__(self, conn: aiordma.Connection, hello: Hello, output: Any) -> None:
         self.conn = conn
-        self.driver = driver_of(conn)
+        self.driver = addons.driver_of(conn)
         self.items = items_queue(conn, Any)
         self.outputs = outputs_queue(conn, output)
         self._control = control_queue(conn)
@@ -92,7 +92,7 @@ class Downstream:
 
     async def greet(self, config: aiordma.Config | None) -> Failure | None:
         """It answers twice: at once, and when it and all after it have started, however long."""
-        if reason := services.mismatch(self.conn, services.PIPELINE):
+        if reason := addons.wrong_service(self.conn, services.PIPELINE):
             return Failure.of(self._hello, aiordma.ConnectError(reason), lost=True)
         with suppress(aiordma.BrokenError):
             await self._control.send(self._hello)

@@ -15,8 +15,8 @@ from .._base import services
 from .._base.address import parse_peer_address
 from .._base.config import config_or_default
 from .._base.log import log
-from .._loop import Driver, driver_of, run_all
-from .._queues.snapshot import Snapshots
+from .._connection import addons
+from .._loop import Driver, run_all
 from ._hop import (
     VERSION,
     Downstream,
@@ -93,7 +93,7 @@ class Stage:
         items, outputs = items_queue(conn, self._input), outputs_queue(conn, Any)
         await control_queue(conn).send(Ready())
         async with AsyncExitStack() as stack:
-            thread = _Thread(driver_of(conn), self._start)
+            thread = _Thread(addons.driver_of(conn), self._start)
             stack.callback(thread.close)
             await thread.outcome()
             if self._next is None:
@@ -178,7 +178,7 @@ class _Thread:
                     return
                 # Taken in this thread, which has the step's CUDA stream, and at once, since the
                 # steps of other drivers may share the memory.
-                self._outputs.append(self._snapshots.take(function(item)))
+                self._outputs.append(self._snapshots(function(item)))
                 self._outputs[-1].freeze()
         except BaseException as error:
             # SystemExit would end the server, and StopIteration cannot cross a coroutine.
@@ -187,7 +187,7 @@ class _Thread:
             self._driver.call_from_thread(self._done.set)
 
     def outputs_go_to(self, conn: aiordma.Connection) -> None:
-        self._snapshots = Snapshots(conn, "aiordma.pipeline.outputs", Any)
+        self._snapshots = addons.snapshots(conn, Any)
 
     async def outcome(self) -> Any:
         await self._done.wait()

@@ -1,4 +1,4 @@
-"""The calling side of a connection."""
+"""Making calls: `Client`, and the `Caller` behind it."""
 
 import itertools
 import math
@@ -11,13 +11,15 @@ import anyio
 import aiordma
 
 from .._base import services
+from .._base.errors import cause_of
 from .._base.log import address_text, printable
-from .._loop import Changes, Semaphore, Signal, driver_of
+from .._connection import addons
+from .._loop import Changes, Semaphore, Signal
 from . import _wire
 from ._errors import RemoteError, Unavailable
 from ._method import Method, Reply, Request
 from ._observe import observed, observers
-from ._outlet import Outlet
+from ._sending import MessageSender
 
 
 class _Pending:
@@ -31,25 +33,30 @@ class _Pending:
 
 
 class Caller:
-    """All calls on one connection. Each holds its place until the worker has answered it."""
+    """The calling side of one connection, shared by every `Client` and `Pool` that uses it.
+
+    A task of its own reads the answers, and gives each to the call with its number. A call holds
+    one of 256 places until the worker has answered it, even if it was cancelled, which bounds the
+    worker's load. When the connection ends, every call raises.
+    """
 
     def __init__(self, conn: aiordma.Connection) -> None:
         self.pending: dict[int, _Pending] = {}
         self.status: _wire.Status | None = None
         self.ended: aiordma.Error | None = None
         self.on_change: Callable[[], object] = lambda: None
-        self.driver = driver_of(conn)
+        self.driver = addons.driver_of(conn)
         self.driver.check_thread()
         self._conn = conn
         self._retractions = Changes()
         self._peer = f"the worker at {address_text(conn.peer_address)}"
         self._ids = itertools.count(1)
         self._places = Semaphore(_wire.MAX_CALLS)
-        self._outlet = Outlet(conn, _wire.calls(conn), self._cannot_send)
+        self._sender = MessageSender(conn, _wire.calls(conn))
         self._answers = _wire.answers(conn)
         self.driver.on_interrupt.append(self._interrupted)
         self.driver.spawn(self._read)
-        if reason := services.mismatch(conn, services.RPC):
+        if reason := addons.wrong_service(conn, services.RPC):
             self.ended = Unavailable(reason)
 
     @staticmethod
@@ -97,10 +104,10 @@ class Caller:
                 raise self._refusal()
             if deadline is not None:
                 call.timeout = max(0.0, deadline - anyio.current_time())
-            if self._outlet.post_inline(call, request, method._request):
+            if self._sender.post_inline(call, request, method._request):
                 sent.append(True)
             else:
-                await self._outlet.send_apart(
+                await self._sender.send_on_own_queue(
                     call, request, method._request, lambda: sent.append(True)
                 )
             await pending.answered.wait()
@@ -112,15 +119,15 @@ class Caller:
             answer = pending.answer
             if type(answer) is not _wire.Reply:
                 raise self._failure(answer, method)
-            if answer.apart:
-                return await self._receive_apart(pending, method)
-            return method._reply.decode(answer.body, answer.attached and answer.attached[1])
+            if answer.queue:
+                return await self._receive_on_own_queue(pending, method)
+            return method._reply.decode_inline(answer.body, answer.attached and answer.attached[1])
         finally:
             self._forget(call.id)
 
-    async def _receive_apart(self, pending: _Pending, method: Method[Any, Any]) -> Any:
+    async def _receive_on_own_queue(self, pending: _Pending, method: Method[Any, Any]) -> Any:
         with self.driver.guard, suppress(aiordma.BrokenError, aiordma.EndOfQueue):
-            return await _wire.receive_apart(self._conn, pending.answer.apart, method._reply)
+            return await _wire.receive_on_own_queue(self._conn, pending.answer.queue, method._reply)
         await self._retractions.until(lambda: pending.retraction or self.ended)
         if type(pending.retraction) in (_wire.Failed, _wire.Stopped):
             raise self._failure(pending.retraction, method)
@@ -130,37 +137,27 @@ class Caller:
         """It never waits, so it also works in a task that is being cancelled."""
         if sent and pending.answer is None:
             pending.abandoned = True
-            self._outlet.post(_wire.Cancel(id))
+            self._sender.post(_wire.Cancel(id))
             return
         self._forget(id)
         await self._drop(pending.answer)
 
     async def _drop(self, answer: object) -> None:
-        if type(answer) is _wire.Reply and answer.apart:
-            await _wire.refuse_apart(self._conn, answer.apart)
-
-    def _cannot_send(self, id: int, error: aiordma.MessageError) -> None:
-        if (pending := self.pending.get(id)) is None:
-            return
-        if pending.abandoned:
-            self._forget(id)
-        else:
-            pending.answer = error
-            pending.answered.set()
+        if type(answer) is _wire.Reply and answer.queue:
+            await _wire.refuse_own_queue(self._conn, answer.queue)
 
     def _forget(self, id: int) -> None:
         del self.pending[id]
         self._places.release()
 
     def _refusal(self) -> aiordma.Error:
-        if reason := services.mismatch(self._conn, services.RPC):
+        if reason := addons.wrong_service(self._conn, services.RPC):
             return Unavailable(reason)
-        if self.ended is None and self._conn.is_connected:
-            return Unavailable(f"{self._peer} is shutting down")
-        try:
-            _wire.calls(self._conn)
-        except aiordma.ClosedError as closed:
+        closed = addons.close_reason(self._conn)
+        if isinstance(closed, aiordma.ClosedError):
             return closed
+        if self.ended is None and closed is None:
+            return Unavailable(f"{self._peer} is shutting down")
         return Unavailable(f"{self._peer} is gone: {self.ended or 'the connection has ended'}")
 
     def _late(self, method: Method[Any, Any]) -> TimeoutError:
@@ -205,7 +202,7 @@ class Caller:
         except aiordma.MessageError as error:
             if (id := _wire.owner_of_unreadable()) not in self.pending:
                 return self._give_up(f"broke the RPC protocol: {error}")
-            answer = aiordma.MessageError(f"the reply cannot be decoded: {_wire.cause(error)}")
+            answer = aiordma.MessageError(f"the reply cannot be decoded: {cause_of(error)}")
         else:
             if type(answer) in (_wire.Status, _wire.Goodbye):
                 return self._take_notice(answer)

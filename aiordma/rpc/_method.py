@@ -7,7 +7,7 @@ import msgspec
 
 import aiordma
 
-from ._payload import Decoder
+from ._payload import PayloadType
 
 Request = TypeVar("Request")
 Reply = TypeVar("Reply")
@@ -56,8 +56,8 @@ class Method(Generic[Request, Reply]):
             raise ValueError(f"a method's name has 1 to {_MAX_NAME} printable characters")
         self.name = name
         self.idempotent = idempotent
-        self._request = Decoder(request, f"the request of {name!r}")
-        self._reply = Decoder(reply, f"the reply of {name!r}")
+        self._request = PayloadType(request, f"the request of {name!r}")
+        self._reply = PayloadType(reply, f"the reply of {name!r}")
 
     def __repr__(self) -> str:
         return f"<aiordma.rpc.Method {self.name!r}>"

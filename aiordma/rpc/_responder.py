@@ -15,14 +15,16 @@ import anyio
 
 import aiordma
 
+from .._base.errors import cause_of
 from .._base.log import log, printable
-from .._loop import Changes, driver_of, is_cancellation
+from .._connection import addons
+from .._loop import Changes, is_cancellation
 from . import _wire
 from ._errors import RemoteError, Unavailable
 from ._interrupter import Interrupter
 from ._method import Context, Method, current
 from ._observe import observed, observers
-from ._outlet import Outlet
+from ._sending import MessageSender
 
 UNKNOWN = "(unknown)"  # what observers are told, in place of a name that the peer made up
 # A client counts a call as over a moment before we do, so an honest one can exceed its own limit.
@@ -36,14 +38,19 @@ class Route(NamedTuple):
 
 
 class Responder:
+    """Runs a `Service`'s handlers for one connection.
+
+    Every call gets an answer, whether its handler returns, raises, is cancelled or never starts.
+    """
+
     def __init__(self, conn: aiordma.Connection, routes: Mapping[str, Route]) -> None:
-        self.driver = driver_of(conn)
+        self.driver = addons.driver_of(conn)
         self.driver.check_thread()
         self._conn = conn
         self._routes = routes
         self._labels: frozenset[str] = frozenset()
         self._calls = _wire.calls(conn)
-        self._outlet = Outlet(conn, _wire.answers(conn), self._cannot_send)
+        self._sender = MessageSender(conn, _wire.answers(conn))
         self._running: dict[int, Interrupter] = {}
         self._changes = Changes()
         self._draining = False
@@ -63,18 +70,15 @@ class Responder:
         self._changes.announce()
 
     def abort_if_busy(self) -> None:
-        if self._running or self._outlet.backlog:
+        if self._running or self._sender.backlog:
             self._abort()
 
     def _abort(self) -> None:
         if self._conn.is_connected:  # a peer that is closing should still get its farewell
             self._conn.abort()
 
-    def _cannot_send(self, id: int, error: aiordma.MessageError) -> None:
-        self._outlet.post(_wire.Failed(id, "MessageError", str(error)))
-
     def _post_status(self) -> None:
-        self._outlet.post(_wire.Status(_wire.VERSION, self._labels, self._draining))
+        self._sender.post(_wire.Status(_wire.VERSION, self._labels, self._draining))
 
     async def run(self) -> None:
         """Serve until the connection ends, or until drained. `set_labels` comes first."""
@@ -91,8 +95,8 @@ class Responder:
                 await self._changes.until(
                     lambda: self._ended or (self._draining and not self._running)
                 )
-                self._outlet.post(_wire.Goodbye())
-                await self._outlet.flushed()
+                self._sender.post(_wire.Goodbye())
+                await self._sender.flushed()
             finally:
                 self._ended = True
                 self.abort_if_busy()  # now, since a handler in a thread may be long in returning
@@ -115,20 +119,20 @@ class Responder:
     def _arrival(self) -> float:
         """The clocks are not shared, so a timeout counts from the first sign of its call."""
         if self._seen_unread < 0:
-            self._seen_unread = self._calls.statistics().unread_messages
+            self._seen_unread = addons.unread_messages(self._calls)
             self._seen_at = anyio.current_time()
         return self._seen_at
 
     async def _skip(self, call: _wire.Call) -> None:
-        if call.apart:
-            await _wire.refuse_apart(self._conn, call.apart)
-        self._outlet.post(_wire.Stopped(call.id))
+        if call.queue:
+            await _wire.refuse_own_queue(self._conn, call.queue)
+        self._sender.post(_wire.Stopped(call.id))
 
     async def _next_call(self) -> _wire.Call | None:
-        outlet = self._outlet
+        sender = self._sender
         while True:
-            if len(outlet.backlog) > _MAX_RUNNING:
-                await outlet.flushed()
+            if len(sender.backlog) > _MAX_RUNNING:
+                await sender.flushed()
             self._seen_unread -= 1
             try:
                 message: _wire.Call | _wire.Cancel = await self._calls.recv()
@@ -137,8 +141,8 @@ class Responder:
                     log("warning", "dropped a peer that broke the RPC protocol", how=str(error))
                     self._abort()
                     return None
-                text = f"the request cannot be decoded: {_wire.cause(error)}"
-                outlet.post(_wire.Failed(id, "MessageError", text))
+                text = f"the request cannot be decoded: {cause_of(error)}"
+                sender.post(_wire.Failed(id, "MessageError", text))
                 continue
             except aiordma.Error:
                 return None
@@ -188,15 +192,15 @@ class Responder:
             else:
                 await self._run_call(call, route)
         except Unavailable as refusal:
-            self._outlet.post(_wire.Refused(id, str(refusal)))
+            self._sender.post(_wire.Refused(id, str(refusal)))
         except RemoteError as failure:
-            self._outlet.post(_wire.Failed(id, *failure.args))
+            self._sender.post(_wire.Failed(id, *failure.args))
         except BaseException as error:
             if id in self._running and self._running[id].fired and not _is_exit(error):
-                self._outlet.post(_wire.Stopped(id))
+                self._sender.post(_wire.Stopped(id))
             elif is_cancellation(error):
                 # asyncio's way of saying that something the handler awaited was cancelled.
-                self._outlet.post(_wire.Failed(id, "CancelledError", "the handler was cancelled"))
+                self._sender.post(_wire.Failed(id, "CancelledError", "the handler was cancelled"))
             else:
                 self._abort()  # a goodbye would say that this call never ran
                 raise
@@ -204,37 +208,39 @@ class Responder:
     async def _run_call(self, call: _wire.Call, route: Route | None) -> None:
         refusal = self._reason_to_refuse(call)
         if refusal or route is None:
-            if call.apart:
-                await _wire.refuse_apart(self._conn, call.apart)
+            if call.queue:
+                await _wire.refuse_own_queue(self._conn, call.queue)
             if refusal:
                 raise Unavailable(refusal)
             raise RemoteError("UnknownMethod", f"the worker has no method {call.method[:256]!r}")
         method, handler, in_thread = route
         try:
-            if call.apart:
-                request = await _wire.receive_apart(self._conn, call.apart, method._request)
+            if call.queue:
+                request = await _wire.receive_on_own_queue(self._conn, call.queue, method._request)
             else:
-                request = method._request.decode(call.body, call.attached and call.attached[1])
+                request = method._request.decode_inline(
+                    call.body, call.attached and call.attached[1]
+                )
         except (aiordma.MessageError, TypeError) as error:
             raise RemoteError(type(error).__name__, str(error)) from None
         except aiordma.Error as error:
             raise Unavailable(f"its request did not arrive: {error}") from None
         # A handler may reuse what it returns, so that is sent or copied before any runs again.
-        outlet, carrier, decoder = self._outlet, _wire.Reply(call.id), method._reply
+        sender, envelope, payload = self._sender, _wire.Reply(call.id), method._reply
         try:
             if in_thread is None:
                 reply = await self.driver.call_program(handler, request)
                 del request
-                if outlet.post_inline(carrier, reply, decoder):
+                if sender.post_inline(envelope, reply, payload):
                     return
-                reply = outlet.take(reply, decoder)
+                reply = sender.snapshot(reply, payload, payload.kind)
             else:
-                produce = partial(handler, request)
-                reply = await in_thread(partial(outlet.take_in_thread, carrier, produce, decoder))
-                del request, produce
-                if reply is None:
-                    return outlet.post(carrier)
-            await outlet.send_apart(carrier, reply, decoder, lambda: None)
+                take = partial(sender.take_in_thread, envelope, partial(handler, request), payload)
+                reply, is_inline = await in_thread(take)
+                del request, take
+                if is_inline:
+                    return sender.post(reply)
+            await sender.send_on_own_queue(envelope, reply, payload, lambda: None)
         except Exception as error:
             log("info", "a call failed", method=method.name, exc_info=error)
             raise RemoteError(type(error).__name__, _text_of(error)) from error

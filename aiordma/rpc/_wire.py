@@ -8,8 +8,9 @@ import msgspec
 
 import aiordma
 
+from .._base.errors import cause_of
 from .._base.log import log
-from ._payload import Decoder
+from ._payload import PayloadType
 
 VERSION = 1
 MAX_CALLS = 256  # in flight on one connection
@@ -35,16 +36,16 @@ class Message(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     pass
 
 
-class Carrier(Message):
-    """The payload is `body` with `attached`, or else the one message on the queue `apart`."""
+class Envelope(Message):
+    """The payload is `body` with `attached`, or else the one message on the numbered `queue`."""
 
     id: int
     body: bytes = b""
     attached: tuple[Owner, list[Any]] | None = None
-    apart: int = 0
+    queue: int = 0
 
 
-class Call(Carrier, tag=0):
+class Call(Envelope, tag=0):
     method: str = ""
     timeout: Annotated[float, msgspec.Meta(ge=0)] | None = None
     label: str | None = None
@@ -55,7 +56,7 @@ class Cancel(Message, tag=1):
     id: int
 
 
-class Reply(Carrier, tag=2):
+class Reply(Envelope, tag=2):
     pass
 
 
@@ -94,13 +95,13 @@ def answers(conn: aiordma.Connection) -> aiordma.Queue[Any]:
     return conn.queue("aiordma.rpc.answers", Reply | Failed | Refused | Stopped | Status | Goodbye)
 
 
-def apart(conn: aiordma.Connection, token: int, kind: Any) -> aiordma.Queue[Any]:
+def own_queue(conn: aiordma.Connection, token: int, kind: Any) -> aiordma.Queue[Any]:
     return conn.queue(f"aiordma.rpc.{token:x}", kind)
 
 
 def _open_announced(conn: aiordma.Connection, token: int, kind: Any) -> aiordma.Queue[Any]:
     try:
-        return apart(conn, token, kind)
+        return own_queue(conn, token, kind)
     except (aiordma.Error, TypeError) as error:
         if conn.is_connected:  # the sender would wait for ever
             log("error", "dropped a connection that cannot take a large payload", why=str(error))
@@ -108,21 +109,15 @@ def _open_announced(conn: aiordma.Connection, token: int, kind: Any) -> aiordma.
         raise
 
 
-async def receive_apart(conn: aiordma.Connection, token: int, decoder: Decoder) -> Any:
-    async with _open_announced(conn, token, decoder.kind) as queue:
+async def receive_on_own_queue(conn: aiordma.Connection, token: int, payload: PayloadType) -> Any:
+    async with _open_announced(conn, token, payload.kind) as queue:
         try:
             return await queue.recv()
         except aiordma.MessageError as error:
-            raise decoder.misfit(cause(error)) from None
+            raise payload.misfit(cause_of(error)) from None
 
 
-async def refuse_apart(conn: aiordma.Connection, token: int) -> None:
+async def refuse_own_queue(conn: aiordma.Connection, token: int) -> None:
     """Stop the sender, and free the queue: it counts until both sides have closed it."""
     with suppress(aiordma.Error):
         await _open_announced(conn, token, bytes).aclose()
-
-
-def cause(error: aiordma.Error) -> str:
-    """Without the name of a queue that the program never opened."""
-    text = str(error)
-    return (text.partition(": ")[2] or text) if "aiordma.rpc." in text else text

@@ -11,7 +11,7 @@ import pytest
 import aiordma
 from aiordma import objects, rpc
 from aiordma._loop import Semaphore
-from aiordma._session.outbox import Outbox, Parcel
+from aiordma._session.outbox import Outbox, PendingFrames
 
 from ..support import roles
 from ..support.helpers import KIB, background, round_trip, scaled, until
@@ -23,11 +23,11 @@ NEVER_SERVED = rpc.Method("never served", None, None)
 
 @pytest.mark.transports("shm", "tcp")
 @pytest.mark.parametrize("ending", ["abort", "cancel"])
-async def test_ending_blocked_senders_never_searches_a_line(spawn, monkeypatch, ending):
-    """Finding a parcel in a list would compare it with all that are ahead of it."""
+async def test_ending_blocked_senders_never_searches_for_one(spawn, monkeypatch, ending):
+    """Finding an entry in a list would compare it with all that are ahead of it."""
     count, steps = 3000, itertools.count()
-    monkeypatch.setattr(Parcel, "__eq__", lambda one, other: next(steps) < 0, raising=False)
-    monkeypatch.setattr(Parcel, "__hash__", object.__hash__, raising=False)
+    monkeypatch.setattr(PendingFrames, "__eq__", lambda one, other: next(steps) < 0, raising=False)
+    monkeypatch.setattr(PendingFrames, "__hash__", object.__hash__, raising=False)
     batch = Outbox._next_batch
 
     def counted(outbox):

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 import aiordma
 from aiordma._base.guard import Guard
+from aiordma._base.time_slice import TimeSlice
 from aiordma._memory.spans import Spans
 from aiordma._protocol import handshake
-from aiordma._protocol.flow import Flow, Gate, Parser
+from aiordma._protocol.flow import Inflow, Parser
 from aiordma._protocol.frames import NUMBER, RANGE, VOID, WITH_ARRAYS, Kind, pack
 
 from ..support.helpers import MIB, noise, round_trip
@@ -25,8 +26,9 @@ NO_LOOP = SimpleNamespace(identity=None, running_loop=lambda: None)
     st.integers(1, 100),
 )
 def test_frames_parse_however_they_are_cut(frames, step):
-    flow, seen = Flow(Gate(Guard(NO_LOOP), None, None, 0, 0), MIB, MIB), []
-    flow.decoders = (bytes,)
+    nobody, seen = SimpleNamespace(parked=(), wake=None), []
+    flow = Inflow(Guard(NO_LOOP), TimeSlice(None), None, MIB, MIB, nobody, None)
+    flow.open(SimpleNamespace(encoding=0, decoders=(bytes,), explain=None, wants_views=False))
 
     def locate(kind, id, value, length):
         seen.append(bytearray(length))

@@ -165,7 +165,7 @@ async def test_a_deadline_reaches_the_handler(served):
 async def test_a_deadline_holds_when_the_client_is_silent(served):
     stall = Stall()
     async with served(stall.service) as client:
-        client._caller._outlet.post(rpc._wire.Call(99, b"\xa1k", method="hold", timeout=0.01))
+        client._caller._sender.post(rpc._wire.Call(99, b"\xa1k", method="hold", timeout=0.01))
         await until(lambda: stall.cancelled == ["k"])
 
 

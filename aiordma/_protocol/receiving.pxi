@@ -1,0 +1,171 @@
+# Part of flow.pyx: the messages that have arrived on a queue, and the credit owed for them.
+
+from cpython.list cimport PyList_GET_ITEM
+
+cdef extern from *:
+    void prefetch "__builtin_prefetch"(const char *)
+
+EMPTY = object()
+
+
+cdef inline Py_ssize_t length_of(payload) except -1:
+    return PyBytes_GET_SIZE(payload) if type(payload) is bytes else len(payload)
+
+
+@cython.final
+cdef class Inflow:
+    """The receiving half of one queue: its inbox, and holding the peer to its credit.
+
+    The `Parser` delivers whole messages here, and `Queue.recv` takes them in order. A message stays
+    encoded until it is taken, so one that is malformed fails only that call.
+    """
+
+    cdef Guard guard
+    cdef TimeSlice time_slice
+    cdef int64_t window, max_message
+    cdef object parked, wake  # the tasks that wait in `recv`, and the way to wake one
+    cdef object send_credit  # takes a count of messages and their cost
+
+    cdef bint is_open, wants_views
+    cdef int encoding
+    cdef tuple decoders
+    cdef object explain  # turns a decoder's exception into a MessageError
+
+    cdef list inbox  # only its last `unread` entries count
+    cdef int64_t admitted_cost  # of all that the peer has sent and not been credited for
+    cdef int64_t taken, taken_cost  # of those, what the program has read
+    cdef int64_t credit_every
+    cdef bint peer_is_blocked, peer_has_finished, in_large_message
+    cdef readonly bint is_discarding
+    cdef readonly int64_t unread, unread_bytes
+    cdef readonly Traffic traffic
+
+    def __init__(
+        self, Guard guard not None, TimeSlice time_slice not None, total, window, max_message,
+        waiters, send_credit,
+    ):
+        self.guard = guard
+        self.time_slice = time_slice
+        self.traffic = Traffic(total)
+        self.window = window
+        self.max_message = max_message
+        self.parked, self.wake = waiters.parked, waiters.wake
+        self.send_credit = send_credit
+        self.credit_every = 1 << 62
+        self.inbox = []
+
+    def open(self, codec):
+        """Messages may have arrived before this, since each side opens a queue by itself."""
+        self.encoding, self.decoders, self.explain = codec.encoding, codec.decoders, codec.explain
+        self.wants_views = codec.wants_views
+        self.is_open = True
+
+    def peer_opened(self, capacity):
+        if capacity:
+            # With a small capacity the sender must hear of each message taken, or `send_nowait`
+            # would find the queue full when it is not.
+            self.credit_every = max(1, capacity >> 5)
+
+    def peer_blocked(self):
+        """The peer is out of credit, so return all that is owed without waiting for a batch."""
+        self.peer_is_blocked = True
+        if self.taken and not self.is_discarding:
+            self.give_credit()
+
+    def peer_finished(self):
+        if self.in_large_message:
+            raise ProtocolError("it ended a queue in the middle of a message")
+        self.peer_has_finished = True
+
+    cdef int admit(self, uint64_t size, int encoding) except -1:
+        """Check that the peer may send such a message, before anything is allocated for it."""
+        if self.peer_has_finished or self.in_large_message or encoding > WITH_ARRAYS:
+            raise ProtocolError("it sent a message out of turn, or in an unknown encoding")
+        if size > <uint64_t>self.max_message:
+            raise ProtocolError(f"it sent {size} bytes, and max_message is {self.max_message}")
+        if self.is_discarding or self.admitted_cost + <int64_t>size + BOOKKEEPING <= self.window:
+            return 0
+        if self.admitted_cost or (not self.is_open and <int64_t>size > self.window):
+            raise ProtocolError("it sent more than its credit")
+        return 0
+
+    cpdef bint needs_writable(self, int encoding) noexcept:
+        """Whether the program gets views of such a message, rather than a copy or a `bytes`."""
+        return encoding == WITH_ARRAYS or (encoding == RAW and self.wants_views)
+
+    def begin_large_message(self, uint64_t size, int encoding):
+        self.admit(size, encoding)
+        self.in_large_message = True
+
+    def end_large_message(self):
+        self.in_large_message = False
+
+    cpdef deliver(self, int encoding, payload):
+        if self.is_discarding:
+            return
+        cdef int64_t size = length_of(payload)
+        # Most messages need no tuple, and so make no work for the garbage collector.
+        cdef bint is_usual = encoding == self.encoding and self.is_open
+        self.inbox.append(payload if is_usual else (encoding, payload))
+        self.admitted_cost += size + BOOKKEEPING
+        self.unread += 1
+        self.unread_bytes += size
+        self.traffic.add(1, size)
+        if self.parked:
+            self.wake()
+
+    def take(self, bint can_wait):
+        """The next message, decoded. EMPTY if there is none or, if `can_wait`, it must yield."""
+        self.guard.check_thread()
+        if not self.unread:
+            if can_wait:
+                self.time_slice.restart()  # the caller is about to wait
+            return EMPTY
+        if can_wait and self.time_slice.is_over():
+            return EMPTY
+        cdef int encoding = self.encoding
+        payload = self.pop_oldest()
+        if type(payload) is tuple:
+            encoding, payload = <tuple>payload
+        cdef int64_t size = length_of(payload)
+        self.unread_bytes -= size
+        self.taken += 1
+        self.taken_cost += size + BOOKKEEPING
+        if (
+            self.peer_is_blocked
+            or self.taken >= self.credit_every
+            or self.taken_cost >= self.window // 8
+        ):
+            self.give_credit()
+        decode = self.decoders[encoding]
+        if decode is type(payload):
+            return payload
+        try:
+            return decode(payload)
+        except Exception as error:
+            raise self.explain(error) from None
+
+    cdef inline pop_oldest(self):
+        cdef Py_ssize_t oldest = len(self.inbox) - self.unread
+        payload, self.inbox[oldest] = self.inbox[oldest], None
+        self.unread -= 1
+        if self.unread > 4:  # a long inbox has left the cache
+            prefetch(<char *>PyList_GET_ITEM(self.inbox, oldest + 4))
+            prefetch(<char *>PyList_GET_ITEM(self.inbox, oldest + 4) + 63)
+        if oldest >= max(64, self.unread):
+            del self.inbox[: oldest + 1]
+        return payload
+
+    cdef int give_credit(self) except -1:
+        count, cost = self.taken, self.taken_cost
+        self.admitted_cost -= self.taken_cost
+        self.taken = self.taken_cost = 0
+        self.peer_is_blocked = False
+        self.send_credit(count, cost)
+        return 0
+
+    def discard(self):
+        """Drop what is unread, and all that arrives from now on."""
+        self.is_discarding = True
+        self.inbox = []
+        self.unread = self.unread_bytes = 0

@@ -1,0 +1,82 @@
+"""Choosing how bulk data moves: directly if it can, else in frames, and from a GPU by staging.
+
+Reads, writes and large messages all go through `move`. They differ only in their `Route`.
+"""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import cache
+from typing import Protocol
+
+from .._memory import Loan, borrow, staging
+from .._memory.gpu import Bounce, GpuMemory, Range
+from .._memory.spans import Spans
+from .session import Session
+
+
+class Route(Protocol):
+    """The two ways for one transfer or message to reach the peer's memory."""
+
+    async def directly(self, local: Loan, spans: Spans) -> bool:
+        """Move all of `spans` by the link's direct access, or return False with all still to do."""
+
+    async def in_frames(self, local: Loan, spans: Spans) -> None:
+        """Move all of `spans` in frames. `local` is host memory."""
+
+
+async def move(session: Session, route: Route, local: Loan, spans: Spans, *, write: bool) -> None:
+    """Move `spans` from `local` to the peer, or back. However it ends, it is done with `local`."""
+    if (gpu := local.gpu) is None:
+        if not await route.directly(local, spans):
+            await route.in_frames(local, spans)
+        return
+    await gpu.settled()
+    session.check()
+    if await route.directly(local, spans):
+        session.gpu_path = local.pins.route
+        if not write:
+            gpu.show_card_writes()
+    else:
+        session.gpu_path = "staged"
+        async with session.stagings:
+            await _move_staged(session, route, gpu, spans, write)
+
+
+async def _move_staged(
+    session: Session, route: Route, gpu: GpuMemory, spans: Spans, write: bool
+) -> None:
+    """Through two host buffers: one is copied to or from the GPU while the other is moved."""
+    with ExitStack() as stack:
+
+        @cache  # so that verbs pins each once
+        def loan_of(bounce: Bounce) -> Loan:
+            return stack.enter_context(borrow(bounce.view, write=True))
+
+        async def move_host_buffer(bounce: Bounce, packed: Spans) -> None:
+            await session.time_slice.yield_if_over()
+            session.check()
+            await move(session, route, loan_of(bounce), packed, write=write)
+
+        stages = stack.enter_context(staging.Staging(gpu, min(staging.PIECE, spans.total)))
+        loads = _loads(spans, stages.piece)
+        if write:
+            ahead, behind = itertools.tee(loads)
+            bounces = stages.download(ranges for ranges, _ in ahead)
+            for bounce, (_, packed) in zip(bounces, behind, strict=True):
+                await move_host_buffer(bounce, packed)
+        else:
+            for ranges, packed in loads:
+                bounce = stages.next_bounce()
+                await move_host_buffer(bounce, packed)
+                bounce.start(ranges, to_gpu=True)
+
+
+def _loads(spans: Spans, size: int) -> Iterator[tuple[list[Range], Spans]]:
+    """For each filling of a host buffer: its ranges on the GPU, and its spans to the peer."""
+    while spans.remaining:
+        ranges, packed = [], Spans()
+        for local, remote, length in spans.take(size, staging.MAX_RANGES):
+            ranges.append((local, length))
+            packed.add(packed.total, remote, length)
+        yield ranges, packed
