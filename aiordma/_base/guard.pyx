@@ -8,6 +8,8 @@ the `try` that was meant to catch it. It cannot raise in compiled code, so the c
 import functools
 
 cimport cython
+from cpython.dict cimport PyDict_GetItem
+from cpython.object cimport PyObject
 
 from aiordma._base.interruptions import is_expected
 
@@ -16,11 +18,25 @@ cdef extern from *:
     /* A thread's context changes each time that a loop resumes a task or runs a callback. */
     #define this_thread() (PyThreadState_Get()->id)
     #define this_step() (PyThreadState_Get()->context_ver)
+    #define thread_dict() (PyThreadState_Get()->dict)
     """
+    PyObject *thread_dict()
     uint64_t this_thread()
     uint64_t this_step()
 
 
+cdef inline object asyncio_run():
+    """An object that stands for asyncio's current run in this thread, if Python keeps one.
+
+    Python 3.11 makes a system call to name the running loop, which would add a tenth to an RPC.
+    """
+    cdef PyObject *found = NULL
+    if thread_dict() != NULL:
+        found = PyDict_GetItem(<object>thread_dict(), "__asyncio_running_event_loop__")
+    return None if found == NULL else <object>found
+
+
+@cython.final
 @cython.binding(False)
 cdef class Guard:
     """Protects the state of a driver's owner from other threads, and from interruptions.
@@ -35,10 +51,12 @@ cdef class Guard:
         """`Driver.check_thread` for hot paths: it asks only once in each step of a task."""
         if this_step() == self.checked_step and this_thread() == self.checked_thread:
             return 0
-        if self.running_loop() is self.loop:
-            self.checked_thread, self.checked_step = this_thread(), this_step()
-        else:
-            self.driver.check_thread()
+        if self.checked_run is None or asyncio_run() is not self.checked_run:
+            if self.running_loop() is not self.loop:
+                self.driver.check_thread()
+                return 0
+            self.checked_run = None if self.driver.is_trio else asyncio_run()
+        self.checked_thread, self.checked_step = this_thread(), this_step()
         return 0
 
     cpdef int notice(self, error) except -1:

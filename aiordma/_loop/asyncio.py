@@ -7,6 +7,7 @@ from contextlib import suppress
 from contextvars import Context
 from functools import partial
 
+from .._base.errors import fresh
 from .._base.guard import run_callback
 from .driver import Callback, Driver, Main, Stop, Waiters
 
@@ -20,8 +21,8 @@ class AsyncioSignal(asyncio.Future[None]):
         if not self.done():
             self.set_result(None)
 
-    async def wait(self) -> None:
-        await self
+    def wait(self) -> Awaitable[None]:
+        return self
 
 
 class AsyncioWaiters(Waiters):
@@ -34,7 +35,10 @@ class AsyncioWaiters(Waiters):
         self.parked = OrderedDict()
 
     async def wait(self) -> None:
-        self._about_to_park()
+        driver = self._driver
+        if driver.failure is not None:
+            raise fresh(driver.failure)
+        driver.in_use.add(self)
         future = self._new_future()
         self.parked[future] = None
         try:
@@ -45,15 +49,18 @@ class AsyncioWaiters(Waiters):
                 self.wake()
             raise
         finally:
-            self._resumed()
+            if not self.parked:
+                driver.in_use.discard(self)
 
     def wake(self) -> None:
-        woke = False
-        while self.parked and not woke:
-            future = next(iter(self.parked))
-            if woke := not future.done():
+        parked = self.parked
+        while parked:
+            future = next(iter(parked))
+            if not future.done():
                 future.set_result(None)
-            del self.parked[future]  # last, so that an interruption cannot strand its task
+                del parked[future]  # last, so that an interruption cannot strand its task
+                return
+            del parked[future]
 
 
 class AsyncioDriver(Driver):

@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sized
 from contextvars import Context
 from typing import Any, Protocol, TypeVar, cast
 
-from .._base.errors import Error, WrongLoopError, fresh
+from .._base.errors import Error, WrongLoopError
 from .._base.guard import Guard
 from .._base.interruptions import forget_locals
 from .._base.log import log
@@ -32,7 +32,7 @@ class Signal(Protocol):
     """An event for one waiting task. It is the cheapest way to wait."""
 
     def set(self) -> object: ...
-    async def wait(self) -> object: ...
+    def wait(self) -> Awaitable[object]: ...
 
 
 class Waiters(ABC):
@@ -46,7 +46,10 @@ class Waiters(ABC):
 
     @abstractmethod
     async def wait(self) -> None:
-        """A task that is cancelled after being woken passes the wake-up on."""
+        """A task that is cancelled after being woken passes the wake-up on.
+
+        It raises the driver's `failure`, and meanwhile keeps this in the driver's `in_use`.
+        """
 
     @abstractmethod
     def wake(self) -> None: ...
@@ -54,15 +57,6 @@ class Waiters(ABC):
     def wake_all(self) -> None:
         while self.parked:
             self.wake()
-
-    def _about_to_park(self) -> None:
-        if self._driver.failure is not None:
-            raise fresh(self._driver.failure)
-        self._driver.in_use.add(self)
-
-    def _resumed(self) -> None:
-        if not self.parked:
-            self._driver.in_use.discard(self)
 
 
 class Driver(ABC):

@@ -8,6 +8,7 @@ from typing import Any
 
 import trio
 
+from .._base.errors import fresh
 from .._base.guard import run_callback, run_task, within
 from .._base.interruptions import is_cancellation
 from .ctrl_c import protect_from_ctrl_c, unprotected
@@ -25,11 +26,15 @@ class TrioWaiters(Waiters):
         self.parked = trio.lowlevel.ParkingLot()
 
     async def wait(self) -> None:
-        self._about_to_park()
+        driver = self._driver
+        if driver.failure is not None:
+            raise fresh(driver.failure)
+        driver.in_use.add(self)
         try:
             await self.parked.park()
         finally:
-            self._resumed()
+            if not self.parked:
+                driver.in_use.discard(self)
 
     def wake(self) -> None:
         self.parked.unpark()

@@ -119,8 +119,15 @@ class Grant:
                 self._confirmation = session.requests.new()
                 session.outbox.post(pack(Kind.REVOKE, self._serial, self._confirmation.id))
             self._end(ClosedError("the grant was revoked"), drop_tags=True)
-            began = anyio.current_time()
-            await despite_cancellation(lambda: self._make_sure(began))
+            direct = session.link.direct
+            if self._reads or (
+                direct and self._key and not direct.withdraw(self._serial, force=False)
+            ):
+                began = anyio.current_time()
+                await despite_cancellation(lambda: self._make_sure(began))
+            else:
+                self._released = True
+                self._release()
 
     async def _make_sure(self, began: float) -> None:
         """Frames are refused by now. Wait out the reads being served, and any direct access.

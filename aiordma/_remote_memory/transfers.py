@@ -99,7 +99,8 @@ class Transfers:
                     f"the source has {local.nbytes} bytes, and the remote range {len(remote)}"
                 )
             await self._move(grant, local, _whole(remote, local.nbytes), write=True)
-        await self._notify(grant, notify)
+        if notify is not None:
+            await self._notify(grant, notify)
 
     async def read(self, remote: RemoteBuffer, into: Any) -> Any:
         grant = await self._find(remote, MAY_READ)
@@ -134,7 +135,8 @@ class Transfers:
                 await self._session.driver.pause()
                 self._session.check()
             await self._move(grant, local, spans, write=write)
-        await self._notify(grant, notify)
+        if notify is not None:
+            await self._notify(grant, notify)
 
     async def _find(self, remote: RemoteBuffer, right: int) -> PeerGrant:
         session = self._session
@@ -143,7 +145,8 @@ class Transfers:
         session.check()
         if remote.connection_id != session.id:
             raise AccessError("the descriptor is from another connection; ask the owner again")
-        await session.time_slice.yield_if_over()
+        if session.time_slice.is_over():
+            await session.time_slice.yield_now()
         if remote._serial > self._last_serial:
             with session.guard:
                 await self._catch_up(remote._serial)
@@ -187,21 +190,17 @@ class Transfers:
         else:
             self.bytes_read += spans.total
 
-    async def _notify(self, grant: PeerGrant, tag: int | None) -> None:
-        if tag is not None:
-            with self._session.guard:
-                await self._send_tag(grant, tag)
-
-    async def _send_tag(self, grant: PeerGrant, tag: int) -> None:
+    async def _notify(self, grant: PeerGrant, tag: int) -> None:
         session = self._session
-        while grant.unread_tags >= frames.MAX_UNREAD_TAGS and not grant.revoked:
-            await grant.tag_credit.wait()
-        session.check()
-        if grant.revoked and grant.unread_tags >= frames.MAX_UNREAD_TAGS:
-            raise revoked_error()
-        grant.unread_tags += 1
-        session.outbox.post(pack(Kind.NOTIFY, grant.serial, tag))
-        await session.outbox.drained()
+        with session.guard:
+            while grant.unread_tags >= frames.MAX_UNREAD_TAGS and not grant.revoked:
+                await grant.tag_credit.wait()
+            session.check()
+            if grant.revoked and grant.unread_tags >= frames.MAX_UNREAD_TAGS:
+                raise revoked_error()
+            grant.unread_tags += 1
+            session.outbox.post(pack(Kind.NOTIFY, grant.serial, tag))
+            await session.outbox.drained()
 
     def granted(self, frame: Frame) -> None:
         if frame.id <= self._last_serial or frame.value >= 1 << 62:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -72,16 +72,20 @@ class Caller:
         draining = self.status is not None and self.status.draining
         return not draining and self.ended is None and self._conn.is_connected
 
-    async def call(
+    def call(
         self, method: Method[Any, Any], request: Any, timeout: float | None, label: str | None
-    ) -> Any:
+    ) -> Awaitable[Any]:
         call = _wire.Call(next(self._ids), b"", None, 0, method.name, None, label)
-        exchange: Any = self._exchange if timeout is None else self._exchange_within
-        if not observers:
-            return await exchange(call, method, request, timeout)
+        if timeout is None:
+            exchange = self._exchange(call, method, request, None)
+        else:
+            exchange = self._exchange_within(call, method, request, timeout)
+        return self._observe(call, exchange) if observers else exchange
+
+    async def _observe(self, call: _wire.Call, exchange: Awaitable[Any]) -> Any:
         call.trace = {}
-        with observed("client", method.name, self._conn, call.trace):
-            return await exchange(call, method, request, timeout)
+        with observed("client", call.method, self._conn, call.trace):
+            return await exchange
 
     async def _exchange_within(
         self, call: _wire.Call, method: Method[Any, Any], request: Any, timeout: float
@@ -283,8 +287,10 @@ class Client:
             MessageError: the request cannot be encoded, or the reply is not of its type.
         """
         try:  # as `public_call` does, without the cost of another coroutine
-            check_method(method)
-            reply: Reply = await self._caller.call(method, request, checked_timeout(timeout), None)
+            if type(method) is not Method or timeout is not None:
+                check_method(method)
+                timeout = checked_timeout(timeout)
+            reply: Reply = await self._caller.call(method, request, timeout, None)
             return reply
         except BaseException as error:
             del request

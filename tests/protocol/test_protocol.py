@@ -18,7 +18,7 @@ from aiordma._protocol.frames import NUMBER, RANGE, VOID, WITH_ARRAYS, Kind, pac
 
 from ..support.helpers import MIB, noise, round_trip
 
-NO_LOOP = SimpleNamespace(identity=None, running_loop=lambda: None)
+NO_LOOP = SimpleNamespace(identity=None, is_trio=False, running_loop=lambda: None)
 
 
 @given(
