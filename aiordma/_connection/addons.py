@@ -49,7 +49,7 @@ def post(queue: Queue[Any], item: Any) -> None:
 
     The caller must bound how many are pending.
     """
-    if (message := queue._outflow.offer(item, False)) is not None:
+    if (message := queue._outflow.offer_nowait(item)) is not None:
         queue._sender.post(message if type(item) is Snapshot else snapshot(message).freeze())
 
 
@@ -66,7 +66,7 @@ async def flushed(queue: Queue[Any]) -> None:
 async def send_or_undo(queue: Queue[Any], item: Any, undo: Callable[[], object]) -> None:
     """As `send`. If it raises or is cancelled, `undo` is called unless `item` will arrive."""
     try:
-        message = queue._outflow.offer(item, True)
+        message = queue._outflow.offer(item)
     except BaseException:
         undo()
         raise

@@ -135,8 +135,17 @@ cdef class Outflow:
             return size <= path.largest_tried and not self.time_slice.is_over()
         return size <= path.largest_tried or (size >> 31 == 0 and path.could_take(size))
 
-    def offer(self, item, bint can_wait):
+    # Two methods, since Python calls one of a single argument fastest.
+
+    def offer(self, item):
         """Encode `item`, and send it at once if that may be. Returns the message if it was not."""
+        return self.offer_item(item, True)
+
+    def offer_nowait(self, item):
+        """As `offer`, for a caller that cannot wait."""
+        return self.offer_item(item, False)
+
+    cdef inline offer_item(self, item, bint can_wait):
         self.path.guard.check_thread()
         if type(item) is bytes and self.encoding == RAW:
             message = item

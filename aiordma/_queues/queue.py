@@ -85,7 +85,7 @@ class Queue(ObjectStream[T], Generic[T]):
             BrokenError: the peer no longer reads, or the connection failed.
         """
         try:  # as `public_call` does, without the cost of another coroutine
-            if (message := self._outflow.offer(item, True)) is not None:
+            if (message := self._outflow.offer(item)) is not None:
                 await self._sender.send([message])
         except BaseException as error:
             item = message = None  # type: ignore[assignment]
@@ -95,7 +95,7 @@ class Queue(ObjectStream[T], Generic[T]):
     def send_nowait(self, item: T) -> None:
         """As `send`, but raises `QueueFull` unless all of the message fits on the link now."""
         try:
-            if (message := self._outflow.offer(item, False)) is not None:
+            if (message := self._outflow.offer_nowait(item)) is not None:
                 self._sender.send_nowait(message)
         except BaseException as error:
             item = message = None  # type: ignore[assignment]

@@ -89,12 +89,13 @@ class Sender:
         """Wait until all have gone. If it raises, `if_unsent` is told unless some will arrive."""
         time_slice, sent, pending = self._session.time_slice, 0, None
         try:
-            self._check(max(messages, key=_size, default=b""))
+            self._check()
             with self._session.guard:
                 if len(messages) <= 1 and time_slice.is_over():
                     await time_slice.yield_now()
                     if messages and self.flow.send_at_once(messages[0], True):
                         return
+                self._check(max(messages, key=_size, default=b""))
                 while sent < len(messages):
                     await time_slice.yield_if_over()
                     self._check()
