@@ -25,9 +25,9 @@ from aiordma._rdma import binding
 from aiordma._rdma.binding import SIGNALED, WRITE, WRITE_WITH_IMM, Limits, Route
 from aiordma._session.session import Limits as SessionLimits
 from aiordma._session.session import Session
+from aiordma._transports.verbs.channel import Wire
 from aiordma._transports.verbs.link import VerbsLink
 from aiordma._transports.verbs.rail import Rail
-from aiordma._transports.verbs.wire import Wire
 
 PAGE, PAGES = 4096, 4096
 

@@ -54,7 +54,7 @@ cdef enum:
 LONG_DOUBLE_DIGITS = LDBL_MANT_DIG  # 64 on x86-64 and 113 on aarch64, both in 16 bytes
 
 include "anchor.pxi"
-include "fields.pxi"
+include "message_views.pxi"
 
 
 cdef class Memory:

@@ -12,7 +12,7 @@ import aiordma
 
 from .._loop import Semaphore
 from ._blank import blank
-from ._descriptors import is_shortage
+from ._fd_budget import is_shortage
 
 _Job = tuple[Callable[[], None], Future[None]]
 

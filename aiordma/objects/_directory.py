@@ -10,8 +10,8 @@ from anyio.to_thread import run_sync
 
 import aiordma
 
-from ._descriptors import held_open, run_job
 from ._errors import StoreError
+from ._fd_budget import held_open, run_job
 from ._folder import Folder
 from ._mover import Mover
 from ._store import ObjectInfo

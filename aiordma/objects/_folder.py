@@ -17,8 +17,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ._descriptors import is_shortage
 from ._errors import BadKey, NoSuchKey
+from ._fd_budget import is_shortage
 from ._store import PARTIAL, flaw_of
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)

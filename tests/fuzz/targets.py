@@ -23,8 +23,8 @@ from aiordma._transports.link import SENT, Link, LinkStatistics
 from aiordma._transports.shm import ring as shm
 from aiordma._transports.shm.rendezvous import Host
 from aiordma._transports.verbs import pipe as verbs
+from aiordma._transports.verbs.channel import WireEnd
 from aiordma._transports.verbs.setup import Endpoints
-from aiordma._transports.verbs.wire import WireEnd
 
 EDGES = [2**n + step for n in (12, 16, 17, 20, 21, 31, 32, 62, 63) for step in (-1, 0, 1)]
 EDGES.append(2**64 - 1)

@@ -17,7 +17,7 @@ import anyio
 import pytest
 
 import aiordma
-from aiordma.objects import DirectoryStore, ObjectClient, ObjectService, _descriptors
+from aiordma.objects import DirectoryStore, ObjectClient, ObjectService, _fd_budget
 
 from ..support.helpers import MIB, background, noise, until
 from ..support.programs import cli, expect, run, started
@@ -137,8 +137,8 @@ async def test_open_readers_hold_up_others_only_when_descriptors_run_out(dial_li
 def test_waiting_for_descriptors_is_linear_and_cancellable_on_any_loop(tmp_path, monkeypatch):
     (tmp_path / "k").write_bytes(b"data")
     store, checks = DirectoryStore(tmp_path), []
-    monkeypatch.setattr(_descriptors._Budget, "_free", lambda _: checks.append(None) or 0)
-    monkeypatch.setattr(_descriptors, "_RECHECK_SECONDS", 1000)
+    monkeypatch.setattr(_fd_budget._Budget, "_free", lambda _: checks.append(None) or 0)
+    monkeypatch.setattr(_fd_budget, "_RECHECK_SECONDS", 1000)
 
     async def main():
         order = []
@@ -165,9 +165,9 @@ def test_waiting_for_descriptors_is_linear_and_cancellable_on_any_loop(tmp_path,
 def test_a_forked_child_does_not_wait_for_its_parents_turns(tmp_path):
     program = """
 import asyncio, os, sys
-from aiordma.objects import DirectoryStore, _descriptors
+from aiordma.objects import DirectoryStore, _fd_budget
 store = DirectoryStore(sys.argv[1])
-_descriptors._Budget._free = lambda _: 0
+_fd_budget._Budget._free = lambda _: 0
 async def replace():
     async with asyncio.timeout(60), store.create("k") as upload:
         await upload.commit()
@@ -186,7 +186,7 @@ loop.run_until_complete(held.__aexit__(None, None, None))
 
 def test_a_change_survives_running_out_of_descriptors_at_any_step(tmp_path, monkeypatch):
     store, real_open = DirectoryStore(tmp_path), os.open
-    monkeypatch.setattr(_descriptors, "_RECHECK_SECONDS", 0)
+    monkeypatch.setattr(_fd_budget, "_RECHECK_SECONDS", 0)
 
     def failing_open(*args, **options):
         if next(opens) in failing:
@@ -207,7 +207,7 @@ def test_a_change_survives_running_out_of_descriptors_at_any_step(tmp_path, monk
         if next(opens) <= number:
             break
     failing = range(1 << 30)
-    monkeypatch.setattr(_descriptors, "_GIVE_UP_SECONDS", 0)
+    monkeypatch.setattr(_fd_budget, "_GIVE_UP_SECONDS", 0)
     with pytest.raises(OSError, match="ulimit -n"):
         anyio.run(main)
 

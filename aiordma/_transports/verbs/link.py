@@ -5,11 +5,11 @@ from contextlib import ExitStack
 from ..._protocol.frames import Part
 from ..handshake import Handshake
 from ..link import Link, LinkStatistics, Sink
+from .channel import MAX_PIECE, Wire
 from .completions import has_failed, watch_events
 from .direct import VerbsAccess
 from .pipe import RING_BYTES
 from .rail import Rail
-from .wire import MAX_PIECE, Wire
 
 
 class VerbsLink(Link):

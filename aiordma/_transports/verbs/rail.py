@@ -7,8 +7,8 @@ import msgspec
 from ..._rdma.binding import Route
 from ..._rdma.device import OpenDevice
 from ..link import PathStatistics
+from .channel import Bits24
 from .path import Endpoint
-from .wire import Bits24
 
 
 class Rail:

@@ -14,10 +14,10 @@ from ..._rdma.device import OpenDevice
 from ..handshake import Handshake, PeerDeclined
 from ..link import Declined, Link
 from . import path
+from .channel import Wire
 from .link import VerbsLink
 from .path import Endpoint
 from .rail import Rail
-from .wire import Wire
 
 _MAX_FAILED_PATHS = 8
 
