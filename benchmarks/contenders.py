@@ -54,7 +54,7 @@ def queue(transport: str, kind: type = bytes, *, spin: float = 0, idle: int = 0)
     return open
 
 
-class Doorbell:
+class Wakeup:
     """The cheapest way to await a descriptor: a standing reader and a future."""
 
     def __init__(self, fd: int, on_readable: Any) -> None:
@@ -82,7 +82,7 @@ async def bare_eventfd(side: Side, size: int) -> AsyncIterator[Channel]:
     async def send(message: object) -> None:
         os.eventfd_write(peers, 1)
 
-    yield Channel(send, Doorbell(own, lambda: os.eventfd_read(own)).wait, None)
+    yield Channel(send, Wakeup(own, lambda: os.eventfd_read(own)).wait, None)
 
 
 def _connected_socket(side: Side, family: int) -> socket.socket:

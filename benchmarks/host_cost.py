@@ -25,7 +25,7 @@ from aiordma._rdma import binding
 from aiordma._rdma.binding import SIGNALED, WRITE, WRITE_WITH_IMM, Limits, Route
 from aiordma._session.session import Limits as SessionLimits
 from aiordma._session.session import Session
-from aiordma._transports.verbs.channel import Wire
+from aiordma._transports.verbs.channel import FrameChannel
 from aiordma._transports.verbs.link import VerbsLink
 from aiordma._transports.verbs.rail import Rail
 
@@ -94,12 +94,12 @@ class IdleQueue:
 
 def _connection_to_itself() -> aiordma.Connection:
     driver, card, config = current_driver(), IdleCard(), aiordma.Config()
-    wire = Wire(driver, card, config.verbs.cq_depth)
+    channel = FrameChannel(driver, card, config.verbs.cq_depth)
     route = Route(1, None, bytes(16), 0, 4096, 14, 16, 1 << 30, config.verbs)
-    wire.connect(route, wire.end)
+    channel.connect(route, channel.end)
     stream = SimpleNamespace(watch_for_end=_ignore, abort=_ignore)
     handshake = SimpleNamespace(driver=driver, config=config, stream=stream)
-    link = VerbsLink(handshake, wire, [Rail(card, None, None, route)], {})
+    link = VerbsLink(handshake, channel, [Rail(card, None, None, route)], {})
     session = Session(driver, link, config, SessionLimits(4 << 20, 1 << 30, 9), "0" * 32, "")
     return aiordma.Connection(session, "verbs", {}, ("", 0), ("", 0))
 

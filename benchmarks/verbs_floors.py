@@ -12,7 +12,7 @@ from aiordma._rdma import binding
 from aiordma._transports.verbs import path
 from aiordma._transports.verbs.setup import Survey
 
-from .contenders import Doorbell
+from .contenders import Wakeup
 from .harness import Channel, Job, Side
 
 
@@ -75,7 +75,7 @@ async def bare_loop(side: Side, size: int) -> AsyncIterator[Channel]:
         sent += 1
         raw_qp.post_send(sends[sent % 32 != 0])
 
-    yield Channel(send, Doorbell(cq.fd, readable).wait, None)
+    yield Channel(send, Wakeup(cq.fd, readable).wait, None)
     await asyncio.to_thread(side.swap)
 
 

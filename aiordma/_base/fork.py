@@ -1,6 +1,6 @@
 """Cut a forked child off from its parent's connections.
 
-The child gets /dev/null in place of each descriptor, rather than a closed number that it might
+The child gets /dev/null in place of each file descriptor, rather than a closed number that it might
 reuse while inherited objects still refer to it. With the real ones it would keep sockets open after
 the parent's death, and its exit would destroy the parent's queue pairs.
 """
@@ -10,9 +10,9 @@ import weakref
 from typing import Protocol, TypeVar
 
 
-class HasDescriptor(Protocol):
+class HasFileno(Protocol):
     def fileno(self) -> int:
-        """The descriptor, or -1 once closed."""
+        """The file descriptor, or -1 once closed."""
 
 
 class Inheritable(Protocol):
@@ -20,16 +20,16 @@ class Inheritable(Protocol):
         """Become unusable, without touching the loop or anything the parent shares."""
 
 
-D = TypeVar("D", bound=HasDescriptor)
+D = TypeVar("D", bound=HasFileno)
 N = TypeVar("N", bound=Inheritable)
 
-_descriptors: "weakref.WeakSet[HasDescriptor]" = weakref.WeakSet()
+_holders: "weakref.WeakSet[HasFileno]" = weakref.WeakSet()
 _objects: "weakref.WeakSet[Inheritable]" = weakref.WeakSet()
 
 
 def withhold(holder: D) -> D:
-    """Keep `holder`'s descriptor from forked children."""
-    _descriptors.add(holder)
+    """Keep `holder`'s file descriptor from forked children."""
+    _holders.add(holder)
     return holder
 
 
@@ -39,8 +39,8 @@ def notify(inheritable: N) -> N:
     return inheritable
 
 
-class Descriptor:
-    """A bare descriptor that children do not get. `owned` says whether to close it here."""
+class WithheldFd:
+    """A bare file descriptor that children do not get. `owned` says whether to close it here."""
 
     def __init__(self, fd: int, *, owned: bool = True) -> None:
         self._fd = fd
@@ -57,18 +57,18 @@ class Descriptor:
 
 
 def _in_child() -> None:
-    if descriptors := [fd for holder in _descriptors if (fd := holder.fileno()) >= 0]:
-        # Closing one first leaves room to open /dev/null, even at the descriptor limit.
-        os.close(descriptors[0])
+    if fds := [fd for holder in _holders if (fd := holder.fileno()) >= 0]:
+        # Closing one first leaves room to open /dev/null, even at the file descriptor limit.
+        os.close(fds[0])
         null = os.open(os.devnull, os.O_RDWR)
-        for fd in descriptors:
+        for fd in fds:
             if fd != null:
                 os.dup2(null, fd, inheritable=False)
-        if null not in descriptors:
+        if null not in fds:
             os.close(null)
     for inheritable in list(_objects):
         inheritable._forked()
-    _descriptors.clear()
+    _holders.clear()
     _objects.clear()
 
 

@@ -23,7 +23,7 @@ from .._transports.stream import over_socket
 from .connection import Connection
 from .negotiate import attempt, authenticate, negotiate
 
-_MAX_STRANGERS = 1024  # sockets that have yet to prove the secret; past it, the oldest goes
+_MAX_UNAUTHENTICATED = 1024  # sockets that have yet to prove the secret; past it, the oldest goes
 _BACK_OFF_SECONDS = 0.1
 
 
@@ -42,7 +42,7 @@ class Listener:
         self._ready: deque[Connection] = deque()
         self._acceptors = self._driver.waiters()
         self._handshakes: dict[socket.socket, Stop] = {}
-        self._strangers: dict[socket.socket, Stop] = {}
+        self._unauthenticated: dict[socket.socket, Stop] = {}
         self._idle = self._driver.waiters()
         self._second_sockets: dict[bytes, socket.socket | None] = {}
         self._attaching: set[bytes] = set()  # tokens whose socket is about to be put there
@@ -124,10 +124,10 @@ class Listener:
                     return self._back_off(listening, error)
                 continue  # that client's own failure
             self._starved = False
-            if len(self._strangers) >= _MAX_STRANGERS:
-                self._strangers.pop(next(iter(self._strangers)))()
+            if len(self._unauthenticated) >= _MAX_UNAUTHENTICATED:
+                self._unauthenticated.pop(next(iter(self._unauthenticated)))()
             stop = self._driver.spawn(partial(self._greet, sock))
-            self._handshakes[sock] = self._strangers[sock] = stop
+            self._handshakes[sock] = self._unauthenticated[sock] = stop
 
     def _back_off(self, listening: socket.socket, error: OSError) -> None:
         """The socket stays readable, so watching it would spin."""
@@ -163,7 +163,7 @@ class Listener:
             log("error", "a handshake failed unexpectedly", peer=peer, exc_info=True)
         finally:
             del self._handshakes[sock]
-            self._strangers.pop(sock, None)
+            self._unauthenticated.pop(sock, None)
             self._idle.wake_all()
 
     async def _handshake(self, handshake: Handshake, sock: socket.socket) -> Connection | None:
@@ -189,7 +189,7 @@ class Listener:
                 self._attaching.discard(first.token)
             return None
         await authenticate(handshake, first)
-        self._strangers.pop(sock, None)
+        self._unauthenticated.pop(sock, None)
         return await self._admit(handshake)
 
     async def _admit(self, handshake: Handshake) -> Connection:

@@ -20,7 +20,7 @@ from .listener import Listener, address_to_listen_on, open_listener
 Handler = Callable[[Connection], Awaitable[object]]
 
 # What a handler gets with no grace, if its peer has gone or it called `shutdown` itself.
-_LAST_WORDS_SECONDS = 1.0
+_MIN_GRACE_SECONDS = 1.0
 
 
 _servers: "dict[Connection, Server]" = {}  # of the connections whose handlers are running
@@ -47,8 +47,8 @@ class Server:
         self._handler = handler
         self._context = contextvars.copy_context()
         self._cancel: dict[Connection, Stop] = {}  # of handlers that have not returned
-        self._spared: set[Connection] = set()  # of handlers that have called `shutdown`
-        self._spared_for = _LAST_WORDS_SECONDS
+        self._exempt: set[Connection] = set()  # of handlers that have called `shutdown`
+        self._exempt_seconds = _MIN_GRACE_SECONDS
         self._changed = self._driver.waiters()
         self._closing = Flag(self._driver)
         self._closed = Flag(self._driver)
@@ -93,7 +93,7 @@ class Server:
         """Wait until `shutdown` has finished."""
         self._driver.check_thread()
         await self._closed.wait()
-        with anyio.move_on_after(self._spared_for):
+        with anyio.move_on_after(self._exempt_seconds):
             await self._until(lambda: not self._cancel)
 
     async def wait_closing(self) -> None:
@@ -107,24 +107,24 @@ class Server:
         A cancelled handler's connection is aborted. One that has returned still gets its
         `close_timeout` to deliver what it sent. If this is cancelled, every connection is aborted.
 
-        A handler that calls this is spared, and `serve_forever` then gives it `grace` more seconds
+        A handler that calls this is exempt from cancellation, and `serve_forever` then gives it `grace` more seconds
         to return, or at least one.
         """
         if not grace >= 0:
             raise ValueError(f"grace must be seconds from 0 up, not {grace!r}")
         self._driver.check_thread(waits=bool(self._connections))
-        spared: set[Connection] = set()
+        exempt: set[Connection] = set()
         if (caller := _handling.get()) is not None and caller in self._cancel:
-            (spared := self._spared).add(caller)
-            self._spared_for = max(self._spared_for, grace)
+            (exempt := self._exempt).add(caller)
+            self._exempt_seconds = max(self._exempt_seconds, grace)
             self._changed.wake_all()
         self._begin_closing()
         try:
             with anyio.move_on_after(grace):
-                await self._until(lambda: self._cancel.keys() <= spared)
-            for connection in self._cancel.keys() - spared:
+                await self._until(lambda: self._cancel.keys() <= exempt)
+            for connection in self._cancel.keys() - exempt:
                 self._cancel[connection]()
-            await self._until(lambda: spared.issuperset(self._connections.values()))
+            await self._until(lambda: exempt.issuperset(self._connections.values()))
             await self._listener.aclose()
         except BaseException:
             self._abort()
@@ -156,7 +156,7 @@ class Server:
         try:
             if kind is None:
                 self._begin_closing()
-                with anyio.move_on_after(_LAST_WORDS_SECONDS):
+                with anyio.move_on_after(_MIN_GRACE_SECONDS):
                     await self._driver.pause()  # for handlers that `wait_closing`
                     await self._until(lambda: all(c.is_connected for c in self._cancel))
                 await self.shutdown()

@@ -1,7 +1,7 @@
 """CUDA memory, through torch. All that talks to CUDA is here.
 
 Copies run on a stream of our own, and start only after the program's kernels have ended. So waiting
-for one blocks the loop for one piece, as copying host memory does, and never for a kernel.
+for one blocks the loop for one chunk, as copying host memory does, and never for a kernel.
 """
 
 import copy

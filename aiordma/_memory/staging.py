@@ -5,31 +5,31 @@ from typing import Self
 
 from .gpu import Bounce, GpuMemory, Range
 
-PIECE = 2 << 20  # two of them, and the rings, fit the usual 8 MiB of locked memory
-MAX_RANGES = 256  # in a piece: each is a call into CUDA
+CHUNK = 2 << 20  # two of them, and the rings, fit the usual 8 MiB of locked memory
+MAX_RANGES = 256  # in a chunk: each is a call into CUDA
 
 
 class Staging:
     """Leaving its `with` waits for its copies, so that the GPU memory is the caller's again."""
 
-    def __init__(self, gpu: GpuMemory, piece: int) -> None:
-        self.piece = min(piece, len(gpu))
+    def __init__(self, gpu: GpuMemory, chunk: int) -> None:
+        self.chunk = min(chunk, len(gpu))
         self._gpu = gpu
         self._bounces: list[Bounce] = []
 
     def next_bounce(self) -> Bounce:
         """The one that was not used last, once its copy has ended."""
         if len(self._bounces) < 2:
-            self._bounces.append(Bounce(self._gpu, self.piece))
+            self._bounces.append(Bounce(self._gpu, self.chunk))
         else:
             self._bounces.reverse()
             self._bounces[-1].wait()
         return self._bounces[-1]
 
-    def download(self, pieces: Iterable[list[Range]]) -> Iterator[Bounce]:
-        """Each piece in a bounce buffer, which is good until the next is asked for."""
+    def download(self, chunks: Iterable[list[Range]]) -> Iterator[Bounce]:
+        """Each chunk in a bounce buffer, which is good until the next is asked for."""
         ready = None
-        for ranges in pieces:
+        for ranges in chunks:
             coming = self.next_bounce()
             coming.start(ranges, to_gpu=False)
             if ready is not None:
@@ -55,13 +55,13 @@ class IncomingWrites:
     """Collects a peer's write frames for the GPU. A frame is whole by the time of the next call."""
 
     def __init__(self, gpu: GpuMemory, largest_frame: int) -> None:
-        self._staging = Staging(gpu, max(PIECE, largest_frame))
+        self._staging = Staging(gpu, max(CHUNK, largest_frame))
         self._bounce = self._staging.next_bounce()
         self._ranges: list[Range] = []
         self._filled = 0
 
     def place(self, offset: int, length: int) -> memoryview:
-        if self._filled + length > self._staging.piece or len(self._ranges) == MAX_RANGES:
+        if self._filled + length > self._staging.chunk or len(self._ranges) == MAX_RANGES:
             self._bounce.start(self._ranges, to_gpu=True)
             self._bounce, self._ranges, self._filled = self._staging.next_bounce(), [], 0
         self._ranges.append((offset, length))

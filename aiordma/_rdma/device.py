@@ -69,8 +69,8 @@ def count_pinned(nbytes: int) -> None:
         _pinned_bytes += nbytes
 
 
-def _command_descriptors() -> set[int]:
-    """The ibverbs package does not say which descriptor a context has, so look for it."""
+def _command_fds() -> set[int]:
+    """The ibverbs package does not say which file descriptor a context has, so look for it."""
     found = set()
     for entry in Path("/proc/self/fd").iterdir():
         with suppress(OSError):
@@ -85,10 +85,10 @@ class OpenDevice:
     def __init__(self, library: binding.Binding, name: str) -> None:
         self.name = name
         self.binding = library.NAME
-        before = _command_descriptors()
+        before = _command_fds()
         self.context = library.open_device(name)
-        descriptors = _command_descriptors() - before | {self.context.event_fd}
-        self._descriptors = [fork.Descriptor(fd, owned=False) for fd in descriptors]
+        fds = _command_fds() - before | {self.context.event_fd}
+        self._fds = [fork.WithheldFd(fd, owned=False) for fd in fds]
         self.inherited = self._gone = False
         self.observers: set[Callable[[], None]] = set()  # called from any thread after a fault
         self._users = 0
@@ -127,13 +127,13 @@ class OpenDevice:
             self._users -= 1
             if self._users or self.inherited:
                 return
-            self._retire()
-            for descriptor in self._descriptors:
-                descriptor.close()
+            self._stop_sharing()
+            for fd in self._fds:
+                fd.close()
             with suppress(OSError):  # the device may have been removed
                 self.context.close()
 
-    def _retire(self) -> None:
+    def _stop_sharing(self) -> None:
         with _lock:
             if _open.get((self.binding, self.name)) is self:
                 del _open[self.binding, self.name]
@@ -150,5 +150,5 @@ class OpenDevice:
                 observer()
         if _DEVICE_FATAL in events:
             self._gone = True
-            self._retire()
+            self._stop_sharing()
         return not self._gone

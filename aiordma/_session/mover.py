@@ -58,8 +58,8 @@ async def _move_staged(
             session.check()
             await move(session, route, loan_of(bounce), packed, write=write)
 
-        stages = stack.enter_context(staging.Staging(gpu, min(staging.PIECE, spans.total)))
-        loads = _loads(spans, stages.piece)
+        stages = stack.enter_context(staging.Staging(gpu, min(staging.CHUNK, spans.total)))
+        loads = _loads(spans, stages.chunk)
         if write:
             ahead, behind = itertools.tee(loads)
             bounces = stages.download(ranges for ranges, _ in ahead)

@@ -15,7 +15,7 @@ from .stream_link import StreamLink
 
 _READ_BYTES = 1 << 16
 _DIRECT_READ = 1 << 14  # from this length, a payload is read straight into its destination
-_READ_PER_TURN = 4 << 20
+_READ_PER_ITERATION = 4 << 20
 
 
 class _ThreadState(threading.local):
@@ -105,7 +105,7 @@ class TcpLink(Link):
     def _read(self) -> bool:
         """Returns whether it stopped only to give other tasks a turn."""
         parser, buffer = self._parser, _thread.read_buffer
-        budget = _READ_PER_TURN
+        budget = _READ_PER_ITERATION
         try:
             while budget > 0:
                 window = parser.window(_DIRECT_READ)

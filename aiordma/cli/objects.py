@@ -148,17 +148,17 @@ def put(key: str, file: Any, server: str, transport: str | None) -> None:
     status = os.fstat(file.fileno())
     size = status.st_size if stat.S_ISREG(status.st_mode) else None
 
-    async def pieces(advance: Callable[[int], None]) -> AsyncIterator[memoryview]:
+    async def chunks(advance: Callable[[int], None]) -> AsyncIterator[memoryview]:
         window = memoryview(aiordma.allocate(_WINDOW))
         while True:
-            yield (piece := await files.in_background(files.fill, file.fileno(), window))
-            advance(len(piece))
-            if len(piece) < len(window):
+            yield (chunk := await files.in_background(files.fill, file.fileno(), window))
+            advance(len(chunk))
+            if len(chunk) < len(window):
                 return
 
     async def work(client: ObjectClient) -> None:
         with _progress(key, size) as advance:
-            await client.put(key, pieces(advance))
+            await client.put(key, chunks(advance))
 
     _as_client(server, transport, work)
 

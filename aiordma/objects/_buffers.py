@@ -17,7 +17,7 @@ from ._fd_budget import is_shortage
 _Job = tuple[Callable[[], None], Future[None]]
 
 
-class BufferPool:
+class DiskBuffers:
     """Each buffer and thread is made at its first use.
 
     A `ThreadPoolExecutor` would not do: it stops when the main thread ends, and a server may

@@ -80,7 +80,7 @@ class ObjectReader:
         self.size = size
         self._left = size
         self._operation = operation
-        self._turn = Semaphore(1)
+        self._reading = Semaphore(1)
 
     @public_call
     async def readinto(self, into: Any) -> int:
@@ -89,7 +89,7 @@ class ObjectReader:
         After an error or a cancellation the position is unknown, so the reader is closed.
         """
         memory = _flat(into)
-        async with self._turn:
+        async with self._reading:
             if not (nbytes := min(len(memory), self._left)):
                 return 0
             try:
@@ -148,7 +148,7 @@ class ObjectClient:
     async def open(
         self, key: str, *, offset: int = 0, length: int | None = None
     ) -> AsyncIterator[ObjectReader]:
-        """Read an object piece by piece, in an `async with`. A `put` meanwhile does not show."""
+        """Read an object in parts, in an `async with`. A `put` meanwhile does not show."""
         self._driver.check_thread()
         async with self._channels.readers, self._open(key, offset, length) as reader:
             yield reader
@@ -178,10 +178,10 @@ class ObjectClient:
         ):
             await operation.hear(_wire.Done)
             if streaming:
-                pieces = aiter(data)
+                chunks = aiter(data)
                 with suppress(StopAsyncIteration):
                     while True:
-                        await operation.offer(await self._driver.call_program(anext, pieces), "r")
+                        await operation.offer(await self._driver.call_program(anext, chunks), "r")
             else:
                 await operation.offer(data, "r")
             await operation.say(_wire.Commit())

@@ -39,7 +39,7 @@ def _count_open() -> int:
     return os.stat("/proc/self/fd").st_size or len(os.listdir("/proc/self/fd"))
 
 
-class _Gate:
+class _WaitQueue:
     """Lets tasks in, in order, while `has_room`. Only the first waiter of each loop checks it."""
 
     def __init__(self, has_room: Callable[[], bool]) -> None:
@@ -91,8 +91,8 @@ class _Budget:
     """One for all stores, since the limit is the process's."""
 
     def __init__(self) -> None:
-        self.files = _Gate(self._has_room_for_file)
-        self.jobs = _Gate(self._has_room_for_job)
+        self.files = _WaitQueue(self._has_room_for_file)
+        self.jobs = _WaitQueue(self._has_room_for_job)
         self.open_files = 0  # `files.inside` also counts those that are yet to be opened
         self.counting = threading.Lock()
         self.failing_since: float | None = None

@@ -28,10 +28,10 @@ class _Object:
 
     async def append(self, mover: Mover, remote: aiordma.RemoteBuffer) -> None:
         for position in range(0, len(remote), _SEGMENT):
-            piece = remote[position : position + _SEGMENT]
-            self._segments.append(await mover.conn.read(piece, blank(len(piece))))
+            chunk = remote[position : position + _SEGMENT]
+            self._segments.append(await mover.conn.read(chunk, blank(len(chunk))))
             self._starts.append(self.size)
-            self.size += len(piece)
+            self.size += len(chunk)
 
     async def commit(self) -> None:
         self.modified = time.time()
@@ -40,9 +40,9 @@ class _Object:
     async def send(self, mover: Mover, offset: int, remote: aiordma.RemoteBuffer) -> None:
         while len(remote):
             index = bisect.bisect(self._starts, offset) - 1
-            piece = self._segments[index][offset - self._starts[index] :][: len(remote)]
-            await mover.conn.write(remote, piece)
-            offset, remote = offset + len(piece), remote[len(piece) :]
+            chunk = self._segments[index][offset - self._starts[index] :][: len(remote)]
+            await mover.conn.write(remote, chunk)
+            offset, remote = offset + len(chunk), remote[len(chunk) :]
 
 
 class MemoryStore:

@@ -9,51 +9,51 @@ import aiordma
 
 from .._connection import addons
 from .._loop import Semaphore, despite_cancellation, run_all
-from ._buffers import BufferPool
+from ._buffers import DiskBuffers
 
 _PER_CONNECTION = 4  # buffers: enough for the disk and the link to be busy at once
 _PATIENCE = 2.0  # seconds that a client may keep a buffer from others, doubled each time it does
 
-DiskStep = Callable[[memoryview, int], None]  # with the piece's position in the transfer
+DiskStep = Callable[[memoryview, int], None]  # with the chunk's position in the transfer
 
 
 class Mover:
     """One connection's use of the pool."""
 
-    def __init__(self, conn: aiordma.Connection, pool: BufferPool) -> None:
+    def __init__(self, conn: aiordma.Connection, disk_buffers: DiskBuffers) -> None:
         self.conn = conn
-        self._pool = pool
+        self._disk_buffers = disk_buffers
         self._driver = addons.driver_of(conn)
         self._share = Semaphore(_PER_CONNECTION)
 
     async def write_from_disk(self, remote: aiordma.RemoteBuffer, fill: DiskStep) -> None:
-        async def attempt(piece: aiordma.RemoteBuffer, position: int, patience: float) -> bool:
-            async with self._pool.lend(len(piece)) as buffer:
+        async def attempt(chunk: aiordma.RemoteBuffer, position: int, patience: float) -> bool:
+            async with self._disk_buffers.lend(len(chunk)) as buffer:
                 await self._in_thread(fill, buffer, position)
                 with anyio.move_on_after(patience):
-                    await self.conn.write(piece, buffer)
+                    await self.conn.write(chunk, buffer)
                     return True
-            await self.conn.write(piece[:1], b"\0")
+            await self.conn.write(chunk[:1], b"\0")
             return False
 
-        await self._in_pieces(remote, attempt)
+        await self._in_chunks(remote, attempt)
 
     async def read_to_disk(self, remote: aiordma.RemoteBuffer, drain: DiskStep) -> None:
-        async def attempt(piece: aiordma.RemoteBuffer, position: int, patience: float) -> bool:
-            async with self._pool.lend(len(piece)) as buffer:
+        async def attempt(chunk: aiordma.RemoteBuffer, position: int, patience: float) -> bool:
+            async with self._disk_buffers.lend(len(chunk)) as buffer:
                 with anyio.move_on_after(patience) as scope:
-                    await self.conn.read(piece, buffer)
+                    await self.conn.read(chunk, buffer)
                 if not scope.cancelled_caught:
                     await self._in_thread(drain, buffer, position)
                     return True
-            await self.conn.read(piece[:1])
+            await self.conn.read(chunk[:1])
             return False
 
-        await self._in_pieces(remote, attempt)
+        await self._in_chunks(remote, attempt)
 
     async def _in_thread(self, step: DiskStep, buffer: memoryview, position: int) -> None:
         """It starts at once. anyio would yield first, and the disk idle through others' copies."""
-        driver, outcome = self._driver, self._pool.submit(partial(step, buffer, position))
+        driver, outcome = self._driver, self._disk_buffers.submit(partial(step, buffer, position))
 
         async def ended() -> None:
             done = driver.signal()
@@ -67,7 +67,7 @@ class Mover:
             raise
         outcome.result()
 
-    async def _in_pieces(
+    async def _in_chunks(
         self,
         remote: aiordma.RemoteBuffer,
         attempt: Callable[[aiordma.RemoteBuffer, int, float], Awaitable[bool]],
@@ -76,7 +76,7 @@ class Mover:
 
         Otherwise a few clients that had stopped would starve all the others.
         """
-        step = self._pool.nbytes
+        step = self._disk_buffers.nbytes
         starts = range(0, len(remote), step)
 
         async def work(positions: Iterator[int]) -> None:

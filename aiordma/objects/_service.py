@@ -14,10 +14,10 @@ from .._base import services
 from .._base.log import log, printable
 from .._loop import Changes, run_all
 from . import _wire
-from ._buffers import BufferPool
+from ._buffers import DiskBuffers
 from ._errors import Forbidden, RangeError, StoreError, TooShort
 from ._mover import Mover
-from ._store import Snapshot, Store, Upload, checked_key
+from ._store import OpenObject, Store, Upload, checked_key
 
 M = TypeVar("M")
 
@@ -50,14 +50,14 @@ class ObjectService:
                 raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}")
         self._store = store
         self._read_only = read_only
-        self._pool = BufferPool(buffers, buffer_size)
-        self._turns: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
+        self._disk_buffers = DiskBuffers(buffers, buffer_size)
+        self._key_locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._movers: dict[aiordma.Connection, Mover] = {}
 
     @services.provides(services.OBJECTS)
     async def __call__(self, conn: aiordma.Connection) -> None:
         """Serve an `ObjectClient` on `conn`, until the connection ends."""
-        mover = self._movers[conn] = Mover(conn, self._pool)
+        mover = self._movers[conn] = Mover(conn, self._disk_buffers)
         try:
             await _Visit(conn, lambda queue, request: self._operate(queue, mover, request)).run()
         finally:
@@ -76,12 +76,12 @@ class ObjectService:
         lengths = []
 
         async def send() -> None:
-            async with self._store.open(checked_key(key)) as snapshot:
-                lengths.append(nbytes := _length_of_range(snapshot, key, offset, length))
+            async with self._store.open(checked_key(key)) as opened:
+                lengths.append(nbytes := _length_of_range(opened, key, offset, length))
                 if nbytes > len(remote):
                     raise TooShort(f"{nbytes} bytes do not fit a descriptor of {len(remote)}")
                 await conn.write(remote, b"")  # checks it, even for an empty object
-                await snapshot.send(self._mover(conn), offset, remote[:nbytes])
+                await opened.send(self._mover(conn), offset, remote[:nbytes])
 
         await run_all(send)
         return lengths[0]
@@ -93,17 +93,17 @@ class ObjectService:
             async with self._creating(key) as upload:
                 await conn.read(remote[:0])  # checks it, even for an empty object
                 await upload.append(self._mover(conn), remote)
-                async with self._turn(key):
+                async with self._key_lock(key):
                     await upload.commit()
 
         await run_all(receive)
 
     def _mover(self, conn: aiordma.Connection) -> Mover:
-        return self._movers.get(conn) or Mover(conn, self._pool)
+        return self._movers.get(conn) or Mover(conn, self._disk_buffers)
 
-    def _turn(self, key: str) -> anyio.Lock:
+    def _key_lock(self, key: str) -> anyio.Lock:
         """Changes to a key apply in order, or a cancelled put could land on top of a later one."""
-        return self._turns.setdefault(key, anyio.Lock(fast_acquire=True))
+        return self._key_locks.setdefault(key, anyio.Lock(fast_acquire=True))
 
     def _check_writable(self) -> None:
         if self._read_only:
@@ -133,7 +133,7 @@ class ObjectService:
                 await queue.send(_wire.Keys([]))
             case "delete":
                 self._check_writable()
-                async with self._turn(key):
+                async with self._key_lock(key):
                     await self._store.delete(checked_key(key))
                 await queue.send(_wire.Done())
             case _:
@@ -142,13 +142,13 @@ class ObjectService:
     async def _answer_get(
         self, queue: aiordma.Queue[Any], mover: Mover, request: _wire.Request
     ) -> None:
-        async with self._store.open(checked_key(request.key)) as snapshot:
+        async with self._store.open(checked_key(request.key)) as opened:
             offset = request.offset
-            left = _length_of_range(snapshot, request.key, offset, request.length)
+            left = _length_of_range(opened, request.key, offset, request.length)
             await queue.send(_wire.Done(left))
             while left:
                 remote = _expect(await queue.recv(), _wire.Window).remote[:left]
-                await snapshot.send(mover, offset, remote)
+                await opened.send(mover, offset, remote)
                 offset, left = offset + len(remote), left - len(remote)
                 await queue.send(_wire.Done(len(remote)))
 
@@ -158,7 +158,7 @@ class ObjectService:
             while not isinstance(message := await queue.recv(), _wire.Commit):
                 await upload.append(mover, _expect(message, _wire.Window).remote)
                 await queue.send(_wire.Done())
-            async with self._turn(key):
+            async with self._key_lock(key):
                 await upload.commit()
         await queue.send(_wire.Done())
 
@@ -236,9 +236,9 @@ def _expect(message: object, kind: type[M]) -> M:
     return message
 
 
-def _length_of_range(snapshot: Snapshot, key: str, offset: int, length: int | None) -> int:
-    end = max(snapshot.size, offset) if length is None else offset + length
-    if not 0 <= offset <= end <= snapshot.size:
+def _length_of_range(opened: OpenObject, key: str, offset: int, length: int | None) -> int:
+    end = max(opened.size, offset) if length is None else offset + length
+    if not 0 <= offset <= end <= opened.size:
         asked = f"offset {offset}" if length is None else f"the range {offset} to {end}"
-        raise RangeError(f"{asked} goes past the end of {key!r}, which has {snapshot.size} bytes")
+        raise RangeError(f"{asked} goes past the end of {key!r}, which has {opened.size} bytes")
     return end - offset

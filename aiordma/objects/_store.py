@@ -22,7 +22,7 @@ class ObjectInfo(msgspec.Struct, frozen=True):
     modified: float
 
 
-class Snapshot(Protocol):
+class OpenObject(Protocol):
     """An object as it was when opened, whatever is put or deleted since."""
 
     size: int
@@ -39,7 +39,7 @@ class Upload(Protocol):
 
 
 class Store(Protocol):
-    def open(self, key: str) -> AbstractAsyncContextManager[Snapshot]: ...
+    def open(self, key: str) -> AbstractAsyncContextManager[OpenObject]: ...
     def create(self, key: str) -> AbstractAsyncContextManager[Upload]: ...
     async def stat(self, key: str) -> ObjectInfo: ...
     async def keys(self, prefix: str) -> list[str]: ...

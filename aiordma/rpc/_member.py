@@ -41,7 +41,7 @@ class Member:
         self.leaving = False
         self.dialling = anyio.CancelScope()
         self.calls = 0  # that someone still waits for
-        self.last_turn = 0
+        self.last_chosen = 0
 
     @property
     def state(self) -> State:

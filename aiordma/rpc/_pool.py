@@ -57,7 +57,7 @@ class Pool:
         self._config = config_or_default(config)
         self._first_addresses = [self._checked(address) for address in addresses]
         self._members: list[Member] = []
-        self._turns = itertools.count(1)
+        self._choices = itertools.count(1)
         self._changes = Changes()
         self._driver: Driver | None = None
         self._closed = False
@@ -183,8 +183,8 @@ class Pool:
                 raise TimeoutError(f"the call timed out while waiting: {self._nobody(label)}")
             if not (able := candidates()):
                 return None
-        member = min(able, key=lambda m: (m.in_flight, m.last_turn))
-        member.last_turn = next(self._turns)
+        member = min(able, key=lambda m: (m.in_flight, m.last_chosen))
+        member.last_chosen = next(self._choices)
         return member
 
     def _nobody(self, label: str | None) -> Unavailable:

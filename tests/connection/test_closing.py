@@ -14,7 +14,7 @@ from ..support.helpers import (
     MIB,
     background,
     noise,
-    open_descriptors,
+    open_fds,
     round_trip,
     scaled,
     until,
@@ -115,13 +115,13 @@ async def test_aclose_ends_by_close_timeout_when_the_peer_is_stopped(spawn):
     await queue.send(b"")
     await queue.recv()
     await peer.stop()
-    before = open_descriptors()
+    before = open_fds()
     async with background(queue.send, bytes(4 * LARGE)) as sending:
         await until(lambda: queue.statistics().messages_sent == 2)
         with pytest.raises(aiordma.BrokenError, match="close_timeout"):
             await peer.conn.aclose()
         assert isinstance(await sending(), aiordma.ClosedError)
-    assert open_descriptors() < before
+    assert open_fds() < before
     assert peer.conn.statistics().pinned_bytes == 0
     peer.signal(signal.SIGKILL)
 
@@ -139,10 +139,10 @@ async def test_everything_is_freed(make_pair, how):
 
     gc.collect()
     await use_and_end()
-    before = open_descriptors()
+    before = open_fds()
     for _ in range(3):
         await use_and_end()
-    assert open_descriptors() == before
+    assert open_fds() == before
     assert device._open == {}
     with open("/proc/self/maps") as maps:
         assert "memfd:aiordma" not in maps.read()

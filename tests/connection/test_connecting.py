@@ -66,7 +66,7 @@ async def test_a_recorded_handshake_has_no_secret_and_cannot_be_replayed(logs):
             assert b"the secrets differ" in b"".join([data async for data in replay])
 
 
-STRANGERS = [
+NOT_AIORDMA = [
     (b"HTTP/1.1 400 Bad Request\r\n", "not aiordma: it began with b'HTTP"),
     (handshake.MAGIC + b"\x09\x00", "version 9 and this side version 1"),
     (handshake.PREAMBLE + b"\xff" * 4, "over 16384"),
@@ -75,8 +75,8 @@ STRANGERS = [
 ]
 
 
-@pytest.mark.parametrize(("words", "cause"), STRANGERS)
-async def test_dialling_a_stranger(words, cause):
+@pytest.mark.parametrize(("words", "cause"), NOT_AIORDMA)
+async def test_dialling_another_protocol(words, cause):
     async def answer():
         async with await listener.listeners[0].accept() as stream:
             await stream.send(words) if words else None
@@ -90,8 +90,8 @@ async def test_dialling_a_stranger(words, cause):
                 await aiordma.connect("127.0.0.1", port, config=config)
 
 
-@pytest.mark.parametrize(("words", "cause"), STRANGERS)
-async def test_a_listener_goes_on_after_a_stranger(words, cause, logs):
+@pytest.mark.parametrize(("words", "cause"), NOT_AIORDMA)
+async def test_a_listener_goes_on_after_a_client_of_another_protocol(words, cause, logs):
     async with aiordma.serve(echo, port=0, config=Config(connect_timeout=1)) as server:
         async with await anyio.connect_tcp("127.0.0.1", server.port) as stream:
             await stream.send(words) if words else None
@@ -153,7 +153,7 @@ async def test_a_connection_that_ended_unaccepted_counts_and_keeps_its_messages(
         await (await aiordma.connect("127.0.0.1", listener.port)).aclose()
 
 
-async def test_out_of_descriptors_the_listener_backs_off_and_recovers(logs):
+async def test_out_of_fds_the_listener_backs_off_and_recovers(logs):
     limits, warnings = resource.getrlimit(resource.RLIMIT_NOFILE), []
     async with aiordma.serve(echo, port=0) as server:
         with socket.create_connection(("127.0.0.1", server.port)):

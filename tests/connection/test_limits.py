@@ -65,7 +65,7 @@ async def test_a_peer_past_a_limit_loses_its_connection_and_nothing_else(spawn, 
 
 
 async def test_clients_that_stall_or_overreach_delay_nobody(monkeypatch, logs):
-    monkeypatch.setattr("aiordma._connection.listener._MAX_STRANGERS", 20)
+    monkeypatch.setattr("aiordma._connection.listener._MAX_UNAUTHENTICATED", 20)
     config = aiordma.Config(secret="s", connect_timeout=200, max_connections=1)
     hello = handshake.PREAMBLE + handshake.encode(handshake.Hello(bytes(32), True, True))
     async with aiordma.listen(port=0, config=config) as listener:
@@ -84,8 +84,8 @@ async def test_clients_that_stall_or_overreach_delay_nobody(monkeypatch, logs):
 
 
 @pytest.mark.transports("shm")
-async def test_a_peer_that_makes_the_bell_block_cannot_stop_the_loop(pair):
-    bell = pair[1]._session.link._bells[0].fileno()
-    os.set_blocking(bell, True)
-    pair[1]._session.link._ring.bell_rang()  # with nothing to read, as if the peer took it first
+async def test_a_peer_that_makes_the_wakeup_fd_block_cannot_stop_the_loop(pair):
+    wakeup_fd = pair[1]._session.link._wakeup_fds[0].fileno()
+    os.set_blocking(wakeup_fd, True)
+    pair[1]._session.link._ring.woken()  # with nothing to read, as if the peer took it first
     await round_trip(*pair)

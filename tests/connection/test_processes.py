@@ -83,7 +83,7 @@ async def test_waiting_sleeps(spawn):
     peer = await spawn(roles.idle, 0.5, count)
     assert await echoes(peer.conn)
     wakeups, context_switches, cpu_seconds = await peer.said()
-    assert wakeups <= 1  # the bell for the message before may still have been on its way
+    assert wakeups <= 1  # the wake-up for the message before may still have been on its way
     assert context_switches <= 15
     assert cpu_seconds < 0.25
     for _ in range(count):
@@ -136,15 +136,15 @@ async def test_a_write_delayed_past_revoke_changes_nothing(spawn, memory):
 
 @pytest.mark.parametrize("memory", [aiordma.allocate, bytearray])
 async def test_revoke_stops_a_peer_that_keeps_writing(spawn, memory):
-    pool = memory(LARGE // 2)
+    exposed = memory(LARGE // 2)
     peer = await spawn(roles.keep_transferring, "write")
-    async with peer.conn.expose(pool, "w") as grant:
+    async with peer.conn.expose(exposed, "w") as grant:
         await peer.conn.queue("offers", aiordma.RemoteBuffer).send(grant.remote)
         assert await peer.said() == "running"
-    memoryview(pool)[:] = bytes(len(pool))
+    memoryview(exposed)[:] = bytes(len(exposed))
     assert await peer.said() == "refused"
     assert await peer.exit_code() == 0
-    assert bytes(pool) == bytes(len(pool))
+    assert bytes(exposed) == bytes(len(exposed))
 
 
 @pytest.mark.transports("shm")

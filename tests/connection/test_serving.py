@@ -60,7 +60,7 @@ async def test_an_error_inside_serve_comes_out_unwrapped():
         await conn.queue("q", str).recv()
 
 
-async def test_handlers_that_shut_their_server_down_are_spared():
+async def test_handlers_that_shut_their_server_down_are_exempt():
     async def handler(conn):
         await until(lambda: len(server.connections) == 2)
         await aiordma.Server.of(conn).shutdown(1000)
@@ -90,7 +90,7 @@ async def test_a_handler_that_shut_its_server_down_cannot_keep_it_for_ever(monke
         await server.shutdown()
         await anyio.sleep_forever()
 
-    monkeypatch.setattr("aiordma._connection.server._LAST_WORDS_SECONDS", 0.01)
+    monkeypatch.setattr("aiordma._connection.server._MIN_GRACE_SECONDS", 0.01)
     async with aiordma.serve(handler, port=0) as server:
         conn = await aiordma.connect("127.0.0.1", server.port)
         await server.serve_forever()

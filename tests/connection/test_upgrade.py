@@ -13,7 +13,7 @@ from ..support.helpers import (
     LARGE,
     background,
     noise,
-    open_descriptors,
+    open_fds,
     until,
 )
 
@@ -63,12 +63,12 @@ async def test_upgrade(configure, transport, loop_name, ending):
 
 
 async def test_upgrade_needs_exactly_one_initiator():
-    before = open_descriptors()
+    before = open_fds()
     near, far = await _stream_pair("anyio")
     async with background(lambda: aiordma.upgrade(far, initiator=True)) as other:
         with pytest.raises(aiordma.ConnectError, match="exactly one"):
             await aiordma.upgrade(near, initiator=True)
         assert isinstance(await other(), aiordma.ConnectError)
-    await until(lambda: open_descriptors() <= before)
+    await until(lambda: open_fds() <= before)
     with pytest.raises(TypeError, match="ByteStream"):
         await aiordma.upgrade(object(), initiator=True)

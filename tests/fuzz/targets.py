@@ -23,7 +23,7 @@ from aiordma._transports.link import SENT, Link, LinkStatistics
 from aiordma._transports.shm import ring as shm
 from aiordma._transports.shm.rendezvous import Host
 from aiordma._transports.verbs import pipe as verbs
-from aiordma._transports.verbs.channel import WireEnd
+from aiordma._transports.verbs.channel import ChannelEnd
 from aiordma._transports.verbs.setup import Endpoints
 
 EDGES = [2**n + step for n in (12, 16, 17, 20, 21, 31, 32, 62, 63) for step in (-1, 0, 1)]
@@ -52,7 +52,7 @@ def handshake(data):
     with suppress(ProtocolError):
         reader.unread += data
         while (body := reader.next()) is not None:
-            records.decode(body, expected | Host | Endpoints | WireEnd)
+            records.decode(body, expected | Host | Endpoints | ChannelEnd)
 
 
 class _Sink(Link):
@@ -135,7 +135,7 @@ def _on_heap(nbytes):
 
 
 _segment = _on_heap(shm.SEGMENT_BYTES)
-_bell = os.eventfd(0, os.EFD_NONBLOCK)
+_wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK)
 
 
 class _QueuePair:
@@ -162,7 +162,10 @@ def ring(data):
     choices, view, halves = Choices(data), memoryview(_segment), (0, shm.SEGMENT_BYTES // 2)
     for half in halves:
         view[half : half + 4096] = bytes(4096)
-    shared, board = shm.Ring(_segment, True, _bell, _bell), shm.Board(_segment, True)
+    shared, grants = (
+        shm.Ring(_segment, True, _wakeup_fd, _wakeup_fd),
+        shm.SharedGrants(_segment, True),
+    )
     shared.start(bytes, lambda: None, failed)
     pipe = verbs.Pipe(_rings, 0, _QueuePair(), 127, None)
     pipe.open(0, 0, 111, 4096)
@@ -171,10 +174,10 @@ def ring(data):
         action, number = choices.byte(), choices.number()
         if action < 128:
             NUMBER.pack_into(view, halves[action & 1] + 128 * (action // 2 % 5), number)
-            shared.bell_rang() if action & 64 else shared.poll()
+            shared.woken() if action & 64 else shared.poll()
         elif action < 160:
             shared.try_send(bytes(number % (1 << 22)))
-            board.enter(number, number)
+            grants.enter(number, number)
         elif action < 192:
             pipe.try_send(bytes(number % (1 << 17)))
         elif not pipe.closed:
@@ -219,7 +222,7 @@ def descriptor(data):
 def _seeds():
     encode, noise = msgspec.msgpack.encode, random.Random(0).randbytes
     greeting = [records.Hello(bytes(32), True, False), records.Terms(["shm"], 1, 1, 1)]
-    greeting += [records.No("", "secret"), WireEnd(1, 1, 1, 1, 32), Endpoints([], 1)]
+    greeting += [records.No("", "secret"), ChannelEnd(1, 1, 1, 1, 32), Endpoints([], 1)]
     dtypes = ["<f8", "|S0", "<U0", "|V0", "<M8[s]", [["a", "<i4", [2]], ["b", "|S0"]], []]
     message = _codec.encode({"a": np.arange(3)})
     return {

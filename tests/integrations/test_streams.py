@@ -106,11 +106,13 @@ async def test_every_call_is_a_checkpoint(pair, loop_name):
 
 async def test_a_receive_cancelled_at_any_point_takes_nothing(pair, loop_name):
     near, far = map(byte_stream, pair)
-    for cancel, turns in itertools.product(cancellers(loop_name), range(5)):
+    for cancel, iterations in itertools.product(cancellers(loop_name), range(5)):
         await near.send(b"abc")
         got = b""
         while len(got) < 3:
-            got += b"".join(await cancel(partial(far.receive, 1), turns)) or await far.receive(1)
+            got += b"".join(await cancel(partial(far.receive, 1), iterations)) or await far.receive(
+                1
+            )
         assert got == b"abc"
 
 

@@ -155,7 +155,7 @@ asyncio.run(main())
 """
 
 
-def test_allocate_leaves_descriptors_for_connections():
+def test_allocate_leaves_fds_for_connections():
     command = [sys.executable, "-c", FEW_DESCRIPTORS]
     child = subprocess.run(command, input="", capture_output=True, text=True, timeout=200)
     assert child.stdout.startswith("shm [Errno 24] cannot allocate 64 bytes"), child.stderr

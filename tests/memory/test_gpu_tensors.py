@@ -21,7 +21,7 @@ SIZE = LARGE // 4 + 5
 def gpu(request, monkeypatch, transport):
     import torch  # noqa: F401
 
-    monkeypatch.setattr("aiordma._memory.staging.PIECE", LARGE // 16)
+    monkeypatch.setattr("aiordma._memory.staging.CHUNK", LARGE // 16)
     if request.param == "real":
         return gpus.Real()
     direct = "dma-buf" if request.node.callspec.params["transport"] == "strict" else "peermem"
@@ -99,9 +99,9 @@ async def test_pages_of_registered_tensors(gpu, pair):
 async def test_tensors_are_left_alone_after_a_cancel_or_a_revoke(gpu, pair, loop_name):
     (near, far), owned, into = pair, gpu.tensor(values(SIZE)), gpu.tensor(values(SIZE))
     for cancel in cancellers(loop_name):
-        for turns in (2, 9) if SLOW else (1, 2, 4, 9, 20):
+        for iterations in (2, 9) if SLOW else (1, 2, 4, 9, 20):
             async with far.expose(owned, "rw") as grant:
-                await cancel(partial(near.read, grant.remote, into), turns)
+                await cancel(partial(near.read, grant.remote, into), iterations)
                 async with background(near.write, grant.remote, noise(SIZE)) as write:
                     await grant.revoke()
                     assert not isinstance(await write(), aiordma.BrokenError)

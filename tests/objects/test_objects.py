@@ -26,7 +26,7 @@ from ..support import roles
 from ..support.helpers import KIB, LARGE, SLOW, background, cancellers, noise, scaled, until
 
 pytestmark = pytest.mark.anyio
-PIECE = LARGE // 24
+CHUNK = LARGE // 24
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(params=["memory", "directory"])
 def store(request, folder, monkeypatch):
-    monkeypatch.setattr("aiordma.objects._memory._SEGMENT", 5 * PIECE)
+    monkeypatch.setattr("aiordma.objects._memory._SEGMENT", 5 * CHUNK)
     return MemoryStore() if request.param == "memory" else DirectoryStore(folder)
 
 
@@ -45,7 +45,7 @@ def served(configure):
     @asynccontextmanager
     async def served(store, **options):
         config = configure(max_message=128 * KIB)
-        service = ObjectService(store, **{"buffer_size": PIECE} | options)
+        service = ObjectService(store, **{"buffer_size": CHUNK} | options)
         async with (
             aiordma.serve(service, port=0, config=config) as server,
             aiordma.connect("127.0.0.1", server.port, config=config) as conn,
@@ -59,12 +59,12 @@ def served(configure):
 
 async def test_objects_of_every_size_and_their_ranges(served, store):
     async with served(store) as client:
-        for size in (0, 1, PIECE, PIECE + 1, LARGE + 3):
+        for size in (0, 1, CHUNK, CHUNK + 1, LARGE + 3):
             await client.put("k", data := noise(size, size))
             assert (await client.stat("k")).size == size
             assert await client.get("k") == data
             assert await client.get("k", offset=size) == b""
-        for offset, length in [(0, 0), (1, 1), (PIECE - 1, 2), (5, 11 * PIECE), (LARGE, None)]:
+        for offset, length in [(0, 0), (1, 1), (CHUNK - 1, 2), (5, 11 * CHUNK), (LARGE, None)]:
             assert await client.get("k", offset=offset, length=length) == data[offset:][:length]
         assert client.conn.statistics().bytes_received < 4 * KIB, "the data is not in messages"
 
@@ -125,7 +125,7 @@ async def test_each_mistake_has_its_own_error(served, store):
 
 
 async def test_many_transfers_share_a_small_pool_and_never_see_a_mix(served, store):
-    versions = [noise(3 * PIECE + number, number) for number in range(4)]
+    versions = [noise(3 * CHUNK + number, number) for number in range(4)]
 
     async def work(number):
         if number % 3:
@@ -140,22 +140,22 @@ async def test_many_transfers_share_a_small_pool_and_never_see_a_mix(served, sto
                 tasks.start_soon(work, number)
             for _ in range(0 if SLOW else 200):  # more than a connection has queues for
                 tasks.start_soon(client.stat, "k")
-        assert len(client.service._pool._free) <= 2
+        assert len(client.service._disk_buffers._free) <= 2
 
 
 async def test_streams_in_both_directions(served, store):
-    data, window, parts = noise(3 * PIECE), bytearray(PIECE + 7), []
+    data, window, parts = noise(3 * CHUNK), bytearray(CHUNK + 7), []
 
-    async def pieces(fail):
-        for start in range(0, len(data), PIECE):
-            yield data[start : start + PIECE]
+    async def chunks(fail):
+        for start in range(0, len(data), CHUNK):
+            yield data[start : start + CHUNK]
         if fail:
             raise EOFError
 
     async with served(store) as client:
-        await client.put("k", pieces(False))
+        await client.put("k", chunks(False))
         with pytest.raises(EOFError):
-            await client.put("other", pieces(True))
+            await client.put("other", chunks(True))
         async with client.open("k", offset=1) as reader:
             await client.put("k", b"newer")
             while count := await reader.readinto(window):
@@ -165,13 +165,13 @@ async def test_streams_in_both_directions(served, store):
 
 
 async def test_cancelling_leaves_a_whole_object_and_no_litter(served, store, folder, loop_name):
-    old, new = noise(2 * PIECE, 1), noise(3 * PIECE, 2)
+    old, new = noise(2 * CHUNK, 1), noise(3 * CHUNK, 2)
     async with served(store) as client:
         await client.put("k", old)
         for cancel in cancellers(loop_name):
-            for turns in (0, 1, 5, 30) if SLOW else (0, 1, 2, 3, 5, 8, 13, 21, 34, 55, 89):
-                await cancel(partial(client.put, "k", new), turns)
-                await cancel(partial(client.get, "k"), turns)
+            for iterations in (0, 1, 5, 30) if SLOW else (0, 1, 2, 3, 5, 8, 13, 21, 34, 55, 89):
+                await cancel(partial(client.put, "k", new), iterations)
+                await cancel(partial(client.get, "k"), iterations)
         assert await client.get("k") in (old, new)
         await until(lambda: set(os.listdir(folder)) <= {"k"})
 
@@ -190,8 +190,8 @@ async def test_a_cancelled_put_cannot_overwrite_a_later_one(served, folder, monk
         async with client._begin("put", "holds queue 0"), background(client.put, "k", b"cancelled"):
             await until(lambda: syncs)
         async with background(client.put, "k", b"later") as later:
-            turn = client.service._turn("k")
-            await until(lambda: later.done() or turn.statistics().tasks_waiting)
+            lock = client.service._key_lock("k")
+            await until(lambda: later.done() or lock.statistics().tasks_waiting)
             go.set()
             await later()
         await until(lambda: os.listdir(folder) == ["k"])
@@ -201,12 +201,12 @@ async def test_a_cancelled_put_cannot_overwrite_a_later_one(served, folder, monk
 @pytest.mark.transports("shm")
 async def test_copies_that_nest_operations_do_not_run_out_of_queues(served):
     async def copy(number):
-        async def pieces():
+        async def chunks():
             yield window[: await reader.readinto(window)]
 
         async with client.open("k") as reader:
             window = bytearray(9)
-            await client.put(str(number), pieces())
+            await client.put(str(number), chunks())
 
     async with served(MemoryStore()) as client:
         await client.put("k", b"abc")
@@ -290,7 +290,7 @@ async def test_a_full_disk_keeps_the_old_object(served, folder, monkeypatch, log
         with open("/dev/full", "wb") as full:
             monkeypatch.setattr(os, "pwrite", lambda fd, data, at: os.write(full.fileno(), data))
             with pytest.raises(StoreError, match="cannot put 'k': No space left") as caught:
-                await client.put("k", noise(4 * PIECE))
+                await client.put("k", noise(4 * CHUNK))
         assert caught.value.errno == errno.ENOSPC
         assert (await client.get("k"), os.listdir(folder)) == (b"old", ["k"])
     assert [entry["event"] for entry in logs()] == ["the store failed"]
@@ -311,7 +311,7 @@ async def test_a_server_killed_during_a_put_leaves_no_litter_after_a_start(spawn
     (folder / "k").write_bytes(b"old")
     peer = await spawn(roles.serve_folder, folder)
 
-    async def pieces():
+    async def chunks():
         yield b"new"
         DirectoryStore(folder)
         assert len(os.listdir(folder)) == 2, "a live server's file is left alone"
@@ -320,14 +320,14 @@ async def test_a_server_killed_during_a_put_leaves_no_litter_after_a_start(spawn
         yield b"more"
 
     with pytest.raises(aiordma.BrokenError):
-        async with aclosing(pieces()) as data:
+        async with aclosing(chunks()) as data:
             await ObjectClient(peer.conn).put("k", data)
     DirectoryStore(folder)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == {"k": b"old"}
 
 
 @pytest.mark.transports("shm", "tcp")
-async def test_a_stopped_client_cannot_keep_the_pool(spawn, served, folder, monkeypatch):
+async def test_a_stopped_client_cannot_keep_the_disk_buffers(spawn, served, folder, monkeypatch):
     monkeypatch.setattr("aiordma.objects._mover._PATIENCE", 0.05)
     (folder / "k").write_bytes(data := noise(LARGE))
     peer = await spawn(roles.get_but_block, LARGE)

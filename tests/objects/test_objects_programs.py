@@ -81,7 +81,7 @@ async def dial_limited(tmp_path):
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("work", ["get", "put", "deep"])
-async def test_operations_wait_their_turn_for_descriptors(dial_limited, work):
+async def test_operations_wait_in_order_for_fds(dial_limited, work):
     done = []
 
     async def operate(client, number):
@@ -107,7 +107,7 @@ async def test_operations_wait_their_turn_for_descriptors(dial_limited, work):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_open_readers_hold_up_others_only_when_descriptors_run_out(dial_limited):
+async def test_open_readers_hold_up_others_only_when_fds_run_out(dial_limited):
     clients = [await dial_limited() for _ in range(16)]
 
     async def hold(client):
@@ -134,7 +134,7 @@ async def test_open_readers_hold_up_others_only_when_descriptors_run_out(dial_li
         release.set()
 
 
-def test_waiting_for_descriptors_is_linear_and_cancellable_on_any_loop(tmp_path, monkeypatch):
+def test_waiting_for_fds_is_linear_and_cancellable_on_any_loop(tmp_path, monkeypatch):
     (tmp_path / "k").write_bytes(b"data")
     store, checks = DirectoryStore(tmp_path), []
     monkeypatch.setattr(_fd_budget._Budget, "_free", lambda _: checks.append(None) or 0)
@@ -162,7 +162,7 @@ def test_waiting_for_descriptors_is_linear_and_cancellable_on_any_loop(tmp_path,
         assert len(checks) < 3000
 
 
-def test_a_forked_child_does_not_wait_for_its_parents_turns(tmp_path):
+def test_a_forked_child_does_not_wait_for_its_parents_waiters(tmp_path):
     program = """
 import asyncio, os, sys
 from aiordma.objects import DirectoryStore, _fd_budget
@@ -184,7 +184,7 @@ loop.run_until_complete(held.__aexit__(None, None, None))
     run("-c", program, str(tmp_path))
 
 
-def test_a_change_survives_running_out_of_descriptors_at_any_step(tmp_path, monkeypatch):
+def test_a_change_survives_running_out_of_fds_at_any_step(tmp_path, monkeypatch):
     store, real_open = DirectoryStore(tmp_path), os.open
     monkeypatch.setattr(_fd_budget, "_RECHECK_SECONDS", 0)
 
@@ -341,7 +341,7 @@ async def main(data):
         async with aiordma.connect("127.0.0.1", server.port) as conn:
             await ObjectClient(conn).put("k", data)
             print(bytes(await ObjectClient(conn).get("k")), flush=True)
-    return service._pool._free[-1]
+    return service._disk_buffers._free[-1]
 
 service = ObjectService(DirectoryStore(sys.argv[1]))
 buffer = asyncio.run(main(b"parent"))

@@ -104,10 +104,10 @@ async def test_cancelled_runs_never_shift_the_outputs(line, drive, loop_name):
     first, *_ = await line(unchanged, unchanged, kind=np.ndarray)
     async with drive(first, np.ndarray, in_flight=2) as pipeline:
         for cancel in cancellers(loop_name):
-            for turns in range(0, scaled(30), 2):
+            for iterations in range(0, scaled(30), 2):
                 for size in (1, LARGE // 4):
-                    await cancel(partial(pipeline.run, np.zeros(size, "u1")), turns)
-                assert (await pipeline.run(np.array([turns, 1]))).tolist() == [turns, 1]
+                    await cancel(partial(pipeline.run, np.zeros(size, "u1")), iterations)
+                assert (await pipeline.run(np.array([iterations, 1]))).tolist() == [iterations, 1]
 
 
 @pytest.mark.parametrize("culprit", [1, 2, 3])

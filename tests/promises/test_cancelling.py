@@ -33,8 +33,10 @@ async def test_a_cancelled_recv_takes_nothing(pair, loop_name, logs):
                 await anyio.lowlevel.checkpoint()
 
     async with background(send):
-        for cancel, turns in itertools.cycle(itertools.product(cancellers(loop_name), range(5))):
-            received += await cancel(back.recv, turns)
+        for cancel, iterations in itertools.cycle(
+            itertools.product(cancellers(loop_name), range(5))
+        ):
+            received += await cancel(back.recv, iterations)
             if len(received) == count:
                 break
     assert received == list(range(count))
@@ -43,8 +45,11 @@ async def test_a_cancelled_recv_takes_nothing(pair, loop_name, logs):
 
 async def test_a_cancelled_receiver_passes_its_wake_up_on(pair, loop_name):
     out, back = (conn.queue("q", int) for conn in pair)
-    for cancel, turns in itertools.product(cancellers(loop_name), range(2, 7)):
-        async with background(cancel, back.recv, turns) as first, background(back.recv) as second:
+    for cancel, iterations in itertools.product(cancellers(loop_name), range(2, 7)):
+        async with (
+            background(cancel, back.recv, iterations) as first,
+            background(back.recv) as second,
+        ):
             await out.send(1)
             if await first():
                 await out.send(1)
@@ -61,9 +66,9 @@ async def test_a_cancelled_send_delivers_all_or_nothing(pair, loop_name, size):
         return [message[0] async for message in back if _is_whole(message, size)]
 
     async with background(receive) as receiving:
-        for n, (cancel, turns) in enumerate(attempts):
+        for n, (cancel, iterations) in enumerate(attempts):
             source[:] = bytes([n]) * size
-            if await cancel(lambda: out.send(source), turns):
+            if await cancel(lambda: out.send(source), iterations):
                 returned.add(n)
             source[:] = b"\xff" * size
         await out.send(bytes([200]) * size)  # so no credit was lost either
@@ -88,9 +93,9 @@ async def test_a_cancelled_read_leaves_local_memory_alone(pair, loop_name, memor
     remote = (await far.expose(exposed, "r")).remote
     assert bytes(await near.read(remote[:KIB])) == noise(LARGE)[:KIB]
     cancelled = 0
-    for cancel, turns in itertools.product(cancellers(loop_name), (1, 3)):
+    for cancel, iterations in itertools.product(cancellers(loop_name), (1, 3)):
         into = bytearray(LARGE)
-        cancelled += not await cancel(lambda into=into: near.read(remote, into), turns)
+        cancelled += not await cancel(lambda into=into: near.read(remote, into), iterations)
         into[:] = bytes(LARGE)
         await near.read(remote[:KIB])
         await round_trip(near, far)
@@ -104,9 +109,9 @@ async def test_a_cancelled_write_cannot_overwrite_a_later_one(pair, loop_name, m
     exposed = memory(LARGE)
     remote = (await far.expose(exposed, "w")).remote
     await near.write(remote, b"opens the lanes")
-    for n, (cancel, turns) in enumerate(itertools.product(cancellers(loop_name), (1, 3))):
+    for n, (cancel, iterations) in enumerate(itertools.product(cancellers(loop_name), (1, 3))):
         source = filled(b"\xff" * LARGE)
-        await cancel(lambda source=source: near.write(remote, source), turns)
+        await cancel(lambda source=source: near.write(remote, source), iterations)
         source.close()
         await near.write(remote, bytes([n]) * LARGE)
         await round_trip(near, far)
@@ -122,8 +127,8 @@ async def test_a_grant_is_revoked_when_its_block_is_cancelled(pair, loop_name):
         async with far.expose(buffer, "w"):
             await anyio.lowlevel.checkpoint()
 
-    for cancel, turns in itertools.product(cancellers(loop_name), range(6)):
-        await cancel(hold, turns)
+    for cancel, iterations in itertools.product(cancellers(loop_name), range(6)):
+        await cancel(hold, iterations)
         assert far.statistics().grants == 1
     buffer.close()
 
@@ -134,8 +139,8 @@ async def test_a_cancelled_connect_leaves_nothing_behind(configure, loop_name):
 
     async with aiordma.serve(aiordma.Connection.wait_closed, port=0, config=configure()) as server:
         ways = itertools.cycle(cancellers(loop_name))
-        for turns in range(0, 60, 11 if SLOW else 3):
-            for conn in await next(ways)(connect, turns):
+        for iterations in range(0, 60, 11 if SLOW else 3):
+            for conn in await next(ways)(connect, iterations):
                 await conn.aclose()
         await (await connect()).aclose()
         await until(lambda: not server.connections and not server._listener._admitted)

@@ -187,9 +187,9 @@ async def test_a_cancelled_call_keeps_no_view_of_the_callers_memory(pair, loop_n
                 memory.clear()
 
         for cancel in cancellers(loop_name):
-            for turns in (2, 5):
+            for iterations in (2, 5):
                 memory[:] = bytes(LARGE)
-                await cancel(resize_afterwards, turns)
+                await cancel(resize_afterwards, iterations)
 
 
 @pytest.mark.transports("shm", "tcp")

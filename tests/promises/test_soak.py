@@ -20,7 +20,7 @@ import aiordma
 from aiordma import rpc
 
 from ..support import traffic
-from ..support.helpers import MIB, SLOW, open_descriptors, until
+from ..support.helpers import MIB, SLOW, open_fds, until
 
 pytestmark = pytest.mark.anyio
 SECONDS = float(os.environ.get("AIORDMA_TEST_SOAK_SECONDS", 0))
@@ -30,7 +30,7 @@ def holdings():
     gc.collect()
     with open("/proc/self/statm") as pages:
         resident = int(pages.read().split()[1]) * resource.getpagesize()
-    held = {"descriptors": open_descriptors(), "pinned": aiordma.statistics().pinned_bytes}
+    held = {"fds": open_fds(), "pinned": aiordma.statistics().pinned_bytes}
     for kind in ("qp", "mr", "cq") if shutil.which("rdma") and SLOW else ():
         listing = subprocess.check_output(["rdma", "resource", "show", kind], text=True)
         held[kind] = listing.count(f" pid {os.getpid()} ")
@@ -83,7 +83,7 @@ async def test_a_thousand_connections_and_a_thousand_queues(configure):
     count = 30 if SLOW and not SECONDS else 1000
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
-    before, config, service = open_descriptors(), configure(), rpc.Service()
+    before, config, service = open_fds(), configure(), rpc.Service()
     service.handle(traffic.ECHO)(traffic.echo)
     async with aiordma.serve(service, port=0, config=config) as server:
         dial = partial(aiordma.connect, "127.0.0.1", server.port, config=config)
@@ -99,5 +99,5 @@ async def test_a_thousand_connections_and_a_thousand_queues(configure):
         assert sum(conn.statistics().wakeups for conn in idle) == wakeups
         for conn in conns:
             await conn.aclose()
-    assert open_descriptors() <= before
+    assert open_fds() <= before
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -352,22 +352,22 @@ async def test_a_name_is_free_once_both_have_closed_it(make_pair):
 
 
 @pytest.mark.parametrize("spin", [0, 5])
-async def test_other_tasks_get_their_turn(make_pair, spin):
+async def test_other_tasks_get_to_run(make_pair, spin):
     out, back = ends(await make_pair(spin=spin))
-    turns = 0
+    iterations = 0
 
-    async def count_turns():
-        nonlocal turns
+    async def count_iterations():
+        nonlocal iterations
         while True:
-            turns += 1
+            iterations += 1
             await anyio.lowlevel.checkpoint()
 
-    async with background(count_turns):
+    async with background(count_iterations):
         for step in (lambda: out.send(b""), back.recv):
-            before = turns
+            before = iterations
             for _ in range(1300):
                 await step()
-            assert turns >= before + 2
+            assert iterations >= before + 2
         async with background(back.recv) as receiving:
             await out.send(b"while the other task spins")
             assert await receiving() == b"while the other task spins"

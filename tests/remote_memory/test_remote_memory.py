@@ -99,7 +99,7 @@ async def test_transfers_run_side_by_side_in_both_directions(pair):
 
 async def test_bad_descriptors_move_nothing_and_the_connection_goes_on(make_pair):
     near, far = await make_pair()
-    _, stranger = await make_pair()
+    _, unrelated = await make_pair()
     buffer = filled(noise(KIB))
     good = (await far.expose(buffer, "rw")).remote
     revoked = await far.expose(buffer, "rw")
@@ -113,7 +113,7 @@ async def test_bad_descriptors_move_nothing_and_the_connection_goes_on(make_pair
 
     for remote, cause in [
         (revoked.remote, "revoked"),
-        ((await stranger.expose(buffer, "rw")).remote, "another connection"),
+        ((await unrelated.expose(buffer, "rw")).remote, "another connection"),
         (altered(2, "999"), "never granted"),
         (altered(3, "0" * 32), "never granted"),
         (altered(4, "1"), "ends past the 1024 bytes"),
@@ -190,8 +190,8 @@ async def test_overlapping_grants_are_revoked_alone(pair):
 @pytest.mark.parametrize("kind", ["read", "write"])
 async def test_revoking_ends_a_running_transfer_and_spares_the_others(pair, memory, kind):
     near, far = pair
-    doomed, spared = memory(2 * LARGE), memory(LARGE)
-    grant, other = await far.expose(doomed, "rw"), await far.expose(spared, "w")
+    doomed, kept = memory(2 * LARGE), memory(LARGE)
+    grant, other = await far.expose(doomed, "rw"), await far.expose(kept, "w")
     await near.write(other.remote, b"opens the lanes")
     local = bytearray(2 * LARGE) if kind == "read" else b"x" * (2 * LARGE)
     async with (
@@ -206,7 +206,7 @@ async def test_revoking_ends_a_running_transfer_and_spares_the_others(pair, memo
         assert await innocent() is None
     assert b"n" not in local
     assert bytes(doomed) == b"n" * len(doomed)
-    assert bytes(spared) == noise(LARGE)
+    assert bytes(kept) == noise(LARGE)
 
 
 async def test_unread_notifications_hold_up_the_writer(pair):

@@ -56,8 +56,8 @@ async def test_calls_go_by_label_to_the_least_busy(start, pool_of, transport):
         assert states(pool) == ["connecting"] * 3
         assert await pool.call(WHO, None, label="y") == "c"
         await pool.wait_ready(count=3)
-        turns = Counter([await pool.call(WHO, None, label="x") for _ in range(6)])
-        assert turns == {"a": 3, "b": 3}
+        chosen = Counter([await pool.call(WHO, None, label="x") for _ in range(6)])
+        assert chosen == {"a": 3, "b": 3}
         async with background(partial(pool.call, HOLD, "k", label="x")):
             await until(lambda: a.started or b.started)
             idle = "b" if a.started else "a"

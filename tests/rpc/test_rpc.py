@@ -173,9 +173,9 @@ async def test_cancelling_at_any_point_reaches_the_handler_and_leaks_nothing(ser
     stall, large = Stall(), noise(LARGE // 4)
     async with served(stall.service) as client:
         for cancel in cancellers(loop_name):
-            for turns in range(0, scaled(40), 2):
-                assert await cancel(partial(client.call, HOLD, "k"), turns) == []
-                assert await cancel(partial(client.call, BYTES, large), turns) in ([], [large])
+            for iterations in range(0, scaled(40), 2):
+                assert await cancel(partial(client.call, HOLD, "k"), iterations) == []
+                assert await cancel(partial(client.call, BYTES, large), iterations) in ([], [large])
         await settled(client)
         assert len(stall.cancelled) == len(stall.started) > 0
         assert await client.call(BYTES, b"goes on") == b"goes on"

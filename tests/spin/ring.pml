@@ -10,7 +10,7 @@
 
 byte written, read, reader_asleep, writer_asleep;
 byte new_written = NONE, new_read = NONE, new_reader_asleep = NONE, new_writer_asleep = NONE;
-bool reader_bell, writer_bell;
+bool reader_wakeup_fd, writer_wakeup_fd;
 
 #define LAND(word, buffered) :: d_step { buffered != NONE -> word = buffered; buffered = NONE }
 #define WRITER_FENCE(n) (OMIT == n || (new_written == NONE && new_writer_asleep == NONE))
@@ -26,16 +26,16 @@ end:
     od
 }
 
-inline wake(asleep, bell) {
+inline wake(asleep, wakeup_fd) {
     if
     :: asleep ->
         d_step { was_asleep = asleep; asleep = 0 }
-        if :: was_asleep -> bell = true :: else fi
+        if :: was_asleep -> wakeup_fd = true :: else fi
     :: else
     fi
 }
 
-/* try_send, and the outbox that calls it again after the bell. */
+/* try_send, and the outbox that calls it again after the wake-up eventfd. */
 active proctype writer() {
     byte own, size, step;
     bool was_asleep;
@@ -51,7 +51,7 @@ active proctype writer() {
             WRITER_FENCE(1);
             if
             :: own - read + size <= SIZE -> break
-            :: else -> atomic { writer_bell -> writer_bell = false }
+            :: else -> atomic { writer_wakeup_fd -> writer_wakeup_fd = false }
             fi
         od;
         do  /* a long frame is published in steps */
@@ -62,12 +62,12 @@ active proctype writer() {
             size = size - step;
             new_written = own;
             WRITER_FENCE(2);
-            wake(reader_asleep, reader_bell)
+            wake(reader_asleep, reader_wakeup_fd)
         od
     od
 }
 
-/* bell_rang, or else `poll`, which must not be relied on. */
+/* woken, or else `poll`, which must not be relied on. */
 active proctype reader() {
     byte own, waiting, size, polls = 2;
     bool was_asleep;
@@ -77,13 +77,13 @@ active proctype reader() {
     :: own < TOTAL ->
         if
         :: polls > 0 -> polls--
-        :: reader_bell ->
+        :: reader_wakeup_fd ->
             if
             :: written == own ->
-                reader_bell = false;
+                reader_wakeup_fd = false;
 fall_asleep:    new_reader_asleep = 1;
                 READER_FENCE(3);
-                if :: written != own -> reader_bell = true :: else fi
+                if :: written != own -> reader_wakeup_fd = true :: else fi
             :: else
             fi
         fi;
@@ -96,7 +96,7 @@ fall_asleep:    new_reader_asleep = 1;
                 own = own + size;
                 new_read = own;
                 READER_FENCE(4);
-                if :: waiting - size <= SIZE / 2 -> wake(writer_asleep, writer_bell) :: else fi;
+                if :: waiting - size <= SIZE / 2 -> wake(writer_asleep, writer_wakeup_fd) :: else fi;
                 if :: break :: skip fi  /* other tasks' turn */
             fi
         od

@@ -30,7 +30,7 @@ def filled(data):
     return buffer
 
 
-def open_descriptors():
+def open_fds():
     return len(os.listdir("/proc/self/fd"))
 
 
@@ -77,7 +77,7 @@ async def background(function, *args):
         raise failure
 
 
-async def _by_scope(call, turns):
+async def _by_scope(call, iterations):
     results = []
 
     async def run():
@@ -85,30 +85,30 @@ async def _by_scope(call, turns):
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(run)
-        for _ in range(turns):
+        for _ in range(iterations):
             await anyio.lowlevel.checkpoint()
         tasks.cancel_scope.cancel()
     return results
 
 
-async def _by_task_cancel(call, turns):
+async def _by_task_cancel(call, iterations):
     task = asyncio.ensure_future(call())
-    for _ in range(turns):
+    for _ in range(iterations):
         await asyncio.sleep(0)
     task.cancel()
     await asyncio.wait([task])
     return [] if task.cancelled() else [task.result()]
 
 
-async def _by_timeout(call, turns):
+async def _by_timeout(call, iterations):
     with suppress(TimeoutError):
-        async with asyncio.timeout(turns * 2e-5):
+        async with asyncio.timeout(iterations * 2e-5):
             return [await call()]
     return []
 
 
 def cancellers(backend):
-    """Each runs a call, cancels it after some turns of the loop, and lists its result if any."""
+    """Each runs a call, cancels it after some loop iterations, and lists its result if any."""
     return [_by_scope] if backend == "trio" else [_by_scope, _by_task_cancel, _by_timeout]
 
 

@@ -260,18 +260,18 @@ class Context:
         self._stopped = threading.Condition(self.lock)
         self.regions, self.cqs, self.qps = {}, set(), set()
         self.event_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._open = True
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def ring(self):
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wakeup_fd, 1)
 
     def _run(self):
         while self._open:
             poller = select.poll()
-            poller.register(self._bell, select.POLLIN)
+            poller.register(self._wakeup_fd, select.POLLIN)
             with self.lock:
                 pending = [qp.step() for qp in list(self.qps)]
                 for qp in list(self.qps):
@@ -279,9 +279,9 @@ class Context:
                         poller.register(qp.socket, select.POLLIN)
             poller.poll(1 if any(pending) else None)
             with suppress(BlockingIOError):
-                os.eventfd_read(self._bell)
+                os.eventfd_read(self._wakeup_fd)
         with self._stopped:
-            os.close(self._bell)
+            os.close(self._wakeup_fd)
             self._stopped.notify()
 
     def allows(self, key, address, length, right):

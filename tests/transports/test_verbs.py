@@ -114,7 +114,7 @@ async def test_every_setting_reaches_the_queue_pair(transport, join):
     for n in range(300):
         await far.queue("many", int).send(n)
     assert [await near.queue("many", int).recv() for _ in range(300)] == list(range(300))
-    statistics, qp = near.statistics(), near._session.link._wire.qp
+    statistics, qp = near.statistics(), near._session.link._channel.qp
     assert (statistics.lanes, statistics.paths[0].gid_index) == (3, 1)
     expected = {"path_mtu": 2, "timeout": 19, "retry_cnt": 5, "max_rd_atomic": 2}
     if statistics.binding == "pyverbs":
@@ -194,8 +194,8 @@ async def test_a_bad_key_resets_a_lane_and_spares_the_rest(transport, join):
 @on_verbs
 async def test_a_failure_of_the_path_alone_shows_on_the_next_send(transport, join):
     near, far = await join(verbs(timeout=12))
-    far._session.link._wire.completions.unwatch()
-    far._session.link._wire.qp.fail()
+    far._session.link._channel.completions.unwatch()
+    far._session.link._channel.qp.fail()
     await near.queue("q", bytes).send(b"into the void")
     with pytest.raises(aiordma.BrokenError, match="RDMA path failed"):
         await near.queue("q", bytes).recv()

@@ -11,7 +11,7 @@ from ..._memory import Loan
 from ..._memory.spans import Spans
 from ..direct import DirectAccess, Target, revoked_error
 from .mappings import Mappings
-from .ring import GRANT_SLOTS, Board
+from .ring import GRANT_SLOTS, SharedGrants
 
 _KEY = struct.Struct("<QQQQ")  # mapping, offset in it, slot in the shared grant table, serial
 _LINK_ENDED = (1 << 64) - 1  # in a slot, in place of a serial
@@ -26,11 +26,15 @@ class ShmAccess(DirectAccess):
     """
 
     def __init__(
-        self, driver: Driver, sock: socket.socket, table: Board, peer_left: Callable[[], object]
+        self,
+        driver: Driver,
+        sock: socket.socket,
+        table: SharedGrants,
+        peer_left: Callable[[], object],
     ) -> None:
         self._driver = driver
         self._close_socket = weakref.finalize(self, sock.close)
-        self._table: Board | None = table  # None once the peer can copy no more
+        self._table: SharedGrants | None = table  # None once the peer can copy no more
         self._peer_left = peer_left
         self._mappings = Mappings(driver, sock)
         self._slots: dict[int, int] = {}  # by serial

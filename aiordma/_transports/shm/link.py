@@ -10,7 +10,7 @@ from ..._protocol.frames import Part
 from ..handshake import Handshake
 from ..link import Link, LinkStatistics, Sink
 from .direct import ShmAccess
-from .ring import Board, Ring
+from .ring import Ring, SharedGrants
 
 
 class ShmLink(Link):
@@ -24,15 +24,17 @@ class ShmLink(Link):
         handshake: Handshake,
         sock: socket.socket,
         segment: Memory,
-        own_bell: fork.Descriptor,
-        peer_bell: fork.Descriptor,
+        own_wakeup_fd: fork.WithheldFd,
+        peer_wakeup_fd: fork.WithheldFd,
     ) -> None:
         self._driver = handshake.driver
         self._stream = handshake.stream
-        self._bells = own_bell, peer_bell
-        self._ring = Ring(segment, handshake.initiator, own_bell.fileno(), peer_bell.fileno())
+        self._wakeup_fds = own_wakeup_fd, peer_wakeup_fd
+        self._ring = Ring(
+            segment, handshake.initiator, own_wakeup_fd.fileno(), peer_wakeup_fd.fileno()
+        )
         table, peer_left = (
-            Board(segment, handshake.initiator),
+            SharedGrants(segment, handshake.initiator),
             partial(self._stream_ended, EOFError()),
         )
         self.direct = ShmAccess(self._driver, sock, table, peer_left)
@@ -48,7 +50,7 @@ class ShmLink(Link):
 
     def start(self, sink: Sink) -> None:
         self._sink = sink
-        self._stop_watching = self._driver.watch(self._bells[0].fileno(), self._ring.bell_rang)
+        self._stop_watching = self._driver.watch(self._wakeup_fds[0].fileno(), self._ring.woken)
         self._stream.watch_for_end(self._stream_ended)
         self.direct.start()
         self._ring.start(sink.parser.feed, sink.writable, sink.link_lost)
@@ -70,6 +72,6 @@ class ShmLink(Link):
         self.direct.close()
         self._stop_watching()
         self._ring.close()
-        for bell in self._bells:
-            bell.close()
+        for wakeup_fd in self._wakeup_fds:
+            wakeup_fd.close()
         self._stream.abort()

@@ -23,7 +23,7 @@ def map_sealed(fd: int) -> Memory:
     return map_memory(os.fstat(fd).st_size, fd)
 
 
-def receive_descriptors(sock: socket.socket, most: int) -> tuple[bytes, list[int]]:
+def receive_fds(sock: socket.socket, most: int) -> tuple[bytes, list[int]]:
     """As `socket.recv_fds`, which ignores its flags, and so leaks descriptors into `exec`."""
     fds = array.array("i")
     room = socket.CMSG_LEN(most * fds.itemsize)
@@ -90,7 +90,7 @@ class Mappings:
     def catch_up(self) -> None:
         for _ in range(1024):
             try:
-                data, fds = receive_descriptors(self._socket, 1)
+                data, fds = receive_fds(self._socket, 1)
             except BlockingIOError:
                 return
             except OSError:

@@ -1,4 +1,4 @@
-"""Meeting on a Unix socket to share the segment and the two bells.
+"""Meeting on a Unix socket to share the segment and the two wake-up eventfds.
 
 The socket's name is abstract, so nothing is left in any file system, and being able to reach it is
 exactly the test of whether shared memory will work.
@@ -18,7 +18,7 @@ from .. import sockets
 from ..handshake import Handshake
 from ..link import Declined, Link
 from .link import ShmLink
-from .mappings import map_sealed, receive_descriptors
+from .mappings import map_sealed, receive_fds
 from .ring import SEGMENT_BYTES
 
 
@@ -49,47 +49,49 @@ async def open_link(handshake: Handshake) -> Link:
             with Declined.on_os_error("cannot reach the peer, likely in another network namespace"):
                 sock.connect(name)
             with Declined.on_os_error("cannot share memory"):
-                segment, bells = _offer(sock, handshake.keys.token("shm"), undo)
+                segment, wakeup_fds = _offer(sock, handshake.keys.token("shm"), undo)
         await handshake.swap(Ready())
 
         if not handshake.initiator:
             with Declined.on_os_error("cannot take the peer's memory"):
-                sock, segment, bells = _take(sock, handshake.keys.token("shm"), undo)
+                sock, segment, wakeup_fds = _take(sock, handshake.keys.token("shm"), undo)
         await handshake.swap(Ready())
         undo.pop_all()
-    return ShmLink(handshake, sock, segment, *(bells if handshake.initiator else bells[::-1]))
+    return ShmLink(
+        handshake, sock, segment, *(wakeup_fds if handshake.initiator else wakeup_fds[::-1])
+    )
 
 
-def _bell(fd: int, undo: ExitStack) -> fork.Descriptor:
-    bell = fork.Descriptor(fd)
-    undo.callback(bell.close)
-    return bell
+def _held_fd(fd: int, undo: ExitStack) -> fork.WithheldFd:
+    held = fork.WithheldFd(fd)
+    undo.callback(held.close)
+    return held
 
 
 def _offer(
     sock: socket.socket, token: bytes, undo: ExitStack
-) -> tuple[Memory, list[fork.Descriptor]]:
-    bells = [_bell(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), undo) for _ in range(2)]
+) -> tuple[Memory, list[fork.WithheldFd]]:
+    wakeup_fds = [_held_fd(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), undo) for _ in range(2)]
     memfd = sealed_memfd(SEGMENT_BYTES)
     try:
-        socket.send_fds(sock, [token], [memfd, *(bell.fileno() for bell in bells)])
-        return map_sealed(memfd), bells
+        socket.send_fds(sock, [token], [memfd, *(wakeup_fd.fileno() for wakeup_fd in wakeup_fds)])
+        return map_sealed(memfd), wakeup_fds
     finally:
         os.close(memfd)
 
 
 def _take(
     listening: socket.socket, token: bytes, undo: ExitStack
-) -> tuple[socket.socket, Memory, list[fork.Descriptor]]:
+) -> tuple[socket.socket, Memory, list[fork.WithheldFd]]:
     """The peer has connected and sent by now. Anyone else who found the name is passed over."""
     while True:
         with ExitStack() as attempt:
             sock = attempt.enter_context(sockets.accept(listening))
             try:
-                proof, fds = receive_descriptors(sock, 3)
+                proof, fds = receive_fds(sock, 3)
             except BlockingIOError:
                 continue
-            held = [_bell(fd, attempt) for fd in fds]
+            held = [_held_fd(fd, attempt) for fd in fds]
             if not hmac.compare_digest(proof, token):
                 continue
             if len(held) != 3:

@@ -8,7 +8,7 @@ way for space. The argument is in C11's memory model, so it holds on Arm and POW
 - Sequentially consistent fences have one total order. A load after the later fence sees a store
   before the earlier one, so either the reader sees the bytes or the writer sees the flag and rings.
   Release and acquire alone would not do on any CPU, since even x86 lets a load pass a store.
-- A flag is cleared only by a swap that is followed by a ring, and the bell stays rung until read.
+- A flag is cleared only by a swap that is followed by a ring, and the wake-up eventfd stays rung until read.
   So clearing a flag that was just set again costs a spare wake-up, never a lost one.
 - Counters are stored with release and loaded with acquire. That puts the bytes before `written`,
   and the reader's copy before `read`, after which the writer may overwrite them.
@@ -56,8 +56,8 @@ cdef extern from *:
     #ifndef RWF_NOWAIT
     #define RWF_NOWAIT 8
     #endif
-    /* The peer shares the bell's O_NONBLOCK flag, and could clear it. */
-    static void silence_bell(int fd) {
+    /* The peer shares the wake-up eventfd's O_NONBLOCK flag, and could clear it. */
+    static void reset_wakeup(int fd) {
         uint64_t count;
         struct iovec into = {&count, 8};
         /* The offset, -1 for none, goes to the kernel as two words. */
@@ -66,7 +66,7 @@ cdef extern from *:
             (void)!read(fd, &count, 8);  /* an older kernel */
     }
     """
-    void silence_bell(int) nogil
+    void reset_wakeup(int) nogil
     uint64_t load(uint64_t *) nogil
     void store(uint64_t *, uint64_t) nogil
     uint64_t swap(uint64_t *, uint64_t) nogil
@@ -98,7 +98,7 @@ cdef inline Half *half(segment, bint second) except NULL:
     return <Half *><uintptr_t>segment._address + second
 
 
-cdef inline void ring_bell(int fd) noexcept:
+cdef inline void signal_wakeup(int fd) noexcept:
     cdef uint64_t one = 1
     write(fd, &one, 8)  # fails only when the counter is full, and then the sleeper wakes anyway
 
@@ -108,18 +108,18 @@ cdef class Ring:
     cdef object segment
     cdef Half *outgoing
     cdef Half *incoming
-    cdef int own_bell, peer_bell
+    cdef int own_wakeup_fd, peer_wakeup_fd
     cdef uint64_t written, read, peer_read
     cdef bint wants_room, slept
     cdef object feed, writable, failed
     cdef readonly uint64_t wakeups
 
-    def __init__(self, segment, bint initiator, int own_bell, int peer_bell):
+    def __init__(self, segment, bint initiator, int own_wakeup_fd, int peer_wakeup_fd):
         self.segment = segment
         self.outgoing = half(segment, not initiator)
         self.incoming = half(segment, initiator)
-        self.own_bell = own_bell
-        self.peer_bell = peer_bell
+        self.own_wakeup_fd = own_wakeup_fd
+        self.peer_wakeup_fd = peer_wakeup_fd
 
     def start(self, feed, writable, failed):
         self.feed = feed
@@ -152,7 +152,7 @@ cdef class Ring:
         store(self.outgoing.written, self.written)
         fence()
         if load(self.outgoing.reader_asleep) and swap(self.outgoing.reader_asleep, 0):
-            ring_bell(self.peer_bell)
+            signal_wakeup(self.peer_wakeup_fd)
 
     def try_send(self, *parts):
         cdef uint64_t size = 0
@@ -182,15 +182,15 @@ cdef class Ring:
         will_write(self.outgoing.data + (self.written + 256) % SIZE)
         return 1
 
-    def bell_rang(self):
-        """While there is something to read the bell stays rung, so the loop will call again.
+    def woken(self):
+        """While there is something to read the wake-up eventfd stays rung, so the loop will call again.
 
         Answering a message thus waits for no system call, and a busy writer need not ring.
         """
         self.wakeups += self.slept
         self.slept = False
         if self.segment is not None and load(self.incoming.written) == self.read:
-            silence_bell(self.own_bell)
+            reset_wakeup(self.own_wakeup_fd)
             self.fall_asleep()
         self.poll()
 
@@ -199,10 +199,10 @@ cdef class Ring:
         store(self.incoming.reader_asleep, 1)
         fence()
         if load(self.incoming.written) != self.read:
-            ring_bell(self.own_bell)
+            signal_wakeup(self.own_wakeup_fd)
 
     cpdef poll(self):
-        """Deliver what has arrived, or a turn's worth of it. The bell is rung for any rest."""
+        """Deliver what has arrived, or a turn's worth of it. The wake-up eventfd is rung for any rest."""
         segment, feed = self.segment, self.feed  # held, since a callback may close the ring
         if segment is None:
             return
@@ -226,7 +226,7 @@ cdef class Ring:
                 # Waking the writer only for half a ring spares it a system call for each frame.
                 if waiting - size <= <uint64_t>SIZE // 2 and load(ring.writer_asleep):
                     if swap(ring.writer_asleep, 0):
-                        ring_bell(self.peer_bell)
+                        signal_wakeup(self.peer_wakeup_fd)
                 if size == waiting and size < STRIDE:
                     break  # caught up: hand these over before chasing the writer
         except Exception as error:
@@ -238,7 +238,7 @@ cdef class Ring:
             self.writable()
 
 
-cdef class Board:
+cdef class SharedGrants:
     """Which grants are live, and which one each side is touching.
 
     The copier announces, fences and checks the grant. The owner withdraws the grant, fences and

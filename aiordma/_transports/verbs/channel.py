@@ -24,7 +24,7 @@ _INLINE = 124
 Bits24 = Annotated[int, msgspec.Meta(ge=0, lt=1 << 24)]
 
 
-class WireEnd(Record, frozen=True):
+class ChannelEnd(Record, tag="wireend", frozen=True):
     number: Bits24
     psn: Bits24
     address: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
@@ -32,7 +32,7 @@ class WireEnd(Record, frozen=True):
     receives: Annotated[int, msgspec.Meta(ge=32, le=8192)]
 
 
-class Wire:
+class FrameChannel:
     def __init__(self, driver: Driver, device: OpenDevice, cq_depth: int) -> None:
         limits = device.context.limits
         depth = min((min(cq_depth, limits.max_cq_depth) - 1) // 2, limits.max_queue_depth)
@@ -53,9 +53,9 @@ class Wire:
         self.pipe = Pipe(memory, region.lkey, self.qp, depth, self.completions.fail_soon)
         self.completions.completed = self.pipe.completed
         receives = depth - SPARE_RECEIVES
-        self.end = WireEnd(self.qp.number, new_psn(), memory._address, region.rkey, receives)
+        self.end = ChannelEnd(self.qp.number, new_psn(), memory._address, region.rkey, receives)
 
-    def connect(self, route: Route, peer: WireEnd) -> None:
+    def connect(self, route: Route, peer: ChannelEnd) -> None:
         self.qp.connect(route, self.end.psn, Handle(peer.number, peer.psn))
         self.pipe.open(peer.address, peer.rkey, peer.receives, route.largest_work)
 

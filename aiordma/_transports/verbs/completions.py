@@ -19,7 +19,7 @@ class CompletionQueue:
         self.cq = device.context.create_cq(depth)
         self.wakeups = 0
         self._driver = driver
-        self._descriptor = fork.Descriptor(self.cq.fd, owned=False)
+        self._fd = fork.WithheldFd(self.cq.fd, owned=False)
         self._depth = depth
         self._stop: Stop = nothing
         self._slept = False
@@ -83,7 +83,7 @@ class CompletionQueue:
         if not self.closed:
             self._stop()
             self.closed = True
-            self._descriptor.close()
+            self._fd.close()
             destroy_cq(self.cq)
 
 

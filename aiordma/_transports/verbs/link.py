@@ -1,11 +1,11 @@
-"""The verbs link: a wire for frames, and lanes for reads and writes."""
+"""The verbs link: a channel for frames, and lanes for reads and writes."""
 
 from contextlib import ExitStack
 
 from ..._protocol.frames import Part
 from ..handshake import Handshake
 from ..link import Link, LinkStatistics, Sink
-from .channel import MAX_PIECE, Wire
+from .channel import MAX_PIECE, FrameChannel
 from .completions import has_failed, watch_events
 from .direct import VerbsAccess
 from .pipe import RING_BYTES
@@ -18,11 +18,15 @@ class VerbsLink(Link):
     direct: VerbsAccess
 
     def __init__(
-        self, handshake: Handshake, wire: Wire, rails: list[Rail], declined: dict[str, str]
+        self,
+        handshake: Handshake,
+        channel: FrameChannel,
+        rails: list[Rail],
+        declined: dict[str, str],
     ) -> None:
         self._driver = handshake.driver
         self._stream = handshake.stream
-        self._wire = wire
+        self._channel = channel
         self._rails = rails
         self._declined = declined
         per_rail = handshake.config.verbs.lanes
@@ -31,44 +35,44 @@ class VerbsLink(Link):
         self._cleanup = ExitStack()
         for rail in rails:
             self._cleanup.callback(rail.device.share().release)
-        self.try_send = wire.pipe.try_send  # type: ignore[method-assign]
-        self.poll = wire.completions.poll  # type: ignore[method-assign]
+        self.try_send = channel.pipe.try_send  # type: ignore[method-assign]
+        self.poll = channel.completions.poll  # type: ignore[method-assign]
 
     def forked(self) -> None:
-        self._wire.pipe.close()
-        self._wire.completions.closed = True
+        self._channel.pipe.close()
+        self._channel.completions.closed = True
         self.direct.forked()
 
     def start(self, sink: Sink) -> None:
         self._sink = sink
-        wire = self._wire
-        wire.pipe.feed, wire.pipe.writable = sink.parser.feed, sink.writable
-        wire.completions.failed = sink.link_lost
+        channel = self._channel
+        channel.pipe.feed, channel.pipe.writable = sink.parser.feed, sink.writable
+        channel.completions.failed = sink.link_lost
         for rail in self._rails:
             self._cleanup.callback(watch_events(self._driver, rail.device, self._check))
         self._stream.watch_for_end(self._lost)
-        wire.completions.watch()
+        channel.completions.watch()
 
     def try_send(self, *parts: Part) -> int:
         """Each instance calls the pipe's own method instead, to save this frame."""
-        return self._wire.pipe.try_send(*parts)
+        return self._channel.pipe.try_send(*parts)
 
     def _lost(self, cause: Exception) -> None:
-        self._wire.completions.poll()
-        if not self._wire.pipe.closed:
+        self._channel.completions.poll()
+        if not self._channel.pipe.closed:
             self._sink.link_lost(cause)
 
     def _check(self) -> None:
-        if not self._wire.pipe.closed and has_failed(self._wire.qp):
+        if not self._channel.pipe.closed and has_failed(self._channel.qp):
             self._lost(OSError(f"{self._rails[0].near} reported a fault"))
-        if not self._wire.pipe.closed:
+        if not self._channel.pipe.closed:
             self._lanes.check()
 
     def statistics(self) -> LinkStatistics:
         return LinkStatistics(
-            wakeups=self._wire.completions.wakeups + self._lanes.wakeups,
-            work_requests=self._wire.pipe.posted + self._lanes.posted,
-            pinned_bytes=0 if self._wire.pipe.closed else 2 * RING_BYTES,
+            wakeups=self._channel.completions.wakeups + self._lanes.wakeups,
+            work_requests=self._channel.pipe.posted + self._lanes.posted,
+            pinned_bytes=0 if self._channel.pipe.closed else 2 * RING_BYTES,
             lanes=len(self._lanes.lanes),
             lane_resets=self._lanes.resets,
             binding=self._rails[0].device.binding,
@@ -78,6 +82,6 @@ class VerbsLink(Link):
 
     def abort(self) -> None:
         self.direct.close()
-        self._wire.close()
+        self._channel.close()
         self._cleanup.close()
         self._stream.abort()

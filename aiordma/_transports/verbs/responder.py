@@ -38,7 +38,7 @@ class Responder:
         if rail not in self._cqs:
             cq = self._cqs[rail] = rail.device.context.create_cq(1)
             self._cleanup.callback(destroy_cq, cq)
-            self._cleanup.callback(fork.Descriptor(cq.fd, owned=False).close)
+            self._cleanup.callback(fork.WithheldFd(cq.fd, owned=False).close)
         return self._cqs[rail]
 
     def close_lane(self, lane: int, *, fenced: bool = False) -> None:

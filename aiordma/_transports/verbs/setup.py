@@ -14,7 +14,7 @@ from ..._rdma.device import OpenDevice
 from ..handshake import Handshake, PeerDeclined
 from ..link import Declined, Link
 from . import path
-from .channel import Wire
+from .channel import FrameChannel
 from .link import VerbsLink
 from .path import Endpoint
 from .rail import Rail
@@ -96,7 +96,7 @@ async def open_link(handshake: Handshake) -> Link:
         # Striping is wanted by the side that names several devices, and needs no more of the peer.
         stripes = max(ours.stripes, theirs.stripes)
         rails: list[Rail] = []
-        wires: list[Wire] = []
+        channels: list[FrameChannel] = []
         failures = 0
         failed_by_lid = 0
         pairs = path.pairings(ours.endpoints, theirs.endpoints, initiator=handshake.initiator)
@@ -113,7 +113,7 @@ async def open_link(handshake: Handshake) -> Link:
                 continue  # leave tries for the same ports with a global route header
             rail = Rail(survey.devices[near.device], near, far, path.route(near, far, config))
             try:
-                wire = await _prove(handshake, rail, failures)
+                channel = await _prove(handshake, rail, failures)
             except Declined as declined:
                 if not isinstance(declined, PeerDeclined):
                     await handshake.decline(str(declined))
@@ -121,12 +121,12 @@ async def open_link(handshake: Handshake) -> Link:
                 failures += 1
                 failed_by_lid += near.fabric == "InfiniBand"
                 continue
-            (always if rails else undo).callback(wire.close)
+            (always if rails else undo).callback(channel.close)
             rails.append(rail)
-            wires.append(wire)
+            channels.append(channel)
         if not rails:
             raise Declined(f"no path works ({survey.reasons() or _mismatch(ours, theirs)})")
-        link = VerbsLink(handshake, wires[0], rails, survey.declined)
+        link = VerbsLink(handshake, channels[0], rails, survey.declined)
         undo.pop_all()
         return link
 
@@ -140,15 +140,15 @@ def _mismatch(ours: Endpoints, theirs: Endpoints) -> str:
     return f"this side has {here} and the peer {there}"
 
 
-async def _prove(handshake: Handshake, rail: Rail, failures: int) -> Wire:
-    """Connect a wire, and write more than one MTU each way, which shows a wrong MTU as well."""
+async def _prove(handshake: Handshake, rail: Rail, failures: int) -> FrameChannel:
+    """Connect a channel, and write more than one MTU each way, which shows a wrong MTU as well."""
     config = handshake.config
     with Declined.on_os_error("cannot make a queue pair"):
-        wire = Wire(handshake.driver, rail.device, config.verbs.cq_depth)
+        channel = FrameChannel(handshake.driver, rail.device, config.verbs.cq_depth)
     try:
-        peer = await handshake.swap(wire.end)
+        peer = await handshake.swap(channel.end)
         with Declined.on_os_error("cannot connect the queue pair"):
-            wire.connect(rail.route, peer)
+            channel.connect(rail.route, peer)
         await handshake.swap(Ready())
 
         probe = handshake.keys.token("verbs") * (rail.route.mtu // 16 + 1)
@@ -159,15 +159,15 @@ async def _prove(handshake: Handshake, rail: Rail, failures: int) -> Wire:
             outcome.append(result if isinstance(result, Exception) else bytes(result))
             done.set()
 
-        wire.pipe.feed = wire.completions.failed = record
-        wire.pipe.try_send(probe)
-        wire.completions.watch()
+        channel.pipe.feed = channel.completions.failed = record
+        channel.pipe.try_send(probe)
+        channel.completions.watch()
         # Shorter after each failure, so that all of them together leave time to fall back.
         patience = min(config.connect_timeout, 60) / 5 * 0.7**failures
         with anyio.move_on_after(patience):
             await done.wait()
-        wire.completions.poll()
-        wire.completions.unwatch()
+        channel.completions.poll()
+        channel.completions.unwatch()
         if not outcome:
             raise Declined(
                 f"a test write did not arrive in {patience:.2g} s; check the route, the MTU "
@@ -178,6 +178,6 @@ async def _prove(handshake: Handshake, rail: Rail, failures: int) -> Wire:
             raise Declined(str(failure) if isinstance(failure, Exception) else "bytes changed")
         await handshake.swap(Ready())
     except BaseException:
-        wire.close()
+        channel.close()
         raise
-    return wire
+    return channel
