@@ -11,12 +11,12 @@ import msgspec
 
 from .errors import MessageError, with_cause
 from .raw import check_views, is_array, is_tensor
+from .refusals import explain_refusal
 from .types import (
     NumpyScalar,
     accepted_classes,
     array_libraries,
     check_custom,
-    explain_refusal,
     plain_scalar,
     type_name,
 )

@@ -2,9 +2,10 @@
 
 from .._base.guard import repeated_if_interrupted, within
 from .._base.interruptions import forget_locals, is_cancellation, is_expected
+from .calls import public_call
 from .ctrl_c import protect_from_ctrl_c, unprotected
 from .current import current_driver
-from .driver import Driver, Signal, Stop, Waiters, nothing, public_call
+from .driver import Driver, Signal, Stop, Waiters, nothing
 from .waiting import Changes, Flag, Semaphore, despite_cancellation, run_all
 
 __all__ = [

@@ -5,13 +5,12 @@ groups. A connection needs a standing watch, and must outlive the task that open
 """
 
 import asyncio
-import functools
 import operator
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Sized
 from contextvars import Context
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, cast
 
 from .._base.errors import Error, WrongLoopError, fresh
 from .._base.guard import Guard
@@ -21,7 +20,6 @@ from .._base.log import log
 Callback = Callable[[], object]
 Stop = Callable[[], object]  # may be called more than once, and from the callback itself
 Main = Callable[[], Coroutine[Any, Any, None]]
-F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 
 def nothing() -> None:
@@ -183,25 +181,3 @@ def running_trio() -> object:
         return sys.modules["trio"].lowlevel.current_trio_token()
     except (KeyError, AttributeError, RuntimeError):
         return None
-
-
-def public_call(method: F) -> F:
-    """Decorate an async method of an object that has a `_driver`, or will once it is entered.
-
-    It is refused on the wrong thread or loop, and `Driver.call_failed` follows any exception.
-    """
-
-    @functools.wraps(method)
-    async def call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        driver: Driver | None = self._driver
-        try:
-            if driver is not None:
-                driver.guard.check_thread()
-            return await method(self, *arguments, **keywords)
-        except BaseException as error:
-            del arguments, keywords
-            if driver is not None:
-                await driver.call_failed(error)
-            raise
-
-    return cast(F, call)

@@ -4,20 +4,19 @@ import operator
 import weakref
 from typing import Any, Self
 
-from .._base.config import Config
-from .._base.errors import ClosedError, InUseError, RegistrationError, UnusableMemoryError
-from .._base.raw import Closable, anchor_of, map_memory, view_of
-from .._rdma import binding, sysfs
+from .._base.errors import InUseError, UnusableMemoryError
+from .._base.raw import Closable, anchor_of, map_memory
 from .._rdma.binding import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE
+from .._rdma.default_devices import acquire_default_devices
 from .._rdma.device import OpenDevice
 from .directory import Directory
 from .gpu import GpuMemory
+from .loan import Loan
 from .pins import Pins
 from .shareable import map_shareable
 from .views import Flat, flat_view, start_of
 
 _ALL_RIGHTS = LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ
-_NO_BYTES = memoryview(b"")
 
 
 class Buffer(Closable):
@@ -29,7 +28,7 @@ class Buffer(Closable):
     """
 
     def __init__(
-        self, view: Flat, access: int, *, fd: int = -1, within: "Loan | None" = None
+        self, view: Flat, access: int, *, fd: int = -1, within: Loan | None = None
     ) -> None:
         super().__init__(start_of(view), len(view), view, view.readonly)
         if isinstance(view, GpuMemory):
@@ -59,7 +58,7 @@ class Buffer(Closable):
             RegistrationError: with the size, the cause and the remedy.
         """
         with borrow(self, write=False):
-            devices = OpenDevice.acquire_those_in_use() or _acquire_default_devices()
+            devices = OpenDevice.acquire_those_in_use() or acquire_default_devices()
             try:
                 for device in devices if len(self) else ():
                     await self._pins.on(device)
@@ -102,74 +101,6 @@ class Buffer(Closable):
 
     def __repr__(self) -> str:
         return f"<aiordma.Buffer of {len(self)} bytes{', closed' if self._owner is None else ''}>"
-
-
-def _acquire_default_devices() -> list[OpenDevice]:
-    config = Config()
-    names = [
-        name
-        for name in config.verbs.devices or sysfs.device_names()
-        if "verbs" in config.transports and any(p.state == "ACTIVE" for p in sysfs.ports(name))
-    ]
-    devices: list[OpenDevice] = []
-    try:
-        for name in names if config.verbs.devices else names[:1]:
-            devices.append(OpenDevice.acquire(binding.load(config.verbs.binding), name))
-    except OSError as error:
-        for device in devices:
-            device.release()
-        raise RegistrationError(f"cannot open {name}: {error}; run `aiordma doctor`") from None
-    return devices
-
-
-class Loan:
-    """A range of a buffer that a grant or transfer is using. It keeps the memory alive."""
-
-    def __init__(
-        self, buffer: Buffer, address: int, nbytes: int, lender: object, *, passing: bool = False
-    ) -> None:
-        if (anchor := buffer._anchor) is None:
-            raise ClosedError("the buffer is closed")
-        self.pins = buffer._pins
-        self.address = address
-        self.nbytes = nbytes
-        # Not a view of `buffer`: slices left behind in a traceback would count as uses of it.
-        self.view = view_of(address, nbytes, anchor, buffer._readonly)
-        self.gpu = lender if isinstance(lender, GpuMemory) else None
-        if buffer._gpu is not None:
-            self.view = _NO_BYTES
-        self._buffer: Buffer | None = buffer
-        self._lender = lender
-        if passing:
-            buffer._closing = True
-        buffer._loans.add(id(self))
-
-    def is_intact(self) -> bool:
-        """Whether the memory is still there. A tensor's storage can be freed despite a loan."""
-        anchor = None if self._buffer is None else self._buffer._anchor
-        if anchor is None:
-            return False
-        try:
-            anchor.check(self.address, self.nbytes, False)
-        except UnusableMemoryError:
-            return False
-        return True
-
-    def close(self) -> None:
-        """Every step can be repeated, so a second call finishes one that was interrupted."""
-        if (buffer := self._buffer) is not None:
-            self._lender = self.gpu = None
-            self.view = _NO_BYTES
-            buffer._loans.discard(id(self))
-            if buffer._closing:
-                buffer._close_if_unused()
-            self._buffer = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 _directory: Directory[Buffer] = Directory()

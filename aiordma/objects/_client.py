@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import aiordma
 
 from .._base import services
-from .._base.types import check_views
+from .._base.raw import check_views
 from .._connection import addons
 from .._loop import Driver, Semaphore, public_call
 from . import _wire

@@ -8,8 +8,8 @@ import msgspec
 import aiordma
 
 from .._base.log import printable
+from .._base.refusals import Attachments
 from .._base.schema import Encoder, Schema
-from .._base.types import Attachments
 
 INLINE_BYTES = 64 << 10  # a larger payload gets a queue of its own
 _ATTACHMENT = 125  # a msgpack extension type: an index into the attachments
