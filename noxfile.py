@@ -43,7 +43,7 @@ def types(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The suite, over shm, TCP and a strict stand-in for a card."""
+    """The suite, over shm, TCP and a simulated RDMA device."""
     session.install("-e", ".[test]", TORCH)
     session.run("pytest", "-q", "-n", "2", "-m", "not device", *session.posargs)
 
@@ -111,20 +111,20 @@ def _can_run_verbs(guests: bool = False) -> bool:
 
 def _stop_for_lack_of_verbs(session: nox.Session) -> None:
     stop = session.error if os.environ.get("CI") else session.skip
-    stop(f"no RDMA device and no guest. To enable: sudo apt-get install {guest.PACKAGES}")
+    stop(f"no RDMA device and no test VM. To enable: sudo apt-get install {guest.PACKAGES}")
 
 
 def _prepare_for_verbs(session: nox.Session, *extra: str, guests: bool = False) -> None:
     if not _can_run_verbs(guests):
         _stop_for_lack_of_verbs(session)
     session.install("-e", ".[test]", *extra)
-    # The guest would compile every module anew on each boot, slowly.
+    # The test VM would compile every module anew on each boot, slowly.
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
     session.run("python", "-m", "compileall", "-q", "aiordma", "benchmarks")
 
 
 def _on_verbs(session: nox.Session, binding: str, command: str, *options: str) -> list[str]:
-    """The arguments that run `command` on this machine's device, or else in the guest."""
+    """The arguments that run `command` on this machine's device, or else in the test VM."""
     command = f"AIORDMA_VERBS_BINDING={binding} {command}"
     if _has_device():
         return ["sh", "-c", command]
@@ -155,20 +155,20 @@ def _side_by_side(session: nox.Session, commands: dict[str, str]) -> Iterator[No
 
 
 def _fewer_loops(binding: str) -> str:
-    """The two guests share the loops between them."""
+    """The two test VMs share the loops between them."""
     loops = "asyncio,uvloop" if binding == "pyverbs" else "trio,uvloop"
     return "" if _has_device() else f"AIORDMA_TEST_LOOPS={loops}"
 
 
 @nox.session(**WITH_SYSTEM_PYVERBS)
 def verbs(session: nox.Session) -> None:
-    """The suite on real verbs, with each binding: on a device, or else on Soft-RoCE in a guest."""
+    """The suite on real verbs, with each binding: on a device, or on Soft-RoCE in a test VM."""
     _prepare_for_verbs(session, TORCH)
     session.run("pytest", "-q", "--collect-only", silent=True)
     session.run("python", "-c", "import aiordma.dask, tests.support.dask_programs")  # compiles them
     command = f"AIORDMA_TEST_ONLY_VERBS=1 python -m pytest -q {shlex.join(session.posargs)}"
     with _side_by_side(session, {name: f"{_fewer_loops(name)} {command}" for name in BINDINGS}):
-        session.log(f"running with {' and '.join(BINDINGS)} side by side; a guest takes minutes")
+        session.log(f"running with {' and '.join(BINDINGS)} side by side; a test VM takes minutes")
 
 
 @nox.session(**WITH_SYSTEM_PYVERBS)
@@ -176,7 +176,7 @@ def release(session: nox.Session) -> None:
     """Each release's programs, folders and peers against today's package."""
     if missing := [commit for commit in RELEASES if not environments.in_history(commit)]:
         session.skip(f"the git history here lacks {', '.join(missing)}; use a full clone")
-    # Compiled as they are imported, which is a small part of them, and before the guest needs them.
+    # Compiled as they are imported, which is a small part of them, before the test VM needs them.
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
     for_examples = "aiohttp", "fastapi", "trustme", "uvicorn", TORCH
     today = "-e", ".[dask,numpy,telemetry]", "pytest", "pytest-timeout"
@@ -200,7 +200,7 @@ def release(session: nox.Session) -> None:
 
 @nox.session(**WITH_SYSTEM_PYVERBS)
 def hosts(session: nox.Session) -> None:
-    """Two guests on a bad wire, then TCP between two namespaces. `-- long` tries worse wires."""
+    """Two test VMs on a bad wire, then TCP between two namespaces. `-- long` tries worse wires."""
     _prepare_for_verbs(session, guests=True)
     session.run("python", "-c", "import structlog, tests.support.two_hosts")  # compiles them
     program = (

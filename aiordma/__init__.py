@@ -1,4 +1,16 @@
-"""RDMA for async Python: typed queues and remote memory over verbs, shared memory or TCP."""
+"""RDMA for async Python: typed queues and remote memory over verbs, shared memory or TCP.
+
+This module exports the core. `rpc`, `objects`, `pipeline`, `streams`, `dask`, `telemetry` and `cli`
+are built on it. The core's folders, from the top, each importing only those below it:
+
+- `_connection`: connecting, listening and serving.
+- `_queues`, `_remote_memory`: messages; and grants, reads and writes.
+- `_session`: what those two share on one connection.
+- `_transports`: shm, verbs and TCP.
+- `_memory`: buffers, pinning and GPU memory.
+- `_protocol`, `_rdma`, `_loop`: the wire format, RDMA devices, and event loops.
+- `_base`: settings, errors and raw memory.
+"""
 
 import sys as _sys
 

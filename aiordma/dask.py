@@ -92,6 +92,12 @@ def _abandon(dialling: asyncio.Future[aiordma.Connection]) -> None:
 
 
 class _Comm(Comm):
+    """Dask's `Comm` over one queue of a connection, which may still be being dialled.
+
+    Failures are `CommClosedError`. A call that is cancelled part way through a message aborts the
+    connection, as on ``tcp://``. Dropping the comm does too.
+    """
+
     def __init__(
         self,
         conn: aiordma.Connection | asyncio.Future[aiordma.Connection],
@@ -273,6 +279,8 @@ async def _dial_patiently(host: str, port: int, config: aiordma.Config) -> aiord
 
 
 class _Connector(Connector):
+    """Dials for Dask. If the handshake is slow and the port is open, it returns the comm early."""
+
     async def connect(self, address: str, deserialize: bool = True, **connection_args: Any) -> Comm:
         config = _config(address, connection_args)
         host, port = parse_host_port(address)
@@ -291,6 +299,8 @@ class _Connector(Connector):
 
 
 class _Listener(BaseListener):
+    """Accepts for Dask, and runs `handle_comm` in a task for each connection."""
+
     prefix = _SCHEME  # Dask's workers read this, though the base class does not declare it
 
     def __init__(

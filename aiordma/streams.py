@@ -37,6 +37,8 @@ _states: WeakKeyDictionary[aiordma.Queue[bytes], _State] = WeakKeyDictionary()
 
 
 class _Stream(ByteStream):
+    """What `byte_stream` returns. It sends bytes as messages, and reads them back in any sizes."""
+
     def __init__(self, conn: aiordma.Connection, queue: aiordma.Queue[bytes]) -> None:
         self._conn = conn
         self._queue = queue

@@ -55,7 +55,7 @@ def queue(transport: str, kind: type = bytes, *, spin: float = 0, idle: int = 0)
 
 
 class Wakeup:
-    """The cheapest way to await a descriptor: a standing reader and a future."""
+    """The cheapest way to await a file descriptor: a standing reader and a future."""
 
     def __init__(self, fd: int, on_readable: Any) -> None:
         self._loop = asyncio.get_running_loop()

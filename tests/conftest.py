@@ -1,7 +1,7 @@
 """One suite, over every transport and loop.
 
 AIORDMA_TEST_ONLY_VERBS=1 keeps just the tests that touch a real device, and makes a skip a failure.
-AIORDMA_TEST_EMULATED=1 says that this is the guest, and scales sizes and counts down.
+AIORDMA_TEST_EMULATED=1 says that this is the test VM, and scales sizes and counts down.
 AIORDMA_TEST_LOOPS names the loops to use where time is short. The top layer gets only the first.
 """
 
@@ -130,7 +130,7 @@ def _take(entries, level):
 
 @pytest.fixture
 def sysfs(monkeypatch, tmp_path):
-    """An empty folder of devices, with the strict stand-in behind it."""
+    """An empty folder of devices, with the simulated device behind it."""
     fabric.install(monkeypatch, tmp_path)
     monkeypatch.delenv("AIORDMA_VERBS_DEVICES", raising=False)
     yield tmp_path

@@ -1,11 +1,11 @@
-"""Run a shell command in a QEMU guest whose device ``rxe0`` is Soft-RoCE.
+"""Run a shell command in a test VM, under QEMU, whose device ``rxe0`` is Soft-RoCE.
 
     python tools/guest.py 'ibv_devinfo'
     python tools/guest.py --second 'aiordma bench --listen $SELF' 'aiordma bench $PEER'
 
-A guest shows this machine's files through a throw-away overlay, so virtual environments work
-unchanged. Only what it writes under ``$OUT`` is kept. Its network reaches the second guest, if
-there is one, and nothing else. A lone guest also has ``rxe1``, on a dummy interface.
+The VM shows this machine's files through a throw-away overlay, so virtual environments work
+unchanged. Only what it writes under ``$OUT`` is kept. Its network reaches the second VM, if
+there is one, and nothing else. A lone VM also has ``rxe1``, on a dummy interface.
 """
 
 import argparse
@@ -87,7 +87,7 @@ def prepare_boot_files() -> None:
         try:
             (work / "boot").rename(BOOT)
         except OSError:
-            if not BOOT.exists():  # or else a guest started beside this one was quicker
+            if not BOOT.exists():  # or else a VM started beside this one was quicker
                 raise
 
 
@@ -119,7 +119,7 @@ def qemu_command(number: int, out: Path, sockets: Path, cores: int, kvm: bool) -
         f"remote.type=unix,remote.path={sockets}/{1 - number}"
     )
     options = [
-        # KVM is opt-in: where it is nested, /dev/kvm can exist and the guest still never boot.
+        # KVM is opt-in: where it is nested, /dev/kvm can exist and the VM still never boot.
         ("-accel", "kvm" if kvm else "tcg,thread=multi"),
         ("-cpu", "max"),
         ("-smp", str(cores)),
@@ -141,7 +141,7 @@ def qemu_command(number: int, out: Path, sockets: Path, cores: int, kvm: bool) -
 
 
 def run(commands: list[str], out: Path | None, timeout: float, cores: int, kvm: bool) -> int:
-    """Boot one guest for each command, and return the exit status of the first."""
+    """Boot one VM for each command, and return the exit status of the first."""
     if not BOOT.exists():
         prepare_boot_files()
     with tempfile.TemporaryDirectory() as name:

@@ -1,1 +1,9 @@
-"""What every layer uses: settings, errors, logging, types, forks, signals and raw memory."""
+"""What every layer uses. Nothing here imports the rest of aiordma.
+
+- `config.py`, `address.py`, `errors.py`, `log.py`: settings, addresses, exceptions and logging.
+- `schema.py`, `types.py`, `refusals.py`: encoding a message, its type, and saying why it failed.
+- `raw.pyx`, with its `.pxi` files, and `copy.h`: raw memory, and fast copies of it.
+- `interruptions.py`, `guard.pyx`: surviving an exception from a signal handler.
+- `fork.py`: cutting off a forked child. `time_slice.pyx`: making a busy task yield.
+- `services.py`: which kind of service a server runs.
+"""

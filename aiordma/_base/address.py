@@ -1,4 +1,4 @@
-"""Addresses as people type them."""
+"""Parsing addresses as people type them, such as "node1:7471", into a host and a port."""
 
 import ipaddress
 import re

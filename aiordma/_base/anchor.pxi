@@ -1,4 +1,6 @@
-# Following an object to the real owner of its memory, to see whether that memory is there.
+# Part of raw.pyx: anchors. An array, tensor or view keeps its address when the memory behind it is
+# freed, resized or unmapped, and touching it then would crash. An anchor follows such an object to
+# the real owner of its memory, holds that, and can check that the memory is still there.
 
 import array
 import mmap as mmap_module
@@ -118,7 +120,10 @@ def remember_as_ours(view):
 @cython.final
 @cython.auto_pickle(False)
 cdef class Anchor:
-    """Keeps memory alive as far as its owner allows, and can tell when it has gone regardless."""
+    """Keeps memory alive as far as its owner allows, and can tell when it has gone regardless.
+
+    Each `Buffer`, and each view from `view_of`, has one. `check` raises where a copy would crash.
+    """
 
     cdef object held
     cdef object export  # stops an mmap or a bytearray from being closed or resized

@@ -1,5 +1,5 @@
 /* Two ways to copy that beat memcpy when a large amount is copied in many small calls, as it is so
- * that other tasks get their turn. memcpy chooses its method by the size of one call.
+ * that other tasks get to run. memcpy chooses its method by the size of one call.
  *
  * copy_fetching_ahead is for the ring, whose lines are in the other core's cache. It asks for both
  * sides' lines early, and so has more of them on the way at once.

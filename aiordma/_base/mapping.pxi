@@ -21,7 +21,7 @@ cdef class _Mapping:
 
 
 def map_memory(Py_ssize_t nbytes, int fd=-1):
-    """Map a file shared, or fresh private pages. Unlike `mmap.mmap`, it keeps no descriptor."""
+    """Map a file shared, or fresh private pages. Unlike `mmap.mmap`, it keeps no fd open."""
     cdef _Mapping mapping = _Mapping()
     cdef int flags = MAP_SHARED if fd >= 0 else MAP_PRIVATE | MAP_ANONYMOUS
     cdef void *start = mmap(NULL, max(nbytes, 1), PROT_READ | PROT_WRITE, flags, fd, 0)

@@ -1,4 +1,5 @@
-# msgspec copies a memoryview without calling any hook, so those in a message are found beforehand.
+# Part of raw.pyx: checking that each memoryview in a message is safe to read. msgspec copies a
+# memoryview without calling any hook, so they must be found before it encodes.
 # This runs for each message, so it reads containers and slots directly.
 
 from msgspec import Struct

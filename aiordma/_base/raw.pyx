@@ -1,4 +1,12 @@
-"""Raw memory with the buffer protocol, which a Python class cannot offer before 3.12."""
+"""Raw memory with the buffer protocol, which a Python class cannot offer before 3.12.
+
+This file has `Memory`, and `Closable`, the base of `Buffer`. It includes three more, which use
+those C types directly:
+
+- `anchor.pxi`: checking that the memory behind an array, tensor or view is still there.
+- `mapping.pxi`: mapping memory, and sealed memfds.
+- `message_views.pxi`: checking the memoryviews inside a message.
+"""
 
 import os
 

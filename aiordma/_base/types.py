@@ -1,4 +1,7 @@
-"""What the type of a message allows."""
+"""What a message's type allows: which classes may be sent, and which array libraries it needs.
+
+It also converts numpy's scalars to Python's. It never imports numpy or torch.
+"""
 
 import dataclasses
 import datetime
@@ -20,7 +23,7 @@ def type_name(kind: Any) -> str:
 
 
 def check_custom(expected: Any, found: Any) -> Any:
-    """msgspec asks this for each type it does not know, with what an extension hook made."""
+    """msgspec's `dec_hook`: check that what an extension hook made is of the expected type."""
     expected = typing.get_origin(expected) or expected
     if not isinstance(found, expected):
         raise TypeError(f"Expected `{expected.__name__}`, got `{type(found).__name__}`")
@@ -74,7 +77,7 @@ def _mentions(kind: Any, nodes: Any) -> bool:
 
 
 def accepted_classes(kind: Any) -> Any:
-    """A quick check before sending. The receiver checks every field."""
+    """Classes for a quick `isinstance` check before sending. The receiver checks every field."""
     if kind in (str, int, bool):
         return kind, NumpyScalar
     if kind is float:
@@ -93,7 +96,7 @@ def _library_of(kind: Any) -> str | None:
 
 
 def array_libraries(kind: Any) -> set[str]:
-    """Those that a message of this type may need. Raises TypeError for a type that cannot work."""
+    """The modules that a message of this type may need. Raises TypeError if it cannot work."""
     try:
         hash(kind)
     except TypeError:

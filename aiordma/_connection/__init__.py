@@ -1,1 +1,7 @@
-"""Connections: making them, accepting them, and handing each frame to the part that owns it."""
+"""Connections: making them, accepting them, and handing each frame to the part that owns it.
+
+- `connect.py`, `listener.py`, `server.py`: `connect` and `upgrade`, `listen`, and `serve`.
+- `negotiate.py`: the handshake that they share, which chooses the transport.
+- `connection.py`: the public `Connection`. `router.py`: where its incoming frames go.
+- `statistics.py`: totals for the process. `addons.py`: what add-ons may use beyond the public API.
+"""

@@ -1,4 +1,4 @@
-"""`connect` and `upgrade`."""
+"""`connect` and `upgrade`: making a connection by dialling, or over the program's own stream."""
 
 import asyncio
 import socket
@@ -107,6 +107,7 @@ async def _dial(driver: Driver, host: str, port: int, timeout: float) -> socket.
 async def _attach(
     driver: Driver, family: int, listener: Any, token: bytes, config: Config
 ) -> socket.socket:
+    """Dial the second socket, for TCP frames. `token` tells the listener whose it is."""
     stream = await over_socket(driver, await sockets.dial(driver, family, listener))
     try:
         handshake = Handshake(driver, stream, config, initiator=True)

@@ -23,7 +23,7 @@ from .._transports.stream import over_socket
 from .connection import Connection
 from .negotiate import attempt, authenticate, negotiate
 
-_MAX_UNAUTHENTICATED = 1024  # sockets that have yet to prove the secret; past it, the oldest goes
+_MAX_UNAUTHENTICATED = 1024  # clients yet to prove the secret; past it, the oldest is dropped
 _BACK_OFF_SECONDS = 0.1
 
 
@@ -45,7 +45,7 @@ class Listener:
         self._unauthenticated: dict[socket.socket, Stop] = {}
         self._idle = self._driver.waiters()
         self._second_sockets: dict[bytes, socket.socket | None] = {}
-        self._attaching: set[bytes] = set()  # tokens whose socket is about to be put there
+        self._attaching: set[bytes] = set()  # tokens about to get their second socket
         self._admitted = 0
         self._starved = False
         self._closed: str | None = None
@@ -130,7 +130,7 @@ class Listener:
             self._handshakes[sock] = self._unauthenticated[sock] = stop
 
     def _back_off(self, listening: socket.socket, error: OSError) -> None:
-        """The socket stays readable, so watching it would spin."""
+        """Stop accepting for a moment. The socket stays readable, so watching it would spin."""
         if not self._starved:
             log("warning", "cannot accept for now; see `ulimit -n`", reason=error.strerror)
         self._starved = True
@@ -167,6 +167,7 @@ class Listener:
             self._idle.wake_all()
 
     async def _handshake(self, handshake: Handshake, sock: socket.socket) -> Connection | None:
+        """Run a client's handshake. Return None for a port probe, or a second socket for TCP."""
         either: Any = Hello | Attach
         try:
             first = await handshake.receive(either)
@@ -193,7 +194,7 @@ class Listener:
         return await self._admit(handshake)
 
     async def _admit(self, handshake: Handshake) -> Connection:
-        # One that has ended still holds its messages until it is accepted.
+        # A connection that has ended still holds its messages until it is accepted.
         ended = sum(waiting._session.freed.is_set for waiting in self._ready)
         if self._admitted + ended >= self._config.max_connections:
             reason = f"the listener is at max_connections ({self._config.max_connections})"
@@ -217,9 +218,10 @@ class Listener:
         self._admitted -= 1
 
     async def _claim(self, token: bytes) -> socket.socket | None:
-        """The initiator says that it is ready only after its second socket was acknowledged.
+        """Take the socket that the client dialled for TCP frames, or None if it dialled none.
 
-        So if none has come by now, the initiator is an `upgrade`, which has only its one stream.
+        The client says that it is ready only after its second socket was acknowledged. So if none
+        has come by now, the client is an `upgrade`, which has only its one stream.
         """
         while token in self._attaching:
             await self._idle.wait()

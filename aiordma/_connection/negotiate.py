@@ -58,7 +58,8 @@ async def authenticate(handshake: Handshake, peer: Hello | None = None) -> None:
     first, second = (hello, peer) if handshake.initiator else (peer, hello)
     handshake.keys = keys = Keys(secret, first.nonce, second.nonce)
     ours, theirs = ("initiator", "acceptor") if handshake.initiator else ("acceptor", "initiator")
-    # The initiator goes first, so that a stranger gets nothing from a listener to guess against.
+    # The initiator goes first, so that an unauthenticated client gets no proof from a listener
+    # against which to test guesses of the secret.
     if handshake.initiator:
         await handshake.send(Proof(keys.token(ours)))
     if not hmac.compare_digest((await handshake.receive(Proof)).digest, keys.token(theirs)):
@@ -69,6 +70,7 @@ async def authenticate(handshake: Handshake, peer: Hello | None = None) -> None:
 
 
 async def negotiate(handshake: Handshake) -> Connection:
+    """After `authenticate`: agree on limits, choose the transport, and make the connection."""
     config, stream = handshake.config, handshake.stream
     ours = Terms(
         list(config.transports),
@@ -100,6 +102,10 @@ async def negotiate(handshake: Handshake) -> Connection:
 async def _first_link(
     handshake: Handshake, ours: Terms, theirs: Terms, declined: dict[str, str]
 ) -> tuple[str, Link]:
+    """Try the transports that both sides allow, in the initiator's order, until one works.
+
+    The reason for each that was passed over is put in `declined`.
+    """
     for name in ours.transports:
         if name not in theirs.transports:
             declined[name] = f"the peer allows only {printable(', '.join(theirs.transports))}"
@@ -113,7 +119,7 @@ async def _first_link(
                 if not isinstance(reason, PeerDeclined):
                     await handshake.decline(str(reason))
             else:
-                # What was never preferred to this one was not passed over.
+                # Transports that rank below the chosen one do not count as declined.
                 for later in ours.transports[ours.transports.index(name) :]:
                     if later not in theirs.transports:
                         del declined[later]

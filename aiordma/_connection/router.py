@@ -1,4 +1,4 @@
-"""Where incoming frames go."""
+"""Handing each incoming frame to the queues, grants, transfers or session of its connection."""
 
 import struct
 from collections.abc import Callable

@@ -19,7 +19,8 @@ from .listener import Listener, address_to_listen_on, open_listener
 
 Handler = Callable[[Connection], Awaitable[object]]
 
-# What a handler gets with no grace, if its peer has gone or it called `shutdown` itself.
+# Seconds that a handler may keep running even when `grace` is 0, if its peer has disconnected or it
+# called `shutdown` itself.
 _MIN_GRACE_SECONDS = 1.0
 
 
@@ -107,8 +108,8 @@ class Server:
         A cancelled handler's connection is aborted. One that has returned still gets its
         `close_timeout` to deliver what it sent. If this is cancelled, every connection is aborted.
 
-        A handler that calls this is exempt from cancellation, and `serve_forever` then gives it `grace` more seconds
-        to return, or at least one.
+        A handler that calls this is exempt from cancellation, and `serve_forever` then gives it
+        `grace` more seconds to return, or at least one.
         """
         if not grace >= 0:
             raise ValueError(f"grace must be seconds from 0 up, not {grace!r}")

@@ -1,4 +1,10 @@
-"""The event loop, behind one small interface."""
+"""asyncio, uvloop and trio, behind one small interface.
+
+- `driver.py`: the interface. `asyncio.py` and `trio.py` implement it, and `current.py` picks one.
+- `waiting.py`: flags, semaphores and other ways for tasks to wait for each other.
+- `calls.py`, `opening.py`: wrappers for public calls.
+- `ctrl_c.py`: keeping trio's `KeyboardInterrupt` out of the library.
+"""
 
 from .._base.guard import repeated_if_interrupted, within
 from .._base.interruptions import forget_locals, is_cancellation, is_expected

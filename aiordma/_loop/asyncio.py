@@ -14,7 +14,7 @@ _tasks: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weak
 
 
 class AsyncioSignal(asyncio.Future[None]):
-    """A third of the cost of an `anyio.Event`."""
+    """A `Signal` that is a bare future, at a third of the cost of an `anyio.Event`."""
 
     def set(self) -> None:
         if not self.done():

@@ -1,4 +1,4 @@
-"""Getting a driver."""
+"""Choosing the driver for the event loop that is running, without importing trio needlessly."""
 
 import sys
 from asyncio import CancelledError

@@ -1,4 +1,4 @@
-"""What aiordma needs from an event loop.
+"""`Driver`: what aiordma needs from an event loop. `asyncio.py` and `trio.py` implement it.
 
 anyio would do, but it registers a file descriptor anew for each wait, and its tasks belong to task
 groups. A connection needs a standing watch, and must outlive the task that opened it.
@@ -91,7 +91,7 @@ class Driver(ABC):
             callback(error)
 
     def fail(self, error: Error) -> None:
-        """End all watches, and make all waits raise `error`, as their owner has lost track."""
+        """End all watches, and make all waits raise `error`, when the owner's state is in doubt."""
         self.failure = error
         while self._watches:
             self._watches.pop()()

@@ -92,7 +92,7 @@ class Semaphore:
             self._free += 1
 
     def let_all_in(self) -> None:
-        """For good. It is for when what it guarded has ended, so that each task finds that out."""
+        """Admit every task from now on, so that each finds out that what was guarded has ended."""
         self._free = sys.maxsize
         while self._waiting:
             self.release()

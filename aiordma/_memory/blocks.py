@@ -1,4 +1,4 @@
-"""Memory for large incoming messages, used again because fresh pages are slow to fault and pin."""
+"""Blocks: memory for large incoming messages, reused as fresh pages are slow to fault and pin."""
 
 import weakref
 
@@ -11,6 +11,8 @@ _IDLE_SECONDS = 1.0
 
 
 class Block:
+    """Memory for one message. It is free when it is neither `filling` nor `lent` to the program."""
+
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
         self._buffer = scratch(nbytes)
@@ -28,7 +30,12 @@ class Block:
 
 
 class BlockCache:
-    """One for each connection, so that no peer ever sees or can reach another's data."""
+    """The blocks of one connection, so that no peer ever sees or can reach another's data.
+
+    A queue's receiver calls `take`, and then `lend` for a whole message or `give_back` for an
+    abandoned one. A block is never reused while the program has a view of it. Blocks that are not
+    being filled are dropped beyond `_MAX_BYTES`, and when none has been taken for `_IDLE_SECONDS`.
+    """
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver

@@ -1,4 +1,4 @@
-"""`Buffer`, and borrowing a range of one."""
+"""`Buffer`, the ways to get one, and `borrow`, by which grants and transfers use any memory."""
 
 import operator
 import weakref
@@ -138,7 +138,10 @@ def scratch(nbytes: int) -> Buffer:
 
 
 def borrow(memory: Any, *, write: bool, remote: bool = False) -> Loan:
-    """Use `memory` through the `Buffer` it lies in, or else through one made for the occasion."""
+    """A loan of `memory`, from the `Buffer` that it lies in, or else from a temporary one.
+
+    `write` says that it will be written to, and `remote` that the peer will access it directly.
+    """
     if isinstance(memory, Buffer):
         address, nbytes, readonly = memory._address, memory._nbytes, memory._readonly
         buffer: Buffer | None = memory
@@ -157,4 +160,4 @@ def borrow(memory: Any, *, write: bool, remote: bool = False) -> Loan:
         return Loan(buffer, address, nbytes, memory)
     access = _ALL_RIGHTS if write else REMOTE_READ
     buffer = Buffer(memory, access if remote else access & LOCAL_WRITE)
-    return Loan(buffer, address, nbytes, memory, passing=True)
+    return Loan(buffer, address, nbytes, memory, temporary=True)

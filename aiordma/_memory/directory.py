@@ -14,7 +14,10 @@ _START_AND_LENGTH = operator.itemgetter(0, 1)
 
 
 class Directory(Generic[B]):
-    """Buffers by address. One whose memory has gone never matches what now has its address."""
+    """Buffers by address, so that `borrow` and `register` can reuse one that is already pinned.
+
+    It holds them weakly. A buffer whose memory has gone never matches what now has its address.
+    """
 
     def __init__(self) -> None:
         self._entries: list[tuple[int, int, weakref.ref[B]]] = []

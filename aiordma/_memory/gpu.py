@@ -88,7 +88,7 @@ class GpuMemory:
         return twin
 
     def copy_now(self) -> memoryview:
-        """For calls that cannot wait, so it blocks."""
+        """A copy in host memory. It blocks the thread, so it is for calls that cannot await."""
         self._kernels_so_far().synchronize()
         bounce = Bounce(self, len(self))
         bounce.start([(0, len(self))], to_gpu=False)
@@ -102,7 +102,7 @@ class GpuMemory:
             yield
 
     def export(self) -> tuple[int, int, int]:
-        """A dma-buf of the pages around it: descriptor, address and length."""
+        """A dma-buf of the pages around it: file descriptor, address and length."""
         start = self.address - self.address % mmap.PAGESIZE
         length = -(-(self.address + len(self) - start) // mmap.PAGESIZE) * mmap.PAGESIZE
         try:

@@ -13,10 +13,20 @@ _NO_BYTES = memoryview(b"")
 
 
 class Loan:
-    """A range of a buffer that a grant or transfer is using. It keeps the memory alive."""
+    """A range of a buffer that a grant or transfer is using. Get one from `borrow`.
+
+    Until it is closed, the memory is kept alive and `Buffer.close` refuses. A `temporary` buffer
+    closes with its last loan.
+    """
 
     def __init__(
-        self, buffer: "Buffer", address: int, nbytes: int, lender: object, *, passing: bool = False
+        self,
+        buffer: "Buffer",
+        address: int,
+        nbytes: int,
+        lender: object,
+        *,
+        temporary: bool = False,
     ) -> None:
         if (anchor := buffer._anchor) is None:
             raise ClosedError("the buffer is closed")
@@ -30,7 +40,7 @@ class Loan:
             self.view = _NO_BYTES
         self._buffer: Buffer | None = buffer
         self._lender = lender
-        if passing:
+        if temporary:
             buffer._closing = True
         buffer._loans.add(id(self))
 

@@ -1,4 +1,4 @@
-"""What a buffer holds in the kernel and on devices, and gives up when it ends."""
+"""What a buffer holds outside Python: its registrations with RDMA devices, and its memfd."""
 
 import os
 import threading
@@ -16,7 +16,10 @@ _PIN_IN_THREAD = 4 << 20
 
 
 class Pins:
-    """Kept apart from its buffer, so that it can be closed after the buffer has been collected."""
+    """Pins one buffer's memory, at most once on each device, when verbs or `Buffer.pin` asks.
+
+    It is separate from the `Buffer`, so that it can be closed after that has been collected.
+    """
 
     def __init__(self, address: int, nbytes: int, owner: object, access: int, fd: int) -> None:
         self.address = address
@@ -28,7 +31,9 @@ class Pins:
         self.regions: dict[OpenDevice, Pinned] = {}
         self._lock = threading.Lock()
         self._closed = False
-        self._gpu_refusals: dict[str, tuple[object, ...]] = {}  # slow to get, and here to stay
+        self._gpu_refusals: dict[
+            str, tuple[object, ...]
+        ] = {}  # by device: retrying is slow, and futile
 
     async def on(self, device: OpenDevice) -> Pinned:
         """The region on `device`, registered at first need."""

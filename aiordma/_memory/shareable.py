@@ -16,7 +16,7 @@ _warned = False
 
 
 def map_shareable(nbytes: int) -> tuple[Memory, int]:
-    """The memory, and the descriptor by which to share it, or -1 if none can be spared."""
+    """New memory, and the file descriptor by which to share it, or -1 if too few are left."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     try:
         fd = sealed_memfd(nbytes)

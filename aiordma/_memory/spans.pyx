@@ -22,6 +22,12 @@ cdef struct Span:
 
 
 cdef class Spans:
+    """A list of (local offset, remote offset, length), and how far a transfer has got through it.
+
+    A link consumes it with `take`, to post or frame the ranges, or with `copy`, which checks them
+    against both memories first.
+    """
+
     cdef Span *items
     cdef Py_ssize_t count, allocated, index
     cdef int64_t within, local_end, remote_end

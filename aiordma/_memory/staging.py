@@ -1,4 +1,7 @@
-"""Moving GPU memory through two host buffers, one being copied while the link uses the other."""
+"""Staging: moving GPU memory through host buffers, for when the link cannot reach the GPU.
+
+It goes a chunk at a time through two buffers, so that one is copied while the link uses the other.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Self
@@ -10,7 +13,10 @@ MAX_RANGES = 256  # in a chunk: each is a call into CUDA
 
 
 class Staging:
-    """Leaving its `with` waits for its copies, so that the GPU memory is the caller's again."""
+    """The two host buffers of one transfer, of `chunk` bytes each.
+
+    Leaving its `with` waits for its copies, so that the GPU memory is the caller's again.
+    """
 
     def __init__(self, gpu: GpuMemory, chunk: int) -> None:
         self.chunk = min(chunk, len(gpu))
@@ -27,7 +33,7 @@ class Staging:
         return self._bounces[-1]
 
     def download(self, chunks: Iterable[list[Range]]) -> Iterator[Bounce]:
-        """Each chunk in a bounce buffer, which is good until the next is asked for."""
+        """Copy each chunk from the GPU, and yield its buffer, valid until the next is asked for."""
         ready = None
         for ranges in chunks:
             coming = self.next_bounce()
@@ -52,7 +58,10 @@ class Staging:
 
 
 class IncomingWrites:
-    """Collects a peer's write frames for the GPU. A frame is whole by the time of the next call."""
+    """Collects the frames of a peer's write to GPU memory, and copies them there in chunks.
+
+    The grant calls `place` for each frame's destination, which must be filled before the next call.
+    """
 
     def __init__(self, gpu: GpuMemory, largest_frame: int) -> None:
         self._staging = Staging(gpu, max(CHUNK, largest_frame))

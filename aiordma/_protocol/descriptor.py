@@ -1,4 +1,4 @@
-"""Descriptors of memory that a peer has exposed."""
+"""`RemoteBuffer`, the descriptor of memory that a peer has exposed, and its text form."""
 
 import re
 

@@ -21,6 +21,8 @@ Part = bytes | bytearray | memoryview  # a memoryview here is always flat, of si
 
 
 class Kind(IntEnum):
+    """What a frame is for. docs/wire-format.md gives the fields of each kind."""
+
     MESSAGE = 0  # flow.pyx relies on the values up to READ_DATA
     PIECE = 1
     WRITE_DATA = 2

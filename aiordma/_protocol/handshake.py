@@ -27,6 +27,8 @@ class Record(msgspec.Struct, tag=str.lower, frozen=True):
 
 
 class Hello(Record, frozen=True):
+    """Each side's first record. Both nonces go into `Keys`."""
+
     nonce: Token
     initiator: bool
     has_secret: bool
@@ -39,10 +41,14 @@ class Attach(Record, frozen=True):
 
 
 class Proof(Record, frozen=True):
+    """Shows that the sender knows the secret, without revealing it."""
+
     digest: Token
 
 
 class Terms(Record, frozen=True):
+    """The transports that one side allows, and its limits. The smaller of each limit holds."""
+
     transports: Annotated[list[str], msgspec.Meta(max_length=16)]
     queue_bytes: Limit
     max_message: Limit
@@ -55,7 +61,7 @@ class Terms(Record, frozen=True):
 
 
 class Ready(Record, frozen=True):
-    pass
+    """This side has finished the current step."""
 
 
 class No(Record, frozen=True):

@@ -1,1 +1,7 @@
-"""Message queues: encoding items, sending them within credit, and receiving them in order."""
+"""Message queues: encoding items, sending them within credit, and receiving them in order.
+
+- `queue.py`: the public `Queue`. `table.py`: a connection's queues, by name and id.
+- `sender.py`: messages that must wait. `large_message.py`: cutting a large one into pieces.
+- `receiver.py`: messages that have arrived, or are arriving.
+- `codec.py`, `arrays.py`: items as bytes. `snapshot.py`: copying what the program could change.
+"""

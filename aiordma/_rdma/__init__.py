@@ -1,1 +1,9 @@
-"""RDMA devices and the two bindings that reach them. No event loop, no policy."""
+"""RDMA devices, and the two Python bindings that reach them. Nothing here uses an event loop.
+
+- `binding.py`: one interface to libibverbs, implemented by `via_pyverbs.py` and `via_ibverbs.py`.
+- `device.py`: open devices, shared within the process. `regions.py`: pinning memory on one.
+- `sysfs.py`: what the kernel says of devices and ports. `listing.py`: the public `devices`.
+- `default_devices.py`: where to pin before any connection exists.
+
+A connection's card is chosen in `_transports/verbs/setup.py`.
+"""

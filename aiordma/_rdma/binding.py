@@ -54,6 +54,8 @@ class PortLimits(NamedTuple):
 
 
 class Route(NamedTuple):
+    """All that a queue pair needs to reach a peer's port, other than the peer's `Handle`."""
+
     port: int
     gid_index: int | None  # None on InfiniBand, which goes by LID
     peer_gid: bytes
@@ -158,6 +160,8 @@ class CQ(Protocol):
 
 
 class QP(Protocol):
+    """A reliable connected queue pair."""
+
     number: int
     max_inline: int
 
@@ -208,7 +212,7 @@ _REMEDIES = {
 
 def load(choice: str | None) -> Binding:
     """The chosen binding, or the first that imports."""
-    # Or, once a device has been removed, every destroy fails and its descriptors stay open.
+    # Without this, every destroy fails on a removed device, and its file descriptors stay open.
     os.environ.setdefault("RDMAV_ALLOW_DISASSOC_DESTROY", "1")
     problems = []
     for name in [choice] if choice else BINDINGS:

@@ -55,7 +55,11 @@ os.register_at_fork(after_in_child=_forget_parents_devices, after_in_parent=_war
 
 
 def event_lock() -> AbstractContextManager[object]:
-    """For destroying a queue. That waits, with the GIL, for any event that a thread has fetched."""
+    """Hold this while destroying a queue pair or completion queue.
+
+    Destroying waits, holding the GIL, until every fetched event is acknowledged. So it would
+    deadlock with a thread that is between fetching an event and acknowledging it.
+    """
     return _lock
 
 
@@ -80,7 +84,11 @@ def _command_fds() -> set[int]:
 
 
 class OpenDevice:
-    """A context that closes when its last user releases it."""
+    """One device, opened once for the process. Links and pinned regions share it.
+
+    Each `acquire` or `share` needs a `release`, from any thread, and the last one closes the
+    device. A forked child never closes its parent's.
+    """
 
     def __init__(self, library: binding.Binding, name: str) -> None:
         self.name = name

@@ -1,4 +1,4 @@
-"""Listing RDMA devices."""
+"""The public `devices`: what sysfs says of each device, and its limits if it can be opened."""
 
 from contextlib import suppress
 

@@ -30,7 +30,7 @@ class Pinned:
         owner: object,
         export: Callable[[], tuple[int, int, int]] | None = None,
     ) -> None:
-        """`export` is for GPU memory, and gives a dma-buf's descriptor, address and length."""
+        """`export` is for GPU memory, and gives a dma-buf's file descriptor, address and length."""
         failure = f"cannot register {size_text(length)} on {device.name}"
         largest = device.context.limits.max_region
         if length > largest:

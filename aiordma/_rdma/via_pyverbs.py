@@ -76,7 +76,7 @@ def _event_fd(context: Any) -> int:
 
 
 def _channel_fd(channel: Any, context: Any) -> int:
-    """ibv_comp_channel is a context pointer and a descriptor. pyverbs shows it only from v57."""
+    """ibv_comp_channel is a context pointer and then an fd. pyverbs shows the fd only from v57."""
     struct = _c_struct(channel)
     fd = ctypes.c_int.from_address(struct + 8).value
     return _checked(fd, ctypes.c_size_t.from_address(struct).value == _c_struct(context))
@@ -94,7 +94,7 @@ class Region:
 
 
 class DmaBufRegion:
-    """Past pyverbs, whose DmaBufMR cannot be given an address."""
+    """Calls libibverbs directly, since pyverbs' DmaBufMR cannot be given an address."""
 
     def __init__(self, domain: Any, fd: int, address: int, length: int, access: int) -> None:
         self._library = ctypes.CDLL("libibverbs.so.1", use_errno=True)

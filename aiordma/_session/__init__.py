@@ -1,1 +1,6 @@
-"""What the queues and transfers of one connection share: its state, and its way to the link."""
+"""What the queues and transfers of one connection share.
+
+- `session.py`: the connection's state, and how it ends.
+- `outbox.py`: frames that wait for room on the link. `requests.py`: those that await a reply.
+- `mover.py`: choosing how bulk data moves: directly, in frames, or staged from a GPU.
+"""

@@ -37,7 +37,7 @@ class DirectAccess(ABC):
 
     @abstractmethod
     def export(self, memory: Loan, serial: int) -> bytes:
-        """A key by which the peer can reach `memory`. It is empty if frames must serve."""
+        """A key by which the peer can reach `memory`. It is empty if frames must be used."""
 
     @abstractmethod
     def withdraw(self, serial: int, *, force: bool) -> bool:
@@ -49,7 +49,7 @@ class DirectAccess(ABC):
 
     @abstractmethod
     async def transfer(self, target: Target, local: Loan, spans: Spans, *, write: bool) -> bool:
-        """Read or write `spans`, or return False, having moved nothing, if frames must serve.
+        """Read or write `spans`, or return False, having moved nothing, if frames must be used.
 
         When it returns or raises, it no longer touches `local`.
         """

@@ -1,4 +1,4 @@
-"""Records swapped over the stream while a connection is being made."""
+"""Sending and receiving the handshake's records. `_protocol/handshake.py` defines their bytes."""
 
 import socket
 from collections.abc import Awaitable, Callable
@@ -20,11 +20,16 @@ SecondSocket = Callable[[bytes], Awaitable[socket.socket | None]]
 
 
 class PeerDeclined(Declined):
-    """The peer already knows, so it must not be told."""
+    """The peer declined this transport or path, so this side must not send a refusal as well."""
 
 
 class Handshake:
-    """Both sides take the same steps. At each one, either may say no in place of its record."""
+    """One side of a handshake in progress, for `negotiate` and each transport's `open_link`.
+
+    Both sides take the same steps, and send one record at each. Either may send `No` in place of
+    its record, which `receive` raises as an error. So the sides stay in step when a transport
+    fails, and can go on to the next.
+    """
 
     keys: Keys  # known once the hellos have been swapped
 
@@ -71,7 +76,7 @@ class Handshake:
         return await self.receive(type(mine))
 
     async def decline(self, reason: str) -> None:
-        """Take the next step with a no, and pass over the peer's record for it."""
+        """Send `No` for the next step, and discard the peer's record for that step."""
         await self.send(No(reason[:2000], "transport"))
         await self._next_body()
 

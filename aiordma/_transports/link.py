@@ -28,7 +28,7 @@ class Declined(Exception):
 
 
 class Sink(Protocol):
-    """What a link calls. It may `abort` the link from any of these."""
+    """What a link delivers to: the connection's `Router`. It may `abort` the link in any call."""
 
     parser: Parser
 
@@ -45,7 +45,7 @@ class Sink(Protocol):
 class LinkStatistics(msgspec.Struct, frozen=True, kw_only=True):
     """The transport's share of a connection's statistics."""
 
-    wakeups: int  # times the link had run dry, and was woken
+    wakeups: int  # times the link had nothing to do, and was then woken
     work_requests: int = 0
     pinned_bytes: int = 0  # by the link itself, not by the program's buffers
     lanes: int = 0
@@ -68,11 +68,15 @@ class PathStatistics(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Link(ABC):
-    """An ordered pipe of bytes."""
+    """One connection's transport: an ordered, reliable pipe of bytes, perhaps with direct access.
+
+    The outbox sends through it, and it feeds what arrives to its `Sink`. No method waits: a send
+    that does not fit is refused, and `Sink.writable` says when to try again.
+    """
 
     max_piece: int  # a payload that always fits sooner or later, with its header
     all_or_nothing = False  # `try_send` never returns PARTLY
-    deferred = False  # sending needs further turns of the loop, so nothing can be retracted
+    deferred = False  # sending needs further loop iterations, so nothing can be retracted
     direct: DirectAccess | None = None
 
     # A link that can be partly through several calls of `try_send` at once counts them.
@@ -80,7 +84,7 @@ class Link(ABC):
 
     @property
     def max_whole(self) -> int:
-        """The largest message that is spared being cut into pieces."""
+        """The largest message that is sent as one frame, rather than cut into pieces."""
         return self.max_piece
 
     @abstractmethod

@@ -1,4 +1,7 @@
-"""The stream that endpoints are exchanged over, and that afterwards shows the peer's end."""
+"""The stream that the handshake runs over: the handshake socket, or one given to `upgrade`.
+
+It stays open after the handshake, since its end is how a link learns that the peer has gone.
+"""
 
 import asyncio
 import socket
@@ -20,7 +23,10 @@ _CHUNK = 1 << 18
 
 
 class Stream(ABC):
-    """asyncio's and anyio's streams behind one face. Failures are `OSError`."""
+    """One interface to asyncio's and anyio's streams, for `Handshake` and then the link.
+
+    Failures are `OSError`. A forked child does not get its socket.
+    """
 
     def __init__(self, driver: Driver, raw: Any, *, ours: bool) -> None:
         self._driver = driver
@@ -68,6 +74,7 @@ class Stream(ABC):
         self._stop_reading = self._driver.spawn(read)
 
     def watch_for_end(self, ended: Callable[[Exception], object]) -> None:
+        """Call `ended` when the stream ends. It must stay idle, so any byte counts as a failure."""
         self.read_in_background(lambda data: ended(OSError("unexpected bytes arrived")), ended)
 
     def detach_socket(self) -> socket.socket:
@@ -84,7 +91,7 @@ class Stream(ABC):
         self.closed = True
         self._stop_reading()
         if self._ours:
-            with suppress(OSError):  # tells the peer now, whereas closing needs a turn of the loop
+            with suppress(OSError):  # tells the peer now, whereas closing takes a loop iteration
                 self._raw.shutdown(socket.SHUT_WR)
         self._close()
         self._aborted = True  # last, so that an interrupted call can be made again

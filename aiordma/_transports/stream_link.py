@@ -11,6 +11,12 @@ _READ_AFTER_FAILURE_SECONDS = 1.0
 
 
 class StreamLink(Link):
+    """The "tcp" link when there is no second socket, as after `upgrade`.
+
+    Only a task can write to such a stream. So `try_send` copies the frames and returns PARTLY, and
+    a background task sends them and then calls `Sink.writable`.
+    """
+
     max_piece = 1 << 18
     deferred = True
 

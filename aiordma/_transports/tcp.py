@@ -1,4 +1,8 @@
-"""Frames on a socket of their own, beside the silent exchange stream."""
+"""The TCP transport.
+
+Frames use a second socket. The handshake socket stays open and idle, to detect a dead peer: the
+timeout that does so would also end a busy socket whose peer is only slow to read.
+"""
 
 import socket
 import threading
@@ -29,6 +33,7 @@ _thread = _ThreadState()
 
 
 async def open_link(handshake: Handshake) -> Link:
+    """Called on both sides during the handshake. With no second socket, frames use the stream."""
     if handshake.second_socket is None:
         await handshake.swap(Ready())
         return StreamLink(handshake)
@@ -50,6 +55,12 @@ async def open_link(handshake: Handshake) -> Link:
 
 
 class TcpLink(Link):
+    """The `Link` over a non-blocking socket. It has no direct access.
+
+    If the kernel takes only part of a send, the link keeps the rest, and refuses further sends
+    until that has gone. What had arrived is delivered before a loss is reported.
+    """
+
     max_piece = 1 << 20
 
     def __init__(self, handshake: Handshake, sock: socket.socket) -> None:
@@ -87,7 +98,10 @@ class TcpLink(Link):
             self._sink.link_lost(cause)
 
     def _write_failed(self, error: OSError) -> None:
-        """Part of a frame may have gone, so nothing can follow. The caller is in mid-send."""
+        """Refuse all further sends, since part of a frame may have gone.
+
+        The loss is reported from the loop, because the caller is in the middle of a send.
+        """
         self._write_error = error.with_traceback(None)
         self._stop_writing()
         self._driver.call_from_thread(self.poll)
@@ -103,7 +117,7 @@ class TcpLink(Link):
             self._read()
 
     def _read(self) -> bool:
-        """Returns whether it stopped only to give other tasks a turn."""
+        """Read what has arrived. Return True if it stopped only to let other tasks run."""
         parser, buffer = self._parser, _thread.read_buffer
         budget = _READ_PER_ITERATION
         try:

@@ -1,4 +1,4 @@
-"""``aiordma bench``."""
+"""``aiordma bench``: measure round trip, rate and bandwidth, to another host or process."""
 
 import json
 import sys

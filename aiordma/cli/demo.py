@@ -1,4 +1,4 @@
-"""``aiordma demo``."""
+"""``aiordma demo``: connect to a second process, say which transport was chosen, and time it."""
 
 import click
 

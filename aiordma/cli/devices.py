@@ -1,4 +1,4 @@
-"""``aiordma devices``."""
+"""``aiordma devices``: list the RDMA devices, with their ports and GIDs."""
 
 import click
 import msgspec

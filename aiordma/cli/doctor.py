@@ -1,4 +1,4 @@
-"""``aiordma doctor``."""
+"""``aiordma doctor``: check each thing that RDMA needs, and give a remedy for each that fails."""
 
 import ctypes
 import importlib.util

@@ -20,7 +20,10 @@ T = TypeVar("T")
 
 
 async def in_background(function: Callable[..., T], *arguments: Any) -> T:
-    """In a daemon thread: a pipe may never answer, and a pool's thread would hold up the exit."""
+    """Call `function` in a daemon thread.
+
+    A pipe may never answer, and an executor's thread would then hold up the exit.
+    """
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 
@@ -56,19 +59,22 @@ def _cannot_write(name: str, error: OSError) -> click.ClickException:
     return click.ClickException(f"cannot write {name!r}: {error.strerror}")
 
 
-def _own_descriptor(name: str) -> int | None:
-    """Renaming over what such a name leads to would destroy a file that is being appended to."""
+def _own_fd(name: str) -> int | None:
+    """This process's file descriptor that `name` stands for, if any.
+
+    Renaming over what such a name leads to would destroy a file that is being appended to.
+    """
     numbered = re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]+)", name)
     return int(numbered[1]) if numbered else {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}.get(name)
 
 
 @asynccontextmanager
 async def destination(name: str) -> AsyncIterator[int]:
-    """A descriptor to write to. A file appears under its name only when it is complete.
+    """A file descriptor to write to. A file appears under its name only when it is complete.
 
     It is left for the exit to close, since an abandoned thread may still be writing to it.
     """
-    if (own := _own_descriptor(name)) is not None:
+    if (own := _own_fd(name)) is not None:
         yield own
         return
     is_stream = name.endswith("/") or (os.path.exists(name) and not os.path.isfile(name))

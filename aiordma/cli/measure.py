@@ -1,4 +1,4 @@
-"""Timing a connection whose far end follows orders."""
+"""Timing a connection for ``demo`` and ``bench``. Its far end is `partner.follow_orders`."""
 
 import os
 import statistics

@@ -1,4 +1,4 @@
-"""``aiordma objects``."""
+"""``aiordma objects``: serve a folder as an object store, and get, put, list and remove objects."""
 
 import asyncio
 import datetime

@@ -27,7 +27,7 @@ class Order(msgspec.Struct):
 
 
 def data_queue(conn: aiordma.Connection, size: int) -> aiordma.Queue[bytes | memoryview]:
-    """Large messages arrive as views of pooled memory, which saves a copy."""
+    """Large messages arrive as views of reused blocks, which saves a copy."""
     kind: object = memoryview if size >= 1 << 18 else bytes
     return conn.queue(f"data {kind}", kind)
 

@@ -1,4 +1,11 @@
-"""An object server that writes into, and reads from, its clients' memory."""
+"""An object server that writes into, and reads from, its clients' memory.
+
+- `_client.py`, `_service.py`: the two ends. `_wire.py`, `_errors.py`: what passes between them.
+- `_store.py`: what a store must do. `_memory.py` and `_directory.py` are the two stores.
+- `_folder.py`: safe access to a tree of files. `_fd_budget.py`: staying within the limit on open
+  files.
+- `_mover.py`, `_buffers.py`: moving bytes between disk and client. `_blank.py`: fresh memory.
+"""
 
 from ._client import ObjectClient, ObjectReader
 from ._directory import DirectoryStore

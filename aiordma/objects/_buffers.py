@@ -1,4 +1,4 @@
-"""The server's bounded pool of buffers, with a thread for the disk's end of each."""
+"""The server's disk buffers: the memory that files pass through, with a thread for each buffer."""
 
 import os
 import threading
@@ -18,7 +18,9 @@ _Job = tuple[Callable[[], None], Future[None]]
 
 
 class DiskBuffers:
-    """Each buffer and thread is made at its first use.
+    """At most `count` buffers of one `ObjectService`, which its `Mover`s borrow in order.
+
+    Each buffer and its thread are made at first use.
 
     A `ThreadPoolExecutor` would not do: it stops when the main thread ends, and a server may
     outlive that.

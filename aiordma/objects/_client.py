@@ -1,4 +1,4 @@
-"""`ObjectClient`."""
+"""`ObjectClient`: each operation exposes the caller's memory, for the server to read or write."""
 
 import builtins
 import heapq
@@ -37,6 +37,8 @@ _channels: WeakKeyDictionary[aiordma.Connection, _Channels] = WeakKeyDictionary(
 
 
 class _Operation:
+    """The client's side of one request, on a queue of its own. It raises the server's failures."""
+
     def __init__(
         self, conn: aiordma.Connection, queue: aiordma.Queue[Any], request: _wire.Request
     ) -> None:
@@ -60,6 +62,7 @@ class _Operation:
         return answer
 
     async def offer(self, memory: Any, access: Any, nbytes: int | None = None) -> int:
+        """Expose `memory` until the server has used it. Return the size that the server reports."""
         async with self._conn.expose(memory, access) as grant:
             await self.say(_wire.Window(grant.remote[:nbytes]))
             return (await self.hear(_wire.Done)).size

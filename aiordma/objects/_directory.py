@@ -18,7 +18,7 @@ from ._store import ObjectInfo
 
 
 class _File:
-    """A `put` renames another file into place, so an open one stays as it was."""
+    """An object open for reading. A `put` renames another file into place, so this one is kept."""
 
     def __init__(self, folder: Folder, key: str) -> None:
         self._fd = folder.open(key)
@@ -46,6 +46,8 @@ class _File:
 
 
 class _Upload:
+    """An object being written, to a partial file that `commit` renames into place."""
+
     def __init__(self, folder: Folder, key: str) -> None:
         self._folder = folder
         self._key = key
@@ -74,7 +76,7 @@ class _Upload:
 
 
 async def _change(change: Callable[[], None], finish: Callable[[], None]) -> None:
-    """Run both as one job. If it runs again for want of a descriptor, `change` is not repeated."""
+    """Run both as one job. If it runs again for want of an fd, `change` is not repeated."""
     steps = [change, finish]
 
     def job() -> None:

@@ -1,7 +1,8 @@
 """Sharing the process's file descriptors between open objects and everything else.
 
-A get or put holds one descriptor until it ends, and a job in a thread needs a few for a moment.
-They wait in separate queues, so that the jobs which end a put never wait behind new puts.
+A get or put holds one file descriptor until it ends (`held_open`), and a job in a thread needs a
+few for a moment (`run_job`). They have separate wait queues, so that the jobs which end a put never
+wait behind new puts.
 """
 
 import errno
@@ -20,11 +21,11 @@ from anyio.to_thread import run_sync
 
 T = TypeVar("T")
 
-_PER_JOB = 3  # the most descriptors that one call of a `Folder` has open at once
-_RESERVE = 64  # descriptors that open objects leave for connections, buffers and the program
-_MIN_RESERVE = 24  # enough for the default buffer pool and one more connection
+_PER_JOB = 3  # the most file descriptors that one call of a `Folder` has open at once
+_RESERVE = 64  # file descriptors that open objects leave for connections, buffers and the program
+_MIN_RESERVE = 24  # enough for the default disk buffers and one more connection
 _STALL_SECONDS = 1.0
-_RECHECK_SECONDS = 0.05  # nothing reports a descriptor that other code or another loop closes
+_RECHECK_SECONDS = 0.05  # nothing reports an fd that other code or another loop closes
 _GIVE_UP_SECONDS = 5.0
 
 _Waiters = OrderedDict[object, anyio.Event]
@@ -88,7 +89,7 @@ def _wake_first(waiters: _Waiters) -> None:
 
 
 class _Budget:
-    """One for all stores, since the limit is the process's."""
+    """Decides when a file may open or a job start. All stores share one, as they do the limit."""
 
     def __init__(self) -> None:
         self.files = _WaitQueue(self._has_room_for_file)
@@ -101,7 +102,7 @@ class _Budget:
         self._recount_at = 0.0
 
     def _free(self) -> int:
-        """Descriptors that are left once every admitted file is open."""
+        """File descriptors that are left once every admitted file is open."""
         if (now := time.monotonic()) >= self._recount_at:
             limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
             try:
@@ -137,7 +138,7 @@ os.register_at_fork(after_in_child=_start_afresh)
 
 
 async def run_job(job: Callable[[], T]) -> T:
-    """Run `job` in a thread when descriptors allow. It is run again if it finds none free."""
+    """Run `job` in a thread when file descriptors allow, and again if it finds none free."""
     budget = _budget
     async with budget.jobs.place():
         while True:
@@ -159,7 +160,7 @@ async def run_job(job: Callable[[], T]) -> T:
 
 @asynccontextmanager
 async def held_open(open: Callable[[], T], close: Callable[[T], None]) -> AsyncIterator[T]:
-    """Wait for a descriptor to spare, and keep the file that `open` makes until the block ends."""
+    """Wait for a free file descriptor, and keep the file that `open` makes until the block ends."""
     budget = _budget
 
     def count(change: int) -> None:

@@ -1,10 +1,11 @@
 """A tree of files that no key can reach out of. Every call blocks.
 
 A key is followed one name at a time, with O_PATH, which touches nothing. After each step the kernel
-is asked where the descriptor really is, so a link that is swapped meanwhile changes nothing.
+is asked where the file descriptor really is, so a symbolic link that is swapped meanwhile changes
+nothing.
 
-However deep the key, a call has at most three descriptors open. One that fails for want of a
-descriptor can be made again.
+However deep the key, a call has at most three file descriptors open. A call that fails for want of
+one can be made again.
 """
 
 import errno
@@ -53,6 +54,8 @@ def _sync(folder: int) -> None:
 
 
 class Folder:
+    """The files under `path`, by key. `DirectoryStore` calls it, from several threads at once."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._root = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         weakref.finalize(self, os.close, self._root)

@@ -1,4 +1,4 @@
-"""`MemoryStore`."""
+"""`MemoryStore`: objects kept in the server's memory, in segments that are pinned one by one."""
 
 import bisect
 import time

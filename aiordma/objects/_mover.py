@@ -1,4 +1,4 @@
-"""Moving bytes between a disk and a client's memory, through a bounded pool of buffers."""
+"""Moving bytes between a disk and a client's memory, through the server's disk buffers."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
@@ -18,7 +18,10 @@ DiskStep = Callable[[memoryview, int], None]  # with the chunk's position in the
 
 
 class Mover:
-    """One connection's use of the pool."""
+    """Moves one connection's files, a buffer's worth (a chunk) at a time. The stores call it.
+
+    It holds at most `_PER_CONNECTION` disk buffers, and gives one back if its client stalls.
+    """
 
     def __init__(self, conn: aiordma.Connection, disk_buffers: DiskBuffers) -> None:
         self.conn = conn
@@ -52,7 +55,10 @@ class Mover:
         await self._in_chunks(remote, attempt)
 
     async def _in_thread(self, step: DiskStep, buffer: memoryview, position: int) -> None:
-        """It starts at once. anyio would yield first, and the disk idle through others' copies."""
+        """Run `step` in a disk thread, and wait for it even if cancelled.
+
+        It starts at once. anyio would yield first, and leave the disk idle during others' copies.
+        """
         driver, outcome = self._driver, self._disk_buffers.submit(partial(step, buffer, position))
 
         async def ended() -> None:
@@ -72,8 +78,9 @@ class Mover:
         remote: aiordma.RemoteBuffer,
         attempt: Callable[[aiordma.RemoteBuffer, int, float], Awaitable[bool]],
     ) -> None:
-        """An attempt that fails has given its buffer back, and waited for the client without it.
+        """Call `attempt` for each chunk of `remote`, several at once, until each has succeeded.
 
+        An attempt that fails has given its buffer back, and waited for the client without it.
         Otherwise a few clients that had stopped would starve all the others.
         """
         step = self._disk_buffers.nbytes

@@ -1,4 +1,4 @@
-"""`ObjectService`."""
+"""`ObjectService`: answering clients' requests from a store, by accessing their memory."""
 
 import errno
 from collections.abc import AsyncIterator, Awaitable, Callable

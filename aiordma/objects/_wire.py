@@ -1,6 +1,7 @@
-"""An operation is a short conversation on a queue, which both sides close when it is over.
+"""The object protocol's messages, and its errors as they are sent.
 
-So cancelling is only closing. The queues are numbered, and a client takes the lowest free one.
+An operation is a short conversation on a queue, which both sides close when it is over. So
+cancelling is only closing. The queues are numbered, and a client takes the lowest free one.
 """
 
 import errno

@@ -1,4 +1,4 @@
-"""`Pipeline`."""
+"""`Pipeline`: sending items to the first stage, and matching outputs to them by their order."""
 
 from collections import deque
 from contextlib import suppress
@@ -25,12 +25,12 @@ class _Run:
 
 
 class Pipeline(Generic[T]):
-    """The driver of a line of stages. Use it with `async with`.
+    """The driver of a chain of stages. Use it with `async with`.
 
     Args:
         address: The first stage's.
         output: The type of what the last stage returns.
-        in_flight: How many items may be in the line at once. Further calls of `run` wait.
+        in_flight: How many items may be in the stages at once. Further calls of `run` wait.
 
     Raises:
         ConnectError: on entering, if the first stage cannot be reached.

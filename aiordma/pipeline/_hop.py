@@ -23,7 +23,7 @@ class StageError(aiordma.Error):
     """A stage raised, or was lost. Its state is then in doubt, so the pipeline has ended.
 
     Attributes:
-        stage: Its place in the line, from 1.
+        stage: Its place in the pipeline, from 1.
         address: As the one before it dialled it.
         kind: The name of its exception. If it was lost, this is a `BrokenError` too.
     """

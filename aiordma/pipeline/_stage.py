@@ -1,4 +1,4 @@
-"""`Stage`."""
+"""`Stage`: running the program's function on each item in a thread, and passing the output on."""
 
 import inspect
 import threading

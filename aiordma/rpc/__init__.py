@@ -1,4 +1,11 @@
-"""Typed remote calls, and pools of workers."""
+"""Typed remote calls, and pools of workers.
+
+- `_method.py`, `_errors.py`: what both sides share. `_observe.py`: the hook for telemetry.
+- `_client.py`: calling one worker. `_pool.py`, `_member.py`, `_backoff.py`: calling many.
+- `_service.py`: a worker's methods. `_responder.py`, `_interrupter.py`: running and cancelling
+  them.
+- `_wire.py`: the messages. `_payload.py`, `_sending.py`: encoding and sending requests and replies.
+"""
 
 from ._client import Client
 from ._errors import RemoteError, Unavailable

@@ -9,6 +9,8 @@ _jitter = random.SystemRandom()  # workers that all seed `random` must still spr
 
 
 class Backoff:
+    """Random delays for a pool or a joining worker, which double up to `_LONGEST` seconds."""
+
     def __init__(self) -> None:
         self._ceiling = _FIRST
         self._tried_at = anyio.current_time()

@@ -1,4 +1,4 @@
-"""Cancelling a handler."""
+"""Cancelling a call's handler, on the caller's request or at its deadline."""
 
 import asyncio
 
@@ -8,9 +8,10 @@ from .._loop import Driver
 
 
 class Interrupter:
-    """Cancels the task that makes it as code for its loop expects: on asyncio, only once.
+    """Cancels the task that makes it, in the way that code for its loop expects.
 
-    `scope` is the task's outermost. From now on nothing else reaches the task through it.
+    On asyncio that is one `task.cancel()`, and on trio a cancelled scope. `scope` is the task's
+    outermost. It is shielded here, so that no enclosing scope can cancel the task.
     """
 
     def __init__(self, driver: Driver, scope: anyio.CancelScope, deadline: float | None) -> None:

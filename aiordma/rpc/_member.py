@@ -32,6 +32,8 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Member:
+    """A `Pool`'s live record of one worker, which outlasts each connection that it dials."""
+
     def __init__(self, address: str) -> None:
         self.address = address
         self.conn: aiordma.Connection | None = None

@@ -1,4 +1,4 @@
-"""`Service`."""
+"""`Service`: a worker's handlers and labels. A `Responder` runs the calls of each connection."""
 
 import asyncio
 import inspect

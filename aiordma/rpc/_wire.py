@@ -19,7 +19,10 @@ _last_owner: ContextVar[int | None] = ContextVar("last_owner", default=None)
 
 
 class Owner(msgspec.Struct, array_like=True, gc=False):
-    """Is decoded just before the attachments, so their call is known even if they cannot be."""
+    """Names the call that attachments belong to.
+
+    It is decoded just before them, so their call is known even if they cannot be decoded.
+    """
 
     id: int
 

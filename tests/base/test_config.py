@@ -1,3 +1,5 @@
+"""`Config` and `VerbsConfig`, from arguments and from the environment."""
+
 import pytest
 
 from aiordma import Config, VerbsConfig

@@ -1,3 +1,5 @@
+"""Closing and aborting a connection: what is delivered, who is woken, and what is freed."""
+
 import gc
 import signal
 

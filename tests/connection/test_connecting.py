@@ -1,3 +1,5 @@
+"""Dialling, listening and the handshake, and each way that they fail."""
+
 import resource
 import socket
 import subprocess

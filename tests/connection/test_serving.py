@@ -1,3 +1,5 @@
+"""`serve`: its handlers, and shutting down."""
+
 import asyncio
 
 import anyio

@@ -1,3 +1,5 @@
+"""`upgrade`, over streams that the program already has."""
+
 import asyncio
 import socket
 import ssl

@@ -128,7 +128,7 @@ def test_dropped_buffers_are_not_searched_for_ever(monkeypatch):
     assert 0 < len(looks) <= 3 * len(whole)
 
 
-FEW_DESCRIPTORS = """
+FEW_FDS = """
 import asyncio, os, resource, aiordma
 
 async def main():
@@ -156,7 +156,7 @@ asyncio.run(main())
 
 
 def test_allocate_leaves_fds_for_connections():
-    command = [sys.executable, "-c", FEW_DESCRIPTORS]
+    command = [sys.executable, "-c", FEW_FDS]
     child = subprocess.run(command, input="", capture_output=True, text=True, timeout=200)
     assert child.stdout.startswith("shm [Errno 24] cannot allocate 64 bytes"), child.stderr
     assert "ulimit -n" in child.stdout and child.stderr.count("ulimit -n") == 1

@@ -1,4 +1,4 @@
-"""GPU memory in every call. Each test runs on a stand-in and, where there is one, on a real GPU."""
+"""GPU memory in every call, on a simulated GPU and, where there is one, on a real GPU."""
 
 import random
 from functools import partial

@@ -58,7 +58,7 @@ DEEP = "d/" * 62
 
 @pytest.fixture
 async def dial_limited(tmp_path):
-    """Makes clients of a server in another process, which has 1,024 descriptors."""
+    """Makes clients of a server in another process, which has 1,024 file descriptors."""
     (tmp_path / DEEP).mkdir(parents=True)
     for key in ("k", DEEP + "k"):
         (tmp_path / key).write_bytes(b"data")
@@ -71,7 +71,7 @@ async def dial_limited(tmp_path):
             opened.append(await aiordma.connect(server.option.partition("=")[2], config=config))
             return ObjectClient(opened[-1])
 
-        dial.descriptors = lambda: len(os.listdir(f"/proc/{server.pid}/fd"))
+        dial.open_fds = lambda: len(os.listdir(f"/proc/{server.pid}/fd"))
         yield dial
         for conn in opened:
             conn.abort()
@@ -117,14 +117,14 @@ async def test_open_readers_hold_up_others_only_when_fds_run_out(dial_limited):
 
     release = anyio.Event()
     async with anyio.create_task_group() as tasks, AsyncExitStack() as readers:
-        while dial_limited.descriptors() < 1024 - 40:
+        while dial_limited.open_fds() < 1024 - 40:
             await readers.enter_async_context(clients[0].open("k"))
             clients.append(clients.pop(0))
         for client in clients:
             assert await client.get("k") == b"data"
         for client in clients * 6:
             tasks.start_soon(hold, client)
-        await until(lambda: dial_limited.descriptors() >= 1024 - 26)
+        await until(lambda: dial_limited.open_fds() >= 1024 - 26)
         late = await dial_limited()
         assert (await late.stat(DEEP + "k")).size == 4
         with anyio.move_on_after(0.1):

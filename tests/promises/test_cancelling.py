@@ -1,3 +1,5 @@
+"""Cancelling a call, in each way and at varying moments, loses and corrupts nothing."""
+
 import itertools
 
 import anyio

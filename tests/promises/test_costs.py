@@ -1,4 +1,4 @@
-"""Cost grows no faster than the job, and a busy task leaves others their turn. Nothing is timed."""
+"""Cost grows no faster than the job, and a busy task lets others run. Nothing is timed."""
 
 import itertools
 from contextlib import suppress
@@ -124,7 +124,7 @@ async def test_pages_are_read_a_few_at_a_time(pair, form):
     assert memory == b"x" * count
     assert (
         0 < max(np.diff(seen)) <= 2 * 8192
-    )  # trio may run a task last in one turn, and then first
+    )  # trio may run a task last in one iteration, and then first
 
 
 @pytest.mark.transports("shm", "tcp")

@@ -1,3 +1,5 @@
+"""Arrays and tensors as messages."""
+
 import subprocess
 import sys
 from typing import Any

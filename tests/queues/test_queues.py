@@ -1,3 +1,5 @@
+"""Queues: order, credit, fairness and how they end."""
+
 import dataclasses
 import datetime
 from typing import Any

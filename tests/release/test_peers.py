@@ -38,7 +38,7 @@ def test_tensors_cross(server_and_client):
 @pytest.mark.device
 @pytest.mark.timeout(600, method="signal")
 def test_old_and_new_work_together_on_verbs(server_and_client):
-    """The scenarios share two processes, which are slow to start in the guest."""
+    """The scenarios share two processes, which are slow to start in the test VM."""
     verbs = {name: value for name, value in os.environ.items() if name.startswith("AIORDMA_VERBS_")}
     verbs |= {"AIORDMA_TRANSPORTS": "verbs", "AIORDMA_QUEUE_BYTES": "384KiB"}
     connect(*server_and_client, ["queues", "transfers"], **verbs)

@@ -1,3 +1,5 @@
+"""Grants, reads, writes and revoking."""
+
 import gc
 import mmap
 import random

@@ -35,7 +35,7 @@ inline wake(asleep, wakeup_fd) {
     fi
 }
 
-/* try_send, and the outbox that calls it again after the wake-up eventfd. */
+/* try_send, and the outbox that calls it again after a wake-up. */
 active proctype writer() {
     byte own, size, step;
     bool was_asleep;
@@ -96,8 +96,11 @@ fall_asleep:    new_reader_asleep = 1;
                 own = own + size;
                 new_read = own;
                 READER_FENCE(4);
-                if :: waiting - size <= SIZE / 2 -> wake(writer_asleep, writer_wakeup_fd) :: else fi;
-                if :: break :: skip fi  /* other tasks' turn */
+                if
+                :: waiting - size <= SIZE / 2 -> wake(writer_asleep, writer_wakeup_fd)
+                :: else
+                fi;
+                if :: break :: skip fi  /* other tasks run */
             fi
         od
     od

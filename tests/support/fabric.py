@@ -1,4 +1,4 @@
-"""A made-up sysfs tree, and the strict stand-in behind it."""
+"""A made-up sysfs tree, and the simulated device behind it."""
 
 import ipaddress
 import os

@@ -1,7 +1,7 @@
-"""A real GPU, and host memory standing in for one.
+"""A real GPU, and one simulated in host memory.
 
-The stand-in is as late as CUDA may be: a kernel or a copy takes effect only when something waits
-for its stream. So a missing wait, or a buffer that is reused too soon, shows as wrong bytes.
+The simulated GPU is as late as CUDA may be: a kernel or a copy takes effect only when something
+waits for its stream. So a missing wait, or a buffer that is reused too soon, shows as wrong bytes.
 """
 
 import contextlib

@@ -10,7 +10,7 @@ import pytest
 
 import aiordma
 
-SLOW = bool(os.environ.get("AIORDMA_TEST_EMULATED"))  # in the guest
+SLOW = bool(os.environ.get("AIORDMA_TEST_EMULATED"))  # in the test VM
 KIB, MIB = 1 << 10, 1 << 20
 LARGE = 1536 * KIB if SLOW else 24 * MIB  # more than the link under test holds
 

@@ -1,4 +1,4 @@
-"""A stand-in binding that enforces what a card does and Soft-RoCE lets pass.
+"""A simulated RDMA device: a binding that enforces what a card does and Soft-RoCE lets pass.
 
 - Unsignalled sends keep their slots until a later signalled one is polled.
 - A posted buffer is read later, by the card's own thread, unless the send is inline.

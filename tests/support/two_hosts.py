@@ -1,6 +1,6 @@
 """Two hosts and a bad wire: `python -m tests.support.two_hosts near|far SELF PEER INTERFACE`.
 
-It changes that interface, so it runs only in the guests or in namespaces made for it. `near` leads.
+It changes that interface, so it runs only in test VMs or namespaces made for it. `near` leads.
 """
 
 import asyncio

@@ -1,1 +1,6 @@
-"""The shared-memory transport."""
+"""The shared-memory transport, for two processes on one host.
+
+- `rendezvous.py`: making the link, during the handshake.
+- `link.py`: the `Link`. Its frames go through `ring.pyx`, which also has the shared grant table.
+- `direct.py`: remote reads and writes, as copies to and from memory that `mappings.py` has mapped.
+"""

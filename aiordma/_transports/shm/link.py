@@ -1,4 +1,4 @@
-"""The link over a shared ring."""
+"""The shm link: frames go through a ring in shared memory, and an eventfd wakes the reader."""
 
 import socket
 from functools import partial
@@ -14,6 +14,12 @@ from .ring import Ring, SharedGrants
 
 
 class ShmLink(Link):
+    """The `Link` that `rendezvous.py` returns. A send is taken whole or refused.
+
+    The end of the handshake socket shows that the peer has gone. What the ring holds is delivered
+    before the loss is reported.
+    """
+
     max_piece = 1 << 19  # several fit in the ring, so that both sides copy at once
     max_whole = (1 << 20) + 4096  # an array of 1 MiB, with its header
     all_or_nothing = True
@@ -56,7 +62,7 @@ class ShmLink(Link):
         self._ring.start(sink.parser.feed, sink.writable, sink.link_lost)
 
     def try_send(self, *parts: Part) -> int:
-        """Each instance calls the ring's own method instead, to save this frame."""
+        """`__init__` replaces this with the ring's own method, to save a Python call."""
         return self._ring.try_send(*parts)
 
     def _stream_ended(self, cause: Exception) -> None:

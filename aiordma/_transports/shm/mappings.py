@@ -12,7 +12,7 @@ from ..._base.raw import Memory, cannot_shrink, map_memory
 from ..._loop import Driver, Stop, nothing
 from ..._memory.pins import Pins
 
-_NUMBER = struct.Struct("<Q")  # with a descriptor it means "map this"; alone, "unmap it"
+_NUMBER = struct.Struct("<Q")  # with a file descriptor it means "map this"; alone, "unmap it"
 _MAX_MAPPINGS = 4096
 
 
@@ -24,7 +24,7 @@ def map_sealed(fd: int) -> Memory:
 
 
 def receive_fds(sock: socket.socket, most: int) -> tuple[bytes, list[int]]:
-    """As `socket.recv_fds`, which ignores its flags, and so leaks descriptors into `exec`."""
+    """As `socket.recv_fds`, which ignores its flags, and so leaks file descriptors into `exec`."""
     fds = array.array("i")
     room = socket.CMSG_LEN(most * fds.itemsize)
     data, ancillary, _, _ = sock.recvmsg(64, room, socket.MSG_CMSG_CLOEXEC)
@@ -35,6 +35,12 @@ def receive_fds(sock: socket.socket, most: int) -> tuple[bytes, list[int]]:
 
 
 class Mappings:
+    """The buffers that this side has shared with the peer, and those of the peer's it has mapped.
+
+    `ShmAccess` uses it. Each buffer gets a number, which is sent with its memfd over a Unix socket.
+    When the buffer closes, the peer is told to unmap it.
+    """
+
     def __init__(self, driver: Driver, sock: socket.socket) -> None:
         self._driver = driver
         self._socket = sock
@@ -88,6 +94,7 @@ class Mappings:
         return self._mapped.get(number)
 
     def catch_up(self) -> None:
+        """Map and unmap as the peer has asked so far, and notice if it has closed the socket."""
         for _ in range(1024):
             try:
                 data, fds = receive_fds(self._socket, 1)

@@ -1,4 +1,4 @@
-"""Meeting on a Unix socket to share the segment and the two wake-up eventfds.
+"""Making an shm link: the sides meet on a Unix socket, to share memory and two wake-up eventfds.
 
 The socket's name is abstract, so nothing is left in any file system, and being able to reach it is
 exactly the test of whether shared memory will work.
@@ -23,6 +23,8 @@ from .ring import SEGMENT_BYTES
 
 
 class Host(Record, frozen=True):
+    """A handshake record. The sides are on one host only if their boot ids are equal."""
+
     boot_id: str
 
 
@@ -33,6 +35,7 @@ def _boot_id() -> str:
 
 
 async def open_link(handshake: Handshake) -> Link:
+    """Called on both sides during the handshake. Raises `Declined` if they cannot share memory."""
     name = "\0aiordma-" + handshake.keys.token("shm name")[:16].hex()
     with ExitStack() as undo, ExitStack() as always:
         with Declined.on_os_error("cannot make a Unix socket"):
@@ -83,7 +86,7 @@ def _offer(
 def _take(
     listening: socket.socket, token: bytes, undo: ExitStack
 ) -> tuple[socket.socket, Memory, list[fork.WithheldFd]]:
-    """The peer has connected and sent by now. Anyone else who found the name is passed over."""
+    """Accept the peer, which has connected and sent by now. Skip any client without the token."""
     while True:
         with ExitStack() as attempt:
             sock = attempt.enter_context(sockets.accept(listening))

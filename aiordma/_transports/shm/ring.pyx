@@ -1,15 +1,16 @@
 # cython: cdivision=True
-"""A byte ring in shared memory, one for each direction, and the board of live grants.
+"""What shm keeps in its shared segment: a byte ring for each direction, and the live grants.
 
 Waking. A reader that runs dry sets `reader_asleep`, fences, and looks at `written` again. A writer
 publishes `written`, fences, and looks at `reader_asleep`. `writer_asleep` and `read` work the same
 way for space. The argument is in C11's memory model, so it holds on Arm and POWER as on x86:
 
 - Sequentially consistent fences have one total order. A load after the later fence sees a store
-  before the earlier one, so either the reader sees the bytes or the writer sees the flag and rings.
+  before the earlier one, so either the reader sees the bytes or the writer sees the flag and
+  signals the reader's wake-up eventfd.
   Release and acquire alone would not do on any CPU, since even x86 lets a load pass a store.
-- A flag is cleared only by a swap that is followed by a ring, and the wake-up eventfd stays rung until read.
-  So clearing a flag that was just set again costs a spare wake-up, never a lost one.
+- A flag is cleared only by a swap that is followed by a signal, and an eventfd stays set until
+  read. So clearing a flag that was just set again costs a spare wake-up, never a lost one.
 - Counters are stored with release and loaded with acquire. That puts the bytes before `written`,
   and the reader's copy before `read`, after which the writer may overwrite them.
 
@@ -105,6 +106,11 @@ cdef inline void signal_wakeup(int fd) noexcept:
 
 @cython.final
 cdef class Ring:
+    """One side's ends of both rings. `ShmLink` sends through it, and has the loop call `woken`.
+
+    A send is taken whole or refused. After a refusal, `writable` is called when there may be room.
+    """
+
     cdef object segment
     cdef Half *outgoing
     cdef Half *incoming
@@ -183,9 +189,10 @@ cdef class Ring:
         return 1
 
     def woken(self):
-        """While there is something to read the wake-up eventfd stays rung, so the loop will call again.
+        """The loop's callback for this side's wake-up eventfd.
 
-        Answering a message thus waits for no system call, and a busy writer need not ring.
+        The eventfd is reset only when the ring is empty, so the loop calls again until then.
+        Answering a message thus waits for no system call, and a busy writer need not signal.
         """
         self.wakeups += self.slept
         self.slept = False
@@ -202,7 +209,7 @@ cdef class Ring:
             signal_wakeup(self.own_wakeup_fd)
 
     cpdef poll(self):
-        """Deliver what has arrived, or a turn's worth of it. The wake-up eventfd is rung for any rest."""
+        """Deliver what has arrived, up to two rings' worth. The eventfd is set for any rest."""
         segment, feed = self.segment, self.feed  # held, since a callback may close the ring
         if segment is None:
             return
@@ -239,7 +246,7 @@ cdef class Ring:
 
 
 cdef class SharedGrants:
-    """Which grants are live, and which one each side is touching.
+    """The shared grant table, for `ShmAccess`: the live grants, and which each side touches.
 
     The copier announces, fences and checks the grant. The owner withdraws the grant, fences and
     checks the announcement. As with waking, at least one of them sees the other.

@@ -1,4 +1,4 @@
-"""The queue pair, completion queue and pinned ring under one `Pipe`."""
+"""The card's resources for one connection's frames: a queue pair, its completions and a ring."""
 
 from contextlib import ExitStack
 from typing import Annotated
@@ -25,6 +25,11 @@ Bits24 = Annotated[int, msgspec.Meta(ge=0, lt=1 << 24)]
 
 
 class ChannelEnd(Record, tag="wireend", frozen=True):
+    """A handshake record: how to connect to one side's channel, and write into its ring.
+
+    Its tag is part of the wire format.
+    """
+
     number: Bits24
     psn: Bits24
     address: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
@@ -33,6 +38,12 @@ class ChannelEnd(Record, tag="wireend", frozen=True):
 
 
 class FrameChannel:
+    """Makes and owns what a `Pipe` sends frames through.
+
+    `setup.py` makes one to test each path, and `VerbsLink` keeps the first that works. Closing it
+    destroys the queue pair before it unpins the ring, so the card never touches freed memory.
+    """
+
     def __init__(self, driver: Driver, device: OpenDevice, cq_depth: int) -> None:
         limits = device.context.limits
         depth = min((min(cq_depth, limits.max_cq_depth) - 1) // 2, limits.max_queue_depth)

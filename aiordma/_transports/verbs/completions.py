@@ -1,4 +1,4 @@
-"""Sleeping on a completion channel, and on a device's asynchronous events."""
+"""Waiting on the event loop for a card's completions and events, and destroying queues safely."""
 
 import secrets
 from collections.abc import Callable
@@ -12,6 +12,12 @@ from ..._rdma.device import OpenDevice, event_lock
 
 
 class CompletionQueue:
+    """A completion queue that the loop watches. Each frame channel and each lane has one.
+
+    Its owner sets `completed` and `failed`, and then calls `watch`. No completion is missed while
+    it sleeps. An error from polling, or from `completed`, stops the watch and goes to `failed`.
+    """
+
     completed: Callable[[list[Completion]], object]
     failed: Callable[[Exception], object]
 
@@ -60,7 +66,7 @@ class CompletionQueue:
             self.poll()
 
     def poll(self) -> bool:
-        """Returns False if there was nothing."""
+        """Hand what has completed to `completed`. Return False if there was nothing."""
         try:
             if self.closed or not (completions := self.cq.poll(self._depth)):
                 return False
@@ -88,7 +94,10 @@ class CompletionQueue:
 
 
 def new_psn() -> int:
-    """Random, so that a late packet for an earlier queue pair of the same number is dropped."""
+    """A queue pair's first packet sequence number.
+
+    It is random, so that a late packet for an earlier queue pair of the same number is dropped.
+    """
     return secrets.randbits(24)
 
 
@@ -100,7 +109,7 @@ def has_failed(qp: QP) -> bool:
 
 
 def halt(qp: QP) -> None:
-    """Stop new work. Unlike `destroy` it can be repeated, so it comes before forgetting `qp`."""
+    """Stop new work on `qp`. Call it before dropping `qp`: unlike `destroy`, it can be repeated."""
     with suppress(OSError):
         qp.fail()
 
@@ -121,7 +130,7 @@ def destroy_cq(cq: CQ) -> None:
 
 
 class _EventWatch:
-    """A loop can watch a descriptor only once, so its links share this."""
+    """One loop's watch on a device's events, shared since a loop can watch an fd only once."""
 
     def __init__(self, device: OpenDevice) -> None:
         self.users = 0

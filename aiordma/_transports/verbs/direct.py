@@ -18,6 +18,8 @@ from .transfer import Keys, Transfer
 
 
 class _Key(msgspec.Struct, array_like=True):
+    """What `export` tells the peer: where the memory is, and the card's keys for it."""
+
     address: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
     rkeys: list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)] | None]  # one for each rail
 

@@ -1,4 +1,4 @@
-"""The queue pairs through which this side reads and writes the peer's memory.
+"""Lanes: the queue pairs through which this side reads and writes the peer's memory.
 
 One bad key or lost path puts a whole queue pair in ERR, so transfers get queue pairs of their own,
 which can be thrown away. A failed lane's packets may still be in the network, and could land on top
@@ -36,6 +36,8 @@ _BYTES_IN_FLIGHT = attrgetter("nbytes")
 
 
 class Batch(NamedTuple):
+    """Part of one transfer, posted as a chain of work requests. Only the last is signalled."""
+
     id: int
     transfer: Transfer
     spans: list[Span]
@@ -44,6 +46,8 @@ class Batch(NamedTuple):
 
 
 class Lane:
+    """One queue pair on one rail, and its batches in flight. It is `ready` once connected."""
+
     def __init__(self, id: int, rail: Rail, qp: QP, completions: CompletionQueue) -> None:
         self.id = id
         self.rail = rail
@@ -59,6 +63,14 @@ class Lane:
 
 
 class Lanes:
+    """Spreads a connection's transfers over its lanes, which it opens at first need.
+
+    `VerbsAccess` submits the transfers, and passes on the peer's signals. Waiting transfers get one
+    batch each in rotation, so a large one cannot hold up a small one. A failed lane's batches are
+    posted again, and a transfer fails only after repeated faults, or if the peer's card denies
+    access.
+    """
+
     def __init__(
         self, driver: Driver, rails: list[Rail], per_rail: int, signal: Callable[[Signal], None]
     ) -> None:
@@ -189,7 +201,7 @@ class Lanes:
         self.pump()
 
     def _fault(self, lane: Lane, reason: str) -> None:
-        """The path, not any one transfer, is to blame."""
+        """Replace a lane whose path failed. Transfers that keep meeting faults are stopped."""
         self._rest(lane.rail, reason)
         affected = {batch.transfer for batch in lane.batches} if lane.batches else self._waiting
         for transfer in affected:
@@ -199,12 +211,14 @@ class Lanes:
         self._reset(lane)
 
     def _rest(self, rail: Rail, reason: str) -> None:
+        """Avoid `rail` for a while, in transfers that have another to use."""
         now = time.monotonic()
         if rail.resting_until <= now:
             log("warning", "an RDMA path failed", path=str(rail.near), reason=reason)
         rail.resting_until = now + _REST_SECONDS
 
     def _reset(self, lane: Lane) -> None:
+        """Destroy a lane, and post nothing until the peer confirms that its end is gone too."""
         self.resets += 1
         self._unconfirmed.add(lane.id)
         self._signal(Close(lane.id))

@@ -1,4 +1,4 @@
-"""The verbs link: a channel for frames, and lanes for reads and writes."""
+"""The verbs link: one channel for frames, and lanes for remote reads and writes."""
 
 from contextlib import ExitStack
 
@@ -13,6 +13,12 @@ from .rail import Rail
 
 
 class VerbsLink(Link):
+    """The `Link` that `setup.py` returns, over the paths that it has tested.
+
+    A failed lane costs only that lane. The link is lost when the frame channel fails or the
+    handshake socket ends, and frames that had arrived are delivered first.
+    """
+
     max_piece = MAX_PIECE
     all_or_nothing = True
     direct: VerbsAccess
@@ -54,7 +60,7 @@ class VerbsLink(Link):
         channel.completions.watch()
 
     def try_send(self, *parts: Part) -> int:
-        """Each instance calls the pipe's own method instead, to save this frame."""
+        """`__init__` replaces this with the pipe's own method, to save a Python call."""
         return self._channel.pipe.try_send(*parts)
 
     def _lost(self, cause: Exception) -> None:
@@ -63,6 +69,7 @@ class VerbsLink(Link):
             self._sink.link_lost(cause)
 
     def _check(self) -> None:
+        """After a device event, find out whether it broke the channel or any lane."""
         if not self._channel.pipe.closed and has_failed(self._channel.qp):
             self._lost(OSError(f"{self._rails[0].near} reported a fault"))
         if not self._channel.pipe.closed:

@@ -1,4 +1,14 @@
-"""Choosing devices, ports and GIDs. Both sides work out the same order of paths to try."""
+"""The order in which cards, ports and GIDs (a port's addresses) are tried for a connection.
+
+`setup.py` calls `choices` for each local port, `pairings` to order the pairs of local and remote
+endpoints, and `route` for the settings of the pair that it is about to test. Nothing here opens a
+device or sends anything.
+
+It promises that both sides work out the same order from the same two lists, and that only endpoints
+of the same fabric are paired. On RoCE the best is a v2 GID with the handshake socket's own address,
+then any routable v2 GID, then v1, then link-local. On InfiniBand, addressing by LID comes before a
+global route header.
+"""
 
 import ipaddress
 import math
@@ -14,13 +24,13 @@ from ..._rdma.sysfs import Gid, Port, is_soft_roce
 
 MAX_ENDPOINTS = 32
 
-# From best to worst.
+# An endpoint's rank, from best to worst.
 SAME_AS_STREAM, ROUTABLE, ROUTABLE_V1, LINK_LOCAL = range(4)
 _ROUTED_INFINIBAND = "InfiniBand with a GRH"
 
 
 class Endpoint(msgspec.Struct, frozen=True):
-    """One way to reach one side."""
+    """One address of one port of one device, with its limits. It is sent in the handshake."""
 
     device: Annotated[str, msgspec.Meta(max_length=64)]
     port: int
@@ -78,6 +88,7 @@ def choices(port: Port, config: VerbsConfig, stream_host: str) -> list[Choice]:
 
 
 def _rate(gid: Gid, stream_host: str) -> Choice:
+    """Name a RoCE GID's fabric, and rank it. `stream_host` is the handshake socket's address."""
     address = ipaddress.ip_address(gid.address)
     version_2 = gid.type == "RoCE v2"
     if address.is_link_local:
@@ -112,15 +123,16 @@ def _distance(a: Endpoint, b: Endpoint) -> int:
 
 
 def route(ours: Endpoint, theirs: Endpoint, config: Config) -> Route:
+    """The settings for queue pairs between two endpoints, within the limits of both."""
     verbs = config.verbs
     # Half of peer_timeout for all the tries, since a card may round each wait up.
     each_try = config.peer_timeout / 2 / (verbs.retry_count + 1)
     fitting = min(max(math.floor(math.log2(each_try / 4.096e-6)), 10), 20)
     mtu, largest = min(ours.mtu, theirs.mtu), min(ours.max_transfer, theirs.max_transfer)
     if ours.gid != theirs.gid and is_soft_roce(ours.device):
-        # It starts its count of retries over only at an acknowledgement, which comes at the end of
-        # a work request. A long one runs out of retries under loss or reordering, however steadily
-        # it advances. Four packets get through even at one a try.
+        # Soft-RoCE resets its count of retries only at an acknowledgement, which comes at the end
+        # of a work request. So a long request runs out of retries under loss or reordering, however
+        # steadily it advances. Four packets get through even if each try delivers only one.
         largest = max(4 * mtu, 4096)
     return Route(
         port=ours.port,

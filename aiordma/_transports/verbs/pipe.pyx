@@ -3,8 +3,8 @@
 
 A write's immediate says how long it is, whether it skipped to the ring's start, and how many of the
 peer's writes we have consumed. That one count returns both ring space and posted receives. The
-sender stages bytes at the offset where they will land, so the count frees the staging space too: a
-card may read it again to resend, but the peer's card drops what it already has.
+sender copies bytes into its send buffer at the offset where they will land, so the count frees that
+space too: a card may read it again to resend, but the peer's card drops what it already has.
 
 When nothing flows the other way, an empty write carries the count, each time a quarter of the ring
 or of the receives has been used. Empty writes never cause a reply, so at most eight are ever
@@ -39,11 +39,14 @@ cdef int inline_flag = INLINE, signaled_flag = SIGNALED
 
 
 cdef class Pipe:
-    """`memory` is the ring and then the staging area. `depth` is that of both work queues."""
+    """Sends and receives a `FrameChannel`'s bytes. A send is taken whole or refused.
+
+    `memory` is the ring and then the send buffer. `depth` is that of both work queues.
+    """
 
     cdef object memory, qp, post_work, post_failed, lkey, rkey
     cdef char *ring
-    cdef char *staging
+    cdef char *send_buffer
     cdef int64_t depth, max_inline, peer_address, peer_receives, largest_work
     cdef int64_t written, freed, read  # positions in an endless ring
     cdef object ends  # of our writes that the peer has not counted
@@ -56,7 +59,7 @@ cdef class Pipe:
     def __init__(self, memory, lkey, qp, depth, post_failed):
         self.memory = memory
         self.ring = <char *><uintptr_t>memory._address
-        self.staging = self.ring + SIZE
+        self.send_buffer = self.ring + SIZE
         self.lkey = lkey
         self.qp = qp
         self.post_work = qp.post
@@ -89,7 +92,7 @@ cdef class Pipe:
         for part in parts:
             PyObject_GetBuffer(part, &view, PyBUF_SIMPLE)
             length = min(view.len, size - filled)
-            memcpy(self.staging + offset + filled, view.buf, length)
+            memcpy(self.send_buffer + offset + filled, view.buf, length)
             PyBuffer_Release(&view)
             filled += length
         self.written += skip + size
@@ -107,7 +110,7 @@ cdef class Pipe:
         if 0 < size <= self.max_inline:
             flags |= inline_flag
         return (
-            self.posted, opcode, flags, <uintptr_t>self.staging + offset, size, self.lkey,
+            self.posted, opcode, flags, <uintptr_t>self.send_buffer + offset, size, self.lkey,
             self.peer_address + offset, self.rkey, immediate,
         )
 

@@ -1,4 +1,4 @@
-"""One proven path, and the frames that open and close lanes on it."""
+"""A rail, and the signals by which the two sides open and close lanes (queue pairs) on it."""
 
 from typing import Annotated
 
@@ -12,6 +12,8 @@ from .path import Endpoint
 
 
 class Rail:
+    """A tested path from a local RDMA port, `near`, to one of the peer's, `far`."""
+
     def __init__(self, device: OpenDevice, near: Endpoint, far: Endpoint, route: Route) -> None:
         self.device = device
         self.near = near
@@ -37,18 +39,22 @@ class _Signal(msgspec.Struct, tag=str.lower, array_like=True):
 
 
 class Open(_Signal):
+    """Asks the memory's owner for a queue pair on `rail`, connected to this one."""
+
     rail: Annotated[int, msgspec.Meta(ge=0)]
     number: Bits24
     psn: Bits24
 
 
 class Accept(_Signal):
+    """The owner's answer to `Open`: the queue pair that it made."""
+
     number: Bits24
     psn: Bits24
 
 
 class Close(_Signal):
-    """The initiator has destroyed its end."""
+    """The side that opened the lane has destroyed its end."""
 
 
 class Closed(_Signal):

@@ -11,6 +11,12 @@ from .rail import Accept, Closed, Open, Rail, Signal
 
 
 class Responder:
+    """Makes and destroys the queue pairs that the peer's `Lanes` ask for, through `VerbsAccess`.
+
+    The card serves the peer's reads and writes on them without this process. Once `fence` or
+    `close` returns, none of them can touch this side's memory.
+    """
+
     def __init__(self, rails: list[Rail], signal: Callable[[Signal], None]) -> None:
         self._rails = rails
         self._signal = signal
@@ -51,7 +57,10 @@ class Responder:
         destroy(self.lanes.pop(lane))
 
     def fence(self) -> None:
-        """Cut off all access. New lanes take signals, which the peer reads after the revocation."""
+        """Cut off all of the peer's access, for a revocation that it has not confirmed.
+
+        A new lane needs a signal from this side, which the peer reads only after the revocation.
+        """
         for lane in list(self.lanes):
             self.close_lane(lane, fenced=True)
 

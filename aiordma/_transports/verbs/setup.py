@@ -1,4 +1,17 @@
-"""Finding paths to the peer, and proving each with a real write before it is used."""
+"""Where a connection's RDMA card is chosen: list the ports, pair them with the peer's, and test.
+
+The handshake calls `open_link` on both sides at once. Each side lists its usable ports (`Survey`)
+and sends the list. Both then try the pairs in the same order, which `path.py` works out, and keep
+the first that works, or several if either side names several devices.
+
+It promises that:
+
+- only devices and ports that `VerbsConfig` allows are used;
+- a path is used only after a test write of more than one MTU has arrived intact in each direction;
+- the reason for each unusable port and failed path is kept, for `paths_declined` or the error;
+- if no path works, it frees all that it opened and raises `Declined`, in time for the next
+  transport to be tried.
+"""
 
 from contextlib import ExitStack
 from typing import Annotated
@@ -23,6 +36,8 @@ _MAX_FAILED_PATHS = 8
 
 
 class Endpoints(Record, frozen=True):
+    """A handshake record: one side's endpoints, and how many paths it wants to stripe over."""
+
     endpoints: Annotated[list[Endpoint], msgspec.Meta(max_length=path.MAX_ENDPOINTS)]
     stripes: Annotated[int, msgspec.Meta(ge=1, le=path.MAX_ENDPOINTS)]
 
@@ -85,6 +100,7 @@ class Survey:
 
 
 async def open_link(handshake: Handshake) -> Link:
+    """Choose the paths to the peer, and return a link over them. The first carries the frames."""
     config = handshake.config
     survey = Survey(config.verbs, handshake.stream.local_address[0])
     with ExitStack() as undo, ExitStack() as always:
@@ -132,6 +148,7 @@ async def open_link(handshake: Handshake) -> Link:
 
 
 def _has_several(side: Endpoints) -> bool:
+    """Whether that side has several devices. If so, no two paths may share one of them."""
     return len({endpoint.device for endpoint in side.endpoints}) > 1
 
 
@@ -141,7 +158,10 @@ def _mismatch(ours: Endpoints, theirs: Endpoints) -> str:
 
 
 async def _prove(handshake: Handshake, rail: Rail, failures: int) -> FrameChannel:
-    """Connect a channel, and write more than one MTU each way, which shows a wrong MTU as well."""
+    """Test a path, and return its connected channel, or raise `Declined`.
+
+    Each side writes more than one MTU, so that a wrong MTU fails here too.
+    """
     config = handshake.config
     with Declined.on_os_error("cannot make a queue pair"):
         channel = FrameChannel(handshake.driver, rail.device, config.verbs.cq_depth)

@@ -18,6 +18,11 @@ class Keys(NamedTuple):
 
 
 class Transfer:
+    """The progress of one read or write. `VerbsAccess` waits for `idle`; `Lanes` does the work.
+
+    `idle` is set only when no batch is in flight and none will follow, even after `stop`.
+    """
+
     def __init__(
         self,
         target: Target,
@@ -51,6 +56,7 @@ class Transfer:
         return self._spans.take(most_bytes, most_spans, longest)
 
     def batch_ended(self, unfinished: list[Span] | None = None) -> None:
+        """A batch has left the card. If its lane failed, `unfinished` is to be posted again."""
         self._in_flight -= 1
         if unfinished:
             self._again.append(unfinished)
