@@ -1,4 +1,7 @@
-"""What the type of a message allows."""
+"""What a message's type allows: which classes may be sent, and which array libraries it needs.
+
+It also converts numpy's scalars to Python's. It never imports numpy or torch.
+"""
 
 import dataclasses
 import datetime
@@ -11,10 +14,6 @@ from typing import Any
 import msgspec
 import msgspec.inspect
 
-from .raw import check_views as check_views
-from .raw import is_array as is_array
-from .raw import is_tensor as is_tensor
-
 _REMOTE_BUFFER = "aiordma._protocol.descriptor", "RemoteBuffer"
 _TIMES = msgspec.inspect.DateTimeType, msgspec.inspect.DateType, msgspec.inspect.TimeDeltaType
 
@@ -24,7 +23,7 @@ def type_name(kind: Any) -> str:
 
 
 def check_custom(expected: Any, found: Any) -> Any:
-    """msgspec asks this for each type it does not know, with what an extension hook made."""
+    """msgspec's `dec_hook`: check that what an extension hook made is of the expected type."""
     expected = typing.get_origin(expected) or expected
     if not isinstance(found, expected):
         raise TypeError(f"Expected `{expected.__name__}`, got `{type(found).__name__}`")
@@ -78,7 +77,7 @@ def _mentions(kind: Any, nodes: Any) -> bool:
 
 
 def accepted_classes(kind: Any) -> Any:
-    """A quick check before sending. The receiver checks every field."""
+    """Classes for a quick `isinstance` check before sending. The receiver checks every field."""
     if kind in (str, int, bool):
         return kind, NumpyScalar
     if kind is float:
@@ -97,7 +96,7 @@ def _library_of(kind: Any) -> str | None:
 
 
 def array_libraries(kind: Any) -> set[str]:
-    """Those that a message of this type may need. Raises TypeError for a type that cannot work."""
+    """The modules that a message of this type may need. Raises TypeError if it cannot work."""
     try:
         hash(kind)
     except TypeError:
@@ -129,37 +128,3 @@ def _walk(node: Any, seen: set[int]) -> Iterator[Any]:
         yield node
         for name in node.__struct_fields__:
             yield from _walk(getattr(node, name), seen)
-
-
-class Attachments(list[Any]):
-    """Values taken out of `message` to travel beside it. An error names their place in it."""
-
-    __slots__ = ("message",)
-    message: Any
-
-
-def explain_refusal(error: Exception, item: Any) -> str:
-    """The error's text, with the place in `item` of the value whose id is its `culprit`."""
-    culprit = getattr(error, "culprit", None)
-    pending, seen = [("$", item)] if culprit else [], set()
-    while pending:
-        path, value = pending.pop()
-        if id(value) == culprit:
-            return str(error) if path == "$" else f"{error} - at `{path}`"
-        if isinstance(value, Attachments):
-            pending.append(("$", value.message))
-        elif id(value) not in seen:
-            seen.add(id(value))
-            pending += reversed([(path + step, child) for step, child in _children(value)])
-    return str(error)
-
-
-def _children(value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, dict):
-        return [(f"[{key!r}]", child) for key, child in value.items()]
-    if isinstance(value, list | tuple):
-        return [(f"[{index}]", child) for index, child in enumerate(value)]
-    kind = type(value)
-    names = getattr(kind, "__struct_fields__", None) or getattr(kind, "__dataclass_fields__", None)
-    names = names or [field.name for field in getattr(kind, "__attrs_attrs__", ())]
-    return [(f".{name}", getattr(value, name, None)) for name in names]

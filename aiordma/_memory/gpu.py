@@ -1,7 +1,7 @@
 """CUDA memory, through torch. All that talks to CUDA is here.
 
 Copies run on a stream of our own, and start only after the program's kernels have ended. So waiting
-for one blocks the loop for one piece, as copying host memory does, and never for a kernel.
+for one blocks the loop for one chunk, as copying host memory does, and never for a kernel.
 """
 
 import copy
@@ -88,7 +88,7 @@ class GpuMemory:
         return twin
 
     def copy_now(self) -> memoryview:
-        """For calls that cannot wait, so it blocks."""
+        """A copy in host memory. It blocks the thread, so it is for calls that cannot await."""
         self._kernels_so_far().synchronize()
         bounce = Bounce(self, len(self))
         bounce.start([(0, len(self))], to_gpu=False)
@@ -102,7 +102,7 @@ class GpuMemory:
             yield
 
     def export(self) -> tuple[int, int, int]:
-        """A dma-buf of the pages around it: descriptor, address and length."""
+        """A dma-buf of the pages around it: file descriptor, address and length."""
         start = self.address - self.address % mmap.PAGESIZE
         length = -(-(self.address + len(self) - start) // mmap.PAGESIZE) * mmap.PAGESIZE
         try:

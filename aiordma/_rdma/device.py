@@ -55,7 +55,11 @@ os.register_at_fork(after_in_child=_forget_parents_devices, after_in_parent=_war
 
 
 def event_lock() -> AbstractContextManager[object]:
-    """For destroying a queue. That waits, with the GIL, for any event that a thread has fetched."""
+    """Hold this while destroying a queue pair or completion queue.
+
+    Destroying waits, holding the GIL, until every fetched event is acknowledged. So it would
+    deadlock with a thread that is between fetching an event and acknowledging it.
+    """
     return _lock
 
 
@@ -69,8 +73,8 @@ def count_pinned(nbytes: int) -> None:
         _pinned_bytes += nbytes
 
 
-def _command_descriptors() -> set[int]:
-    """The ibverbs package does not say which descriptor a context has, so look for it."""
+def _command_fds() -> set[int]:
+    """The ibverbs package does not say which file descriptor a context has, so look for it."""
     found = set()
     for entry in Path("/proc/self/fd").iterdir():
         with suppress(OSError):
@@ -80,15 +84,19 @@ def _command_descriptors() -> set[int]:
 
 
 class OpenDevice:
-    """A context that closes when its last user releases it."""
+    """One device, opened once for the process. Links and pinned regions share it.
+
+    Each `acquire` or `share` needs a `release`, from any thread, and the last one closes the
+    device. A forked child never closes its parent's.
+    """
 
     def __init__(self, library: binding.Binding, name: str) -> None:
         self.name = name
         self.binding = library.NAME
-        before = _command_descriptors()
+        before = _command_fds()
         self.context = library.open_device(name)
-        descriptors = _command_descriptors() - before | {self.context.event_fd}
-        self._descriptors = [fork.Descriptor(fd, owned=False) for fd in descriptors]
+        fds = _command_fds() - before | {self.context.event_fd}
+        self._fds = [fork.WithheldFd(fd, owned=False) for fd in fds]
         self.inherited = self._gone = False
         self.observers: set[Callable[[], None]] = set()  # called from any thread after a fault
         self._users = 0
@@ -127,13 +135,13 @@ class OpenDevice:
             self._users -= 1
             if self._users or self.inherited:
                 return
-            self._retire()
-            for descriptor in self._descriptors:
-                descriptor.close()
+            self._stop_sharing()
+            for fd in self._fds:
+                fd.close()
             with suppress(OSError):  # the device may have been removed
                 self.context.close()
 
-    def _retire(self) -> None:
+    def _stop_sharing(self) -> None:
         with _lock:
             if _open.get((self.binding, self.name)) is self:
                 del _open[self.binding, self.name]
@@ -150,5 +158,5 @@ class OpenDevice:
                 observer()
         if _DEVICE_FATAL in events:
             self._gone = True
-            self._retire()
+            self._stop_sharing()
         return not self._gone

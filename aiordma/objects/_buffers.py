@@ -1,4 +1,4 @@
-"""The server's bounded pool of buffers, with a thread for the disk's end of each."""
+"""The server's disk buffers: the memory that files pass through, with a thread for each buffer."""
 
 import os
 import threading
@@ -12,13 +12,15 @@ import aiordma
 
 from .._loop import Semaphore
 from ._blank import blank
-from ._descriptors import is_shortage
+from ._fd_budget import is_shortage
 
 _Job = tuple[Callable[[], None], Future[None]]
 
 
-class BufferPool:
-    """Each buffer and thread is made at its first use.
+class DiskBuffers:
+    """At most `count` buffers of one `ObjectService`, which its `Mover`s borrow in order.
+
+    Each buffer and its thread are made at first use.
 
     A `ThreadPoolExecutor` would not do: it stops when the main thread ends, and a server may
     outlive that.

@@ -1,4 +1,4 @@
-"""`ObjectClient`."""
+"""`ObjectClient`: each operation exposes the caller's memory, for the server to read or write."""
 
 import builtins
 import heapq
@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import aiordma
 
 from .._base import services
-from .._base.types import check_views
+from .._base.raw import check_views
 from .._connection import addons
 from .._loop import Driver, Semaphore, public_call
 from . import _wire
@@ -37,6 +37,8 @@ _channels: WeakKeyDictionary[aiordma.Connection, _Channels] = WeakKeyDictionary(
 
 
 class _Operation:
+    """The client's side of one request, on a queue of its own. It raises the server's failures."""
+
     def __init__(
         self, conn: aiordma.Connection, queue: aiordma.Queue[Any], request: _wire.Request
     ) -> None:
@@ -60,6 +62,7 @@ class _Operation:
         return answer
 
     async def offer(self, memory: Any, access: Any, nbytes: int | None = None) -> int:
+        """Expose `memory` until the server has used it. Return the size that the server reports."""
         async with self._conn.expose(memory, access) as grant:
             await self.say(_wire.Window(grant.remote[:nbytes]))
             return (await self.hear(_wire.Done)).size
@@ -80,7 +83,7 @@ class ObjectReader:
         self.size = size
         self._left = size
         self._operation = operation
-        self._turn = Semaphore(1)
+        self._reading = Semaphore(1)
 
     @public_call
     async def readinto(self, into: Any) -> int:
@@ -89,7 +92,7 @@ class ObjectReader:
         After an error or a cancellation the position is unknown, so the reader is closed.
         """
         memory = _flat(into)
-        async with self._turn:
+        async with self._reading:
             if not (nbytes := min(len(memory), self._left)):
                 return 0
             try:
@@ -148,7 +151,7 @@ class ObjectClient:
     async def open(
         self, key: str, *, offset: int = 0, length: int | None = None
     ) -> AsyncIterator[ObjectReader]:
-        """Read an object piece by piece, in an `async with`. A `put` meanwhile does not show."""
+        """Read an object in parts, in an `async with`. A `put` meanwhile does not show."""
         self._driver.check_thread()
         async with self._channels.readers, self._open(key, offset, length) as reader:
             yield reader
@@ -178,10 +181,10 @@ class ObjectClient:
         ):
             await operation.hear(_wire.Done)
             if streaming:
-                pieces = aiter(data)
+                chunks = aiter(data)
                 with suppress(StopAsyncIteration):
                     while True:
-                        await operation.offer(await self._driver.call_program(anext, pieces), "r")
+                        await operation.offer(await self._driver.call_program(anext, chunks), "r")
             else:
                 await operation.offer(data, "r")
             await operation.say(_wire.Commit())

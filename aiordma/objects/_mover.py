@@ -1,4 +1,4 @@
-"""Moving bytes between a disk and a client's memory, through a bounded pool of buffers."""
+"""Moving bytes between a disk and a client's memory, through the server's disk buffers."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
@@ -9,51 +9,57 @@ import aiordma
 
 from .._connection import addons
 from .._loop import Semaphore, despite_cancellation, run_all
-from ._buffers import BufferPool
+from ._buffers import DiskBuffers
 
 _PER_CONNECTION = 4  # buffers: enough for the disk and the link to be busy at once
 _PATIENCE = 2.0  # seconds that a client may keep a buffer from others, doubled each time it does
 
-DiskStep = Callable[[memoryview, int], None]  # with the piece's position in the transfer
+DiskStep = Callable[[memoryview, int], None]  # with the chunk's position in the transfer
 
 
 class Mover:
-    """One connection's use of the pool."""
+    """Moves one connection's files, a buffer's worth (a chunk) at a time. The stores call it.
 
-    def __init__(self, conn: aiordma.Connection, pool: BufferPool) -> None:
+    It holds at most `_PER_CONNECTION` disk buffers, and gives one back if its client stalls.
+    """
+
+    def __init__(self, conn: aiordma.Connection, disk_buffers: DiskBuffers) -> None:
         self.conn = conn
-        self._pool = pool
+        self._disk_buffers = disk_buffers
         self._driver = addons.driver_of(conn)
         self._share = Semaphore(_PER_CONNECTION)
 
     async def write_from_disk(self, remote: aiordma.RemoteBuffer, fill: DiskStep) -> None:
-        async def attempt(piece: aiordma.RemoteBuffer, position: int, patience: float) -> bool:
-            async with self._pool.lend(len(piece)) as buffer:
+        async def attempt(chunk: aiordma.RemoteBuffer, position: int, patience: float) -> bool:
+            async with self._disk_buffers.lend(len(chunk)) as buffer:
                 await self._in_thread(fill, buffer, position)
                 with anyio.move_on_after(patience):
-                    await self.conn.write(piece, buffer)
+                    await self.conn.write(chunk, buffer)
                     return True
-            await self.conn.write(piece[:1], b"\0")
+            await self.conn.write(chunk[:1], b"\0")
             return False
 
-        await self._in_pieces(remote, attempt)
+        await self._in_chunks(remote, attempt)
 
     async def read_to_disk(self, remote: aiordma.RemoteBuffer, drain: DiskStep) -> None:
-        async def attempt(piece: aiordma.RemoteBuffer, position: int, patience: float) -> bool:
-            async with self._pool.lend(len(piece)) as buffer:
+        async def attempt(chunk: aiordma.RemoteBuffer, position: int, patience: float) -> bool:
+            async with self._disk_buffers.lend(len(chunk)) as buffer:
                 with anyio.move_on_after(patience) as scope:
-                    await self.conn.read(piece, buffer)
+                    await self.conn.read(chunk, buffer)
                 if not scope.cancelled_caught:
                     await self._in_thread(drain, buffer, position)
                     return True
-            await self.conn.read(piece[:1])
+            await self.conn.read(chunk[:1])
             return False
 
-        await self._in_pieces(remote, attempt)
+        await self._in_chunks(remote, attempt)
 
     async def _in_thread(self, step: DiskStep, buffer: memoryview, position: int) -> None:
-        """It starts at once. anyio would yield first, and the disk idle through others' copies."""
-        driver, outcome = self._driver, self._pool.submit(partial(step, buffer, position))
+        """Run `step` in a disk thread, and wait for it even if cancelled.
+
+        It starts at once. anyio would yield first, and leave the disk idle during others' copies.
+        """
+        driver, outcome = self._driver, self._disk_buffers.submit(partial(step, buffer, position))
 
         async def ended() -> None:
             done = driver.signal()
@@ -67,16 +73,17 @@ class Mover:
             raise
         outcome.result()
 
-    async def _in_pieces(
+    async def _in_chunks(
         self,
         remote: aiordma.RemoteBuffer,
         attempt: Callable[[aiordma.RemoteBuffer, int, float], Awaitable[bool]],
     ) -> None:
-        """An attempt that fails has given its buffer back, and waited for the client without it.
+        """Call `attempt` for each chunk of `remote`, several at once, until each has succeeded.
 
+        An attempt that fails has given its buffer back, and waited for the client without it.
         Otherwise a few clients that had stopped would starve all the others.
         """
-        step = self._pool.nbytes
+        step = self._disk_buffers.nbytes
         starts = range(0, len(remote), step)
 
         async def work(positions: Iterator[int]) -> None:

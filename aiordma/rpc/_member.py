@@ -32,6 +32,8 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Member:
+    """A `Pool`'s live record of one worker, which outlasts each connection that it dials."""
+
     def __init__(self, address: str) -> None:
         self.address = address
         self.conn: aiordma.Connection | None = None
@@ -41,7 +43,7 @@ class Member:
         self.leaving = False
         self.dialling = anyio.CancelScope()
         self.calls = 0  # that someone still waits for
-        self.last_turn = 0
+        self.last_chosen = 0
 
     @property
     def state(self) -> State:

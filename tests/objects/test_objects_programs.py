@@ -17,7 +17,7 @@ import anyio
 import pytest
 
 import aiordma
-from aiordma.objects import DirectoryStore, ObjectClient, ObjectService, _descriptors
+from aiordma.objects import DirectoryStore, ObjectClient, ObjectService, _fd_budget
 
 from ..support.helpers import MIB, background, noise, until
 from ..support.programs import cli, expect, run, started
@@ -58,7 +58,7 @@ DEEP = "d/" * 62
 
 @pytest.fixture
 async def dial_limited(tmp_path):
-    """Makes clients of a server in another process, which has 1,024 descriptors."""
+    """Makes clients of a server in another process, which has 1,024 file descriptors."""
     (tmp_path / DEEP).mkdir(parents=True)
     for key in ("k", DEEP + "k"):
         (tmp_path / key).write_bytes(b"data")
@@ -71,7 +71,7 @@ async def dial_limited(tmp_path):
             opened.append(await aiordma.connect(server.option.partition("=")[2], config=config))
             return ObjectClient(opened[-1])
 
-        dial.descriptors = lambda: len(os.listdir(f"/proc/{server.pid}/fd"))
+        dial.open_fds = lambda: len(os.listdir(f"/proc/{server.pid}/fd"))
         yield dial
         for conn in opened:
             conn.abort()
@@ -81,7 +81,7 @@ async def dial_limited(tmp_path):
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("work", ["get", "put", "deep"])
-async def test_operations_wait_their_turn_for_descriptors(dial_limited, work):
+async def test_operations_wait_in_order_for_fds(dial_limited, work):
     done = []
 
     async def operate(client, number):
@@ -107,7 +107,7 @@ async def test_operations_wait_their_turn_for_descriptors(dial_limited, work):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_open_readers_hold_up_others_only_when_descriptors_run_out(dial_limited):
+async def test_open_readers_hold_up_others_only_when_fds_run_out(dial_limited):
     clients = [await dial_limited() for _ in range(16)]
 
     async def hold(client):
@@ -117,14 +117,14 @@ async def test_open_readers_hold_up_others_only_when_descriptors_run_out(dial_li
 
     release = anyio.Event()
     async with anyio.create_task_group() as tasks, AsyncExitStack() as readers:
-        while dial_limited.descriptors() < 1024 - 40:
+        while dial_limited.open_fds() < 1024 - 40:
             await readers.enter_async_context(clients[0].open("k"))
             clients.append(clients.pop(0))
         for client in clients:
             assert await client.get("k") == b"data"
         for client in clients * 6:
             tasks.start_soon(hold, client)
-        await until(lambda: dial_limited.descriptors() >= 1024 - 26)
+        await until(lambda: dial_limited.open_fds() >= 1024 - 26)
         late = await dial_limited()
         assert (await late.stat(DEEP + "k")).size == 4
         with anyio.move_on_after(0.1):
@@ -134,11 +134,11 @@ async def test_open_readers_hold_up_others_only_when_descriptors_run_out(dial_li
         release.set()
 
 
-def test_waiting_for_descriptors_is_linear_and_cancellable_on_any_loop(tmp_path, monkeypatch):
+def test_waiting_for_fds_is_linear_and_cancellable_on_any_loop(tmp_path, monkeypatch):
     (tmp_path / "k").write_bytes(b"data")
     store, checks = DirectoryStore(tmp_path), []
-    monkeypatch.setattr(_descriptors._Budget, "_free", lambda _: checks.append(None) or 0)
-    monkeypatch.setattr(_descriptors, "_RECHECK_SECONDS", 1000)
+    monkeypatch.setattr(_fd_budget._Budget, "_free", lambda _: checks.append(None) or 0)
+    monkeypatch.setattr(_fd_budget, "_RECHECK_SECONDS", 1000)
 
     async def main():
         order = []
@@ -162,12 +162,12 @@ def test_waiting_for_descriptors_is_linear_and_cancellable_on_any_loop(tmp_path,
         assert len(checks) < 3000
 
 
-def test_a_forked_child_does_not_wait_for_its_parents_turns(tmp_path):
+def test_a_forked_child_does_not_wait_for_its_parents_waiters(tmp_path):
     program = """
 import asyncio, os, sys
-from aiordma.objects import DirectoryStore, _descriptors
+from aiordma.objects import DirectoryStore, _fd_budget
 store = DirectoryStore(sys.argv[1])
-_descriptors._Budget._free = lambda _: 0
+_fd_budget._Budget._free = lambda _: 0
 async def replace():
     async with asyncio.timeout(60), store.create("k") as upload:
         await upload.commit()
@@ -184,9 +184,9 @@ loop.run_until_complete(held.__aexit__(None, None, None))
     run("-c", program, str(tmp_path))
 
 
-def test_a_change_survives_running_out_of_descriptors_at_any_step(tmp_path, monkeypatch):
+def test_a_change_survives_running_out_of_fds_at_any_step(tmp_path, monkeypatch):
     store, real_open = DirectoryStore(tmp_path), os.open
-    monkeypatch.setattr(_descriptors, "_RECHECK_SECONDS", 0)
+    monkeypatch.setattr(_fd_budget, "_RECHECK_SECONDS", 0)
 
     def failing_open(*args, **options):
         if next(opens) in failing:
@@ -207,7 +207,7 @@ def test_a_change_survives_running_out_of_descriptors_at_any_step(tmp_path, monk
         if next(opens) <= number:
             break
     failing = range(1 << 30)
-    monkeypatch.setattr(_descriptors, "_GIVE_UP_SECONDS", 0)
+    monkeypatch.setattr(_fd_budget, "_GIVE_UP_SECONDS", 0)
     with pytest.raises(OSError, match="ulimit -n"):
         anyio.run(main)
 
@@ -341,7 +341,7 @@ async def main(data):
         async with aiordma.connect("127.0.0.1", server.port) as conn:
             await ObjectClient(conn).put("k", data)
             print(bytes(await ObjectClient(conn).get("k")), flush=True)
-    return service._pool._free[-1]
+    return service._disk_buffers._free[-1]
 
 service = ObjectService(DirectoryStore(sys.argv[1]))
 buffer = asyncio.run(main(b"parent"))

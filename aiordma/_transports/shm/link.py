@@ -1,4 +1,4 @@
-"""The link over a shared ring."""
+"""The shm link: frames go through a ring in shared memory, and an eventfd wakes the reader."""
 
 import socket
 from functools import partial
@@ -10,10 +10,16 @@ from ..._protocol.frames import Part
 from ..handshake import Handshake
 from ..link import Link, LinkStatistics, Sink
 from .direct import ShmAccess
-from .ring import Board, Ring
+from .ring import Ring, SharedGrants
 
 
 class ShmLink(Link):
+    """The `Link` that `rendezvous.py` returns. A send is taken whole or refused.
+
+    The end of the handshake socket shows that the peer has gone. What the ring holds is delivered
+    before the loss is reported.
+    """
+
     max_piece = 1 << 19  # several fit in the ring, so that both sides copy at once
     max_whole = (1 << 20) + 4096  # an array of 1 MiB, with its header
     all_or_nothing = True
@@ -24,15 +30,17 @@ class ShmLink(Link):
         handshake: Handshake,
         sock: socket.socket,
         segment: Memory,
-        own_bell: fork.Descriptor,
-        peer_bell: fork.Descriptor,
+        own_wakeup_fd: fork.WithheldFd,
+        peer_wakeup_fd: fork.WithheldFd,
     ) -> None:
         self._driver = handshake.driver
         self._stream = handshake.stream
-        self._bells = own_bell, peer_bell
-        self._ring = Ring(segment, handshake.initiator, own_bell.fileno(), peer_bell.fileno())
+        self._wakeup_fds = own_wakeup_fd, peer_wakeup_fd
+        self._ring = Ring(
+            segment, handshake.initiator, own_wakeup_fd.fileno(), peer_wakeup_fd.fileno()
+        )
         table, peer_left = (
-            Board(segment, handshake.initiator),
+            SharedGrants(segment, handshake.initiator),
             partial(self._stream_ended, EOFError()),
         )
         self.direct = ShmAccess(self._driver, sock, table, peer_left)
@@ -48,13 +56,13 @@ class ShmLink(Link):
 
     def start(self, sink: Sink) -> None:
         self._sink = sink
-        self._stop_watching = self._driver.watch(self._bells[0].fileno(), self._ring.bell_rang)
+        self._stop_watching = self._driver.watch(self._wakeup_fds[0].fileno(), self._ring.woken)
         self._stream.watch_for_end(self._stream_ended)
         self.direct.start()
         self._ring.start(sink.parser.feed, sink.writable, sink.link_lost)
 
     def try_send(self, *parts: Part) -> int:
-        """Each instance calls the ring's own method instead, to save this frame."""
+        """`__init__` replaces this with the ring's own method, to save a Python call."""
         return self._ring.try_send(*parts)
 
     def _stream_ended(self, cause: Exception) -> None:
@@ -70,6 +78,6 @@ class ShmLink(Link):
         self.direct.close()
         self._stop_watching()
         self._ring.close()
-        for bell in self._bells:
-            bell.close()
+        for wakeup_fd in self._wakeup_fds:
+            wakeup_fd.close()
         self._stream.abort()
