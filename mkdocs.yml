@@ -23,6 +23,7 @@ nav:
   - index.md
   - choosing.md
   - guide.md
+  - glossary.md
   - rpc.md
   - objects.md
   - pipeline.md
