@@ -74,6 +74,7 @@ class _Stream(ByteStream):
         if max_bytes < 1:
             raise ValueError(f"max_bytes must be 1 or more, not {max_bytes}")
         state = self._state
+        addons.driver_of(self._conn).guard.check_thread()
         state.claim(_RECEIVING)
         # One statement, so that nothing can be raised between taking the bytes and returning them.
         return await state.calls.setdefault(_RECEIVING, self._receive(max_bytes))  # type: ignore[no-any-return]

@@ -108,3 +108,51 @@ def repeated_if_interrupted(clean_up):
             raise
 
     return run
+
+
+def sure_exit(method):
+    """Decorate an `__aexit__` that must take effect, whenever an interruption comes.
+
+    Calling `__aexit__` only makes a coroutine, and Python may run a signal handler before it awaits
+    that. If the coroutine is dropped unstarted, the object's `_exit_at_once()` is called instead.
+    """
+    repeated = repeated_if_interrupted(method)
+
+    @functools.wraps(method)
+    def __aexit__(self, *exception):
+        return _Exit(self._exit_at_once, functools.partial(repeated, self, *exception))
+
+    return __aexit__
+
+
+@cython.final
+@cython.binding(False)
+cdef class _Exit:
+    """A full coroutine, so that a program can hand it to another thread's loop."""
+
+    cdef object if_dropped, start, coroutine
+
+    def __init__(self, if_dropped, start):
+        self.if_dropped, self.start = if_dropped, start
+
+    cdef started(self):
+        if self.coroutine is None:
+            self.coroutine, self.start = self.start(), None
+        return self.coroutine
+
+    def __await__(self):
+        return self.started().__await__()
+
+    def send(self, value):
+        return self.started().send(value)
+
+    def throw(self, *exception):
+        return self.started().throw(*exception)
+
+    def close(self):
+        if self.coroutine is not None:
+            self.coroutine.close()
+
+    def __del__(self):
+        if self.coroutine is None:
+            self.if_dropped()

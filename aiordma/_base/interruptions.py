@@ -8,9 +8,11 @@ import asyncio
 import sys
 import traceback
 from contextlib import suppress
+from inspect import CO_VARARGS
 from types import FrameType
 
 from .errors import Error, WrongLoopError
+from .raw import is_resumable
 
 
 def is_cancellation(error: BaseException) -> bool:
@@ -31,6 +33,27 @@ def is_expected(error: BaseException) -> bool:
     return isinstance(error, Error | WrongLoopError | GeneratorExit) or is_cancellation(error)
 
 
+def raise_if_from_signal(error: BaseException) -> None:
+    """For an `except` that would take a handler's `TimeoutError`, say, for an error of its own.
+
+    A signal handler is known by its arguments: it is given the frame from which it is called.
+    """
+    for raised in (error, error.__cause__):  # msgspec wraps what is raised in its hooks
+        if raised is not None and any(map(_is_given_its_caller, _frames(raised))):
+            raise raised
+
+
+def _is_given_its_caller(frame: FrameType) -> bool:
+    code, caller = frame.f_code, frame.f_back
+    count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & CO_VARARGS)
+    # Not this library's frames, whose variables `f_locals` would keep alive.
+    if caller is None or not count or _is_in(frame, "aiordma"):
+        return False
+    given = [frame.f_locals.get(name) for name in code.co_varnames[:count]]
+    rest = given[-1] if type(given[-1]) is tuple else ()
+    return any(value is caller for value in (*given, *rest))
+
+
 def forget_locals(error: BaseException) -> None:
     """Clear the variables of the library's frames in a traceback.
 
@@ -44,8 +67,10 @@ def forget_locals(error: BaseException) -> None:
         ours.update(frame for frame in frames if _is_in(frame, "aiordma"))
         link = link.__context__
     for frame in ours:
-        with suppress(RuntimeError):  # the outermost is still running
-            frame.clear()
+        # Clearing would close a coroutine, such as that of another call with the same exception.
+        if not is_resumable(frame):
+            with suppress(RuntimeError):  # the outermost may still be running
+                frame.clear()
 
 
 def _frames(error: BaseException) -> list[FrameType]:

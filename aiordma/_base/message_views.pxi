@@ -3,6 +3,7 @@
 # This runs for each message, so it reads containers and slots directly.
 
 from msgspec import Struct
+from msgspec.msgpack import Ext
 
 cdef extern from *:
     """
@@ -10,8 +11,9 @@ cdef extern from *:
 
     static inline PyMemberDef *members_of(PyTypeObject *type) { return type->tp_members; }
     static inline int is_plain_value(PyObject *thing) {
-        return thing == Py_None || PyFloat_CheckExact(thing) || PyType_HasFeature(Py_TYPE(thing),
-            Py_TPFLAGS_LONG_SUBCLASS | Py_TPFLAGS_UNICODE_SUBCLASS | Py_TPFLAGS_BYTES_SUBCLASS);
+        /* Exact types, since numpy's strings are subclasses that only the hook can encode. */
+        return PyUnicode_CheckExact(thing) || PyLong_Check(thing) || PyBytes_CheckExact(thing)
+            || PyFloat_CheckExact(thing) || thing == Py_None;
     }
     static inline Py_ssize_t skip_plain_values(PyObject *sequence, Py_ssize_t index) {
         PyObject **items = PySequence_Fast_ITEMS(sequence);
@@ -33,7 +35,7 @@ cdef extern from *:
     Py_ssize_t skip_plain_values(object, Py_ssize_t)
     PyObject *_PyType_Lookup(PyTypeObject *, object)
 
-cdef object _Struct = Struct
+cdef object _Struct = Struct, _Ext = Ext
 cdef enum:
     _MAX_DEPTH = 500
 
@@ -87,6 +89,8 @@ cdef int _search(thing, int depth, bint *plain) except -1:
             index += 1
     if not PyObject_TypeCheck(thing, <PyTypeObject *>_Struct):
         plain[0] = False
+        if type(thing) is _Ext:
+            return _search(thing.data, depth + 1, plain)
         if not (
             _PyType_Lookup(kind, "__dataclass_fields__") or _PyType_Lookup(kind, "__attrs_attrs__")
         ):

@@ -163,3 +163,16 @@ def keep_freed_memory():
     times slower. It raises that limit by itself whenever a large block is freed, so free one.
     """
     PyBytes_FromStringAndSize(NULL, 8 << 20)
+
+
+cdef extern from "<frameobject.h>":
+    ctypedef struct PyFrameObject
+    PyObject *PyFrame_GetGenerator(PyFrameObject *)
+    void Py_XDECREF(PyObject *)
+
+
+def is_resumable(frame):
+    """Whether the frame is that of a coroutine or generator which has not finished."""
+    cdef PyObject *owner = PyFrame_GetGenerator(<PyFrameObject *>frame)
+    Py_XDECREF(owner)
+    return owner != NULL

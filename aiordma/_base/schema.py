@@ -10,6 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import msgspec
 
 from .errors import MessageError, with_cause
+from .interruptions import raise_if_from_signal
 from .raw import check_views, is_array, is_tensor
 from .refusals import explain_refusal
 from .types import (
@@ -21,7 +22,9 @@ from .types import (
     type_name,
 )
 
-_REFUSALS = TypeError, ValueError, OverflowError, RuntimeError, BufferError, msgspec.EncodeError
+
+class GiveUp(Exception):
+    """A `Collector` stops the encoding, for a reason that its owner knows."""
 
 
 class Schema:
@@ -76,7 +79,10 @@ class Encoder(Generic[C]):
             collector = self._new_collector()
             self._current = collector, schema.kind, type(item)
             return self._encode(item), collector
-        except _REFUSALS as error:
+        except (GiveUp, MemoryError):
+            raise
+        except Exception as error:  # any at all, since encoding can run the program's code
+            raise_if_from_signal(error)
             raise schema.refusal(explain_refusal(error, item)) from None
         finally:
             self._current = outer
@@ -87,6 +93,6 @@ class Encoder(Generic[C]):
             if is_array(thing) or is_tensor(thing) or not isinstance(thing, NumpyScalar):
                 return self._current[0].add(thing)
             return plain_scalar(thing, *self._current[1:])
-        except _REFUSALS as error:
+        except Exception as error:
             vars(error)["culprit"] = id(thing)
             raise

@@ -199,6 +199,9 @@ class Connection:
     async def __aenter__(self) -> Self:
         return self
 
+    def _exit_at_once(self) -> None:
+        self.abort()
+
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             await self.aclose()

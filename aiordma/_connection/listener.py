@@ -101,6 +101,9 @@ class Listener:
     async def __aenter__(self) -> Self:
         return self
 
+    def _exit_at_once(self) -> None:
+        self.close()
+
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         await self.aclose()
 

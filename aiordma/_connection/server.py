@@ -151,6 +151,10 @@ class Server:
     async def __aenter__(self) -> Self:
         return self
 
+    def _exit_at_once(self) -> None:
+        if not self._listener._driver.inherited:
+            self._abort()
+
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._listener._driver.inherited:
             return

@@ -6,7 +6,7 @@
 - `ctrl_c.py`: keeping trio's `KeyboardInterrupt` out of the library.
 """
 
-from .._base.guard import repeated_if_interrupted, within
+from .._base.guard import repeated_if_interrupted, sure_exit, within
 from .._base.interruptions import forget_locals, is_cancellation, is_expected
 from .calls import public_call
 from .ctrl_c import protect_from_ctrl_c, unprotected
@@ -32,6 +32,7 @@ __all__ = [
     "public_call",
     "repeated_if_interrupted",
     "run_all",
+    "sure_exit",
     "unprotected",
     "within",
 ]

@@ -9,6 +9,7 @@ from functools import partial
 
 from .._base.errors import fresh
 from .._base.guard import run_callback
+from .._base.interruptions import forget_locals
 from .driver import Callback, Driver, Main, Stop, Waiters
 
 _tasks: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weakly
@@ -102,7 +103,11 @@ class AsyncioDriver(Driver):
             started = True
             if stopped:
                 task.cancel()
-            await main()
+            try:
+                await main()
+            except BaseException as error:
+                forget_locals(error)  # the task keeps its exception, and `stop` keeps the task
+                raise
 
         def stop() -> None:
             # Once only, as asyncio code expects; and not before the start, which would skip `main`

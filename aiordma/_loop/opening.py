@@ -1,13 +1,19 @@
 """The result of a call that can be either awaited or entered."""
 
 from collections.abc import Coroutine, Generator
-from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from . import repeated_if_interrupted
+from .._base.guard import sure_exit
 
-T = TypeVar("T", bound=AbstractAsyncContextManager[Any, None])
+
+class _Resource(Protocol):
+    async def __aexit__(self, kind: type[BaseException] | None, /, *_: object) -> None: ...
+    def _exit_at_once(self) -> None:
+        """End as after an exception, without waiting."""
+
+
+T = TypeVar("T", bound=_Resource)
 
 
 class Opening(Coroutine[Any, Any, T]):
@@ -36,7 +42,10 @@ class Opening(Coroutine[Any, Any, T]):
         self._resource = await self._coroutine
         return self._resource
 
-    @repeated_if_interrupted
+    def _exit_at_once(self) -> None:
+        self._resource._exit_at_once()
+
+    @sure_exit
     async def __aexit__(
         self,
         kind: type[BaseException] | None,

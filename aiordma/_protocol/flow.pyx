@@ -15,6 +15,7 @@ from aiordma._base.guard cimport Guard
 from aiordma._base.time_slice cimport TimeSlice
 
 from aiordma._base.errors import ProtocolError
+from aiordma._base.interruptions import raise_if_from_signal
 
 cdef extern from "<endian.h>":
     uint32_t htole32(uint32_t)

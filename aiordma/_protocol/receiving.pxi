@@ -143,6 +143,7 @@ cdef class Inflow:
         try:
             return decode(payload)
         except Exception as error:
+            raise_if_from_signal(error)
             raise self.explain(error) from None
 
     cdef inline pop_oldest(self):

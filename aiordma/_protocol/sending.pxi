@@ -181,7 +181,8 @@ cdef class Outflow:
         self.path.spare_frame = None  # encoding can run the program's code, which may send too
         try:
             self.encode_into(item, frame, sizeof(Header))
-        except Exception:
+        except Exception as error:
+            raise_if_from_signal(error)
             return self.encode(item)  # which copes, or says why not
         cdef Py_ssize_t size = PyByteArray_GET_SIZE(frame) - sizeof(Header)
         if size > self.path.largest_joined:

@@ -8,6 +8,7 @@ import msgspec
 import msgspec.inspect
 
 from .._base.errors import AccessError, MessageError, with_cause
+from .._base.interruptions import raise_if_from_signal
 from .._base.log import printable
 from .._base.raw import encode_checked, is_array, is_tensor
 from .._base.schema import Encoder, Schema
@@ -91,6 +92,7 @@ class Codec:
         try:
             view = flat_view(item, copy=type(item) is memoryview)
         except (TypeError, ValueError, BufferError) as error:
+            raise_if_from_signal(error)
             raise self._schema.refusal(str(error)) from None
         if isinstance(view, GpuMemory):
             return Scattered(RAW, len(view), [view], True)

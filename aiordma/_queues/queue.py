@@ -182,6 +182,8 @@ class Queue(ObjectStream[T], Generic[T]):
             finished = ClosedError(f"send_eof was called on queue {self._name!r}")
             with self._session.guard:
                 self._sender.send_eof(finished)
+        elif self._driver.is_current():
+            await self._session.time_slice.yield_if_over()
 
     async def aclose(self) -> None:
         """Close both directions, dropping unread messages. What was sent is still delivered."""

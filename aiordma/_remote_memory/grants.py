@@ -6,6 +6,7 @@ returns only once the peer can no longer touch that memory. `transfers.py` is th
 
 import itertools
 import secrets
+import time
 from collections import deque
 from contextlib import ExitStack, suppress
 from typing import Any, NoReturn, Self
@@ -20,6 +21,7 @@ from .._loop import (
     nothing,
     public_call,
     repeated_if_interrupted,
+    sure_exit,
     within,
 )
 from .._memory import Loan, borrow
@@ -108,26 +110,46 @@ class Grant:
         """
         if self._session.inherited:
             self._session.check()
+        again = self._released
         await self._revoke()
+        if again and self._driver.is_current():
+            await self._session.time_slice.yield_if_over()
 
     @repeated_if_interrupted
     async def _revoke(self) -> None:
         session = self._session
         self._driver.check_thread(waits=not session.freed.is_set)
         with session.guard:
-            if self._ended is None:
-                self._confirmation = session.requests.new()
-                session.outbox.post(pack(Kind.REVOKE, self._serial, self._confirmation.id))
-            self._end(ClosedError("the grant was revoked"), drop_tags=True)
-            direct = session.link.direct
-            if self._reads or (
-                direct and self._key and not direct.withdraw(self._serial, force=False)
-            ):
+            self._announce_revoking()
+            if self._reads or not self._withdraw(force=False):
                 began = anyio.current_time()
                 await despite_cancellation(lambda: self._make_sure(began))
             else:
                 self._released = True
                 self._release()
+
+    def _exit_at_once(self) -> None:
+        """`revoke`, for when nothing can be awaited. It blocks while an shm peer ends one copy."""
+        if self._session.inherited:
+            return
+        self._driver.check_thread(waits=False)
+        with self._session.guard:
+            self._announce_revoking()
+            deadline = time.monotonic() + self._session.config.close_timeout
+            while not self._withdraw(force=True) and time.monotonic() < deadline:
+                time.sleep(0.001)
+            self._driver.spawn(self._revoke)  # which lets go of the memory
+
+    def _announce_revoking(self) -> None:
+        if self._ended is None:
+            self._confirmation = self._session.requests.new()
+            self._session.outbox.post(pack(Kind.REVOKE, self._serial, self._confirmation.id))
+        self._end(ClosedError("the grant was revoked"), drop_tags=True)
+
+    def _withdraw(self, *, force: bool) -> bool:
+        """Whether the peer's direct access has certainly stopped."""
+        direct = self._session.link.direct
+        return not (direct and self._key) or direct.withdraw(self._serial, force=force)
 
     async def _make_sure(self, began: float) -> None:
         """Frames are refused by now. Wait out the reads being served, and any direct access.
@@ -138,14 +160,13 @@ class Grant:
         with suppress(BrokenError):  # the link has gone, so they can send no more
             while self._reads:
                 await self._reads_ended.wait()
-        direct = session.link.direct
-        while direct and self._key and not self._released:
+        while not self._released:
             waited = anyio.current_time() - began
             confirmation = self._confirmation
             asking = bool(confirmation and confirmation.outcome is None and not session.error)
             force = not asking or waited >= min(_CONFIRM_SECONDS, session.config.close_timeout)
             confirmed = confirmation is not None and isinstance(confirmation.outcome, Frame)
-            if direct.withdraw(self._serial, force=force and not confirmed) or confirmed:
+            if self._withdraw(force=force and not confirmed) or confirmed:
                 break
             if waited >= session.config.close_timeout:
                 raise RevokeError(
@@ -234,7 +255,7 @@ class Grant:
     async def __aenter__(self) -> Self:
         return self
 
-    @repeated_if_interrupted
+    @sure_exit
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if not self._session.inherited:
             await self._revoke()

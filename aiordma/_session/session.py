@@ -14,6 +14,7 @@ from .._base.errors import (
     ProtocolError,
     fresh,
 )
+from .._base.interruptions import raise_if_from_signal
 from .._base.log import log
 from .._base.time_slice import TimeSlice
 from .._loop import Driver, Flag, Semaphore, Stop, nothing
@@ -128,6 +129,9 @@ class Session:
             self._free()
 
     def lost(self, cause: Exception) -> None:
+        """The link has failed, or handling a frame has raised."""
+        with self.guard:
+            raise_if_from_signal(cause)
         if isinstance(cause, EOFError | ConnectionResetError | BrokenPipeError):
             reason = "the peer aborted it, or its process ended"
         elif isinstance(cause, TimeoutError):
@@ -143,8 +147,8 @@ class Session:
         elif isinstance(cause, OSError):
             reason = str(cause)
         else:
-            reason = repr(cause)
             log("error", "a connection failed unexpectedly", peer=self.peer, exc_info=cause)
+            return self.driver.interrupted(cause)  # it too may have left any state half changed
         self._advance(Event.LOSS, reason)
 
     def goodbye(self) -> None:

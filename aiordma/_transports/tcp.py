@@ -9,6 +9,7 @@ import threading
 from contextlib import suppress
 from functools import partial
 
+from .._base.interruptions import raise_if_from_signal
 from .._loop import Stop, nothing
 from .._protocol.frames import VOID, Part
 from .._protocol.handshake import Ready
@@ -102,6 +103,7 @@ class TcpLink(Link):
 
         The loss is reported from the loop, because the caller is in the middle of a send.
         """
+        raise_if_from_signal(error)
         self._write_error = error.with_traceback(None)
         self._stop_writing()
         self._driver.call_from_thread(self.poll)

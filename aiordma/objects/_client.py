@@ -4,7 +4,7 @@ import builtins
 import heapq
 import operator
 from collections.abc import AsyncIterable, AsyncIterator
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -152,9 +152,15 @@ class ObjectClient:
         self, key: str, *, offset: int = 0, length: int | None = None
     ) -> AsyncIterator[ObjectReader]:
         """Read an object in parts, in an `async with`. A `put` meanwhile does not show."""
-        self._driver.check_thread()
-        async with self._channels.readers, self._open(key, offset, length) as reader:
-            yield reader
+        async with AsyncExitStack() as stack:
+            yield await self._enter_reader(stack, key, offset, length)
+
+    @public_call
+    async def _enter_reader(
+        self, stack: AsyncExitStack, key: str, offset: int, length: int | None
+    ) -> ObjectReader:
+        await stack.enter_async_context(self._channels.readers)
+        return await stack.enter_async_context(self._open(key, offset, length))
 
     @asynccontextmanager
     async def _open(self, key: str, offset: int, length: int | None) -> AsyncIterator[ObjectReader]:

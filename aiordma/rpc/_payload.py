@@ -7,9 +7,10 @@ import msgspec
 
 import aiordma
 
+from .._base.interruptions import raise_if_from_signal
 from .._base.log import printable
 from .._base.refusals import Attachments
-from .._base.schema import Encoder, Schema
+from .._base.schema import Encoder, GiveUp, Schema
 
 INLINE_BYTES = 64 << 10  # a larger payload gets a queue of its own
 _ATTACHMENT = 125  # a msgpack extension type: an index into the attachments
@@ -33,6 +34,7 @@ class PayloadType(Schema):
             # A decoded memoryview is a view of its input, and should be writable.
             return self.decode(bytearray(body) if self.kind is memoryview else body)
         except Exception as error:
+            raise_if_from_signal(error)
             raise self.misfit(error) from None
         finally:
             if token:
@@ -48,10 +50,6 @@ def _attachment(code: int, data: memoryview) -> Any:
     return msgspec.msgpack.Ext(code, bytes(data))
 
 
-class _TooLarge(Exception):
-    pass
-
-
 class _Attached(Attachments):
     """A payload's arrays, tensors and descriptors, which the queue encodes with the envelope."""
 
@@ -62,9 +60,9 @@ class _Attached(Attachments):
         try:
             self.nbytes += getattr(thing, "nbytes", 0) + 64
         except RuntimeError:  # a sparse tensor has no size, and a queue says why it cannot go
-            raise _TooLarge from None
+            raise GiveUp from None
         if self.nbytes > INLINE_BYTES or getattr(thing, "is_cuda", False):  # it must be awaited
-            raise _TooLarge
+            raise GiveUp
         return msgspec.msgpack.Ext(_ATTACHMENT, (len(self) - 1).to_bytes(2))
 
 
@@ -83,12 +81,8 @@ class InlineEncoder(Encoder[_Attached]):
             return None  # a queue of that type takes any buffer or array for its bytes
         try:
             body, attached = self.encode(item, payload)
-        except _TooLarge:
+        except GiveUp:
             return None
-        except aiordma.MessageError:
-            raise
-        except Exception as error:  # from the program's own code, such as a property
-            raise payload.refusal(str(error)) from None
         if attached:
             attached.message = item
         return (body, attached) if len(body) <= INLINE_BYTES else None

@@ -8,6 +8,7 @@ spends its whole life in one task, in a context of its own.
 import contextvars
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -165,8 +166,15 @@ class Responder:
             waits_for = step(answering.send, None)
         except StopIteration:
             return False
-        self._running[id] = Interrupter(self.driver, scope, deadline)
-        self._tasks.start_soon(self._read)
+        try:
+            self._running[id] = Interrupter(self.driver, scope, deadline)
+            self._tasks.start_soon(self._read)
+        except BaseException:
+            # The handler has asked the loop to wake this task, so the task must wait for that.
+            scope.cancel()
+            with suppress(BaseException):
+                yield waits_for
+            raise
         try:
             while True:
                 try:

@@ -35,6 +35,23 @@ async def test_a_signal_handler_that_exits_never_doubles_a_message(spawn):
         spawn.forget(peer)
 
 
+@pytest.mark.parametrize("make", [aiordma.allocate, bytearray])
+@pytest.mark.parametrize("entered", [True, False])
+async def test_a_signal_just_before_a_grants_exit_is_awaited_still_ends_it(pair, make, entered):
+    """Python calls `__aexit__`, runs the signal's handler, and so never awaits the result."""
+    near, far = pair
+    manager = far.expose(memory := make(8), "w")
+    grant = await (manager.__aenter__() if entered else manager)
+    await near.write(grant.remote, b"1")
+    (manager if entered else grant).__aexit__(None, None, None)
+    with pytest.raises(aiordma.AccessError):
+        await near.write(grant.remote, b"2")
+    assert bytes(memory)[:1] == b"1"
+    await anyio.wait_all_tasks_blocked()
+    memory.close() if make is aiordma.allocate else memory.clear()
+
+
+@pytest.mark.transports("shm", "tcp", "strict")
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 async def test_ctrl_c_waits_for_the_library_and_not_for_the_program(configure):
     await in_child("trio", signalled.ctrl_c_at_each_line, configure())

@@ -124,7 +124,7 @@ async def test_any_buffer_is_sent_as_its_bytes(pair):
     for item in items:
         await near.send(item)
     for unfit in ("text", np.array([None])):
-        with pytest.raises(TypeError, match=r"bytes-like|Python objects"):
+        with pytest.raises((TypeError, ValueError), match=r"bytes-like|holds pointers"):
             await near.send(unfit)
     await near.send_eof()
     assert await read_all(far) == b"".join(item.tobytes() for item in items)

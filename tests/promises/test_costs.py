@@ -149,7 +149,10 @@ async def test_a_loop_of_calls_that_fail_at_once_still_yields(pair):
         lambda: near.read("not a RemoteBuffer"),
         lambda: near.expose(b"read-only", "w"),
         revoked.notified,
+        revoked.revoke,
+        closed.send_eof,
         listener.accept,
+        lambda: objects.ObjectClient(near).open("../bad key").__aenter__(),
         lambda: rpc.Client(near).call(NEVER_SERVED, object()),
         lambda: objects.ObjectClient(near).stat("../bad key"),
     ]

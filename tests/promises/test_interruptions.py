@@ -18,7 +18,7 @@ def run(request, transport, loop_name, monkeypatch):
     """In a child, since an interruption may leak what the library was making or destroying."""
     monkeypatch.setenv("AIORDMA_TRANSPORTS", transport)
     if SLOW:
-        monkeypatch.setenv("AIORDMA_TEST_LINES", f"{len(request.node.name) % 40}/40")
+        monkeypatch.setenv("AIORDMA_TEST_LINES", f"{len(request.node.name) % 60}/60")
     elif transport == "verbs":
         monkeypatch.setenv("AIORDMA_TEST_LINES", f"{list(LOOPS).index(loop_name)}/{len(LOOPS)}")
     return lambda program, *arguments: in_child(loop_name, program, at_each_line, *arguments)
@@ -26,6 +26,13 @@ def run(request, transport, loop_name, monkeypatch):
 
 async def test_messages_arrive_whole_once_and_in_order(run):
     await run(programs.messages)
+
+
+@pytest.mark.transports("shm", "tcp")
+async def test_an_ordinary_exception_is_not_taken_for_the_librarys_own(run, monkeypatch):
+    """A handler of SIGALRM often raises `TimeoutError`, which is an `OSError` too."""
+    monkeypatch.setenv("AIORDMA_TEST_ALARM", "1")
+    await run(programs.crowd)
 
 
 async def test_many_senders_and_receivers_all_end(run):

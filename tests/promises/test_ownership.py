@@ -1,10 +1,12 @@
 """When a value is the program's again: at once if returned or yielded, else when the call ends."""
 
+import gc
 import tracemalloc
 import weakref
 from typing import Any
 
 import anyio
+import msgspec
 import numpy as np
 import pytest
 
@@ -216,3 +218,51 @@ async def test_a_failed_call_keeps_no_view_of_the_callers_memory(pair):
                 await call([np.frombuffer(buffer, "u1")])
             buffer.close()
             assert caught.value.__traceback__ is not None
+
+
+async def test_revoking_in_the_middle_of_a_read_keeps_no_view(pair):
+    near, far = pair
+    gc.disable()  # a view that only a cycle keeps alive would go at some collection
+    try:
+        for turns in range(1, 8):
+            grant = await far.expose(memory := bytearray(LARGE), "r")
+            async with background(near.read, grant.remote):
+                for _ in range(turns):
+                    await anyio.lowlevel.checkpoint()
+                await grant.revoke()
+                memory.clear()
+    finally:
+        gc.enable()
+
+
+@pytest.mark.transports("shm")
+async def test_calls_that_fail_with_one_exception_object_all_raise_it(pair):
+    queue, shared = pair[0].queue("q", int), OSError("the one source failed")
+
+    def failing():
+        raise shared
+        yield
+
+    async def send():
+        with pytest.raises(OSError, match="the one source"):
+            await queue.send_many(failing())
+
+    async with anyio.create_task_group() as tasks:
+        for _ in range(3):
+            tasks.start_soon(send)
+
+
+@pytest.mark.transports("shm")
+async def test_an_item_that_cannot_be_encoded_fails_only_its_own_run(configure):
+    class Slots(msgspec.Struct):
+        number: int
+
+    unset = Slots(1)
+    del unset.number
+    async with (
+        aiordma.serve(Stage(lambda: abs, int), port=0, config=configure()) as server,
+        Pipeline(f"127.0.0.1:{server.port}", int, config=configure()) as pipeline,
+    ):
+        with pytest.raises(aiordma.MessageError, match="number"):
+            await pipeline.run(unset)
+        assert await pipeline.run(-1) == 1

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import itertools
+import mmap
 import sys
 from typing import Any
 
@@ -151,3 +152,20 @@ def test_an_interrupted_encoding_leaves_nothing_for_the_next():
     while interrupted_at(line := line + 1, lambda: codec.encode(item)):
         assert codec.encode(1) == b"\x01" and codec.encode(item) == expected
     assert line > 20
+
+
+@pytest.mark.transports("shm")
+async def test_numpys_strings_arrive_as_pythons(pair):
+    out, back = (conn.queue("q", Any) for conn in pair)
+    for array in (np.array(["cat", "dog"]), np.array([b"cat", b"dog"])):
+        await out.send({"names": list(array)})
+        assert await back.recv() == {"names": array.tolist()}
+
+
+@pytest.mark.transports("shm")
+async def test_a_view_inside_an_extension_is_checked(pair):
+    pages = mmap.mmap(-1, 4096)
+    view = memoryview(np.ndarray(4096, "u1", buffer=pages))
+    pages.close()
+    with pytest.raises(aiordma.MessageError, match="closed"):
+        await pair[0].queue("q", Any).send([msgspec.msgpack.Ext(1, view)])

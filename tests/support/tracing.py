@@ -23,8 +23,12 @@ class Interruption(BaseException):
     """Like `SystemExit`, but it leaves the loop running, so that the damage can be seen."""
 
 
+class Alarm(Interruption, TimeoutError):
+    """One that an `except OSError` or `except Exception` would catch."""
+
+
 def _interrupt():
-    raise Interruption
+    raise Alarm if os.environ.get("AIORDMA_TEST_ALARM") else Interruption
 
 
 class Lines:
