@@ -160,6 +160,10 @@ class Session:
         self._advance(Event.FAREWELL)
 
     def _advance(self, event: Event, reason: str = "") -> None:
+        with self.guard:  # here, since a link that has been closed passes on no exception
+            self._change_state(event, reason)
+
+    def _change_state(self, event: Event, reason: str) -> None:
         before = self.state
         self.state = TRANSITIONS.get((before, event), before)
         if self.state is before:

@@ -21,6 +21,8 @@ def run(request, transport, loop_name, monkeypatch):
         monkeypatch.setenv("AIORDMA_TEST_LINES", f"{len(request.node.name) % 60}/60")
     elif transport == "verbs":
         monkeypatch.setenv("AIORDMA_TEST_LINES", f"{list(LOOPS).index(loop_name)}/{len(LOOPS)}")
+    elif loop_name != "trio":  # the other two run the same lines
+        monkeypatch.setenv("AIORDMA_TEST_LINES", "0/2" if loop_name == "asyncio" else "1/2")
     return lambda program, *arguments: in_child(loop_name, program, at_each_line, *arguments)
 
 
