@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class ConnectionStatistics(LinkStatistics, frozen=True, kw_only=True):
-    """A snapshot of one connection."""
+    """The figures of one connection, when they were asked for."""
 
     transport: str
     queues: int

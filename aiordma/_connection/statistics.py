@@ -26,7 +26,7 @@ class TransportTotals(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ProcessStatistics(msgspec.Struct, frozen=True, kw_only=True):
-    """A snapshot of the process."""
+    """The figures of the process, when they were asked for."""
 
     transports: dict[str, TransportTotals]
     pinned_bytes: int

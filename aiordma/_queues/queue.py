@@ -24,7 +24,7 @@ _ITEMS_PER_SLICE = 1024
 
 
 class QueueStatistics(msgspec.Struct, frozen=True, kw_only=True):
-    """A snapshot of one queue. Sizes are of encoded messages."""
+    """The figures of one queue, when they were asked for. Sizes are of encoded messages."""
 
     messages_sent: int
     bytes_sent: int

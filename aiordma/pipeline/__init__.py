@@ -1,10 +1,10 @@
 """Pipeline parallelism: stages that each pass their output straight to the next.
 
-- `_driver.py`: `Pipeline`, which feeds the first stage. `_stage.py`: `Stage`, which runs one.
+- `_client.py`: `Pipeline`, which feeds the first stage. `_stage.py`: `Stage`, which runs one.
 - `_hop.py`: the queues and messages between one and the next.
 """
 
-from ._driver import Pipeline
+from ._client import Pipeline
 from ._hop import StageError
 from ._stage import Stage
 

@@ -1,4 +1,4 @@
-"""What passes between the driver or a stage, and the stage after it.
+"""What passes between the client or a stage, and the stage after it.
 
 Items go down one queue, and the last stage's outputs come back up another, in the same order. A
 third carries the greeting and, after the last output, why there are no more.
@@ -80,7 +80,7 @@ def outputs_queue(conn: aiordma.Connection, kind: Any) -> aiordma.Queue[Any]:
 
 
 class Downstream:
-    """The next stage, as the driver or the stage before it sees it."""
+    """The next stage, as the client or the stage before it sees it."""
 
     def __init__(self, conn: aiordma.Connection, hello: Hello, output: Any) -> None:
         self.conn = conn

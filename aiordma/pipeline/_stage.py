@@ -35,11 +35,11 @@ class Stage:
     """One stage. Pass it to `aiordma.serve`.
 
     Args:
-        start: Called for each driver. It returns the function from an input to an output, and so
-            whatever state that holds ends with the driver. Both run in one thread of their own, in
+        start: Called for each client. It returns the function from an input to an output, and so
+            whatever state that holds ends with the client. Both run in one thread of their own, in
             order, and nothing is ever retried.
         input: The type of what this stage receives: any that a queue can carry.
-        next: The next stage's address. Without one, outputs go back to the driver.
+        next: The next stage's address. Without one, outputs go back to the client.
         config: For dialling `next`.
     """
 
@@ -63,7 +63,7 @@ class Stage:
 
     @services.provides(services.PIPELINE)
     async def __call__(self, conn: aiordma.Connection) -> None:
-        """Work for one driver, until it leaves or a stage fails."""
+        """Work for one client, until it leaves or a stage fails."""
         control = control_queue(conn)
         hello = await control.recv()
         if not isinstance(hello, Hello):
@@ -155,7 +155,7 @@ async def _pass_on(
 class _Thread:
     """Always the same thread, so that what `start` sets up for its thread holds for each step.
 
-    The driver's state lives on its stack. A `ThreadPoolExecutor` would add a third to a hop.
+    The client's state lives on its stack. A `ThreadPoolExecutor` would add a third to a hop.
     """
 
     def __init__(self, driver: Driver, start: Callable[[], Callable[[Any], Any]]) -> None:
@@ -177,7 +177,7 @@ class _Thread:
                 if (item := self._items.get()) is self:
                     return
                 # Taken in this thread, which has the step's CUDA stream, and at once, since the
-                # steps of other drivers may share the memory.
+                # steps of other clients may share the memory.
                 self._outputs.append(self._snapshots(function(item)))
                 self._outputs[-1].freeze()
         except BaseException as error:

@@ -13,7 +13,7 @@ State = Literal["connecting", "ready", "draining", "down"]
 
 
 class Worker(msgspec.Struct, frozen=True, kw_only=True):
-    """A snapshot of one of a pool's workers.
+    """The state of one of a pool's workers, when it was asked for.
 
     Attributes:
         address: As it was added or, for one that joined, where it dialled from.
@@ -60,7 +60,7 @@ class Member:
     def serves(self, label: str | None) -> bool:
         return (label is None or label in self.labels) and self.state == "ready"
 
-    def snapshot(self) -> Worker:
+    def describe(self) -> Worker:
         return Worker(
             address=self.address,
             state=self.state,

@@ -64,7 +64,7 @@ class Pool:
 
     @property
     def workers(self) -> list[Worker]:
-        return [member.snapshot() for member in self._members]
+        return [member.describe() for member in self._members]
 
     def add(self, address: str) -> Awaitable[None]:
         """Start dialling a worker. Awaiting the result waits until it is ready or down."""

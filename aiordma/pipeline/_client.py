@@ -25,7 +25,7 @@ class _Run:
 
 
 class Pipeline(Generic[T]):
-    """The driver of a chain of stages. Use it with `async with`.
+    """The client of a chain of stages. Use it with `async with`.
 
     Args:
         address: The first stage's.
@@ -169,6 +169,6 @@ class Pipeline(Generic[T]):
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        """Running calls raise `ClosedError`, and every stage drops this driver's state."""
+        """Running calls raise `ClosedError`, and every stage drops this client's state."""
         self._entered().conn.abort()
         await anyio.lowlevel.cancel_shielded_checkpoint()
