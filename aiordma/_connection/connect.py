@@ -60,9 +60,9 @@ def upgrade(
     initiator: bool,
     config: Config | None = None,
 ) -> Opening[Connection]:
-    """Handshake endpoints over a stream that the program already has, and take it over.
+    """Make a connection over a stream that the program already has, and take the stream over.
 
-    Failing verbs and shm, messages use that stream. If it fails, the stream is closed.
+    If neither shm nor verbs works, messages use that stream. If the handshake fails, it is closed.
 
     Args:
         stream: An asyncio ``(reader, writer)`` pair or an anyio `ByteStream`, TLS included.

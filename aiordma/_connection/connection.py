@@ -12,7 +12,8 @@ from .._loop.opening import Opening
 from .._protocol.descriptor import RemoteBuffer
 from .._queues.queue import Queue
 from .._queues.table import QueueTable
-from .._remote_memory.grants import Grant, GrantTable
+from .._remote_memory.grants import Grant
+from .._remote_memory.table import GrantTable
 from .._remote_memory.transfers import Pages, Transfers
 from .._session.session import Session
 from .._transports.link import LinkStatistics

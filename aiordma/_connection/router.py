@@ -7,7 +7,7 @@ from .._base.errors import ProtocolError
 from .._protocol.flow import Parser
 from .._protocol.frames import Frame, Kind, pack
 from .._queues.table import QueueTable
-from .._remote_memory.grants import GrantTable
+from .._remote_memory.table import GrantTable
 from .._remote_memory.transfers import Transfers
 from .._session.session import Session
 
@@ -38,8 +38,8 @@ class Router:
             Kind.BLOCKED: lambda frame: queues.of_peer(frame.id).receiver.flow.peer_blocked(),
             Kind.EOF: queues.peer_finished,
             Kind.CLOSE: queues.peer_closed,
-            Kind.GOODBYE: lambda frame: session.goodbye(),
-            Kind.FAREWELL: lambda frame: session.farewell(),
+            Kind.GOODBYE: lambda frame: session.goodbye_arrived(),
+            Kind.FAREWELL: lambda frame: session.farewell_arrived(),
             Kind.REPLY: session.requests.replied,
             Kind.LINK: self._link_signalled,
             Kind.GRANT: transfers.granted,

@@ -1,4 +1,8 @@
-"""Cutting up a message that is too large for one frame. `receiver.py` joins it again."""
+"""Cutting up a message that is too large for one frame. `receiver.py` joins it again.
+
+That is one above the link's `max_whole` (about 32 KiB on verbs, and 1 MiB on shm and TCP), and any
+that is on a GPU.
+"""
 
 import anyio
 
@@ -89,7 +93,7 @@ class LargeMessage:
         if request:
             self._key = (await request.reply()).payload
 
-    # These two make it a `Route` for `move`.
+    # These two make it a `Carrier` for `move`.
 
     async def directly(self, local: Loan, spans: Spans) -> bool:
         direct = self._session.link.direct

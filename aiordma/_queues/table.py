@@ -42,7 +42,7 @@ class QueueTable:
     """
 
     def __init__(self, session: Session) -> None:
-        keep_freed_memory()
+        keep_freed_memory()  # tunes glibc's malloc, for the whole process
         self._session = session
         self._ids = itertools.count(1)
         self._open_here: dict[str, Queue[Any]] = {}
@@ -103,6 +103,7 @@ class QueueTable:
 
     def _pair(self, name: str, *, here: bool) -> Pair:
         unpaired = self._unpaired.setdefault(name, deque())
+        # If the other side opened this name first, join its oldest opening.
         if unpaired and unpaired[0].sender.flow.is_open_at_peer == here:
             pair = unpaired.popleft()
             if not unpaired:

@@ -1,6 +1,7 @@
 """One-sided access to memory: grants on the side that owns it, and transfers on the other.
 
-- `grants.py`: exposing memory, serving the peer's requests for it, and revoking a grant.
+- `table.py`: exposing memory. `grants.py`: revoking a grant, and its tags.
+- `serving.py`: answering the peer's reads and writes, when they come as frames.
 - `transfers.py`: this side's reads and writes of the peer's memory.
 - `framed.py`: those reads and writes as frames, for when direct access is not possible.
 """

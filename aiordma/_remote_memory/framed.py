@@ -1,6 +1,6 @@
 """Remote reads and writes sent as frames, for when direct access is not possible.
 
-The process that owns the memory handles them on its event loop, in `grants.py`.
+The process that owns the memory handles them on its event loop, in `serving.py`.
 """
 
 from collections import deque
@@ -34,11 +34,11 @@ class FramedTransfers:
         self._destinations: dict[int, deque[memoryview]] = {}  # of reads, by request
         self._reads = 0
         self._read_slots = session.driver.waiters()
-        self._cancelled_write: Request | None = None  # the last one's WRITE_END
+        self._cancelled_write: Request | None = None  # the WRITE_END of the latest
         session.on_stop.append(lambda error: self._read_slots.wake_all())
 
     def could_be_overtaken(self) -> bool:
-        """Whether the owner has yet to apply a cancelled write, perhaps on top of a direct one."""
+        """Whether a cancelled write's frames are on their way, and could overwrite a direct one."""
         return self._cancelled_write is not None and self._cancelled_write.outcome is None
 
     async def write(self, grant: Target, local: Loan, spans: Spans) -> None:

@@ -1,4 +1,4 @@
-"""Reading and writing memory that the peer has exposed. `grants.py` is the owner's side."""
+"""Reading and writing memory that the peer has exposed. `table.py` is the owner's side."""
 
 import hmac
 import itertools
@@ -45,7 +45,7 @@ class PeerGrant(Target):
             self.revoke_request = None
 
 
-class _TransferRoute:
+class _TransferCarrier:
     """The two ways for a read or write to reach a grant. `move` chooses between them."""
 
     __slots__ = ("_framed", "_grant", "_session", "_write")
@@ -63,7 +63,8 @@ class _TransferRoute:
             return False
         grant.direct_transfers += 1
         try:
-            with self._session.guard:  # or the owner would be told too soon that it has ended
+            # An interruption must break the connection before `finally` confirms a revocation.
+            with self._session.guard:
                 return await direct.transfer(grant, local, spans, write=self._write)
         finally:
             grant.direct_transfers -= 1
@@ -162,7 +163,7 @@ class Transfers:
         return grant
 
     async def _catch_up(self, serial: int) -> None:
-        """The descriptor may have come another way, ahead of its grant."""
+        """Wait for the GRANT frame: a descriptor that was sent by other means can arrive first."""
         session = self._session
         session.link.poll()
         if serial > self._last_serial:
@@ -175,9 +176,9 @@ class Transfers:
         self.running += 1
         try:
             if spans.total:
-                route = _TransferRoute(self._session, self.framed, grant, write)
+                carrier = _TransferCarrier(self._session, self.framed, grant, write)
                 with self._session.guard:
-                    await move(self._session, route, local, spans, write=write)
+                    await move(self._session, carrier, local, spans, write=write)
         except Error as error:
             self._session.check()
             if grant.revoked and isinstance(error, TransferError):

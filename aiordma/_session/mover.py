@@ -1,6 +1,7 @@
 """Choosing how bulk data moves: directly if it can, else in frames, and from a GPU by staging.
 
-Reads, writes and large messages all go through `move`. They differ only in their `Route`.
+Reads and writes go through `move`, and so does each part of a large message that is on a GPU or may
+be written directly. They differ only in their `Carrier`.
 """
 
 import itertools
@@ -15,7 +16,7 @@ from .._memory.spans import Spans
 from .session import Session
 
 
-class Route(Protocol):
+class Carrier(Protocol):
     """The two ways for one transfer or message to reach the peer's memory."""
 
     async def directly(self, local: Loan, spans: Spans) -> bool:
@@ -25,26 +26,28 @@ class Route(Protocol):
         """Move all of `spans` in frames. `local` is host memory."""
 
 
-async def move(session: Session, route: Route, local: Loan, spans: Spans, *, write: bool) -> None:
+async def move(
+    session: Session, carrier: Carrier, local: Loan, spans: Spans, *, write: bool
+) -> None:
     """Move `spans` from `local` to the peer, or back. However it ends, it is done with `local`."""
     if (gpu := local.gpu) is None:
-        if not await route.directly(local, spans):
-            await route.in_frames(local, spans)
+        if not await carrier.directly(local, spans):
+            await carrier.in_frames(local, spans)
         return
     await gpu.settled()
     session.check()
-    if await route.directly(local, spans):
+    if await carrier.directly(local, spans):
         session.gpu_path = local.pins.route
         if not write:
             gpu.show_card_writes()
     else:
         session.gpu_path = "staged"
         async with session.stagings:
-            await _move_staged(session, route, gpu, spans, write)
+            await _move_staged(session, carrier, gpu, spans, write)
 
 
 async def _move_staged(
-    session: Session, route: Route, gpu: GpuMemory, spans: Spans, write: bool
+    session: Session, carrier: Carrier, gpu: GpuMemory, spans: Spans, write: bool
 ) -> None:
     """Through two host buffers: one is copied to or from the GPU while the other is moved."""
     with ExitStack() as stack:
@@ -56,18 +59,18 @@ async def _move_staged(
         async def move_host_buffer(bounce: Bounce, packed: Spans) -> None:
             await session.time_slice.yield_if_over()
             session.check()
-            await move(session, route, loan_of(bounce), packed, write=write)
+            await move(session, carrier, loan_of(bounce), packed, write=write)
 
-        stages = stack.enter_context(staging.Staging(gpu, min(staging.CHUNK, spans.total)))
-        loads = _loads(spans, stages.chunk)
+        host_buffers = stack.enter_context(staging.Staging(gpu, min(staging.CHUNK, spans.total)))
+        loads = _loads(spans, host_buffers.chunk)
         if write:
             ahead, behind = itertools.tee(loads)
-            bounces = stages.download(ranges for ranges, _ in ahead)
+            bounces = host_buffers.download(ranges for ranges, _ in ahead)
             for bounce, (_, packed) in zip(bounces, behind, strict=True):
                 await move_host_buffer(bounce, packed)
         else:
             for ranges, packed in loads:
-                bounce = stages.next_bounce()
+                bounce = host_buffers.next_bounce()
                 await move_host_buffer(bounce, packed)
                 bounce.start(ranges, to_gpu=True)
 

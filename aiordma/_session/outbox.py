@@ -11,7 +11,7 @@ from .._protocol.frames import Part
 from .._transports.link import PARTLY, REFUSED, SENT, Link
 
 _MAX_PARTS = 512  # in one call: sendmsg takes 1,024
-# Frames that no task waits for are answers to the peer. Credit bounds them, unless it cheats.
+# Frames that no task waits for are answers to the peer. Credit bounds them, unless the peer lies.
 _MAX_POSTED = 1 << 18
 
 
@@ -36,8 +36,9 @@ class PendingFrames:
 class Outbox:
     """Sends frames in the order that it was given them, as the link finds room.
 
-    Every queue, grant and transfer of a connection sends through it. A task has at most one piece
-    waiting here at a time, so tasks take turns, and a large message cannot hold up a small one.
+    All of a connection's frames go through it, except that messages take `fast_path` while nothing
+    waits here. A task has at most one piece waiting at a time, so tasks take turns, and a large
+    message cannot hold up a small one.
     """
 
     def __init__(
@@ -55,7 +56,8 @@ class Outbox:
         self._on_overrun = on_overrun
         # Ordered dicts, so that a cancelled entry leaves in constant time.
         self._waiting: OrderedDict[PendingFrames, None] = OrderedDict()
-        self._partly_sent: OrderedDict[PendingFrames, int] = OrderedDict()  # by `sends_accepted`
+        # Each with the link's number for the send that took it.
+        self._partly_sent: OrderedDict[PendingFrames, int] = OrderedDict()
         self._link_is_full = False
         self._stop_retry: Stop = nothing
         self._error: Error | None = None

@@ -34,7 +34,10 @@ class Request:
 
 
 class Requests:
-    """A request stays until it is answered or the connection ends, even if nobody waits."""
+    """Numbers a connection's requests, for its grants, transfers and large messages.
+
+    Each is settled once, by its REPLY or by the end of the connection, even if nobody waits for it.
+    """
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver

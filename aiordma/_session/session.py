@@ -47,6 +47,7 @@ class Session:
         self, driver: Driver, link: Link, config: Config, limits: Limits, id: str, peer: str
     ) -> None:
         self.driver = driver
+        # Not a lock: `with guard` breaks the connection if a signal handler raises inside it.
         self.guard = driver.guard
         self.link = link
         self.config = config
@@ -87,7 +88,7 @@ class Session:
             raise self.reported(self.error)
 
     def reported(self, error: Error) -> Error:
-        """`error`, ready to raise. A loss that the program has heard of is not raised again."""
+        """`error`, ready to raise. A loss that the program has seen, `aclose` need not report."""
         self.loss_reported |= error is self._loss
         return fresh(error)
 
@@ -151,10 +152,10 @@ class Session:
             return self.driver.interrupted(cause)  # it too may have left any state half changed
         self._advance(Event.LOSS, reason)
 
-    def goodbye(self) -> None:
+    def goodbye_arrived(self) -> None:
         self._advance(Event.GOODBYE)
 
-    def farewell(self) -> None:
+    def farewell_arrived(self) -> None:
         if not self.closed_here:
             raise ProtocolError("it answered a goodbye that was never said")
         self._advance(Event.FAREWELL)

@@ -48,7 +48,7 @@ class Hello(msgspec.Struct, tag=0):
 
 
 class Ready(msgspec.Struct, tag=1):
-    pass
+    """No failure so far. A stage says it when greeted, when it has started, and at a clean end."""
 
 
 class Failure(msgspec.Struct, tag=2):

@@ -87,7 +87,7 @@ class Stage:
 
     async def _work(self, conn: aiordma.Connection, hello: Hello) -> Failure | None:
         if hello.version != VERSION:
-            raise ValueError(f"it speaks version {VERSION}, and the driver {hello.version}")
+            raise ValueError(f"it speaks version {VERSION}, and its client {hello.version}")
         if hello.stage > _MAX_STAGES:
             raise ValueError(f"there are over {_MAX_STAGES} stages: does `next` form a loop?")
         items, outputs = items_queue(conn, self._input), outputs_queue(conn, Any)
@@ -153,9 +153,10 @@ async def _pass_on(
 
 
 class _Thread:
-    """Always the same thread, so that what `start` sets up for its thread holds for each step.
+    """Runs one client's `start`, and then its step for each item, in a thread of their own.
 
-    The client's state lives on its stack. A `ThreadPoolExecutor` would add a third to a hop.
+    So what `start` sets up for its thread holds for each step, and the client's state ends with the
+    thread. A `ThreadPoolExecutor` would be slower to hand each item over.
     """
 
     def __init__(self, driver: Driver, start: Callable[[], Callable[[Any], Any]]) -> None:

@@ -204,7 +204,7 @@ class Caller:
         try:
             answer = await self._answers.recv()
         except aiordma.MessageError as error:
-            if (id := _wire.owner_of_unreadable()) not in self.pending:
+            if (id := _wire.unreadable_call()) not in self.pending:
                 return self._give_up(f"broke the RPC protocol: {error}")
             answer = aiordma.MessageError(f"the reply cannot be decoded: {cause_of(error)}")
         else:

@@ -32,7 +32,7 @@ UNKNOWN = "(unknown)"  # what observers are told, in place of a name that the pe
 _MAX_RUNNING = 2 * _wire.MAX_CALLS
 
 
-class Route(NamedTuple):
+class Registered(NamedTuple):
     method: Method[Any, Any]
     handler: Callable[[Any], Any]
     in_thread: Callable[[Callable[[], Any]], Awaitable[Any]] | None  # for a plain function
@@ -41,14 +41,15 @@ class Route(NamedTuple):
 class Responder:
     """Runs a `Service`'s handlers for one connection.
 
-    Every call gets an answer, whether its handler returns, raises, is cancelled or never starts.
+    `Service.__call__` makes one and runs it. Every call gets an answer, whether its handler
+    returns, raises, is cancelled or never starts, unless the connection ends first.
     """
 
-    def __init__(self, conn: aiordma.Connection, routes: Mapping[str, Route]) -> None:
+    def __init__(self, conn: aiordma.Connection, methods: Mapping[str, Registered]) -> None:
         self.driver = addons.driver_of(conn)
         self.driver.check_thread()
         self._conn = conn
-        self._routes = routes
+        self._methods = methods
         self._labels: frozenset[str] = frozenset()
         self._calls = _wire.calls(conn)
         self._sender = MessageSender(conn, _wire.answers(conn))
@@ -66,6 +67,7 @@ class Responder:
         self._post_status()
 
     def drain(self) -> None:
+        """Refuse new calls, and end `run` once the running ones have been answered."""
         self._draining = True
         self._post_status()
         self._changes.announce()
@@ -75,7 +77,7 @@ class Responder:
             self._abort()
 
     def _abort(self) -> None:
-        if self._conn.is_connected:  # a peer that is closing should still get its farewell
+        if self._conn.is_connected:  # a peer that is closing should still get the FAREWELL frame
             self._conn.abort()
 
     def _post_status(self) -> None:
@@ -118,7 +120,10 @@ class Responder:
             self._changes.announce()
 
     def _arrival(self) -> float:
-        """The clocks are not shared, so a timeout counts from the first sign of its call."""
+        """When this call was first seen waiting. Its timeout counts from then, as clocks differ.
+
+        Calls that were in the inbox together share one time, and `_seen_unread` counts them down.
+        """
         if self._seen_unread < 0:
             self._seen_unread = addons.unread_messages(self._calls)
             self._seen_at = anyio.current_time()
@@ -138,7 +143,7 @@ class Responder:
             try:
                 message: _wire.Call | _wire.Cancel = await self._calls.recv()
             except aiordma.MessageError as error:
-                if (id := _wire.owner_of_unreadable()) is None:
+                if (id := _wire.unreadable_call()) is None:
                     log("warning", "dropped a peer that broke the RPC protocol", how=str(error))
                     self._abort()
                     return None
@@ -160,7 +165,10 @@ class Responder:
         scope: anyio.CancelScope,
         deadline: float | None,
     ) -> Generator[Any, Any, bool]:
-        """Await `answering`. Returns whether it had to wait, and so gave the reading away."""
+        """Await `answering`, stepping it by hand so that it has a context of its own.
+
+        At its first wait, a new task takes over reading calls. Returns whether that happened.
+        """
         step = contextvars.copy_context().run
         try:
             waits_for = step(answering.send, None)
@@ -191,14 +199,14 @@ class Responder:
 
     async def _answer(self, call: _wire.Call, deadline: float | None) -> None:
         current.set(self._without_deadline if deadline is None else Context(self._conn, deadline))
-        route, id = self._routes.get(call.method), call.id
+        registered, id = self._methods.get(call.method), call.id
         try:
             if observers:
-                name = UNKNOWN if route is None else route.method.name
+                name = UNKNOWN if registered is None else registered.method.name
                 with observed("server", name, self._conn, call.trace or {}):
-                    await self._run_call(call, route)
+                    await self._run_call(call, registered)
             else:
-                await self._run_call(call, route)
+                await self._run_call(call, registered)
         except Unavailable as refusal:
             self._sender.post(_wire.Refused(id, str(refusal)))
         except RemoteError as failure:
@@ -210,18 +218,18 @@ class Responder:
                 # asyncio's way of saying that something the handler awaited was cancelled.
                 self._sender.post(_wire.Failed(id, "CancelledError", "the handler was cancelled"))
             else:
-                self._abort()  # a goodbye would say that this call never ran
+                self._abort()  # a `Goodbye` would say that this call never ran
                 raise
 
-    async def _run_call(self, call: _wire.Call, route: Route | None) -> None:
+    async def _run_call(self, call: _wire.Call, registered: Registered | None) -> None:
         refusal = self._reason_to_refuse(call)
-        if refusal or route is None:
+        if refusal or registered is None:
             if call.queue:
                 await _wire.refuse_own_queue(self._conn, call.queue)
             if refusal:
                 raise Unavailable(refusal)
             raise RemoteError("UnknownMethod", f"the worker has no method {call.method[:256]!r}")
-        method, handler, in_thread = route
+        method, handler, in_thread = registered
         try:
             if call.queue:
                 request = await _wire.receive_on_own_queue(self._conn, call.queue, method._request)

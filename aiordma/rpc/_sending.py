@@ -10,7 +10,7 @@ from .._base.errors import cause_of
 from .._connection import addons
 from ._errors import Unavailable
 from ._payload import InlineEncoder, PayloadType
-from ._wire import Envelope, Message, Owner, own_queue
+from ._wire import CallId, Envelope, Message, own_queue
 
 _tokens = random.SystemRandom()  # both ends may pick, and a program may seed `random`
 
@@ -98,5 +98,5 @@ def _enclose(encoder: InlineEncoder, envelope: Envelope, item: Any, payload: Pay
         return False
     envelope.body, attachments = encoded
     if attachments:
-        envelope.attached = Owner(envelope.id), attachments
+        envelope.attached = CallId(envelope.id), attachments
     return True

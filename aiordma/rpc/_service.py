@@ -16,7 +16,7 @@ from .._loop import Changes, current_driver, run_all
 from ._backoff import Backoff
 from ._client import check_method
 from ._method import Method, Reply, Request, current
-from ._responder import Responder, Route
+from ._responder import Registered, Responder
 
 
 class _Registration(Generic[Request, Reply]):
@@ -42,12 +42,12 @@ class Service:
     On `Server.shutdown`, running calls get the grace to finish, and new ones get `Unavailable`.
 
     Args:
-        labels: What this worker has to offer. A `Pool` routes by them.
+        labels: What this worker has to offer. A `Pool` methods by them.
     """
 
     def __init__(self, labels: Iterable[str] = ()) -> None:
         self._labels = _checked_labels(labels)
-        self._routes: dict[str, Route] = {}
+        self._methods: dict[str, Registered] = {}
         self._responders: set[Responder] = set()
         self._joins: set[anyio.CancelScope] = set()  # of those that are between connections
         self._changes = Changes()
@@ -81,7 +81,7 @@ class Service:
             raise ValueError(f"threads must be a whole number from 0 up, not {threads!r}")
 
         def register(handler: Any) -> None:
-            if method.name in self._routes:
+            if method.name in self._methods:
                 raise ValueError(f"the service already has a method {method.name!r}")
             if _is(inspect.isasyncgenfunction, handler) or _is(
                 inspect.isgeneratorfunction, handler
@@ -94,7 +94,7 @@ class Service:
                     f"the handler of {method.name!r} must be an async function with threads=0, "
                     "or a plain function with threads=1 or more"
                 )
-            self._routes[method.name] = Route(
+            self._methods[method.name] = Registered(
                 method, handler, _threads(threads) if threads else None
             )
 
@@ -103,7 +103,7 @@ class Service:
     @services.provides(services.RPC)
     async def __call__(self, conn: aiordma.Connection) -> None:
         """Answer calls on `conn` until it ends, or the service or its server shuts down."""
-        responder = Responder(conn, self._routes)
+        responder = Responder(conn, self._methods)
         self._responders.add(responder)
         try:
             self._share_labels(responder)  # only now, since another thread may be setting them

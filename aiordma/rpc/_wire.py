@@ -15,11 +15,11 @@ from ._payload import PayloadType
 VERSION = 1
 MAX_CALLS = 256  # in flight on one connection
 
-_last_owner: ContextVar[int | None] = ContextVar("last_owner", default=None)
+_last_call_id: ContextVar[int | None] = ContextVar("last_call_id", default=None)
 
 
-class Owner(msgspec.Struct, array_like=True, gc=False):
-    """Names the call that attachments belong to.
+class CallId(msgspec.Struct, array_like=True, gc=False):
+    """Names the call of the *attachments*: the arrays and descriptors that travel beside a body.
 
     It is decoded just before them, so their call is known even if they cannot be decoded.
     """
@@ -27,12 +27,12 @@ class Owner(msgspec.Struct, array_like=True, gc=False):
     id: int
 
     def __post_init__(self) -> None:
-        _last_owner.set(self.id)
+        _last_call_id.set(self.id)
 
 
-def owner_of_unreadable() -> int | None:
+def unreadable_call() -> int | None:
     """After a `MessageError` from `recv`, the call that it concerns."""
-    return _last_owner.get()
+    return _last_call_id.get()
 
 
 class Message(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -44,7 +44,7 @@ class Envelope(Message):
 
     id: int
     body: bytes = b""
-    attached: tuple[Owner, list[Any]] | None = None
+    attached: tuple[CallId, list[Any]] | None = None
     queue: int = 0
 
 
@@ -64,12 +64,16 @@ class Reply(Envelope, tag=2):
 
 
 class Failed(Message, tag=3):
+    """The handler raised, or the method, request or reply was unfit."""
+
     id: int
     kind: str
     text: str
 
 
 class Refused(Message, tag=4):
+    """The call did not run, so another worker may be tried."""
+
     id: int
     reason: str
 

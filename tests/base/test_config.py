@@ -1,8 +1,10 @@
 """`Config` and `VerbsConfig`, from arguments and from the environment."""
 
+import pickle
+
 import pytest
 
-from aiordma import Config, VerbsConfig
+from aiordma import Config, RemoteBuffer, VerbsConfig
 
 
 @pytest.mark.parametrize(
@@ -68,3 +70,15 @@ def test_arguments_beat_variables_and_a_bad_variable_is_named(monkeypatch):
     assert "sesame" not in repr(Config(spin=0))
     with pytest.raises(AttributeError):
         Config(spin=0).spin = 1
+
+
+@pytest.mark.parametrize(
+    ("module", "value"),
+    [(b"_config", Config(spin=1)), (b"_remote", RemoteBuffer("0" * 32, 1, bytes(16), 2, 3))],
+)
+def test_a_pickle_names_no_private_module_and_the_first_releases_still_loads(module, value):
+    pickled = pickle.dumps(value, protocol=2)
+    assert b"aiordma._" not in pickled
+    older = pickled.replace(b"caiordma\n", b"caiordma." + module + b"\n")
+    assert older != pickled
+    assert pickle.loads(older) == pickle.loads(pickled) == value

@@ -124,6 +124,20 @@ async def test_tensors_on_a_failed_gpu_do_not_hold_up_closing(pair, monkeypatch,
     assert len(logs("error")) == 1
 
 
+async def test_tensors_that_a_generator_refills_are_copied_on_the_gpu(gpu, pair):
+    tensor = gpu.tensor(values(SIZE))
+
+    def refilled():
+        yield tensor
+        gpu.values(tensor)  # ends the kernels so far, as the copy is among them
+        yield tensor.zero_()
+
+    out, back = (conn.queue("q", type(tensor)) for conn in pair)
+    async with background(out.send_many, refilled()):
+        assert same(await back.recv(), values(SIZE))
+        assert not (await back.recv()).any()
+
+
 async def test_tensors_as_objects(gpu, pair):
     client, into = ObjectClient(pair[0]), gpu.tensor(values(SIZE, 1))
     async with background(ObjectService(MemoryStore()), pair[1]):

@@ -25,7 +25,7 @@ from ..._rdma.sysfs import Gid, Port, is_soft_roce
 MAX_ENDPOINTS = 32
 
 # An endpoint's rank, from best to worst.
-SAME_AS_STREAM, ROUTABLE, ROUTABLE_V1, LINK_LOCAL = range(4)
+SAME_AS_HANDSHAKE, ROUTABLE, ROUTABLE_V1, LINK_LOCAL = range(4)
 _ROUTED_INFINIBAND = "InfiniBand with a GRH"
 
 
@@ -66,7 +66,7 @@ class Choice(msgspec.Struct, frozen=True):
         return address.packed if address.version == 6 else b"\0" * 10 + b"\xff\xff" + address.packed
 
 
-def choices(port: Port, config: VerbsConfig, stream_host: str) -> list[Choice]:
+def choices(port: Port, config: VerbsConfig, handshake_host: str) -> list[Choice]:
     """The best way to use `port` on each fabric. Raises LookupError with the reason for none."""
     if port.state != "ACTIVE":
         raise LookupError(f"the port is {port.state}")
@@ -82,13 +82,13 @@ def choices(port: Port, config: VerbsConfig, stream_host: str) -> list[Choice]:
     if infiniband:
         return [Choice(_ROUTED_INFINIBAND, ROUTABLE, gids[0])]
     best: dict[str, Choice] = {}
-    for choice in sorted((_rate(gid, stream_host) for gid in gids), key=lambda c: c.rank):
+    for choice in sorted((_rate(gid, handshake_host) for gid in gids), key=lambda c: c.rank):
         best.setdefault(choice.fabric, choice)
     return list(best.values())
 
 
-def _rate(gid: Gid, stream_host: str) -> Choice:
-    """Name a RoCE GID's fabric, and rank it. `stream_host` is the handshake socket's address."""
+def _rate(gid: Gid, handshake_host: str) -> Choice:
+    """Name a RoCE GID's fabric, and rank it. `handshake_host` is the handshake socket's address."""
     address = ipaddress.ip_address(gid.address)
     version_2 = gid.type == "RoCE v2"
     if address.is_link_local:
@@ -96,7 +96,7 @@ def _rate(gid: Gid, stream_host: str) -> Choice:
     elif not version_2:
         rank = ROUTABLE_V1
     else:
-        rank = SAME_AS_STREAM if gid.address == stream_host else ROUTABLE
+        rank = SAME_AS_HANDSHAKE if gid.address == handshake_host else ROUTABLE
     scope = " link-local" if address.is_link_local else ""
     return Choice(f"RoCE v{1 + version_2} IPv{address.version}{scope}", rank, gid)
 

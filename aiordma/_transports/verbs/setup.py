@@ -45,7 +45,7 @@ class Endpoints(Record, frozen=True):
 class Survey:
     """This side's endpoints, and the reason for each device or port that has none."""
 
-    def __init__(self, config: VerbsConfig, stream_host: str) -> None:
+    def __init__(self, config: VerbsConfig, handshake_host: str) -> None:
         self.endpoints: list[Endpoint] = []
         self.declined: dict[str, str] = {}
         self.devices: dict[str, OpenDevice] = {}
@@ -63,14 +63,14 @@ class Survey:
                 self.declined[name] = f"it has no port {config.port}"
             for port in ports:
                 try:
-                    self._add(name, port, config, stream_host)
+                    self._add(name, port, config, handshake_host)
                 except (LookupError, OSError) as error:
                     self.declined[f"{name}:{port.number}"] = str(error)
         self.endpoints.sort(key=lambda endpoint: endpoint.rank)
         del self.endpoints[path.MAX_ENDPOINTS :]
 
-    def _add(self, name: str, port: sysfs.Port, config: VerbsConfig, stream_host: str) -> None:
-        choices = path.choices(port, config, stream_host)
+    def _add(self, name: str, port: sysfs.Port, config: VerbsConfig, handshake_host: str) -> None:
+        choices = path.choices(port, config, handshake_host)
         if name not in self.devices:
             self.devices[name] = OpenDevice.acquire(self._binding, name)
         context = self.devices[name].context

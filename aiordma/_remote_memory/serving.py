@@ -1,0 +1,98 @@
+"""Serving the peer's reads and writes of one grant, when they come as frames from `framed.py`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from .._base.errors import BrokenError, Error, ProtocolError
+from .._loop import Stop, nothing
+from .._memory import Loan
+from .._memory.gpu import Range
+from .._memory.staging import IncomingWrites, Staging
+from .._protocol.frames import MAY_READ, MAY_WRITE, Kind, around
+from .._session.session import Session
+
+
+class FrameServer:
+    """Copies between one grant's memory and the link, for the `GrantTable`.
+
+    It checks each range against the grant's size and rights. After `stop`, and once `reads_ended`
+    has returned, it no longer touches the memory.
+    """
+
+    def __init__(self, session: Session, loan: Loan, rights: int) -> None:
+        self.reads: set[Stop] = set()  # of the tasks that are sending
+        self._session = session
+        self._loan = loan
+        self._rights = rights
+        self._read_ended = session.driver.waiters()
+        self._gpu_writes: IncomingWrites | None = None
+        self._stopped = False
+
+    def _check(self, right: int, offset: int, length: int) -> None:
+        if not self._rights & right or offset + length > self._loan.nbytes:
+            raise ProtocolError("it reached beyond its grant")
+        if length > self._session.link.max_piece:
+            raise ProtocolError("it moved more in one frame than it may")
+
+    def destination(self, offset: int, length: int) -> memoryview:
+        """Where the payload of a WRITE_DATA frame goes."""
+        self._check(MAY_WRITE, offset, length)
+        if (gpu := self._loan.gpu) is None:
+            return self._loan.view[offset : offset + length]
+        self._gpu_writes = self._gpu_writes or IncomingWrites(gpu, self._session.link.max_piece)
+        return self._gpu_writes.place(offset, length)
+
+    def finish_write(self, *, whole: bool) -> None:
+        """Copy to the GPU what has been collected for it or, unless it is `whole`, drop that."""
+        writes, self._gpu_writes = self._gpu_writes, None
+        if writes is not None:
+            writes.finish(whole=whole)
+
+    def start_read(
+        self, request: int, ranges: list[Range], ended: Callable[[bool], object]
+    ) -> None:
+        """Send the ranges from a task of their own. `ended` is told whether all were sent."""
+        for offset, length in ranges:
+            self._check(MAY_READ, offset, length)
+
+        async def serve() -> None:
+            whole = False
+            try:
+                whole = await self._send(request, ranges)
+            except Error:
+                pass  # the connection has ended
+            except RuntimeError as error:  # from CUDA. As when a write cannot land, it is fatal
+                self._session.lost(error)
+            finally:
+                self.reads.discard(stop)
+                self._read_ended.wake_all()
+                ended(whole)
+
+        stop: Stop = nothing
+        self.reads.add(stop := self._session.driver.spawn(serve))
+
+    async def _send(self, request: int, ranges: list[Range]) -> bool:
+        gpu, view, sources = self._loan.gpu, self._loan.view, None
+        with ExitStack() as stack:
+            if gpu and not self._stopped:
+                await gpu.settled()
+                staging = stack.enter_context(Staging(gpu, self._session.link.max_piece))
+                sources = staging.download([each] for each in ranges)
+            for offset, length in ranges:
+                if self._stopped or not self._loan.is_intact():
+                    return False
+                data = next(sources).view[:length] if sources else view[offset : offset + length]
+                await self._session.outbox.send(*around(Kind.READ_DATA, request, 0, data))
+        return True
+
+    def stop(self) -> None:
+        self._stopped = True
+        with suppress(RuntimeError):  # CUDA has failed, which the program's next call will say
+            self.finish_write(whole=False)
+        for stop in self.reads:
+            stop()
+
+    async def reads_ended(self) -> None:
+        with suppress(BrokenError):  # the link has gone, so they can send no more
+            while self.reads:
+                await self._read_ended.wait()

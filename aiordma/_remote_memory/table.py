@@ -1,0 +1,121 @@
+"""The grants of one connection, and the peer's frames about them."""
+
+import itertools
+from typing import Any
+
+from .._base.errors import Error, ProtocolError
+from .._loop import (
+    public_call,
+)
+from .._memory import borrow
+from .._protocol import frames
+from .._protocol.flow import Parser
+from .._protocol.frames import MAY_READ, MAY_WRITE, RANGE, Frame, Kind, pack
+from .._session.requests import DONE, REVOKED
+from .._session.session import Session
+from .grants import Grant
+
+_RIGHTS = {"r": MAY_READ, "w": MAY_WRITE, "rw": MAY_READ | MAY_WRITE}
+
+
+class GrantTable:
+    """A connection's grants. It makes them for `Connection.expose`, and ends them with it.
+
+    The `Router` gives it the peer's frames, which it passes to their grants. One for a revoked
+    grant is dropped, and the peer is told so.
+    """
+
+    parser: Parser
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._driver = session.driver
+        self.live: dict[int, Grant] = {}
+        self.holding: set[Grant] = set()  # the live ones, and ended ones that hold memory still
+        self._serials = itertools.count(1)
+        self._reads = 0
+        session.on_stop.append(self._stopped)
+        session.when_freed(self._freed)
+
+    @public_call
+    async def expose(self, memory: Any, access: str) -> Grant:
+        session = self.session
+        if access not in tuple(_RIGHTS):
+            raise ValueError(f'access must be "r", "w" or "rw", not {access!r}')
+        session.check()
+        loan = borrow(memory, write="w" in access, remote=True)
+        with session.guard:
+            try:
+                if session.link.direct is not None:
+                    await session.link.direct.pin(loan)
+                if loan.gpu:
+                    await loan.gpu.settled()
+                await session.time_slice.yield_if_over()
+                session.check()
+                if len(self.live) >= frames.MAX_GRANTS:
+                    raise Error(f"a connection can have {frames.MAX_GRANTS} grants; revoke some")
+                grant = Grant(self, next(self._serials), loan, _RIGHTS[access])
+            except BaseException:
+                loan.close()
+                raise
+            self.holding.add(grant)
+            self.live[grant._serial] = grant
+            await self._announce(grant, loan.nbytes)
+            return grant
+
+    async def _announce(self, grant: Grant, nbytes: int) -> None:
+        # Posted at once, so that serials arrive in order. The wait after it makes sure that the
+        # frame has left, since the descriptor may travel another way.
+        outbox, payload = self.session.outbox, grant.remote._secret + grant._key
+        outbox.post(pack(Kind.GRANT, grant._serial, nbytes, payload, grant._rights))
+        try:
+            await outbox.drained()
+        except BaseException:
+            await grant.revoke()
+            raise
+
+    def _still_usable(self, serial: int) -> Grant | None:
+        """A grant whose tensor has had its storage freed counts as revoked."""
+        grant = self.live.get(serial)
+        return grant if grant and grant._loan.is_intact() else None
+
+    def locate_write(self, serial: int, offset: int, length: int) -> memoryview | None:
+        grant = self._still_usable(serial)
+        return grant._server.destination(offset, length) if grant else None
+
+    def write_ended(self, frame: Frame) -> None:
+        # A grant that is live now was live for every byte before.
+        if (grant := self._still_usable(frame.id)) is not None:
+            grant._server.finish_write(whole=True)
+        self._reply(frame.value, DONE if grant else REVOKED)
+
+    def notified(self, frame: Frame) -> None:
+        if (grant := self.live.get(frame.id)) is not None:
+            if frame.value >> 32 or not grant._rights & MAY_WRITE:
+                raise ProtocolError("it sent a notification that it cannot have")
+            grant._tag_arrived(frame.value)
+
+    def read_asked(self, frame: Frame) -> None:
+        grant, request = self.live.get(frame.id), frame.value
+        if grant is None:
+            return self._reply(request, REVOKED)
+        if self._reads >= frames.MAX_READS:
+            raise ProtocolError("it asked for more reads than it may")
+
+        def ended(whole: bool) -> None:
+            self._reads -= 1
+            self._reply(request, DONE if whole else REVOKED)
+
+        grant._server.start_read(request, list(RANGE.iter_unpack(frame.payload)), ended)
+        self._reads += 1
+
+    def _reply(self, request: int, status: int) -> None:
+        self.session.outbox.post(pack(Kind.REPLY, request, flag=status))
+
+    def _stopped(self, error: Error) -> None:
+        for grant in self.holding:
+            grant._end(error, drop_tags=self.session.closed_here)
+
+    def _freed(self) -> None:
+        for grant in list(self.holding):
+            grant._release()
