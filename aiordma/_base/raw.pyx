@@ -175,4 +175,4 @@ def is_resumable(frame):
     """Whether the frame is that of a coroutine or generator which has not finished."""
     cdef PyObject *owner = PyFrame_GetGenerator(<PyFrameObject *>frame)
     Py_XDECREF(owner)
-    return owner != NULL
+    return owner != NULL and owner != <PyObject *>None  # Python 3.14 says None

@@ -100,7 +100,7 @@ async def test_memoryview_fields_are_checked(carry):
 async def test_a_cycle_is_refused(carry):
     cycle = []
     cycle += cycle, cycle
-    with pytest.raises(aiordma.MessageError, match="recursion"):
+    with pytest.raises(aiordma.MessageError, match=r"recursion|Stack overflow"):
         await carry(cycle, Any)
 
 

@@ -403,7 +403,7 @@ def _packages():
     """The folder of the package that each loaded aiordma module is in. There should be one."""
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "aiordma":
-            depth = name.count(".") - (not hasattr(module, "__path__"))
+            depth = module.__name__.count(".") - (not hasattr(module, "__path__"))
             yield str(Path(module.__file__).parents[depth])
 
 

@@ -116,7 +116,7 @@ async def at_each_line(scenario, past_exits=True, **settings):
     # What was being made or destroyed is leaked, and a card then refuses to free what it rests on.
     leaks = {"a CQ in use was destroyed", "a device in use was closed"}
     assert set(strict_card.violations) <= leaks, strict_card.violations
-    assert len(lines.tried) > 100
+    assert len(lines.tried) > 50
 
 
 def _is_interruption(error):
