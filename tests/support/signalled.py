@@ -3,6 +3,7 @@
 import signal
 import sys
 from contextlib import suppress
+from traceback import walk_stack
 
 import anyio
 import pytest
@@ -17,8 +18,17 @@ def numbered(number):
     return number.to_bytes(4) * 250_000
 
 
+def exit_unless_in_the_loop(_, frame):
+    """asyncio and trio can lose a task if a handler raises in their own code: try again there."""
+    packages = (f.f_globals.get("__name__", "").partition(".")[0] for f, _ in walk_stack(frame))
+    owner = next(name for name in packages if name in {"aiordma", "tests", "asyncio", "trio"})
+    if owner in {"aiordma", "tests"}:
+        sys.exit()
+    signal.setitimer(signal.ITIMER_REAL, 50e-6)
+
+
 async def count_until_terminated(conn, pipe):
-    signal.signal(signal.SIGALRM, lambda *_: sys.exit())
+    signal.signal(signal.SIGALRM, exit_unless_in_the_loop)
     queue = conn.queue("q", bytes)
     for number in range(1 << 20):
         await queue.send(numbered(number))
