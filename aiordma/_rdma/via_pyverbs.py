@@ -64,7 +64,7 @@ def _c_struct(resource: Any) -> int:
 
 def _checked(fd: int, layout_is_as_expected: bool) -> int:
     if not layout_is_as_expected or "infinibandevent" not in os.readlink(f"/proc/self/fd/{fd}"):
-        raise OSError("this pyverbs hides its descriptors; set AIORDMA_VERBS_BINDING=ibverbs")
+        raise OSError("this pyverbs hides its fds; set AIORDMA_VERBS_BINDING=ibverbs")
     os.set_blocking(fd, False)
     return fd
 

@@ -42,7 +42,7 @@ class Service:
     On `Server.shutdown`, running calls get the grace to finish, and new ones get `Unavailable`.
 
     Args:
-        labels: What this worker has to offer. A `Pool` methods by them.
+        labels: What this worker has to offer. A `Pool` picks workers by them.
     """
 
     def __init__(self, labels: Iterable[str] = ()) -> None:

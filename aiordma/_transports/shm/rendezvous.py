@@ -98,7 +98,7 @@ def _take(
             if not hmac.compare_digest(proof, token):
                 continue
             if len(held) != 3:
-                raise OSError("its descriptors did not arrive; is `ulimit -n` too low?")
+                raise OSError("its file descriptors did not arrive; is `ulimit -n` too low?")
             segment = map_sealed(fds[0])
             held[0].close()
             if len(segment) != SEGMENT_BYTES:
