@@ -128,7 +128,8 @@ cdef class Anchor:
     cdef object held
     cdef object export  # stops an mmap or a bytearray from being closed or resized
     cdef object storage, array  # torch and numpy free these on request, whoever refers to them
-    cdef Extent extent  # of that storage or array, when it was first seen
+    cdef readonly uintptr_t allocation  # the id of the memory's owner, or 0 if that is unknown
+    cdef Extent extent  # of that owner's memory, when it was first seen
     cdef bint foreign  # not known to be ordinary memory, so only the kernel can tell
     cdef bint gone
 
@@ -151,6 +152,15 @@ cdef class Anchor:
             raise UnusableMemoryError(f"{_MOVED} since it was registered; register it again")
         self.probe(Extent(address, address + nbytes), write)
 
+    def check_reach(self, uintptr_t address, Py_ssize_t nbytes):
+        """Raise unless this range, which may exceed the one it was made for, is the owner's."""
+        _require_inside(Extent(address, address + nbytes), self.extent.start, self.extent.end)
+        self.check(address, nbytes, False)
+
+    cdef int rest_on(self, owner, uintptr_t start, size_t nbytes, Extent used) except -1:
+        self.allocation, self.extent = <uintptr_t><PyObject *>owner, Extent(start, start + nbytes)
+        return _require_inside(used, start, start + nbytes)
+
     cdef int probe(self, Extent used, bint write) except -1:
         if not self.foreign or used.start == used.end:
             return 0
@@ -172,8 +182,8 @@ cdef class Anchor:
             )
         if not start:
             raise UnusableMemoryError("the tensor has no memory of its own")
-        _require_inside(used, start, start + size)
-        self.storage, self.extent = storage, Extent(start, start + size)
+        self.rest_on(storage, start, size, used)
+        self.storage = storage
         # One that torch cannot resize came from numpy, a buffer or a file.
         self.foreign = on_host and not _is_ours(start, start + size) and not storage.resizable()
         return 0
@@ -187,13 +197,15 @@ cdef class Anchor:
             if type(thing) is memoryview:
                 thing = thing.obj
             elif type(thing) is _Mapping:
-                return 0
+                mapping = <_Mapping>thing
+                return self.rest_on(mapping, <uintptr_t>mapping.start, mapping.nbytes, used)
             elif type(thing) is Anchor:
                 other = <Anchor>thing
                 if other.has_moved():
                     raise UnusableMemoryError(_MOVED)
                 self.storage, self.array = other.storage, other.array
                 self.extent, self.foreign = other.extent, other.foreign
+                self.allocation = other.allocation
                 return 0
             elif isinstance(thing, Memory):
                 memory = <Memory>thing
@@ -205,8 +217,8 @@ cdef class Anchor:
                 break
             elif is_array(thing):
                 if thing.flags.owndata:
-                    self.array, self.extent = thing, _extent_of(thing)
-                    return _require_inside(used, self.extent.start, self.extent.end)
+                    self.array, whole = thing, _extent_of(thing)
+                    return self.rest_on(thing, whole.start, whole.end - whole.start, used)
                 thing = thing.base
             elif is_tensor(thing):
                 return self.rest_on_storage(thing.untyped_storage(), used, True)
@@ -223,8 +235,7 @@ cdef class Anchor:
         except ValueError:
             raise UnusableMemoryError("the mapping behind it has been closed") from None
         cdef Py_buffer *exported = PyMemoryView_GET_BUFFER(self.export)
-        whole.start = <uintptr_t>exported.buf
-        return _require_inside(used, whole.start, whole.start + exported.len)
+        return self.rest_on(thing, <uintptr_t>exported.buf, exported.len, used)
 
 
 cdef Anchor _anchor(exporter, Py_buffer *view, bint write):

@@ -1,4 +1,4 @@
-"""CUDA memory, through torch. All that talks to CUDA is here.
+"""CUDA memory, through torch. All that talks to CUDA is here, or in `cuda_driver.py`.
 
 Copies run on a stream of our own, and start only after the program's kernels have ended. So waiting
 for one blocks the loop for one chunk, as copying host memory does, and never for a kernel.
@@ -7,20 +7,25 @@ for one blocks the loop for one chunk, as copying host memory does, and never fo
 import copy
 import mmap
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from functools import cache, cached_property
+from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 import anyio
 
 from .._base.raw import Anchor, Memory, anchor_storage
+from . import cuda_driver
 
 Range = tuple[int, int]  # offset and length
 
+_LEGACY_STREAM = 1  # CUDA's other name for the default stream, whose handle is 0
 
-def is_on_gpu(tensor: Any) -> bool:
-    return bool(tensor.is_cuda)
+is_on_gpu: Callable[[Any], bool] = attrgetter("is_cuda")
 
 
 def _cuda() -> Any:
@@ -38,49 +43,124 @@ def _copy_stream(device: Any) -> Any:
     return _cuda().Stream(device)
 
 
-def _export_dmabuf(address: int, nbytes: int) -> int:
-    from ibverbs import cuda
+class _NamedStream:
+    """A stream that the caller gave. It keeps alive the object, which may own the stream."""
 
-    return int(cuda.dmabuf_fd(address, nbytes))
+    def __init__(self, stream: object) -> None:
+        self._given = stream
+        is_torchs = "torch" in sys.modules and isinstance(stream, _cuda().Stream)
+        self._handle = None if is_torchs else _handle_of(stream)
+        self._wrapped: dict[Any, Any] = {}
+
+    def on(self, device: Any) -> Any:
+        """As torch's stream. A bare handle does not say its device, so it is the memory's."""
+        if self._handle is None:
+            return self._given
+        if self._handle <= _LEGACY_STREAM:  # `ExternalStream` would misread both
+            return _cuda().default_stream(device)
+        if device not in self._wrapped:
+            self._wrapped[device] = _cuda().ExternalStream(self._handle, device)
+        return self._wrapped[device]
 
 
-def _flush_card_writes() -> None:
-    from ibverbs import cuda
+def _handle_of(stream: object) -> int:
+    kind = type(stream).__name__
+    if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
+        match protocol() if callable(protocol) else protocol:  # at first it was an attribute
+            case (0, handle):
+                pass
+            case other:
+                raise TypeError(f"stream: {kind}.__cuda_stream__ gave {other!r}, not (0, handle)")
+    else:
+        handle = getattr(stream, "ptr", stream)
+    if not isinstance(handle, int) or isinstance(handle, bool):
+        raise TypeError(
+            "stream must be a torch.cuda.Stream, a CUDA stream's handle as an int, or an object "
+            f"that has one as __cuda_stream__ or .ptr, not {kind}"
+        )
+    if not 0 <= handle < 1 << 63:
+        raise TypeError(f"stream: {handle} is not the handle of a CUDA stream")
+    return handle
 
-    with suppress(RuntimeError):  # unsupported where the GPU orders them by itself
-        cuda.flush_gpudirect_writes()
+
+_named_stream: ContextVar[_NamedStream | None] = ContextVar("stream", default=None)
+
+
+def using_stream(stream: object) -> AbstractContextManager[None]:
+    """Each `GpuMemory` made inside waits on `stream`, rather than on the caller's current one.
+
+    Raises:
+        TypeError: it is not a CUDA stream.
+    """
+    return _using(_NamedStream(stream))
+
+
+@contextmanager
+def _using(stream: _NamedStream) -> Iterator[None]:
+    token = _named_stream.set(stream)
+    try:
+        yield
+    finally:
+        _named_stream.reset(token)
+
+
+def _callers_stream(device: Any) -> Any:
+    named = _named_stream.get()
+    return _cuda().current_stream(device) if named is None else named.on(device)
+
+
+def _work_so_far(stream: Any) -> Any:
+    # A blocking event sleeps in `synchronize`, where the default kind would spin.
+    return stream.record_event(_cuda().Event(blocking=True))
+
+
+async def _settled(streams: Iterable[Any]) -> None:
+    # All are recorded before the first wait, or kernels launched meanwhile would count too.
+    for event in [_work_so_far(stream) for stream in streams]:
+        if not event.query():
+            await anyio.to_thread.run_sync(event.synchronize, abandon_on_cancel=True)
 
 
 class GpuMemory:
     """The bytes of a contiguous CUDA tensor. It keeps them alive."""
 
-    readonly = False
-
-    def __init__(self, tensor: Any, anchor: Anchor) -> None:
+    def __init__(self, tensor: Any, anchor: Anchor, readonly: bool = False) -> None:
         self.anchor = anchor
-        flat = tensor.detach().as_strided([tensor.numel()], [1])
-        self.bytes = flat.view(sys.modules["torch"].uint8)
-        self.address: int = self.bytes.data_ptr()
-        self.device = self.bytes.device
-        self._stream = _cuda().current_stream(self.device)  # the caller's
+        self.readonly = readonly
+        self._tensor = tensor.detach()  # the program may reshape its own, or point it elsewhere
+        self._nbytes: int = tensor.nbytes
+        self.address: int = tensor.data_ptr()
+        self.device = tensor.device
+        self._stream = _callers_stream(self.device)
+        self._stream_owner = _named_stream.get()
 
     def __len__(self) -> int:
-        return len(self.bytes)
+        return self._nbytes
 
-    def _kernels_so_far(self) -> Any:
-        # A blocking event sleeps in `synchronize`, where the default kind would spin.
-        return self._stream.record_event(_cuda().Event(blocking=True))
+    @cached_property
+    def bytes(self) -> Any:
+        """As a flat tensor, which takes microseconds to make, and which a card does not need."""
+        flat = self._tensor.as_strided([self._tensor.numel()], [1])
+        return flat.view(sys.modules["torch"].uint8)
+
+    def extended(self, nbytes: int) -> "GpuMemory":
+        """`nbytes` of its storage from the same start, with the same stream."""
+        longer = copy.copy(self)
+        longer.bytes, longer._nbytes = self.bytes.as_strided([nbytes], [1]), nbytes
+        return longer
+
+    def pieces(self, offset: int, length: int) -> Iterable["Piece"]:
+        return [(self, offset, length)]
 
     async def settled(self) -> None:
         """Wait for the kernels that the caller's stream has been given so far."""
-        if not (event := self._kernels_so_far()).query():
-            await anyio.to_thread.run_sync(event.synchronize, abandon_on_cancel=True)
+        await _settled([self._stream])
 
     def clone(self) -> "GpuMemory":
         """A copy on the same GPU, made in order on the caller's stream."""
         twin = copy.copy(self)
         with _cuda().device(self.device), _cuda().stream(self._stream):
-            twin.bytes = self.bytes.new_empty(len(self))
+            twin._tensor = twin.bytes = self.bytes.new_empty(len(self))
             twin.bytes.copy_(self.bytes)
         twin.address = twin.bytes.data_ptr()
         storage = twin.bytes.untyped_storage()
@@ -89,7 +169,7 @@ class GpuMemory:
 
     def copy_now(self) -> memoryview:
         """A copy in host memory. It blocks the thread, so it is for calls that cannot await."""
-        self._kernels_so_far().synchronize()
+        _work_so_far(self._stream).synchronize()
         bounce = Bounce(self, len(self))
         bounce.start([(0, len(self))], to_gpu=False)
         bounce.wait()
@@ -98,7 +178,8 @@ class GpuMemory:
     @contextmanager
     def _context(self) -> Iterator[None]:
         with _cuda().device(self.device):
-            self._stream.query()  # any call binds the device's context to this thread
+            # Any call binds the device's context to this thread.
+            _cuda().current_stream(self.device).query()
             yield
 
     def export(self) -> tuple[int, int, int]:
@@ -107,40 +188,97 @@ class GpuMemory:
         length = -(-(self.address + len(self) - start) // mmap.PAGESIZE) * mmap.PAGESIZE
         try:
             with self._context():
-                return _export_dmabuf(start, length), start, length
-        except (ImportError, AttributeError, RuntimeError) as error:
+                return cuda_driver.export_dmabuf(start, length), start, length
+        except RuntimeError as error:
             raise OSError(str(error)) from None
 
     def show_card_writes(self) -> None:
         """Make what a card has written visible to kernels launched from now on."""
         with self._context():
-            _flush_card_writes()
+            if cuda_driver.flush_card_writes():
+                return
+        # Submitting work and waiting for it also orders a card's writes, only more slowly.
+        bounce = Bounce(self, 1)
+        bounce.start([(len(self) - 1, 1)], to_gpu=False)
+        bounce.wait()
+
+
+Piece = tuple[memoryview | GpuMemory, int, int]  # a part, and an offset and length in it
+
+
+class GpuParts:
+    """Flat views laid end to end, of which at least one is on a GPU. It keeps them alive."""
+
+    def __init__(self, parts: list[memoryview | GpuMemory]) -> None:
+        self._parts = parts
+        self._starts = [0, *accumulate(map(len, parts))]
+        on_gpus = [part for part in parts if isinstance(part, GpuMemory)]
+        self._streams = {part._stream for part in on_gpus}
+        self._one_on_each_gpu = {part.device: part for part in on_gpus}.values()
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def pieces(self, offset: int, length: int) -> Iterable[Piece]:
+        """That range, cut where one part ends and the next begins."""
+        end = offset + length
+        while offset < end:
+            index = bisect_right(self._starts, offset) - 1
+            stop = min(end, self._starts[index + 1])
+            yield self._parts[index], offset - self._starts[index], stop - offset
+            offset = stop
+
+    async def settled(self) -> None:
+        """Wait for the kernels that the parts' streams have been given so far."""
+        await _settled(self._streams)
+
+    def show_card_writes(self) -> None:
+        """Make what a card has written visible to kernels launched from now on."""
+        for part in self._one_on_each_gpu:
+            part.show_card_writes()
+
+
+OnGpu = GpuMemory | GpuParts
 
 
 class Bounce:
     """Page-locked host memory, into or out of which ranges of `gpu` are copied end to end."""
 
-    def __init__(self, gpu: GpuMemory, nbytes: int) -> None:
+    def __init__(self, gpu: OnGpu, nbytes: int) -> None:
         self._gpu = gpu
         self._host = _page_locked(nbytes)
-        self._copying: Any = None
+        self._copying: dict[Any, Any] = {}  # for each device, an event after its last copy
         self.view = memoryview(Memory(self._host.data_ptr(), nbytes, self._host))
 
     def start(self, ranges: Iterable[Range], *, to_gpu: bool) -> None:
-        stream, position = _copy_stream(self._gpu.device), 0
+        """What lies in parts on the host is copied at once."""
+        copies: dict[Any, list[tuple[Any, Any]]] = {}
+        position = 0
+        for each in ranges:
+            for part, offset, length in self._gpu.pieces(*each):
+                there, here = slice(offset, offset + length), slice(position, position + length)
+                position += length
+                if isinstance(part, GpuMemory):
+                    ends = part.bytes[there], self._host[here]
+                    copies.setdefault(part.device, []).append(ends if to_gpu else ends[::-1])
+                elif to_gpu:
+                    part[there] = self.view[here]
+                else:
+                    self.view[here] = part[there]
+        for device, on_device in copies.items():
+            self._start_on(device, on_device)
+
+    def _start_on(self, device: Any, copies: list[tuple[Any, Any]]) -> None:
+        stream = _copy_stream(device)
         # In inference mode, since a tensor that was made in it can be written to only there.
         # The device comes first, or leaving the stream would make a context on the previous one.
         unchecked = sys.modules["torch"].inference_mode()
-        with _cuda().device(self._gpu.device), _cuda().stream(stream), unchecked:
-            for offset, length in ranges:
-                there = self._gpu.bytes[offset : offset + length]
-                here = self._host[position : position + length]
-                destination, source = (there, here) if to_gpu else (here, there)
+        with _cuda().device(device), _cuda().stream(stream), unchecked:
+            for destination, source in copies:
                 destination.copy_(source, non_blocking=True)
-                position += length
-        self._copying = stream.record_event()
+        self._copying[device] = stream.record_event()
 
     def wait(self) -> None:
-        if self._copying is not None:
-            self._copying.synchronize()
-            self._copying = None
+        for event in self._copying.values():
+            event.synchronize()
+        self._copying.clear()

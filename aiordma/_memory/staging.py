@@ -6,7 +6,7 @@ It goes a chunk at a time through two buffers, so that one is copied while the l
 from collections.abc import Iterable, Iterator
 from typing import Self
 
-from .gpu import Bounce, GpuMemory, Range
+from .gpu import Bounce, OnGpu, Range
 
 CHUNK = 2 << 20  # two of them, and the rings, fit the usual 8 MiB of locked memory
 MAX_RANGES = 256  # in a chunk: each is a call into CUDA
@@ -18,7 +18,7 @@ class Staging:
     Leaving its `with` waits for its copies, so that the GPU memory is the caller's again.
     """
 
-    def __init__(self, gpu: GpuMemory, chunk: int) -> None:
+    def __init__(self, gpu: OnGpu, chunk: int) -> None:
         self.chunk = min(chunk, len(gpu))
         self._gpu = gpu
         self._bounces: list[Bounce] = []
@@ -63,7 +63,7 @@ class IncomingWrites:
     The grant calls `place` for each frame's destination, which must be filled before the next call.
     """
 
-    def __init__(self, gpu: GpuMemory, largest_frame: int) -> None:
+    def __init__(self, gpu: OnGpu, largest_frame: int) -> None:
         self._staging = Staging(gpu, max(CHUNK, largest_frame))
         self._bounce = self._staging.next_bounce()
         self._ranges: list[Range] = []

@@ -5,12 +5,15 @@ prove nothing, since they stay as they were when the memory behind it is freed.
 """
 
 import sys
+from collections.abc import Hashable
 from typing import Any
 
 from .._base.errors import UnusableMemoryError
 from .._base.raw import (
+    Anchor,
     Memory,
     address_of,
+    anchor_of,
     anchor_storage,
     checked_view,
     empty_view,
@@ -30,6 +33,24 @@ _NOT_PLAIN = "the tensor is sparse, nested, quantized or in mkldnn's layout, not
 
 def start_of(view: Flat) -> int:
     return view.address if isinstance(view, GpuMemory) else address_of(view)
+
+
+def _anchor_of(view: Flat) -> Anchor:
+    return view.anchor if isinstance(view, GpuMemory) else anchor_of(view)
+
+
+def allocation_of(view: Flat) -> Hashable | None:
+    """Equal for living views from `flat_view` that lie in one allocation. None if it is unknown."""
+    return _anchor_of(view).allocation or None
+
+
+def covering(lowest: Flat, nbytes: int) -> Flat:
+    """`nbytes` of the allocation that `lowest` lies in, from its start. Read-only if that is."""
+    anchor, address = _anchor_of(lowest), start_of(lowest)
+    anchor.check_reach(address, nbytes)  # it follows the whole allocation, so it serves for both
+    if isinstance(lowest, GpuMemory):
+        return lowest.extended(nbytes)
+    return view_of(address, nbytes, anchor, lowest.readonly)
 
 
 def flat_view(memory: Any, write: bool = False, in_place: bool = False, copy: bool = False) -> Flat:
@@ -66,7 +87,8 @@ def flat_view(memory: Any, write: bool = False, in_place: bool = False, copy: bo
     elif isinstance(memory, Memory) and memory._gpu is not None:
         whole = memory._gpu
         whole.anchor.check(whole.address, len(whole), write)
-        return GpuMemory(whole.bytes, whole.anchor)  # anew, as the caller's stream may be another
+        # Anew, as the caller's stream may be another.
+        return GpuMemory(whole.bytes, whole.anchor, whole.readonly)
     else:
         try:
             view = memoryview(memory)

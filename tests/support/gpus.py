@@ -4,12 +4,15 @@ The simulated GPU is as late as CUDA may be: a kernel or a copy takes effect onl
 waits for its stream. So a missing wait, or a buffer that is reused too soon, shows as wrong bytes.
 """
 
+import collections
 import contextlib
+import enum
 import errno
+import mmap
 import sys
 
 from aiordma._base.raw import sealed_memfd
-from aiordma._memory import gpu
+from aiordma._memory import cuda_driver, gpu
 from aiordma._rdma import binding
 from aiordma._rdma.device import OpenDevice
 
@@ -30,9 +33,10 @@ class Real:
 
 class Stream:
     def __init__(self):
-        self.work = []
+        self.work, self.events, self.cuda_stream = [], 0, id(self)
 
     def record_event(self, event=None):
+        self.events += 1
         return Event(self, list(self.work))
 
     def query(self):
@@ -54,15 +58,48 @@ class Event:
                     step()
 
 
+class Driver:
+    """Plays `cuda.bindings.driver`, whose calls take its enums and return a status in a tuple."""
+
+    CUresult = enum.IntEnum("CUresult", {"CUDA_SUCCESS": 0, "CUDA_ERROR_NOT_SUPPORTED": 801})
+    CUmemRangeHandleType = enum.IntEnum("Handle", {"CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD": 1})
+    CUflushGPUDirectRDMAWritesTarget = enum.IntEnum(
+        "Target", {"CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX": 0}
+    )
+    CUflushGPUDirectRDMAWritesScope = enum.IntEnum(
+        "Scope", {"CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER": 100}
+    )
+
+    def __init__(self, gpu):
+        self._gpu = gpu
+
+    def cuMemGetHandleForAddressRange(self, dptr, size, handleType, flags):
+        assert (dptr % mmap.PAGESIZE, size % mmap.PAGESIZE, handleType.value, flags) == (0, 0, 1, 0)
+        if self._gpu.path == "staged":
+            return self.CUresult.CUDA_ERROR_NOT_SUPPORTED, None
+        # It is no dma-buf, so a real kernel refuses it and peermem is next.
+        return self.CUresult.CUDA_SUCCESS, sealed_memfd(size)
+
+    def cuFlushGPUDirectRDMAWrites(self, target, scope):
+        assert (target.value, scope.value) == (0, 100)
+        self._gpu.flushes += 1
+        return (self.CUresult.CUDA_SUCCESS,)
+
+
 class StandIn:
     """Also plays `torch.cuda`. `path` is how a card can reach its memory, if at all."""
+
+    Stream = Stream
 
     def __init__(self, monkeypatch, path):
         import torch
 
         self.path, self.flushes, self.largest_bounce = path, 0, 0
+        self.driver = Driver(self)
         self._storages = []
-        self._kernels, self._copies, self._active = Stream(), Stream(), None
+        self._kernels, self._active = Stream(), None
+        self._copies = collections.defaultdict(Stream)  # by device
+        self._streams = {}  # those given to `tensor`, by handle
         copy = torch.Tensor.copy_
 
         def late_copy(to, source, non_blocking=False):
@@ -78,9 +115,8 @@ class StandIn:
         monkeypatch.setattr(gpu, "is_on_gpu", lambda tensor: self._holds(tensor.data_ptr()))
         monkeypatch.setattr(gpu, "_cuda", lambda: self)
         monkeypatch.setattr(gpu, "_page_locked", page_locked)
-        monkeypatch.setattr(gpu, "_copy_stream", lambda device: self._copies)
-        monkeypatch.setattr(gpu, "_export_dmabuf", self._export)
-        monkeypatch.setattr(gpu, "_flush_card_writes", self._flush)
+        monkeypatch.setattr(gpu, "_copy_stream", lambda device: self._copies[device])
+        monkeypatch.setattr(cuda_driver, "_driver", lambda: self.driver)
         if path == "staged":
             self._refuse_registration(monkeypatch)
 
@@ -104,19 +140,16 @@ class StandIn:
     def _holds(self, address):
         return any(0 <= address - s.data_ptr() < s.nbytes() for s in self._storages)
 
-    def _export(self, address, nbytes):
-        if self.path == "staged":
-            raise RuntimeError("the driver has no dma-buf")
-        return sealed_memfd(nbytes)  # no dma-buf, so a real kernel refuses it and peermem is next
-
-    def _flush(self):
-        self.flushes += 1
-
     def Event(self, blocking):
         return None
 
     def current_stream(self, device):
         return self._kernels
+
+    default_stream = current_stream
+
+    def ExternalStream(self, stream_ptr, device):
+        return self._streams[stream_ptr]
 
     def device(self, device):
         return contextlib.nullcontext()
@@ -127,13 +160,15 @@ class StandIn:
         yield
         self._active = None
 
-    def tensor(self, values):
-        tensor = values.new_zeros(values.shape)
+    def tensor(self, values, stream=None):
+        """The values are written by a kernel that has not run yet, on `stream` if given."""
+        tensor, stream = values.new_zeros(values.shape), stream or self._kernels
         self._storages.append(tensor.untyped_storage())
-        self._kernels.work.append(lambda: tensor.copy_(values))
+        self._streams[stream.cuda_stream] = stream
+        stream.work.append(lambda: tensor.copy_(values))
         return tensor
 
     def values(self, tensor):
-        assert not self._copies.work, "a copy is still running"
+        assert not any(stream.work for stream in self._copies.values()), "a copy is still running"
         self._kernels.record_event().synchronize()
         return tensor.clone()
