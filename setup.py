@@ -5,10 +5,12 @@ MODULES = [
     "_base.guard",
     "_base.raw",
     "_base.time_slice",
+    "_memory.loan",
     "_memory.spans",
     "_protocol.flow",
+    "_rdma.via_ibverbs",
     "_transports.shm.ring",
-    "_transports.verbs.pipe",
+    "_transports.verbs.engine",
 ]
 
 setup(
@@ -18,8 +20,9 @@ setup(
             Extension(
                 f"aiordma.{name}",
                 [f"aiordma/{name.replace('.', '/')}.pyx"],
-                include_dirs=["aiordma/_base"],
-                depends=["aiordma/_base/copy.h"],
+                include_dirs=["aiordma/_base", "aiordma/_rdma"],
+                depends=["aiordma/_base/copy.h", "aiordma/_rdma/abi.h"],
+                libraries=["dl"] if name.endswith("ibverbs") else [],
                 extra_compile_args=["-O2", "-g0"],
             )
             for name in MODULES

@@ -7,7 +7,7 @@ import mmap as mmap_module
 import sys
 import weakref
 
-from .errors import UnusableMemoryError
+from .errors import NoViewError, UnusableMemoryError
 
 cdef extern from *:
     """

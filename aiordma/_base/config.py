@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 TRANSPORTS = ("shm", "verbs", "tcp")
-BINDINGS = ("pyverbs", "ibverbs")
+BINDINGS = ("ibverbs", "pyverbs")
 
 BYTE_UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -69,6 +69,11 @@ def _one_of(*choices: object) -> _Rule:
     return _Rule(f"one of {', '.join(by_text)}", lambda value: by_text[str(value).strip().lower()])
 
 
+_SWITCH_WORDS = dict.fromkeys(("true", "1", "on", "yes"), True)
+_SWITCH_WORDS |= dict.fromkeys(("false", "0", "off", "no"), False)
+_SWITCH = _Rule("true or false", lambda value: _SWITCH_WORDS[str(value).strip().lower()])
+
+
 def _automatic_or(rule: _Rule) -> _Rule:
     def convert(value: Any) -> Any:
         return None if str(value).strip().lower() in ("none", "auto") else rule.convert(value)
@@ -124,13 +129,14 @@ class VerbsConfig(msgspec.Struct, frozen=True, kw_only=True):
     """Settings of the verbs transport. A field left out is read from ``AIORDMA_VERBS_<FIELD>``.
 
     Attributes:
-        binding: ``"pyverbs"`` or ``"ibverbs"``. By default pyverbs, where it imports.
+        binding: ``"ibverbs"``, which is aiordma's own and the default, or ``"pyverbs"``.
         devices: The devices to use. With several, transfers are striped over them.
         port: The port number on each device.
         gid_index: The entry of the port's GID table.
         mtu: An upper bound on the path MTU.
         lanes: Queue pairs for reads and writes, on each device.
-        cq_depth: Completion queue entries. About half as many messages can be on the wire.
+        cq_depth: A connection's share of the completion queue, for its frames. About half as many
+            can be on the wire.
         service_level: InfiniBand service level.
         traffic_class: On RoCE v2, the DSCP and ECN byte.
         hop_limit: Routers a packet may cross.
@@ -138,6 +144,8 @@ class VerbsConfig(msgspec.Struct, frozen=True, kw_only=True):
         timeout: A packet is resent after 4.096 µs * 2 ** timeout. By default, fits `peer_timeout`.
         retry_count: Resends before a path fails. Never 7, which means "for ever" on Soft-RoCE.
         max_rd_atomic: Reads in flight on a lane. By default, what both devices allow up to 16.
+        relaxed_ordering: Let the card reorder its PCIe writes of payload, which many hosts need for
+            full speed. What tells the program that bytes have arrived stays in order.
     """
 
     binding: str | None = _setting("verbs.binding", None, _automatic_or(_one_of(*BINDINGS)))
@@ -158,6 +166,7 @@ class VerbsConfig(msgspec.Struct, frozen=True, kw_only=True):
     timeout: int | None = _setting("verbs.timeout", None, _automatic_or(_whole(1, 31)))
     retry_count: int = _setting("verbs.retry_count", 6, _whole(0, 6))
     max_rd_atomic: int | None = _setting("verbs.max_rd_atomic", None, _automatic_or(_whole(1, 255)))
+    relaxed_ordering: bool = _setting("verbs.relaxed_ordering", True, _SWITCH)
 
     def __post_init__(self) -> None:
         _check_fields(self, "verbs.")

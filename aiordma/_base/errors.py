@@ -82,6 +82,10 @@ class UnusableMemoryError(AccessError, ValueError):
     """Local memory cannot serve as asked. Callers catch it as either base."""
 
 
+class NoViewError(TypeError, BufferError):
+    """A buffer has no buffer protocol. Callers catch it as either base."""
+
+
 class WrongLoopError(RuntimeError):
     """A call was made from another thread or event loop. Callers catch it as `RuntimeError`."""
 

@@ -22,6 +22,8 @@ class Closable(Memory):
     _exports: int
     _anchor: Anchor | None
     _closing: bool
+    _parts: list[Any] | None
+    def _stand_for(self, parts: list[Any], nbytes: int) -> None: ...
 
 class Anchor:
     @property

@@ -100,11 +100,17 @@ cdef class Closable(Memory):
     cdef readonly Py_ssize_t _exports
     cdef public Anchor _anchor
     cdef public bint _closing  # call `_close_if_unused` whenever a view is released
+    cdef readonly list _parts  # if set, it stands for these views, and has no address of its own
     cdef object kept
+
+    def _stand_for(self, list parts, Py_ssize_t nbytes):
+        self._parts, self._nbytes = parts, nbytes
 
     def __getbuffer__(self, Py_buffer *view, int flags):
         if self._owner is None:
             raise ValueError("the buffer is closed")
+        if self._parts is not None:
+            raise NoViewError("the buffer was made of a list, so it has no single view")
         if self._gpu is not None:
             raise BufferError("the buffer is on a GPU, so it has no host view")
         cdef bint write = (flags & PyBUF_WRITABLE) != 0 and not self._readonly

@@ -9,12 +9,12 @@ import msgspec
 from .._base.address import Address
 from .._loop import public_call
 from .._loop.opening import Opening
-from .._protocol.descriptor import RemoteBuffer
 from .._queues.queue import Queue
 from .._queues.table import QueueTable
 from .._remote_memory.grants import Grant
+from .._remote_memory.pages import Pages, checked_page_size
 from .._remote_memory.table import GrantTable
-from .._remote_memory.transfers import Pages, Transfers
+from .._remote_memory.transfers import Remote, Transfers
 from .._session.session import Session
 from .._transports.link import LinkStatistics
 from . import statistics
@@ -100,63 +100,103 @@ class Connection:
         """
         return self._queues.open(name, type, capacity)
 
-    def expose(self, memory: Any, access: Literal["r", "w", "rw"]) -> Opening[Grant]:
+    def expose(
+        self, memory: Any, access: Literal["r", "w", "rw"], *, stream: Any = None
+    ) -> Opening[Grant]:
         """Let the peer read or write contiguous `memory`. `await` it, or use `async with`.
+
+        Args:
+            memory: A buffer, array or tensor, or a list of them, which counts as laid end to end.
+            stream: The CUDA stream whose work must end first. By default, the current one.
 
         Raises:
             AccessError: the memory is not contiguous, or is read-only and `access` has ``"w"``.
         """
-        return Opening("Connection.expose", self._grants.expose(memory, access))
+        return Opening("Connection.expose", self._grants.expose(memory, access, stream))
 
-    @public_call
-    async def write(self, remote: RemoteBuffer, source: Any, *, notify: int | None = None) -> None:
+    async def write(
+        self, remote: Remote, source: Any, *, notify: int | None = None, stream: Any = None
+    ) -> None:
         """Write `source` to the start of `remote`, and return once it is in the peer's memory.
 
-        If cancelled, part of it may have moved. Once it raises, it no longer reads `source`, and
-        cannot overwrite a later write.
+        Either may be a list, which counts as laid end to end. If cancelled, part of it may have
+        moved. Once it raises, it no longer reads `source`, and cannot overwrite a later write.
 
         Args:
             notify: A 32-bit tag for the owner's `Grant.notified`, which arrives after the bytes.
+                All of `remote` must then be of one grant.
+            stream: The CUDA stream whose work must end first. By default, the current one.
 
         Raises:
             AccessError: the descriptor is stale, revoked or too short, or lacks the right.
             TransferError: the write failed on the way. The connection goes on.
         """
-        await self._transfers.write(remote, source, notify)
+        try:  # as `public_call` does, without the cost of another coroutine
+            await self._transfers.run(remote, source, True, notify, stream)
+        except BaseException as error:
+            source = None
+            await self._driver.call_failed(error)
+            raise
 
     @overload
-    async def read(self, remote: RemoteBuffer, into: None = None) -> memoryview: ...
+    async def read(
+        self, remote: Remote, into: None = None, *, notify: int | None = None, stream: Any = None
+    ) -> memoryview: ...
     @overload
-    async def read(self, remote: RemoteBuffer, into: T) -> T: ...
-    @public_call
-    async def read(self, remote: RemoteBuffer, into: Any = None) -> Any:
+    async def read(
+        self, remote: Remote, into: T, *, notify: int | None = None, stream: Any = None
+    ) -> T: ...
+    async def read(
+        self, remote: Remote, into: Any = None, *, notify: int | None = None, stream: Any = None
+    ) -> Any:
         """Read all of `remote` into the start of `into`, or into a new `memoryview`, and return it.
 
         If cancelled, part of it may have moved. Once it raises, it no longer writes to `into`.
-        It raises as `write` does.
+        It takes lists and raises as `write` does.
+
+        Args:
+            notify: A tag that tells the owner that the bytes have been read.
         """
-        return await self._transfers.read(remote, into)
+        try:
+            return await self._transfers.run(remote, into, False, notify, stream)
+        except BaseException as error:
+            into = None
+            await self._driver.call_failed(error)
+            raise
 
     @public_call
     async def write_pages(
         self,
-        remote: RemoteBuffer,
+        remote: Remote,
         source: Any,
         pages: Pages,
         page_size: int,
         *,
         notify: int | None = None,
+        stream: Any = None,
     ) -> None:
         """As `write`, for each ``(local page, remote page)`` in `pages`, in no set order.
 
-        Every page is checked before any byte moves.
+        Every page is checked before any byte moves. In a list, pages are numbered across the whole,
+        and may straddle parts.
         """
-        await self._transfers.move_pages(remote, source, pages, page_size, notify, write=True)
+        paging = pages, checked_page_size(page_size)
+        await self._transfers.run(remote, source, True, notify, stream, paging)
 
     @public_call
-    async def read_pages(self, remote: RemoteBuffer, into: T, pages: Pages, page_size: int) -> T:
+    async def read_pages(
+        self,
+        remote: Remote,
+        into: T,
+        pages: Pages,
+        page_size: int,
+        *,
+        notify: int | None = None,
+        stream: Any = None,
+    ) -> T:
         """As `read`, for each ``(local page, remote page)`` in `pages`, in no set order."""
-        await self._transfers.move_pages(remote, into, pages, page_size, write=False)
+        paging = pages, checked_page_size(page_size)
+        await self._transfers.run(remote, into, False, notify, stream, paging)
         return into
 
     def statistics(self) -> ConnectionStatistics:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from .._base.errors import ProtocolError
 from .._protocol.flow import Parser
-from .._protocol.frames import Frame, Kind, pack
+from .._protocol.frames import Destination, Frame, Kind, pack
 from .._queues.table import QueueTable
 from .._remote_memory.table import GrantTable
 from .._remote_memory.transfers import Transfers
@@ -42,16 +42,17 @@ class Router:
             Kind.FAREWELL: lambda frame: session.farewell_arrived(),
             Kind.REPLY: session.requests.replied,
             Kind.LINK: self._link_signalled,
-            Kind.GRANT: transfers.granted,
-            Kind.REVOKE: transfers.revoked,
+            Kind.GRANT: transfers.grants.granted,
+            Kind.GRANT_KEY: transfers.grants.key_continued,
+            Kind.REVOKE: transfers.grants.revoked,
             Kind.WRITE_END: grants.write_ended,
             Kind.READ: grants.read_asked,
             Kind.NOTIFY: grants.notified,
-            Kind.NOTIFY_CREDIT: transfers.tags_credited,
+            Kind.NOTIFY_CREDIT: transfers.grants.tags_credited,
             Kind.SYNC: lambda frame: session.outbox.post(pack(Kind.REPLY, frame.id)),
         }
 
-    def _locate(self, kind: int, id: int, value: int, length: int) -> memoryview | None:
+    def _locate(self, kind: int, id: int, value: int, length: int) -> Destination:
         if kind == Kind.PIECE:
             return self._queues.of_peer(id).receiver.locate_piece(value, length)
         if kind == Kind.WRITE_DATA:

@@ -2,6 +2,7 @@
 
 - `driver.py`: the interface. `asyncio.py` and `trio.py` implement it, and `current.py` picks one.
 - `waiting.py`: flags, semaphores and other ways for tasks to wait for each other.
+- `threads.py`: calls that would block the loop.
 - `calls.py`, `opening.py`: wrappers for public calls.
 - `ctrl_c.py`: keeping trio's `KeyboardInterrupt` out of the library.
 """
@@ -12,6 +13,7 @@ from .calls import public_call
 from .ctrl_c import protect_from_ctrl_c, unprotected
 from .current import current_driver
 from .driver import Driver, Signal, Stop, Waiters, nothing
+from .threads import call_off_loop, off_loop
 from .waiting import Changes, Flag, Semaphore, despite_cancellation, run_all
 
 __all__ = [
@@ -22,12 +24,14 @@ __all__ = [
     "Signal",
     "Stop",
     "Waiters",
+    "call_off_loop",
     "current_driver",
     "despite_cancellation",
     "forget_locals",
     "is_cancellation",
     "is_expected",
     "nothing",
+    "off_loop",
     "protect_from_ctrl_c",
     "public_call",
     "repeated_if_interrupted",

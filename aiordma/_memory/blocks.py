@@ -1,6 +1,7 @@
 """Blocks: memory for large incoming messages, reused as fresh pages are slow to fault and pin."""
 
 import weakref
+from collections import defaultdict
 
 from .._base.raw import Memory
 from .._loop import Driver, Stop, nothing
@@ -11,22 +12,31 @@ _IDLE_SECONDS = 1.0
 
 
 class Block:
-    """Memory for one message. It is free when it is neither `filling` nor `lent` to the program."""
+    """Memory for one message at a time."""
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
         self._buffer = scratch(nbytes)
+        self.address = self._buffer._address
         self.loan = borrow(self._buffer, write=True)
+        (self.view,) = self.loan.views(0, nbytes)
+        self.key = b""  # by which the peer writes into it, once it is pinned
         self.filling = True
-        self.lent = False
-
-    def returned(self) -> None:
-        self.lent = False  # all that it does, since the last view can go in any thread
+        self.lease: _Lease | None = None
 
     def close(self) -> None:
         """Unpin it. The pages stay for as long as a received message uses them."""
+        self.lease = None
+        self.view = memoryview(b"")
         self.loan.close()
         self._buffer.close()
+
+
+class _Lease(weakref.ref[Memory]):
+    """Follows the program's use of a block, which ends when its last view goes, in any thread."""
+
+    __slots__ = ("block",)
+    block: Block
 
 
 class BlockCache:
@@ -38,8 +48,11 @@ class BlockCache:
     """
 
     def __init__(self, driver: Driver) -> None:
+        self.nbytes = 0
         self._driver = driver
-        self._blocks: list[Block] = []
+        self._blocks: dict[Block, None] = {}  # an ordered set
+        self._free: defaultdict[int, list[Block]] = defaultdict(list)  # by size
+        self._ended_leases: list[_Lease] = []
         self._used = False
         self._stop_timer: Stop = nothing
 
@@ -49,50 +62,59 @@ class BlockCache:
         self._used = True
         if self._stop_timer is nothing:
             self._stop_timer = self._driver.call_later(_IDLE_SECONDS, self._trim)
-        for block in reversed(self._blocks):
-            if block.nbytes == nbytes and not block.filling and not block.lent:
+        while self._ended_leases:
+            block = self._ended_leases.pop().block
+            self._free[block.nbytes].append(block)
+        free = self._free[nbytes]
+        while free:
+            if (block := free.pop()) in self._blocks:
                 block.filling = True
                 return block
-        self._blocks.append(block := Block(nbytes))
+        self._blocks[block := Block(nbytes)] = None
+        self.nbytes += nbytes
         return block
 
     def lend(self, block: Block, nbytes: int) -> Memory:
         """The filled block, which comes back when the last view of it is gone."""
-        memory = Memory(block.loan.address, nbytes, block.loan.view)
-        block.lent = True
-        weakref.finalize(memory, block.returned).atexit = False
-        self.give_back(block)
+        memory = Memory(block.address, nbytes, block.view)
+        block.lease = _Lease(memory, self._ended_leases.append)
+        block.lease.block = block
+        block.filling = False
+        if self.nbytes > _MAX_BYTES:
+            self._shrink(_MAX_BYTES)
         return memory
 
     def give_back(self, block: Block) -> None:
         block.filling = False
+        self._free[block.nbytes].append(block)
         self._shrink(_MAX_BYTES)
 
     def _shrink(self, limit: int) -> None:
-        excess = self.nbytes - limit
-        for block in [block for block in self._blocks if not block.filling] if excess > 0 else ():
-            self._blocks.remove(block)
-            block.close()
-            if (excess := excess - block.nbytes) <= 0:
+        for block in list(self._blocks):
+            if self.nbytes <= limit:
                 break
+            if not block.filling:
+                self._drop(block)
+
+    def _drop(self, block: Block) -> None:
+        del self._blocks[block]
+        self.nbytes -= block.nbytes
+        block.close()
 
     def _trim(self) -> None:
         self._stop_timer = nothing
         if not self._used:
             self._shrink(0)
+            self._free.clear()
         self._used = False
         if self._blocks:
             self._stop_timer = self._driver.call_later(_IDLE_SECONDS, self._trim)
 
     @property
-    def nbytes(self) -> int:
-        return sum(block.nbytes for block in self._blocks)
-
-    @property
     def pinned_bytes(self) -> int:
-        return sum(block.loan.pins.pinned_bytes() for block in self._blocks)
+        return sum(block.loan.pins[0].pinned_bytes() for block in list(self._blocks))
 
     def close(self) -> None:
         self._stop_timer()
-        while self._blocks:
-            self._blocks.pop().close()
+        for block in list(self._blocks):
+            self._drop(block)

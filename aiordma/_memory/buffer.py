@@ -1,22 +1,22 @@
-"""`Buffer`, the ways to get one, and `borrow`, by which grants and transfers use any memory."""
+"""`Buffer`, and the ways to get one."""
 
 import operator
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
-from .._base.errors import InUseError, UnusableMemoryError
-from .._base.raw import Closable, anchor_of, map_memory
-from .._rdma.binding import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE
+from .._base.errors import InUseError
+from .._base.raw import Closable, anchor_of, empty_view, map_memory
+from .._loop import current_driver, off_loop
 from .._rdma.default_devices import acquire_default_devices
 from .._rdma.device import OpenDevice
-from .directory import Directory
 from .gpu import GpuMemory
-from .loan import Loan
-from .pins import Pins
+from .loan import Loan, borrow, directory
+from .parts import flat_views, gathered, is_in_parts
+from .pins import Pins, pin_all, rights
 from .shareable import map_shareable
 from .views import Flat, flat_view, start_of
-
-_ALL_RIGHTS = LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ
 
 
 class Buffer(Closable):
@@ -24,28 +24,23 @@ class Buffer(Closable):
 
     Get one from `allocate` or `register`. It has the buffer protocol, so `memoryview(buffer)`,
     `numpy.frombuffer` and `torch.frombuffer` give views of it, and transfers recognise those.
-    One on a GPU has no such views: use the tensor's.
+    One that is on a GPU, or was made of a list, has no such views: use the tensors'.
     """
 
-    def __init__(
-        self, view: Flat, access: int, *, fd: int = -1, within: Loan | None = None
-    ) -> None:
+    def __init__(self, view: Flat, pins: Pins, release: Callable[[], object]) -> None:
         super().__init__(start_of(view), len(view), view, view.readonly)
         if isinstance(view, GpuMemory):
             self._gpu, self._anchor, self._device = view, view.anchor, str(view.device)
         else:
             self._anchor, self._device = anchor_of(view), "cpu"
-        self._loans: set[int] = set()  # their ids: unlike a count, safe to take back twice
-        if within is None:
-            self._pins = Pins(self._address, len(view), view, access, fd)
-        else:
-            self._pins = within.pins
-        self._finish = weakref.finalize(self, within.close if within else self._pins.close)
+        self._loans: set[int] = set()  # their ids
+        self._pins = pins
+        self._finish = weakref.finalize(self, release)
         self._finish.atexit = False
 
     @property
     def device(self) -> str:
-        """Where the memory is: ``"cpu"``, or a GPU such as ``"cuda:0"``."""
+        """Where the memory is: ``"cpu"``, a GPU such as ``"cuda:0"``, or several with commas."""
         return self._device
 
     async def pin(self) -> None:
@@ -57,11 +52,11 @@ class Buffer(Closable):
         Raises:
             RegistrationError: with the size, the cause and the remedy.
         """
-        with borrow(self, write=False):
+        with borrow(self, write=False) as loan:
             devices = OpenDevice.acquire_those_in_use() or acquire_default_devices()
             try:
-                for device in devices if len(self) else ():
-                    await self._pins.on(device)
+                if devices:
+                    await off_loop(current_driver(), partial(pin_all, loan.pins, devices))
             finally:
                 for device in devices:
                     device.release()
@@ -88,14 +83,17 @@ class Buffer(Closable):
         self._finish()
         return True
 
+    def _close_when_unused(self) -> None:
+        self._closing = True
+        self._close_if_unused()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         if exception and exception[0] is not None:
             # Its traceback may hold a view, and an error about that would hide the real one.
-            self._closing = True
-            self._close_if_unused()
+            self._close_when_unused()
         else:
             self.close()
 
@@ -103,7 +101,33 @@ class Buffer(Closable):
         return f"<aiordma.Buffer of {len(self)} bytes{', closed' if self._owner is None else ''}>"
 
 
-_directory: Directory[Buffer] = Directory()
+class _PartedBuffer(Buffer):
+    """A list that has been checked. `borrow` hands out copies of its one lasting loan, `_whole`."""
+
+    def __init__(self, views: list[Flat]) -> None:
+        filled = [view for view in views if len(view)]
+        buffers, homes = [], {}
+        for run, members in gathered(filled):
+            buffers.append(register(run))
+            homes.update(dict.fromkeys(members, buffers[-1]))
+        self._whole = whole = borrow(filled, write=False, homes=[homes[n] for n in sorted(homes)])
+        release = partial(_release_parts, whole, buffers, filled)
+        super().__init__(empty_view(), Pins(0, 0, None, 0), release)
+        self._stand_for(filled, whole.nbytes)
+        self._device = ",".join(dict.fromkeys(b.device for b in buffers)) or "cpu"
+
+
+def _release_parts(whole: Loan, buffers: list[Buffer], views: list[Flat]) -> None:
+    """A transfer that was given one of the tensors, and not the list, keeps that one pinned."""
+    views.clear()
+    whole.close()
+    while buffers:
+        buffers.pop()._close_when_unused()
+
+
+def _pinned_apart(view: Flat, fd: int = -1) -> Buffer:
+    pins = Pins(start_of(view), len(view), view, rights(not view.readonly, remote=True), fd)
+    return Buffer(view, pins, pins.close)
 
 
 def allocate(nbytes: int) -> Buffer:
@@ -115,49 +139,27 @@ def allocate(nbytes: int) -> Buffer:
     if not 0 <= nbytes < 1 << 62:
         raise ValueError(f"cannot allocate {nbytes} bytes")
     memory, fd = map_shareable(nbytes)
-    return _directory.add(Buffer(flat_view(memory), _ALL_RIGHTS, fd=fd))
+    return directory.add(_pinned_apart(flat_view(memory), fd))
 
 
 def register(memory: Any) -> Buffer:
     """Make a `Buffer` of a contiguous buffer, array or tensor that the program has, CUDA included.
 
+    A list of them makes one buffer, of its parts laid end to end, so that it is checked only once.
+    Parts that lie near each other in one allocation are pinned together.
+
     The buffer keeps `memory` alive. If a tensor's storage is freed or moved meanwhile, using the
     buffer raises `AccessError`.
     """
+    if is_in_parts(memory):
+        return _PartedBuffer(flat_views(memory, in_place=True))
     view = flat_view(memory, in_place=True)
-    address = start_of(view)
-    outer = _directory.containing(address, len(view))
+    outer = directory.containing(start_of(view), len(view))
     if outer is not None and outer._readonly <= view.readonly:
-        return Buffer(view, 0, within=Loan(outer, address, len(view), view))
-    return _directory.add(Buffer(view, REMOTE_READ if view.readonly else _ALL_RIGHTS))
+        return Buffer(view, outer._pins, borrow(outer, write=False).close)
+    return directory.add(_pinned_apart(view))
 
 
 def scratch(nbytes: int) -> Buffer:
     """Private pages for a peer to write a message into."""
-    return Buffer(flat_view(map_memory(nbytes)), _ALL_RIGHTS)
-
-
-def borrow(memory: Any, *, write: bool, remote: bool = False) -> Loan:
-    """A loan of `memory`, from the `Buffer` that it lies in, or else from a temporary one.
-
-    `write` says that it will be written to, and `remote` that the peer will access it directly.
-    """
-    if isinstance(memory, Buffer):
-        address, nbytes, readonly = memory._address, memory._nbytes, memory._readonly
-        buffer: Buffer | None = memory
-        if memory._gpu is not None:
-            memory = flat_view(memory)
-        elif memory._anchor is not None:
-            memory._anchor.check(address, nbytes, write and not readonly)
-    else:
-        memory = flat_view(memory, write=write)
-        address, nbytes, readonly = start_of(memory), len(memory), memory.readonly
-        buffer = _directory.containing(address, nbytes)
-    if write and readonly:
-        del memory  # a view in the traceback would keep the memory from being closed
-        raise UnusableMemoryError("the memory is read-only, and it would have to be written to")
-    if buffer is not None and not (write and buffer._readonly):
-        return Loan(buffer, address, nbytes, memory)
-    access = _ALL_RIGHTS if write else REMOTE_READ
-    buffer = Buffer(memory, access if remote else access & LOCAL_WRITE)
-    return Loan(buffer, address, nbytes, memory, temporary=True)
+    return _pinned_apart(flat_view(map_memory(nbytes)))

@@ -152,6 +152,16 @@ class GpuMemory:
     def pieces(self, offset: int, length: int) -> Iterable["Piece"]:
         return [(self, offset, length)]
 
+    def for_caller(self) -> "GpuMemory":
+        """The same memory for a later call, whose stream may be another. It must still be there."""
+        self.anchor.check(self.address, len(self), False)
+        twin = copy.copy(self)
+        twin._stream, twin._stream_owner = _callers_stream(self.device), _named_stream.get()
+        return twin
+
+    def is_settled(self) -> bool:
+        return bool(self._stream.query())
+
     async def settled(self) -> None:
         """Wait for the kernels that the caller's stream has been given so far."""
         await _settled([self._stream])
@@ -214,7 +224,7 @@ class GpuParts:
         self._starts = [0, *accumulate(map(len, parts))]
         on_gpus = [part for part in parts if isinstance(part, GpuMemory)]
         self._streams = {part._stream for part in on_gpus}
-        self._one_on_each_gpu = {part.device: part for part in on_gpus}.values()
+        self._one_on_each_gpu = list({part.device: part for part in on_gpus}.values())
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -227,6 +237,16 @@ class GpuParts:
             stop = min(end, self._starts[index + 1])
             yield self._parts[index], offset - self._starts[index], stop - offset
             offset = stop
+
+    def for_caller(self) -> "GpuParts":
+        """The same memory for a later call, whose stream may be another."""
+        twin = copy.copy(self)
+        twin._one_on_each_gpu = [part.for_caller() for part in self._one_on_each_gpu]
+        twin._streams = {part._stream for part in twin._one_on_each_gpu}
+        return twin
+
+    def is_settled(self) -> bool:
+        return all(stream.query() for stream in self._streams)
 
     async def settled(self) -> None:
         """Wait for the kernels that the parts' streams have been given so far."""

@@ -1,79 +1,70 @@
-"""What a buffer holds outside Python: its registrations with RDMA devices, and its memfd."""
+"""What memory holds outside Python: its registrations with RDMA devices, and its memfd."""
 
 import os
 import threading
-from collections.abc import Callable
-
-import anyio
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 from .._base.errors import RegistrationError
+from .._rdma.binding import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE
 from .._rdma.device import OpenDevice
 from .._rdma.regions import Pinned
 from .gpu import GpuMemory
 
-# Pinning costs time for each page. Above this size it is worth the trip to a thread.
-_PIN_IN_THREAD = 4 << 20
+
+def rights(write: bool, remote: bool) -> int:
+    """The least access by which memory can be written to, if `write`, and by a `remote` card."""
+    access = LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ if write else REMOTE_READ
+    return access if remote else access & LOCAL_WRITE
 
 
 class Pins:
-    """Pins one buffer's memory, at most once on each device, when verbs or `Buffer.pin` asks.
+    """Pins one range of memory, at most once on each device, when verbs or `Buffer.pin` asks.
 
     It is separate from the `Buffer`, so that it can be closed after that has been collected.
     """
 
-    def __init__(self, address: int, nbytes: int, owner: object, access: int, fd: int) -> None:
+    def __init__(self, address: int, nbytes: int, owner: object, access: int, fd: int = -1) -> None:
         self.address = address
         self.nbytes = nbytes
         self.fd = fd  # the memfd behind memory from `allocate`, else -1
         self.on_close: set[Callable[[Pins], None]] = set()  # may be called from any thread
+        self.regions: dict[OpenDevice, Pinned] = {}
+        self.keys: dict[Hashable, Any] = {}  # what transports have worked out from the regions
         self._owner = owner
         self._access = access
-        self.regions: dict[OpenDevice, Pinned] = {}
         self._lock = threading.Lock()
-        self._closed = False
-        self._gpu_refusals: dict[
-            str, tuple[object, ...]
-        ] = {}  # by device: retrying is slow, and futile
+        self._gpu_refusals: dict[str, tuple[object, ...]] = {}  # retrying is slow, and futile
 
-    async def on(self, device: OpenDevice) -> Pinned:
-        """The region on `device`, registered at first need."""
-        if (region := self.regions.get(device)) is not None:
-            return region
+    def pin(self, device: OpenDevice) -> None:
+        """It blocks, so call it in a thread. Whoever asked may close everything meanwhile."""
+        with self._lock, device.kept_open():
+            if device not in self.regions:
+                self.regions[device] = self._register(device)
+        if self._owner is None:
+            self.unpin()
+
+    def _register(self, device: OpenDevice) -> Pinned:
+        if self._owner is None:
+            raise RegistrationError("the buffer is closed")
         if (refusal := self._gpu_refusals.get(device.name)) is not None:
             raise RegistrationError(*refusal)
-        if self.nbytes < _PIN_IN_THREAD:
-            return self._pin(device)
-        return await anyio.to_thread.run_sync(self._pin, device, abandon_on_cancel=True)
-
-    def _pin(self, device: OpenDevice) -> Pinned:
-        # A cancelled caller leaves this running in its thread, and may close everything meanwhile.
-        owner = self._owner
-        if owner is None:
-            raise RegistrationError("the buffer is closed")
-        with self._lock, device.kept_open():
-            region = self.regions.get(device)
-            if region is None:
-                export = owner.export if isinstance(owner, GpuMemory) else None
-                try:
-                    region = Pinned(device, self.address, self.nbytes, self._access, owner, export)
-                except RegistrationError as error:
-                    if export is not None:
-                        self._gpu_refusals[device.name] = error.args
-                    raise
-                self.regions[device] = region
-        if self._closed:
-            self.unpin()
-        return region
-
-    @property
-    def route(self) -> str:
-        """How a card reaches it, if it is on a GPU."""
-        return "dma-buf" if any(r.by_dmabuf for r in list(self.regions.values())) else "peermem"
+        # Host memory is not held here, so a cancelled caller may free or resize it at once.
+        export = owner.export if isinstance(owner := self._owner, GpuMemory) else None
+        del owner
+        access = self._access | device.payload_access
+        try:
+            return Pinned(device, self.address, self.nbytes, access, export=export)
+        except RegistrationError as error:
+            if export is not None:
+                self._gpu_refusals[device.name] = error.args
+            raise
 
     def pinned_bytes(self) -> int:
         return self.nbytes * len(self.regions)
 
     def unpin(self) -> None:
+        self.keys.clear()
         while True:
             try:
                 _, region = self.regions.popitem()
@@ -82,11 +73,29 @@ class Pins:
             region.close()
 
     def close(self) -> None:
-        self._closed = True
-        self.unpin()
         self._owner = None
+        self.unpin()
         for callback in list(self.on_close):
             callback(self)
         fd, self.fd = self.fd, -1
         if fd >= 0:
             os.close(fd)
+
+
+def pin_all(every: Iterable[Pins], devices: Iterable[OpenDevice]) -> None:
+    """Pin on each device that can take all of it, and then raise the first failure. It blocks."""
+    failures = []
+    for device in devices:
+        try:
+            for pins in every:
+                pins.pin(device)
+        except RegistrationError as error:
+            failures.append(error.args)
+    if failures:
+        raise RegistrationError(*failures[0])
+
+
+def gpu_route(every: Iterable[Pins]) -> str:
+    """How a card reaches this memory, which is on a GPU."""
+    regions = [region for pins in every for region in list(pins.regions.values())]
+    return "dma-buf" if any(region.by_dmabuf for region in regions) else "peermem"

@@ -1,11 +1,16 @@
 # cython: cdivision=True
-"""The byte ranges of one transfer, with a cursor. Compiled, since there may be many thousands."""
+"""The byte ranges of one transfer, and where they lie. Compiled, since there may be thousands.
 
-from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+`Spans` has the ranges, as offsets. A `Layout` for each side turns an offset into an address.
+spans.pxd has the step that cuts spans into pieces, which the verbs engine shares.
+"""
+
+cimport cython
+from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_GetBuffer
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.mem cimport PyMem_Free, PyMem_Realloc
-from libc.stdint cimport int64_t
-from libc.string cimport memmove
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.string cimport memcpy, memmove
 
 from aiordma._base.errors import UnusableMemoryError
 
@@ -15,44 +20,86 @@ cdef extern from "copy.h" nogil:
     void expect_copy(const char *, const char *, size_t)
     void finish_copying()
 
-cdef struct Span:
-    int64_t local
-    int64_t remote
-    int64_t length
+cdef int64_t MOST_BYTES = 1 << 62
 
 
+cdef void *grown(void *items, void *few, size_t used, size_t wanted) except NULL:
+    """Move an array to more room. It starts in `few`, since most have one item."""
+    cdef void *larger = PyMem_Malloc(wanted)
+    if larger == NULL:
+        raise MemoryError
+    memcpy(larger, items, used)
+    if items != few:
+        PyMem_Free(items)
+    return larger
+
+
+@cython.final
+cdef class Layout:
+    """Ranges of addresses, laid end to end. It does not keep their memory alive."""
+
+    def __cinit__(self):
+        self.parts, self.allocated = self.few, 2
+
+    def __dealloc__(self):
+        if self.parts != self.few:
+            PyMem_Free(self.parts)
+
+    cpdef int append(self, uint64_t address, int64_t nbytes) except -1:
+        if not 0 < nbytes <= MOST_BYTES - self.nbytes:
+            raise ValueError(f"a part cannot have {nbytes} bytes")
+        cdef size_t size = self.allocated * sizeof(Part)
+        if self.count + 1 == self.allocated:
+            self.parts = <Part *>grown(self.parts, self.few, size, 4 * size)
+            self.allocated *= 4
+        self.parts[self.count].address = address
+        self.count += 1
+        self.extend_last(nbytes)
+        return 0
+
+    cdef void extend_last(self, int64_t nbytes) noexcept:
+        self.nbytes += nbytes
+        self.parts[self.count].start = self.nbytes
+
+    def ranges(self):
+        """The (address, length) of each part."""
+        return [
+            (self.parts[index].address, self.parts[index + 1].start - self.parts[index].start)
+            for index in range(self.count)
+        ]
+
+
+@cython.final
 cdef class Spans:
     """A list of (local offset, remote offset, length), and how far a transfer has got through it.
 
-    A link consumes it with `take`, to post or frame the ranges, or with `copy`, which checks them
-    against both memories first.
+    A link consumes it with `take` to frame the ranges, with `copy`, or with `next_piece`.
     """
 
-    cdef Span *items
-    cdef Py_ssize_t count, allocated, index
-    cdef int64_t within, local_end, remote_end
-    cdef readonly int64_t total, remaining
+    def __cinit__(self):
+        self.items, self.allocated = self.few, 1
 
     def __dealloc__(self):
-        PyMem_Free(self.items)
+        if self.items != self.few:
+            PyMem_Free(self.items)
 
     cpdef int add(self, int64_t local, int64_t remote, int64_t length) except -1:
-        """Append a range, joining it to the last where both sides are adjacent."""
-        cdef Span *last
+        """Append a range, joining it to the last if that is just before or after on both sides."""
         if local < 0 or remote < 0 or length < 0:
             raise ValueError("a span cannot be negative")
         if length == 0:
             return 0
-        last = self.items + self.count - 1 if self.count else NULL
-        if last and last.local + last.length == local and last.remote + last.length == remote:
+        cdef Span *last = self.items + self.count - 1
+        cdef bint in_step = self.count and last.remote - last.local == remote - local
+        cdef size_t size = self.count * sizeof(Span)
+        if in_step and last.local + last.length == local:
             last.length += length
+        elif in_step and local + length == last.local:
+            last[0] = Span(local, remote, last.length + length)
         else:
             if self.count == self.allocated:
-                last = <Span *>PyMem_Realloc(self.items, (2 * self.count + 1) * sizeof(Span))
-                if last == NULL:
-                    raise MemoryError
-                self.items = last
-                self.allocated = 2 * self.count + 1
+                self.items = <Span *>grown(self.items, self.few, size, 4 * size)
+                self.allocated *= 4
             self.items[self.count] = Span(local, remote, length)
             self.count += 1
         self.local_end = max(self.local_end, local + length)
@@ -66,79 +113,139 @@ cdef class Spans:
     ):
         """Append (local page, remote page) pairs, each checked. Returns how many there were."""
         cdef Py_ssize_t count = 0
+        cdef int64_t local_pages = local_bytes // size, remote_pages = remote_bytes // size
         for here, there in pages:
             self.add(
-                _page(here, local_bytes // size, "local") * size,
-                _page(there, remote_bytes // size, "remote") * size + base,
+                _page(here, local_pages, "local") * size,
+                _page(there, remote_pages, "remote") * size + base,
                 size,
             )
             count += 1
         return count
 
+    def add_page_array(
+        self, array, int64_t size, int64_t local_bytes, int64_t base, int64_t remote_bytes
+    ):
+        """As `add_pages`, for an array of two columns of native 32-bit or 64-bit integers."""
+        cdef int64_t local_pages = local_bytes // size, remote_pages = remote_bytes // size
+        cdef int64_t here, there
+        cdef Py_ssize_t index
+        cdef char *row
+        cdef Py_buffer view
+        PyObject_GetBuffer(array, &view, PyBUF_RECORDS_RO)
+        try:
+            assert view.ndim == 2 and view.shape[1] == 2 and view.itemsize in (4, 8)
+            for index in range(view.shape[0]):
+                row = <char *>view.buf + index * view.strides[0]
+                here = _integer(row, view.itemsize)
+                there = _integer(row + view.strides[1], view.itemsize)
+                if not (0 <= here < local_pages and 0 <= there < remote_pages):
+                    _page(here, local_pages, "local")
+                    _page(there, remote_pages, "remote")
+                self.add(here * size, there * size + base, size)
+            return view.shape[0]
+        finally:
+            PyBuffer_Release(&view)
+
     def rewind(self):
-        self.index = self.within = 0
+        self.cursor = Cursor(0, 0)
         self.remaining = self.total
 
-    cdef inline Span step(self, int64_t most) noexcept nogil:
-        cdef Span span = self.items[self.index]
-        cdef int64_t start = self.within
-        cdef int64_t length = min(most, span.length - start)
-        self.within += length
-        self.remaining -= length
-        if self.within == span.length:
-            self.index += 1
-            self.within = 0
-        return Span(span.local + start, span.remote + start, length)
+    cdef int require_inside(self, Layout local, Layout remote) except -1:
+        if self.local_end > local.nbytes or self.remote_end > remote.nbytes:
+            raise IndexError("a span lies outside its memory")
+        return 0
 
-    def take(self, int64_t most_bytes, Py_ssize_t most_spans, int64_t longest=1 << 62):
-        """Advance, and return the (local offset, remote offset, length) that were passed."""
-        cdef Span span
+    def take(self, int64_t most_bytes, Py_ssize_t most_spans, Layout local=None):
+        """Advance, and return the (local offset, remote offset, length) that were passed.
+
+        If `local` is given, each lies in one of its parts.
+        """
+        cdef Piece piece
         cdef list taken = []
+        if local is None:
+            local = _OFFSETS
+        self.require_inside(local, _OFFSETS)
         while self.remaining and most_bytes and len(taken) < most_spans:
-            span = self.step(min(most_bytes, longest))
-            most_bytes -= span.length
-            taken.append((span.local, span.remote, span.length))
+            here = self.items[self.cursor.index].local + self.cursor.within
+            piece = next_piece(self, &self.cursor, most_bytes, local, _OFFSETS)
+            self.remaining -= piece.length
+            most_bytes -= piece.length
+            taken.append((here, piece.remote_address, piece.length))
         return taken
 
-    def copy(self, local, remote, bint write, int64_t most_bytes):
-        """Advance, copying from `local` to `remote` or back, without the GIL."""
-        cdef Py_buffer here, there
-        PyObject_GetBuffer(local, &here, PyBUF_SIMPLE if write else PyBUF_WRITABLE)
-        try:
-            PyObject_GetBuffer(remote, &there, PyBUF_WRITABLE if write else PyBUF_SIMPLE)
-            try:
-                if self.local_end > here.len or self.remote_end > there.len:
-                    raise IndexError("a span lies outside its memory")
-                with nogil:
-                    self.move(<char *>here.buf, <char *>there.buf, write, most_bytes)
-            finally:
-                PyBuffer_Release(&there)
-        finally:
-            PyBuffer_Release(&here)
+    def deal(self, Layout remote not None, list takers not None):
+        """Add each span to the `Spans` that `takers` has for its part of `remote`.
 
-    cdef void move(self, char *local, char *remote, bint write, int64_t most) noexcept nogil:
-        cdef Span span, following
-        cdef char *to = remote if write else local
-        cdef char *source = local if write else remote
-        while self.remaining and most:
-            span = oriented(self.step(most), write)
-            most -= span.length
-            if self.total < LARGER_THAN_CACHE:
-                memmove(to + span.remote, source + span.local, span.length)
-                continue
-            if self.remaining and not self.within:
-                following = oriented(self.items[self.index], write)
-                expect_copy(to + following.remote, source + following.local, following.length)
-            copy_past_cache(to + span.remote, source + span.local, span.length)
-        finish_copying()
+        A remote offset becomes the address that `remote` gives it.
+        """
+        cdef Piece piece
+        cdef Spans taker
+        self.require_inside(_OFFSETS, remote)
+        while self.remaining:
+            piece = next_piece(self, &self.cursor, MOST_BYTES, _OFFSETS, remote)
+            self.remaining -= piece.length
+            taker = <Spans?>takers[piece.remote_part]
+            taker.add(piece.local_address, piece.remote_address, piece.length)
+
+    def copy(self, Layout local not None, Layout remote not None, bint write, int64_t most_bytes):
+        """Advance, copying from `local` to `remote` or back, without the GIL.
+
+        The caller keeps both memories alive.
+        """
+        self.require_inside(local, remote)
+        with nogil:
+            _copy(self, local, remote, write, min(most_bytes, self.remaining))
 
 
-cdef inline Span oriented(Span span, bint write) noexcept nogil:
-    """As for a write: from `local` to `remote`."""
-    return span if write else Span(span.remote, span.local, span.length)
+cdef Layout _OFFSETS = Layout()  # in which each offset is its own address
+_OFFSETS.append(0, MOST_BYTES)
 
 
-cdef int64_t _page(number, int64_t count, str side) except -1:
+cdef struct Copy:
+    char *to
+    char *source
+    int64_t length
+
+
+cdef inline Copy _next_copy(
+    Spans spans, Layout local, Layout remote, bint write, int64_t most
+) noexcept nogil:
+    if not most:
+        return Copy(NULL, NULL, 0)
+    cdef Piece piece = next_piece(spans, &spans.cursor, most, local, remote)
+    cdef char *here = <char *>piece.local_address
+    cdef char *there = <char *>piece.remote_address
+    spans.remaining -= piece.length
+    return Copy(there, here, piece.length) if write else Copy(here, there, piece.length)
+
+
+cdef void _copy(Spans spans, Layout local, Layout remote, bint write, int64_t left) noexcept nogil:
+    cdef Copy current, following = _next_copy(spans, local, remote, write, left)
+    while following.length:
+        current = following
+        left -= current.length
+        following = _next_copy(spans, local, remote, write, left)
+        if spans.total < LARGER_THAN_CACHE:
+            memmove(current.to, current.source, current.length)
+            continue
+        if following.length:
+            expect_copy(following.to, following.source, following.length)
+        copy_past_cache(current.to, current.source, current.length)
+    finish_copying()
+
+
+cdef inline int64_t _integer(char *where, Py_ssize_t size) noexcept:
+    cdef int64_t wide
+    cdef int32_t narrow
+    if size == 8:
+        memcpy(&wide, where, 8)
+        return wide
+    memcpy(&narrow, where, 4)
+    return narrow
+
+
+cdef inline int64_t _page(number, int64_t count, str side) except -1:
     cdef int overflow
     cdef int64_t page = PyLong_AsLongLongAndOverflow(number, &overflow)  # -1 on overflow
     if not 0 <= page < count:

@@ -35,18 +35,18 @@ def start_of(view: Flat) -> int:
     return view.address if isinstance(view, GpuMemory) else address_of(view)
 
 
-def _anchor_of(view: Flat) -> Anchor:
+def anchor_under(view: Flat) -> Anchor:
     return view.anchor if isinstance(view, GpuMemory) else anchor_of(view)
 
 
 def allocation_of(view: Flat) -> Hashable | None:
     """Equal for living views from `flat_view` that lie in one allocation. None if it is unknown."""
-    return _anchor_of(view).allocation or None
+    return anchor_under(view).allocation or None
 
 
 def covering(lowest: Flat, nbytes: int) -> Flat:
     """`nbytes` of the allocation that `lowest` lies in, from its start. Read-only if that is."""
-    anchor, address = _anchor_of(lowest), start_of(lowest)
+    anchor, address = anchor_under(lowest), start_of(lowest)
     anchor.check_reach(address, nbytes)  # it follows the whole allocation, so it serves for both
     if isinstance(lowest, GpuMemory):
         return lowest.extended(nbytes)

@@ -36,6 +36,7 @@ cdef enum:
     LAST_DATA_KIND = 3
     RAW = 0
     WITH_ARRAYS = 2
+    MAX_OPEN_MESSAGES = 32
     # The credit that a message costs beyond its size: about what the inbox spends on an empty one.
     BOOKKEEPING = 128
 

@@ -19,6 +19,9 @@ RANGE = struct.Struct("<QQ")  # offset, length
 
 Part = bytes | bytearray | memoryview  # a memoryview here is always flat, of single bytes
 
+# Where a data frame's payload goes: one view, several in a row, or nowhere.
+Destination = memoryview | list[memoryview] | None
+
 
 class Kind(IntEnum):
     """What a frame is for. docs/wire-format.md gives the fields of each kind."""
@@ -46,6 +49,7 @@ class Kind(IntEnum):
     NOTIFY = 20
     NOTIFY_CREDIT = 21
     SYNC = 22
+    GRANT_KEY = 23
 
 
 class Frame(NamedTuple):
@@ -58,6 +62,8 @@ class Frame(NamedTuple):
 
 # How a message's payload is to be read: the flag of MESSAGE and BEGIN.
 RAW, MSGPACK, WITH_ARRAYS = range(3)
+
+MAX_OPEN_MESSAGES = 32  # on one queue, between BEGIN and their end; flow.pyx relies on it
 
 
 class Scattered(NamedTuple):
@@ -106,3 +112,6 @@ MAX_UNREAD_TAGS = 1024  # for each grant
 MAX_READS = 64
 MAX_READ_RANGES = 1024
 SECRET_BYTES = 16
+MAX_GRANT_PAYLOAD = 512  # the rest of a key goes ahead, in GRANT_KEY frames
+MAX_GRANTED_PARTS = 1 << 18  # of live grants in several parts; further ones have no key
+MAX_KEY_BYTES = 128 << 20  # of all live grants, which those limits stay within

@@ -15,6 +15,12 @@ MAGIC = b"aiordma\n"  # ends a line, so that a line-based server answers at once
 PREAMBLE = MAGIC + struct.pack("<H", VERSION)
 MAX_RECORD = 16384
 
+# What a side can be sent beyond version 1, as its `Terms` list them.
+OPEN_MESSAGES = "open messages"  # several large messages at once on a queue
+PARTS = "parts"  # the key of a grant in several parts
+READ_TAGS = "read tags"  # a tag on a read-only grant
+FEATURES = OPEN_MESSAGES, PARTS, READ_TAGS
+
 _LENGTH = struct.Struct("<I")
 
 Scope = Literal["transport", "connection", "secret"]
@@ -55,6 +61,7 @@ class Terms(Record, frozen=True):
     max_queues: Limit
     long_double: int = 0  # the binary digits in a C `long double`, or 0 if the peer does not say
     service: str = ""  # the kind that a server runs on every connection, if it is one of ours
+    features: tuple[str, ...] = ()
 
     def same_long_double(self, other: "Terms") -> bool:
         return self.long_double == other.long_double or not (self.long_double and other.long_double)

@@ -23,8 +23,9 @@ cdef class Parser:
     Each link feeds its connection's parser. A whole message goes to the inbox of its queue, which
     `flows` has by the peer's number for it. No length from the peer is used before it is checked.
 
-    A data frame's payload goes straight to the view that `locate(kind, id, value, length)` gives,
-    or nowhere if that is None. Other frames go to `handle(kind, flag, id, value, payload)`.
+    A data frame's payload goes straight to the view or list of views that
+    `locate(kind, id, value, length)` gives, or nowhere if that is None. Other frames go to
+    `handle(kind, flag, id, value, payload)`.
     """
 
     cdef dict flows
@@ -32,7 +33,9 @@ cdef class Parser:
     cdef Header header  # a private copy, since a peer can rewrite a shared ring at any time
     cdef size_t header_filled, remaining
     cdef char *cursor  # NULL while a payload is being skipped
+    cdef size_t room  # at the cursor
     cdef object target  # keeps the memory under the cursor alive
+    cdef list later_targets  # the last is next
     cdef Inflow flow  # of the last message
     cdef uint64_t flow_id
     cdef bint stopped
@@ -64,10 +67,10 @@ cdef class Parser:
                 if self.header_filled == sizeof(Header):
                     self.begin()
             elif self.remaining:
-                step = min(left, self.remaining)
+                step = min(left, self.room if self.cursor else self.remaining)
                 if self.cursor:
                     self.place(data, step)
-                self.remaining -= step
+                self.pass_over(step)
             else:
                 step = 1
                 self.finish(data[0])
@@ -81,15 +84,34 @@ cdef class Parser:
             finish_copying()
         else:
             copy_fetching_ahead(self.cursor, data, size)
-        self.cursor += size
+
+    cdef inline int pass_over(self, size_t size) except -1:
+        self.remaining -= size
+        if self.cursor:
+            self.cursor, self.room = self.cursor + size, self.room - size
+            if self.remaining and not self.room:
+                self.aim_at(self.later_targets.pop() if self.later_targets else None)
+        return 0
+
+    cdef int aim_at(self, target) except -1:
+        cdef Py_buffer view
+        self.target, self.cursor, self.room = target, NULL, 0
+        if target is not None:
+            PyObject_GetBuffer(target, &view, PyBUF_WRITABLE)
+            self.room = view.len
+            if self.room == self.remaining or (self.later_targets and self.room < self.remaining):
+                self.cursor = <char *>view.buf
+            PyBuffer_Release(&view)
+        if self.cursor == NULL and self.remaining:
+            raise ProtocolError("it sent data past the end of its destination")
+        return 0
 
     cdef int begin(self) except -1:
         cdef Header *header = &self.header
-        cdef Py_buffer view
         header.length = le32toh(header.length)
         header.id = le64toh(header.id)
         header.value = le64toh(header.value)
-        self.remaining = header.length
+        self.room = self.remaining = header.length
         if header.kind == MESSAGE:
             if self.flow is None or self.flow_id != header.id:
                 self.flow, self.flow_id = self.flows.get(header.id), header.id
@@ -101,15 +123,11 @@ cdef class Parser:
                 self.cursor = PyByteArray_AS_STRING(self.target)
                 return 0
         elif header.kind <= LAST_DATA_KIND:
-            self.target = self.locate(header.kind, header.id, header.value, header.length)
-            if self.target is not None:
-                PyObject_GetBuffer(self.target, &view, PyBUF_WRITABLE)
-                if view.len == header.length:
-                    self.cursor = <char *>view.buf
-                PyBuffer_Release(&view)
-                if self.cursor == NULL and header.length:
-                    raise ProtocolError("it sent data past the end of its destination")
-            return 0
+            target = self.locate(header.kind, header.id, header.value, header.length)
+            if type(target) is list:
+                self.later_targets = target[:0:-1]
+                target = target[0] if target else None
+            return 0 if target is None else self.aim_at(target)
         elif header.length > MAX_CONTROL_PAYLOAD:
             raise ProtocolError(f"it sent a control frame of {header.length} bytes")
         self.target = PyBytes_FromStringAndSize(NULL, header.length)
@@ -118,7 +136,7 @@ cdef class Parser:
 
     cdef int finish(self, uint8_t counts) except -1:
         cdef Header header = self.header
-        payload, self.target = self.target, None
+        payload, self.target, self.later_targets = self.target, None, None
         self.cursor = NULL
         self.header_filled = 0
         if counts > 1:
@@ -132,23 +150,22 @@ cdef class Parser:
 
     def window(self, size_t least):
         """The rest of this payload's destination, if that long, for a socket to fill directly."""
-        if self.cursor == NULL or self.remaining < least:
+        if self.cursor == NULL or self.room < least:
             return None
-        return Memory(<uintptr_t>self.cursor, self.remaining, self.target)
+        return Memory(<uintptr_t>self.cursor, self.room, self.target)
 
     def advance(self, size_t filled):
-        assert self.cursor != NULL and filled <= self.remaining
-        self.cursor += filled
-        self.remaining -= filled
+        assert self.cursor != NULL and filled <= self.room
+        self.pass_over(filled)
 
     def skip(self, int kind, uint64_t id):
         """If such a data frame is half way in, leave its destination alone from now on."""
         if self.header_filled == sizeof(Header) and self.header.kind == kind:
             if self.header.id == id:
                 self.cursor = NULL
-                self.target = None
+                self.target = self.later_targets = None
 
     def stop(self):
         self.stopped = True
         self.cursor = NULL
-        self.target = self.flow = None
+        self.target = self.later_targets = self.flow = None

@@ -35,7 +35,8 @@ cdef class Inflow:
     cdef int64_t admitted_cost  # of all that the peer has sent and not been credited for
     cdef int64_t taken, taken_cost  # of those, what the program has read
     cdef int64_t credit_every
-    cdef bint peer_is_blocked, peer_has_finished, in_large_message
+    cdef int64_t open_messages, open_cost  # of large ones that have begun and not ended
+    cdef bint peer_is_blocked, peer_has_finished
     cdef readonly bint is_discarding
     cdef readonly int64_t unread, unread_bytes
     cdef readonly Traffic traffic
@@ -73,19 +74,20 @@ cdef class Inflow:
             self.give_credit()
 
     def peer_finished(self):
-        if self.in_large_message:
+        if self.open_messages:
             raise ProtocolError("it ended a queue in the middle of a message")
         self.peer_has_finished = True
 
-    cdef int admit(self, uint64_t size, int encoding) except -1:
+    cdef int admit(self, uint64_t size, int encoding, int may_be_open=0) except -1:
         """Check that the peer may send such a message, before anything is allocated for it."""
-        if self.peer_has_finished or self.in_large_message or encoding > WITH_ARRAYS:
+        if self.peer_has_finished or self.open_messages > may_be_open or encoding > WITH_ARRAYS:
             raise ProtocolError("it sent a message out of turn, or in an unknown encoding")
         if size > <uint64_t>self.max_message:
             raise ProtocolError(f"it sent {size} bytes, and max_message is {self.max_message}")
-        if self.is_discarding or self.admitted_cost + <int64_t>size + BOOKKEEPING <= self.window:
+        cdef int64_t spent = self.open_cost + (0 if self.is_discarding else self.admitted_cost)
+        if spent + <int64_t>size + BOOKKEEPING <= self.window:
             return 0
-        if self.admitted_cost or (not self.is_open and <int64_t>size > self.window):
+        if spent or (not (self.is_open or self.is_discarding) and <int64_t>size > self.window):
             raise ProtocolError("it sent more than its credit")
         return 0
 
@@ -94,11 +96,13 @@ cdef class Inflow:
         return encoding == WITH_ARRAYS or (encoding == RAW and self.wants_views)
 
     def begin_large_message(self, uint64_t size, int encoding):
-        self.admit(size, encoding)
-        self.in_large_message = True
+        self.admit(size, encoding, MAX_OPEN_MESSAGES - 1)
+        self.open_messages += 1
+        self.open_cost += size + BOOKKEEPING
 
-    def end_large_message(self):
-        self.in_large_message = False
+    def end_large_message(self, uint64_t size):
+        self.open_messages -= 1
+        self.open_cost -= size + BOOKKEEPING
 
     cpdef deliver(self, int encoding, payload):
         if self.is_discarding:

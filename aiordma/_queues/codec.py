@@ -14,7 +14,8 @@ from .._base.raw import encode_checked, is_array, is_tensor
 from .._base.schema import Encoder, Schema
 from .._base.types import mentions, type_name
 from .._memory.gpu import GpuMemory
-from .._memory.views import flat_view
+from .._memory.parts import flat_views, is_in_parts
+from .._memory.views import Flat, flat_view
 from .._protocol.descriptor import RemoteBuffer
 from .._protocol.frames import MSGPACK, NUMBER, RAW, WITH_ARRAYS, Encoded, Part, Scattered
 from . import arrays
@@ -90,6 +91,8 @@ class Codec:
         if type(item) is bytes:
             return item
         try:
+            if type(item) is not memoryview and is_in_parts(item):
+                return _laid_end_to_end(flat_views(item))
             view = flat_view(item, copy=type(item) is memoryview)
         except (TypeError, ValueError, BufferError) as error:
             raise_if_from_signal(error)
@@ -138,6 +141,14 @@ class Codec:
     def explain(self, error: Exception) -> MessageError:
         cause = "it needs too much memory" if isinstance(error, MemoryError) else str(error)
         return with_cause(MessageError, f"a message does not fit {self._where}", printable(cause))
+
+
+def _laid_end_to_end(views: list[Flat]) -> Encoded:
+    parts: list[Any] = [view for view in views if len(view)]
+    size, on_gpu = sum(map(len, parts)), GpuMemory in map(type, parts)
+    if size < _COPY_BELOW and not on_gpu:
+        return b"".join(parts)
+    return Scattered(RAW, size, _join_small(parts) if len(parts) > _MAX_PARTS else parts, on_gpu)
 
 
 def _join_small(parts: list[Part | GpuMemory]) -> list[Part | GpuMemory]:

@@ -10,6 +10,7 @@ from anyio.abc import ObjectStream
 
 from .._base.errors import ClosedError, EndOfQueue, MessageError, QueueEmpty
 from .._loop import forget_locals, is_expected, public_call, unprotected
+from .._memory.gpu import using_stream
 from .._protocol.flow import EMPTY
 from .._protocol.frames import Encoded
 from .._session.session import Session
@@ -73,11 +74,16 @@ class Queue(ObjectStream[T], Generic[T]):
         """How many messages this side may have sent that the peer has not yet taken."""
         return self._capacity
 
-    async def send(self, item: T) -> None:
+    async def send(self, item: T, *, stream: Any = None) -> None:
         """Send `item`, waiting for room if need be.
 
         When it returns, the whole message is with the kernel, ring or card, and `item` is the
         caller's again. If cancelled, it delivers the whole message or none of it.
+
+        Args:
+            item: On a `bytes` or `memoryview` queue, a list of buffers, arrays or tensors is one
+                message, of their bytes end to end.
+            stream: The CUDA stream whose work must end first. By default, the current one.
 
         Raises:
             MessageError: `item` is too large or not of the queue's type. The queue goes on.
@@ -85,7 +91,12 @@ class Queue(ObjectStream[T], Generic[T]):
             BrokenError: the peer no longer reads, or the connection failed.
         """
         try:  # as `public_call` does, without the cost of another coroutine
-            if (message := self._outflow.offer(item)) is not None:
+            if stream is None:
+                message = self._outflow.offer(item)
+            else:
+                with using_stream(stream):
+                    message = self._outflow.offer(item)
+            if message is not None:
                 await self._sender.send([message])
         except BaseException as error:
             item = message = None  # type: ignore[assignment]
@@ -122,10 +133,14 @@ class Queue(ObjectStream[T], Generic[T]):
         messages = map(self._codec.encode, itertools.islice(items, _ITEMS_PER_SLICE))
         return list(messages) if is_stored else [snapshot(each).freeze() for each in messages]
 
-    async def recv(self) -> T:
+    async def recv(self, *, stream: Any = None) -> T:
         """Wait for the next message and return it. It is the caller's for good.
 
         If cancelled, it takes nothing, so it is safe to put a timeout around it and call again.
+
+        Args:
+            stream: The CUDA stream whose work must end first. A message arrives in new host memory,
+                which no kernel can be using, so it is only checked.
 
         Raises:
             MessageError: the next message was not of the queue's type. The queue goes on.
@@ -133,6 +148,8 @@ class Queue(ObjectStream[T], Generic[T]):
             ClosedError: this side closed the queue.
             BrokenError: the connection failed, and all that had arrived whole was read.
         """
+        if stream is not None:
+            using_stream(stream)
         try:
             while (item := self._inflow.take(True)) is EMPTY:
                 receiver = self._receiver

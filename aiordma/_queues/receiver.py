@@ -1,9 +1,11 @@
 """The receiving side of one queue, beyond the work for each small message."""
 
 import time
+from collections import deque
+from contextlib import suppress
 from typing import Any
 
-from .._base.errors import Error, ProtocolError
+from .._base.errors import BrokenError, Error, ProtocolError
 from .._base.raw import blank_bytes
 from .._memory.blocks import Block, BlockCache
 from .._protocol.flow import Inflow
@@ -19,12 +21,15 @@ _SPIN_SLICE = 200e-6  # the longest that spinning keeps other tasks waiting, in 
 class Assembly:
     """A large message on its way in. Nothing of it is seen until the sender commits it."""
 
+    __slots__ = ("direct", "encoding", "filled", "has_ended", "payload", "view")
+
     def __init__(self, encoding: int, payload: Any, view: memoryview, direct: bool) -> None:
         self.encoding = encoding
         self.payload = payload
         self.view = view
         self.direct = direct  # the sender writes some ranges itself, so pieces leave gaps
         self.filled = 0
+        self.has_ended = False
 
 
 class Receiver:
@@ -49,7 +54,7 @@ class Receiver:
         self._session = session
         self._blocks = blocks
         self._id = 0  # this side's number for the queue, once it is open here
-        self._assembly: Assembly | None = None
+        self._assemblies: deque[Assembly] = deque()  # PIECE, COMMIT and ABANDON mean the oldest
         self._spin_slice_ends = 0.0
 
     def open(self, id: int, codec: Codec) -> None:
@@ -121,27 +126,34 @@ class Receiver:
             view = memoryview(payload := bytearray(size))
         else:
             payload = self._blocks.take(size)
-            view = payload.loan.view[:size]
-        self._assembly = assembly = Assembly(encoding, payload, view, asks_for_key)
+            view = payload.view[:size]
+        self._assemblies.append(assembly := Assembly(encoding, payload, view, asks_for_key))
         if direct and asks_for_key:
             (request,) = NUMBER.unpack(frame.payload)
-            self._session.driver.spawn(lambda: self._send_key(direct, assembly, request))
+            if payload.key:
+                self._session.outbox.post(pack(Kind.REPLY, request, 0, payload.key))
+            else:
+                self._session.driver.spawn(lambda: self._send_new_key(direct, assembly, request))
 
-    async def _send_key(self, direct: DirectAccess, assembly: Assembly, request: int) -> None:
-        loan = assembly.payload.loan
-        await direct.pin(loan)
-        key = direct.export(loan, 0) if self._assembly is assembly else b""
-        self._session.outbox.post(pack(Kind.REPLY, request, payload=key))
+    async def _send_new_key(self, direct: DirectAccess, assembly: Assembly, request: int) -> None:
+        block, key = assembly.payload, b""
+        with suppress(BrokenError):  # the connection has ended
+            if not assembly.has_ended:
+                await direct.pin(block.loan)
+        if not assembly.has_ended:
+            key = direct.export(block.loan, 0)
+            block.key = key if direct.is_pinned(block.loan) else b""
+        self._session.outbox.post(pack(Kind.REPLY, request, 0, key))
 
     def locate_piece(self, offset: int, length: int) -> memoryview:
-        assembly = self._assembly
+        assembly = self._assemblies[0] if self._assemblies else None
         if assembly is None or not (assembly.direct or offset == assembly.filled):
             raise ProtocolError("it sent a piece of a message out of order")
         assembly.filled = offset + length
         return assembly.view[offset : offset + length]
 
     def commit(self) -> None:
-        assembly = self._end_assembly()
+        assembly = self._end_oldest()
         payload = assembly.payload
         if not assembly.direct and assembly.filled != len(assembly.view):
             raise ProtocolError("it committed a message with bytes missing")
@@ -150,17 +162,18 @@ class Receiver:
         self.flow.deliver(assembly.encoding, payload)
 
     def abandon(self) -> None:
-        payload = self._end_assembly().payload
+        payload = self._end_oldest().payload
         if isinstance(payload, Block):
             self._blocks.give_back(payload)
 
-    def _end_assembly(self) -> Assembly:
-        assembly = self._assembly
-        if assembly is None:
+    def _end_oldest(self) -> Assembly:
+        if not self._assemblies:
             raise ProtocolError("it ended a message that it had not begun")
-        self.free()
+        assembly = self._assemblies.popleft()
+        assembly.has_ended = True
+        self.flow.end_large_message(len(assembly.view))
         return assembly
 
     def free(self) -> None:
-        self._assembly = None
-        self.flow.end_large_message()
+        while self._assemblies:
+            self._end_oldest()

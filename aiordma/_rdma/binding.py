@@ -1,17 +1,19 @@
-"""The few verbs that aiordma uses, as one interface over two Python bindings.
+"""The few verbs that aiordma uses, as one interface over two bindings.
 
-Failures are `OSError`, and immediates are in host order. The numbers are libibverbs' own, which
-are ABI, so neither binding's enums are needed.
+A binding opens devices, registers memory, and makes and connects queues. Posting, polling and
+arming are not here: the engine in `_transports/verbs/` calls the driver for those itself, through
+each queue's `handle`. Failures are `OSError`. The numbers are libibverbs' own, which are ABI.
 """
 
 import importlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol, cast
 
 from .._base.config import BINDINGS, VerbsConfig
 
 LOCAL_WRITE, REMOTE_WRITE, REMOTE_READ = 1, 2, 4  # access
+RELAXED_ORDERING = 1 << 20  # optional access, which a kernel or card that lacks it ignores
 WRITE, WRITE_WITH_IMM, READ = 0, 1, 4  # opcodes
 SIGNALED, INLINE = 2, 8  # send flags
 RELIABLE_CONNECTED = 2
@@ -34,11 +36,6 @@ _STATUS_TEXT = {
 
 def status_text(status: int) -> str:
     return f"{_STATUS_TEXT.get(status, 'the work failed')} (completion status {status})"
-
-
-# id, opcode, flags, address, length, lkey, remote address, rkey, immediate
-Work = tuple[int, int, int, int, int, int, int, int, int]
-Completion = tuple[int, int, int]  # id, status, immediate
 
 
 class Limits(NamedTuple):
@@ -150,12 +147,12 @@ class CQ(Protocol):
     """A completion queue with a channel of its own."""
 
     fd: int
+    handle: int  # the address of its `ibv_cq`
 
-    def arm(self) -> None: ...
     def clear(self) -> None:
         """Get and acknowledge one event, if there is one."""
 
-    def poll(self, limit: int) -> list[Completion]: ...
+    def resize(self, depth: int) -> None: ...
     def close(self) -> None: ...
 
 
@@ -164,13 +161,10 @@ class QP(Protocol):
 
     number: int
     max_inline: int
+    handle: int  # the address of its `ibv_qp`
 
-    def connect(self, route: Route, psn: int, peer: Handle) -> None: ...
-    def post(self, chain: Sequence[Work]) -> None:
-        """A chain that fails may have been posted in part."""
-
-    def post_recvs(self, id: int, count: int) -> None:
-        """Post receives with no memory, for writes with an immediate to consume."""
+    def connect(self, route: Route, psn: int, peer: Handle) -> None:
+        """On RoCE it resolves the peer's address, which blocks for a second if nobody answers."""
 
     def failed(self) -> bool: ...
     def fail(self) -> None: ...
@@ -180,6 +174,7 @@ class QP(Protocol):
 class Context(Protocol):
     """An open device, with one protection domain."""
 
+    command_fd: int
     event_fd: int
     limits: Limits
 
@@ -206,18 +201,16 @@ class Binding(Protocol):
 
 _REMEDIES = {
     "pyverbs": "install rdma-core's (Debian: python3-pyverbs, in a venv with system packages)",
-    "ibverbs": "pip install ibverbs, and the system's libibverbs (Debian: ibverbs-providers)",
+    "ibverbs": "install the system's libibverbs (Debian: ibverbs-providers)",
 }
 
 
 def load(choice: str | None) -> Binding:
-    """The chosen binding, or the first that imports."""
+    """The chosen binding, or else our own. pyverbs needs all that ours does, and holds the GIL."""
     # Without this, every destroy fails on a removed device, and its file descriptors stay open.
     os.environ.setdefault("RDMAV_ALLOW_DISASSOC_DESTROY", "1")
-    problems = []
-    for name in [choice] if choice else BINDINGS:
-        try:
-            return cast(Binding, importlib.import_module(f".via_{name}", __package__))
-        except (ImportError, OSError) as error:
-            problems.append(f"{name} does not import ({error}): {_REMEDIES[name]}")
-    raise OSError("; ".join(problems))
+    name = choice or BINDINGS[0]
+    try:
+        return cast(Binding, importlib.import_module(f".via_{name}", __package__))
+    except (ImportError, OSError) as error:
+        raise OSError(f"{name} does not import ({error}): {_REMEDIES[name]}") from None

@@ -5,7 +5,7 @@ A connection does not choose its card here, but in `_transports/verbs/setup.py`.
 
 from .._base.config import Config
 from .._base.errors import RegistrationError
-from . import binding, sysfs
+from . import sysfs
 from .device import OpenDevice
 
 
@@ -20,7 +20,7 @@ def acquire_default_devices() -> list[OpenDevice]:
     devices: list[OpenDevice] = []
     try:
         for name in names if config.verbs.devices else names[:1]:
-            devices.append(OpenDevice.acquire(binding.load(config.verbs.binding), name))
+            devices.append(OpenDevice.acquire(config.verbs, name))
     except OSError as error:
         for device in devices:
             device.release()

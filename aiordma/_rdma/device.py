@@ -6,9 +6,9 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from pathlib import Path
 
 from .._base import fork
+from .._base.config import VerbsConfig
 from .._base.errors import RegistrationError
 from .._base.log import log
 from . import binding
@@ -26,7 +26,7 @@ _FAULTS = {2, 3, *_EVENT_TEXT}  # with a queue pair's request and access errors
 
 # Reentrant, because the garbage collector may unpin a buffer at any moment.
 _lock = threading.RLock()
-_open: dict[tuple[str, str], "OpenDevice"] = {}
+_open: dict[tuple[str, str, bool], "OpenDevice"] = {}
 _pinned_bytes = 0
 
 
@@ -57,8 +57,8 @@ os.register_at_fork(after_in_child=_forget_parents_devices, after_in_parent=_war
 def event_lock() -> AbstractContextManager[object]:
     """Hold this while destroying a queue pair or completion queue.
 
-    Destroying waits, holding the GIL, until every fetched event is acknowledged. So it would
-    deadlock with a thread that is between fetching an event and acknowledging it.
+    Destroying waits until every fetched event is acknowledged. pyverbs holds the GIL meanwhile, so
+    it would deadlock with a thread that is between fetching an event and acknowledging it.
     """
     return _lock
 
@@ -73,16 +73,6 @@ def count_pinned(nbytes: int) -> None:
         _pinned_bytes += nbytes
 
 
-def _command_fds() -> set[int]:
-    """The ibverbs package does not say which file descriptor a context has, so look for it."""
-    found = set()
-    for entry in Path("/proc/self/fd").iterdir():
-        with suppress(OSError):
-            if os.readlink(entry).startswith("/dev/infiniband/uverbs"):
-                found.add(int(entry.name))
-    return found
-
-
 class OpenDevice:
     """One device, opened once for the process. Links and pinned regions share it.
 
@@ -90,23 +80,27 @@ class OpenDevice:
     device. A forked child never closes its parent's.
     """
 
-    def __init__(self, library: binding.Binding, name: str) -> None:
+    def __init__(self, library: binding.Binding, name: str, relaxed_ordering: bool) -> None:
         self.name = name
         self.binding = library.NAME
-        before = _command_fds()
+        # Added to the access of payload memory. Connections that differ in it share no regions.
+        self.payload_access = binding.RELAXED_ORDERING if relaxed_ordering else 0
+        self._key = library.NAME, name, relaxed_ordering
         self.context = library.open_device(name)
-        fds = _command_fds() - before | {self.context.event_fd}
+        fds = self.context.command_fd, self.context.event_fd
         self._fds = [fork.WithheldFd(fd, owned=False) for fd in fds]
         self.inherited = self._gone = False
         self.observers: set[Callable[[], None]] = set()  # called from any thread after a fault
         self._users = 0
 
     @staticmethod
-    def acquire(library: binding.Binding, name: str) -> "OpenDevice":
+    def acquire(config: VerbsConfig, name: str) -> "OpenDevice":
+        library = binding.load(config.binding)
         with _lock:
-            device = _open.get((library.NAME, name))
+            device = _open.get((library.NAME, name, config.relaxed_ordering))
             if device is None:
-                device = _open[library.NAME, name] = OpenDevice(library, name)
+                device = OpenDevice(library, name, config.relaxed_ordering)
+                _open[device._key] = device
             return device.share()
 
     @staticmethod
@@ -143,8 +137,8 @@ class OpenDevice:
 
     def _stop_sharing(self) -> None:
         with _lock:
-            if _open.get((self.binding, self.name)) is self:
-                del _open[self.binding, self.name]
+            if _open.get(self._key) is self:
+                del _open[self._key]
 
     def handle_events(self) -> bool:
         """Acknowledge asynchronous events. Returns False once the device is gone for good."""

@@ -5,7 +5,7 @@ from contextlib import suppress
 import msgspec
 
 from .._base.config import VerbsConfig
-from . import binding, sysfs
+from . import sysfs
 from .device import OpenDevice
 from .sysfs import Port
 
@@ -29,7 +29,7 @@ def _describe(name: str) -> Device:
     ports = tuple(sysfs.ports(name, every_gid=True))
     max_region = None
     with suppress(OSError):
-        device = OpenDevice.acquire(binding.load(VerbsConfig().binding), name)
+        device = OpenDevice.acquire(VerbsConfig(), name)
         try:
             max_region = device.context.limits.max_region
             ports = tuple(

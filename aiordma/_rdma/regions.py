@@ -3,12 +3,15 @@
 import errno
 import os
 import resource
+import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from .._base.errors import RegistrationError
 from .._base.log import size_text
+from .._base.workers import run_in_thread
 from . import binding
 from .device import OpenDevice, count_pinned
 
@@ -19,7 +22,10 @@ RAISE_MEMLOCK = (
 
 
 class Pinned:
-    """A registered region, which keeps its memory and its device alive."""
+    """A registered region, which keeps its device alive, and the memory's `owner` if given one.
+
+    Making one blocks for a time that grows with its size, so do that in a thread.
+    """
 
     def __init__(
         self,
@@ -27,7 +33,7 @@ class Pinned:
         address: int,
         length: int,
         access: int,
-        owner: object,
+        owner: object = None,
         export: Callable[[], tuple[int, int, int]] | None = None,
     ) -> None:
         """`export` is for GPU memory, and gives a dma-buf's file descriptor, address and length."""
@@ -39,6 +45,7 @@ class Pinned:
                 f"{failure}: its largest region is {size_text(largest)}. "
                 "Remedy: use several smaller buffers.",
             )
+        finish_unpinning()  # or what is being unpinned would count against the limit
         self.by_dmabuf, no_dmabuf = False, None
         if export is not None:
             try:
@@ -61,12 +68,35 @@ class Pinned:
         count_pinned(length)
 
     def close(self) -> None:
+        """Let go of the memory at once, and deregister in a thread. No work may still use it.
+
+        The kernel holds the pinned pages until then, so the memory's owner may free it meanwhile.
+        """
+        self._owner = None
         if not self._device.inherited:
             count_pinned(-self._length)
-            with suppress(OSError):
-                self._region.close()
-        self._device.release()
-        self._owner = None
+            _unpinning.regions.append((self._region, self._device))
+            run_in_thread(finish_unpinning)
+
+
+class _Unpinning:
+    def __init__(self) -> None:
+        self.regions: deque[tuple[binding.Region, OpenDevice]] = deque()
+        self.lock = threading.RLock()
+
+
+_unpinning = _Unpinning()
+os.register_at_fork(after_in_child=_unpinning.__init__)  # type: ignore[misc]
+
+
+def finish_unpinning() -> None:
+    """Block until every region that has been closed is deregistered."""
+    with _unpinning.lock:
+        while _unpinning.regions:
+            region, device = _unpinning.regions.popleft()
+            with suppress(OSError):  # the device may have been removed
+                region.close()
+            device.release()
 
 
 def _register_dmabuf(

@@ -1,22 +1,21 @@
-"""The binding interface over pyverbs, rdma-core's own binding."""
+"""The interface of `binding.py` over pyverbs, rdma-core's own binding. It holds the GIL."""
 
 import ctypes
 import errno
 import ipaddress
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from socket import htonl, ntohl
 from typing import Any
 
-from . import binding
-from .binding import Completion, Handle, Limits, PortLimits, Route, Work
+from . import binding, via_ibverbs
+from .binding import Handle, Limits, PortLimits, Route
 
 # Importing pyverbs calls logging.basicConfig, which does nothing while there is a handler.
 logging.root.addHandler(_placeholder := logging.NullHandler())
 try:
-    from pyverbs import addr, base, cq, device, mr, pd, qp, wr
+    from pyverbs import addr, base, cq, device, mr, pd, qp
     from pyverbs.pyverbs_error import PyverbsError
 finally:
     logging.root.removeHandler(_placeholder)
@@ -93,24 +92,6 @@ class Region:
         _close(self._raw)
 
 
-class DmaBufRegion:
-    """Calls libibverbs directly, since pyverbs' DmaBufMR cannot be given an address."""
-
-    def __init__(self, domain: Any, fd: int, address: int, length: int, access: int) -> None:
-        self._library = ctypes.CDLL("libibverbs.so.1", use_errno=True)
-        register = self._library.ibv_reg_dmabuf_mr
-        register.restype = ctypes.c_void_p
-        register.argtypes = [ctypes.c_void_p, *[ctypes.c_uint64] * 3, ctypes.c_int, ctypes.c_int]
-        self._raw = register(_c_struct(domain), 0, length, address, fd, access)
-        if not self._raw:
-            raise OSError(code := ctypes.get_errno(), os.strerror(code))
-        # In ibv_mr they follow two pointers, an address, a length and a 32-bit handle.
-        self.lkey, self.rkey = (ctypes.c_uint32 * 2).from_address(self._raw + 36)
-
-    def close(self) -> None:
-        self._library.ibv_dereg_mr(ctypes.c_void_p(self._raw))
-
-
 class CQ:
     def __init__(self, context: Any, depth: int) -> None:
         with _os_errors(), ExitStack() as undo:
@@ -119,28 +100,14 @@ class CQ:
             self.fd = _channel_fd(self._channel, context)
             self.raw = _hold(cq.CQ(context, depth, None, self._channel, 0))
             undo.pop_all()
-
-    def arm(self) -> None:
-        try:
-            self.raw.req_notify()
-        except PyverbsError as error:
-            raise _os_error(error) from None
+        self.handle = _c_struct(self.raw)
 
     def clear(self) -> None:
-        try:
-            self._channel.get_cq_event(self.raw)
-        except PyverbsError as error:
-            if error.error_code != errno.EAGAIN:
-                raise _os_error(error) from None
-        else:
-            self.raw.ack_events(1)
+        via_ibverbs.clear_event(self.handle)
 
-    def poll(self, limit: int) -> list[Completion]:
-        try:
-            count, polled = self.raw.poll(limit)
-        except PyverbsError as error:
-            raise _os_error(error) from None
-        return [(c.wr_id, c.status, ntohl(c.imm_data)) for c in polled] if count else []
+    def resize(self, depth: int) -> None:
+        with _os_errors():
+            self.raw.resize(depth)
 
     def close(self) -> None:
         _close(self.raw)
@@ -148,13 +115,6 @@ class CQ:
 
 
 class QP:
-    """Posts from one reusable request, because pyverbs' requests are slow to make.
-
-    The request points at the memory of our SGE, and only the SGE may free it. Before pyverbs 65,
-    `close` frees whatever the pointer holds, each time, and nothing else does. From 65, `close`
-    also clears the pointer, and the destructor calls it.
-    """
-
     def __init__(self, domain: Any, queue: CQ, sends: int, recvs: int, inline: int) -> None:
         capacity = qp.QPCap(sends, recvs, 1, 1, inline)
         settings = qp.QPInitAttr(
@@ -164,12 +124,7 @@ class QP:
             self._raw = _hold(qp.QP(domain, settings))
         self.number: int = self._raw.qp_num
         self.max_inline = inline
-        self._sge = wr.SGE(0, 0, 0)
-        self._send = _hold(wr.SendWR(num_sge=1, sg=[self._sge]))
-        self._send.close()  # frees the request's copy of the SGE; from here on it aliases ours
-        self._send.sg_list = self._sge
-        self._recv = wr.RecvWR(num_sge=1, sg=[self._sge])
-        self._recv.num_sge = 0
+        self.handle = _c_struct(self._raw)
 
     def connect(self, route: Route, psn: int, peer: Handle) -> None:
         gid = ipaddress.IPv6Address(route.peer_gid).packed.hex(":", 2)
@@ -183,27 +138,6 @@ class QP:
                     attributes.ah_attr = addr.AHAttr(gr=header, **route.address_fields())
                 self._raw.modify(attributes, mask)
 
-    def post(self, chain: Sequence[Work]) -> None:
-        request, sge = self._send, self._sge
-        try:
-            for id, opcode, flags, address, length, lkey, remote, rkey, immediate in chain:
-                sge.addr, sge.length, sge.lkey = address, length, lkey
-                request.num_sge = 1 if length else 0
-                request.wr_id, request.opcode, request.send_flags = id, opcode, flags
-                request.imm_data = htonl(immediate)
-                request.set_wr_rdma(rkey, remote)
-                self._raw.post_send(request)
-        except PyverbsError as error:
-            raise _os_error(error) from None
-
-    def post_recvs(self, id: int, count: int) -> None:
-        self._recv.wr_id = id
-        try:
-            for _ in range(count):
-                self._raw.post_recv(self._recv)
-        except PyverbsError as error:
-            raise _os_error(error) from None
-
     def failed(self) -> bool:
         with _os_errors():
             return bool(self._raw.query(binding.STATE_MASK)[0].qp_state == binding.ERROR)
@@ -213,10 +147,6 @@ class QP:
             self._raw.modify(qp.QPAttr(qp_state=binding.ERROR), binding.STATE_MASK)
 
     def close(self) -> None:
-        self._sge.close()
-        self._send.sg_list = self._sge  # from 65, copies the cleared pointer
-        _release(self._send)
-        self._recv.close()
         _close(self._raw)
 
 
@@ -225,6 +155,7 @@ class Context:
         with _os_errors(), ExitStack() as undo:
             self._raw = _hold(device.Context(name=name))
             undo.callback(_close, self._raw)
+            self.command_fd: int = self._raw.cmd_fd
             self.event_fd = _event_fd(self._raw)
             found = self._raw.query_device()
             self._domain = _hold(pd.PD(self._raw))
@@ -250,8 +181,9 @@ class Context:
     def register(self, address: int, length: int, access: int) -> Region:
         return Region(self._domain, address, length, access)
 
-    def register_dmabuf(self, fd: int, address: int, length: int, access: int) -> DmaBufRegion:
-        return DmaBufRegion(self._domain, fd, address, length, access)
+    def register_dmabuf(self, fd: int, address: int, length: int, access: int) -> binding.Region:
+        """pyverbs' own DmaBufMR cannot be given an address."""
+        return via_ibverbs.register_dmabuf(_c_struct(self._domain), fd, address, length, access)
 
     def create_cq(self, depth: int) -> CQ:
         return CQ(self._raw, depth)

@@ -49,9 +49,10 @@ class FramedTransfers:
         try:
             while spans.remaining and not grant.revoked:
                 parts: list[Part] = []
-                for here, there, length in spans.take(room, _FRAMES_AT_ONCE):
-                    data = local.view[here : here + length]
-                    parts += around(Kind.WRITE_DATA, grant.serial, there, data)
+                for here, there, length in spans.take(room, _FRAMES_AT_ONCE, local.layout):
+                    parts += around(
+                        Kind.WRITE_DATA, grant.serial, there, *local.views(here, length)
+                    )
                 pending = PendingFrames(tuple(parts))
                 try:
                     await session.outbox.deliver(pending)
@@ -78,8 +79,8 @@ class FramedTransfers:
             ranges = bytearray()
             enough = max(0, spans.remaining - _READ_REQUEST_BYTES)
             while spans.remaining > enough and len(destinations) < frames.MAX_READ_RANGES:
-                ((here, there, length),) = spans.take(session.link.max_piece, 1)
-                destinations.append(local.view[here : here + length])
+                ((here, there, length),) = spans.take(session.link.max_piece, 1, local.layout)
+                destinations += local.views(here, length)
                 ranges += RANGE.pack(there, length)
             self._reads += 1
             request = session.requests.new(self._read_ended)

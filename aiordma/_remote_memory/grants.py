@@ -29,6 +29,7 @@ from .._loop import (
     within,
 )
 from .._memory import Loan
+from .._memory.pins import gpu_route
 from .._protocol import frames
 from .._protocol.descriptor import RemoteBuffer
 from .._protocol.frames import Frame, Kind, pack
@@ -44,14 +45,16 @@ _CONFIRM_SECONDS = 0.05  # for the peer to confirm a revocation, before it is cu
 class Grant:
     """The peer's right to some of this side's memory. Get one from `Connection.expose`."""
 
-    def __init__(self, table: "GrantTable", serial: int, loan: Loan, rights: int) -> None:
+    def __init__(
+        self, table: "GrantTable", serial: int, loan: Loan, rights: int, key: bytes
+    ) -> None:
         self._table = table
         self._session = session = table.session
         self._driver = session.driver
         self._serial = serial
         self._loan = loan
         self._rights = rights
-        self._key = session.link.direct.export(loan, serial) if session.link.direct else b""
+        self._key = key
         secret = secrets.token_bytes(frames.SECRET_BYTES)
         self._remote = RemoteBuffer(session.id, serial, secret, 0, loan.nbytes)
         self._tags: deque[int] = deque()
@@ -62,7 +65,7 @@ class Grant:
         self._ended: Error | None = None
         self._released = False
         if loan.gpu:
-            session.gpu_path = loan.pins.route if self._key else "staged"
+            session.gpu_path = gpu_route(loan.pins) if self._key else "staged"
 
     @property
     def remote(self) -> RemoteBuffer:
@@ -71,8 +74,9 @@ class Grant:
 
     @public_call
     async def notified(self) -> int:
-        """Wait for the next tag that the peer gave as `notify`. That write's bytes are in place.
+        """Wait for the next tag that the peer gave as `notify`.
 
+        A write's bytes are then in place, and a read's have been read, so they may be changed.
         If cancelled, it takes nothing.
 
         Raises:
@@ -183,7 +187,7 @@ class Grant:
             self._ended = error
         if drop_tags:
             self._tags.clear()
-        self._table.live.pop(self._serial, None)
+        self._table.remove(self)
         self._table.parser.skip(Kind.WRITE_DATA, self._serial)
         self._server.stop()
         self._tag_waiters.wake_all()

@@ -1,6 +1,6 @@
 """Serving the peer's reads and writes of one grant, when they come as frames from `framed.py`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
 from .._base.errors import BrokenError, Error, ProtocolError
@@ -8,8 +8,10 @@ from .._loop import Stop, nothing
 from .._memory import Loan
 from .._memory.gpu import Range
 from .._memory.staging import IncomingWrites, Staging
-from .._protocol.frames import MAY_READ, MAY_WRITE, Kind, around
+from .._protocol.frames import MAY_READ, MAY_WRITE, Destination, Kind, Part, around
 from .._session.session import Session
+
+_MAX_PARTS = 256  # of a frame, well within what one system call takes
 
 
 class FrameServer:
@@ -27,6 +29,7 @@ class FrameServer:
         self._read_ended = session.driver.waiters()
         self._gpu_writes: IncomingWrites | None = None
         self._stopped = False
+        self._has_lost_memory = False  # a tensor's storage was freed, and a write was dropped
 
     def _check(self, right: int, offset: int, length: int) -> None:
         if not self._rights & right or offset + length > self._loan.nbytes:
@@ -34,19 +37,29 @@ class FrameServer:
         if length > self._session.link.max_piece:
             raise ProtocolError("it moved more in one frame than it may")
 
-    def destination(self, offset: int, length: int) -> memoryview:
+    def destination(self, offset: int, length: int) -> Destination:
         """Where the payload of a WRITE_DATA frame goes."""
         self._check(MAY_WRITE, offset, length)
+        # A chunk for a GPU is copied later, along with frames that came before.
+        intact = self._loan.is_intact() if self._loan.gpu else self._loan.is_intact(offset, length)
+        self._has_lost_memory |= not intact
+        if self._has_lost_memory:
+            return None
         if (gpu := self._loan.gpu) is None:
-            return self._loan.view[offset : offset + length]
+            return self._loan.views(offset, length)
         self._gpu_writes = self._gpu_writes or IncomingWrites(gpu, self._session.link.max_piece)
         return self._gpu_writes.place(offset, length)
 
-    def finish_write(self, *, whole: bool) -> None:
-        """Copy to the GPU what has been collected for it or, unless it is `whole`, drop that."""
+    def finish_write(self, *, whole: bool) -> bool:
+        """Copy to the GPU what has been collected for it or, unless it is `whole`, drop that.
+
+        Returns whether all has landed.
+        """
         writes, self._gpu_writes = self._gpu_writes, None
         if writes is not None:
-            writes.finish(whole=whole)
+            self._has_lost_memory |= not self._loan.is_intact()
+            writes.finish(whole=whole and not self._has_lost_memory)
+        return not self._has_lost_memory
 
     def start_read(
         self, request: int, ranges: list[Range], ended: Callable[[bool], object]
@@ -72,17 +85,22 @@ class FrameServer:
         self.reads.add(stop := self._session.driver.spawn(serve))
 
     async def _send(self, request: int, ranges: list[Range]) -> bool:
-        gpu, view, sources = self._loan.gpu, self._loan.view, None
+        gpu, sources = self._loan.gpu, None
         with ExitStack() as stack:
             if gpu and not self._stopped:
                 await gpu.settled()
                 staging = stack.enter_context(Staging(gpu, self._session.link.max_piece))
                 sources = staging.download([each] for each in ranges)
             for offset, length in ranges:
-                if self._stopped or not self._loan.is_intact():
+                if self._stopped or not self._loan.is_intact(offset, length):
                     return False
-                data = next(sources).view[:length] if sources else view[offset : offset + length]
-                await self._session.outbox.send(*around(Kind.READ_DATA, request, 0, data))
+                data: Sequence[Part]
+                data = (
+                    [next(sources).view[:length]] if sources else self._loan.views(offset, length)
+                )
+                if len(data) > _MAX_PARTS:
+                    data = [b"".join(data)]
+                await self._session.outbox.send(*around(Kind.READ_DATA, request, 0, *data))
         return True
 
     def stop(self) -> None:

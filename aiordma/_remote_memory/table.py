@@ -4,18 +4,18 @@ import itertools
 from typing import Any
 
 from .._base.errors import Error, ProtocolError
-from .._loop import (
-    public_call,
-)
-from .._memory import borrow
+from .._loop import public_call
+from .._memory import Loan, borrow
 from .._protocol import frames
 from .._protocol.flow import Parser
-from .._protocol.frames import MAY_READ, MAY_WRITE, RANGE, Frame, Kind, pack
+from .._protocol.frames import MAY_READ, MAY_WRITE, RANGE, Destination, Frame, Kind, pack
+from .._protocol.handshake import PARTS
 from .._session.requests import DONE, REVOKED
 from .._session.session import Session
 from .grants import Grant
 
 _RIGHTS = {"r": MAY_READ, "w": MAY_WRITE, "rw": MAY_READ | MAY_WRITE}
+_KEY_PER_FRAME = 16 << 10
 
 
 class GrantTable:
@@ -34,16 +34,17 @@ class GrantTable:
         self.holding: set[Grant] = set()  # the live ones, and ended ones that hold memory still
         self._serials = itertools.count(1)
         self._reads = 0
+        self._parts = 0  # of live grants whose key is in several
         session.on_stop.append(self._stopped)
         session.when_freed(self._freed)
 
     @public_call
-    async def expose(self, memory: Any, access: str) -> Grant:
+    async def expose(self, memory: Any, access: str, stream: object) -> Grant:
         session = self.session
         if access not in tuple(_RIGHTS):
             raise ValueError(f'access must be "r", "w" or "rw", not {access!r}')
         session.check()
-        loan = borrow(memory, write="w" in access, remote=True)
+        loan = borrow(memory, "w" in access, stream, remote=True)
         with session.guard:
             try:
                 if session.link.direct is not None:
@@ -54,7 +55,8 @@ class GrantTable:
                 session.check()
                 if len(self.live) >= frames.MAX_GRANTS:
                     raise Error(f"a connection can have {frames.MAX_GRANTS} grants; revoke some")
-                grant = Grant(self, next(self._serials), loan, _RIGHTS[access])
+                serial = next(self._serials)
+                grant = Grant(self, serial, loan, _RIGHTS[access], self._export(loan, serial))
             except BaseException:
                 loan.close()
                 raise
@@ -63,10 +65,30 @@ class GrantTable:
             await self._announce(grant, loan.nbytes)
             return grant
 
+    def _export(self, loan: Loan, serial: int) -> bytes:
+        """The key for direct access. If it is empty, the peer's transfers come as frames."""
+        direct, parts = self.session.link.direct, _parts_in_key(loan)
+        if direct is None or (parts and PARTS not in self.session.peer_features):
+            return b""
+        if self._parts + parts > frames.MAX_GRANTED_PARTS:
+            return b""
+        key = direct.export(loan, serial)
+        self._parts += parts if key else 0
+        return key
+
+    def remove(self, grant: Grant) -> None:
+        if self.live.pop(grant._serial, None) and grant._key:
+            self._parts -= _parts_in_key(grant._loan)
+
     async def _announce(self, grant: Grant, nbytes: int) -> None:
         # Posted at once, so that serials arrive in order. The wait after it makes sure that the
         # frame has left, since the descriptor may travel another way.
-        outbox, payload = self.session.outbox, grant.remote._secret + grant._key
+        outbox, key = self.session.outbox, grant._key
+        if frames.SECRET_BYTES + len(key) > frames.MAX_GRANT_PAYLOAD:
+            for start in range(0, len(key), _KEY_PER_FRAME):
+                outbox.post(pack(Kind.GRANT_KEY, payload=key[start : start + _KEY_PER_FRAME]))
+            key = b""
+        payload = grant.remote._secret + key
         outbox.post(pack(Kind.GRANT, grant._serial, nbytes, payload, grant._rights))
         try:
             await outbox.drained()
@@ -74,24 +96,19 @@ class GrantTable:
             await grant.revoke()
             raise
 
-    def _still_usable(self, serial: int) -> Grant | None:
-        """A grant whose tensor has had its storage freed counts as revoked."""
+    def locate_write(self, serial: int, offset: int, length: int) -> Destination:
         grant = self.live.get(serial)
-        return grant if grant and grant._loan.is_intact() else None
-
-    def locate_write(self, serial: int, offset: int, length: int) -> memoryview | None:
-        grant = self._still_usable(serial)
         return grant._server.destination(offset, length) if grant else None
 
     def write_ended(self, frame: Frame) -> None:
         # A grant that is live now was live for every byte before.
-        if (grant := self._still_usable(frame.id)) is not None:
-            grant._server.finish_write(whole=True)
-        self._reply(frame.value, DONE if grant else REVOKED)
+        grant = self.live.get(frame.id)
+        landed = grant is not None and grant._server.finish_write(whole=True)
+        self._reply(frame.value, DONE if landed else REVOKED)
 
     def notified(self, frame: Frame) -> None:
         if (grant := self.live.get(frame.id)) is not None:
-            if frame.value >> 32 or not grant._rights & MAY_WRITE:
+            if frame.value >> 32:
                 raise ProtocolError("it sent a notification that it cannot have")
             grant._tag_arrived(frame.value)
 
@@ -119,3 +136,7 @@ class GrantTable:
     def _freed(self) -> None:
         for grant in list(self.holding):
             grant._release()
+
+
+def _parts_in_key(loan: Loan) -> int:
+    return len(loan.pins) if len(loan.pins) > 1 else 0

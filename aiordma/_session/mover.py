@@ -11,7 +11,8 @@ from functools import cache
 from typing import Protocol
 
 from .._memory import Loan, borrow, staging
-from .._memory.gpu import Bounce, GpuMemory, Range
+from .._memory.gpu import Bounce, OnGpu, Range
+from .._memory.pins import gpu_route
 from .._memory.spans import Spans
 from .session import Session
 
@@ -37,7 +38,7 @@ async def move(
     await gpu.settled()
     session.check()
     if await carrier.directly(local, spans):
-        session.gpu_path = local.pins.route
+        session.gpu_path = gpu_route(local.pins)
         if not write:
             gpu.show_card_writes()
     else:
@@ -47,7 +48,7 @@ async def move(
 
 
 async def _move_staged(
-    session: Session, carrier: Carrier, gpu: GpuMemory, spans: Spans, write: bool
+    session: Session, carrier: Carrier, gpu: OnGpu, spans: Spans, write: bool
 ) -> None:
     """Through two host buffers: one is copied to or from the GPU while the other is moved."""
     with ExitStack() as stack:

@@ -62,13 +62,14 @@ class Outbox:
         self._stop_retry: Stop = nothing
         self._error: Error | None = None
 
-    def _sent_at_once(self, *parts: Part) -> bool:
+    def sent_at_once(self, *parts: Part) -> bool:
+        """Whether the link has taken them all. If not, it has none."""
         link = self._link
         return self.fast_path.is_open and link.all_or_nothing and link.try_send(*parts) == SENT
 
     def post(self, frame: bytes, *, closing: bool = False) -> None:
         """Send a frame that nobody waits for. After `stop`, only a `closing` one is accepted."""
-        if self._sent_at_once(frame) or (self._error is not None and not closing):
+        if self.sent_at_once(frame) or (self._error is not None and not closing):
             return
         if len(self._waiting) == _MAX_POSTED:
             overrun = ProtocolError("it keeps asking and does not read the answers")
@@ -91,7 +92,7 @@ class Outbox:
             if self._time_slice.is_over():
                 await self._time_slice.yield_now()
             with self._guard:
-                if frames.parts and self._sent_at_once(*frames.parts):
+                if frames.parts and self.sent_at_once(*frames.parts):
                     frames.taken = True
                     return frames.finish()
             if self._error is not None:

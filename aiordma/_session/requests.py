@@ -10,16 +10,20 @@ from .._protocol.frames import Frame
 DONE, REVOKED = range(2)  # the flag of a REPLY
 
 
+Outcome = Frame | Error
+
+
 class Request:
     """One question to the peer. Its outcome is the answer, or the error that ended the wait."""
 
-    def __init__(self, id: int, settled: Flag, on_settled: Callable[[], object] | None) -> None:
-        self.id = id
+    id: int
+
+    def __init__(self, settled: Flag, on_settled: Callable[[], object] | None) -> None:
         self.settled = settled
-        self.outcome: Frame | Error | None = None
+        self.outcome: Outcome | None = None
         self._on_settled = on_settled
 
-    def settle(self, outcome: Frame | Error) -> None:
+    def settle(self, outcome: Outcome) -> None:
         self.outcome = outcome
         self.settled.set()
         if self._on_settled is not None:
@@ -42,27 +46,33 @@ class Requests:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._ids = itertools.count(1)
-        self._pending: dict[int, Request] = {}
+        self._pending: dict[int, Callable[[Outcome], object]] = {}
         self._error: Error | None = None
 
     def new(self, on_settled: Callable[[], object] | None = None) -> Request:
-        request = Request(next(self._ids), Flag(self._driver), on_settled)
-        if self._error is None:
-            self._pending[request.id] = request
-        else:
-            request.settle(self._error)
+        request = Request(Flag(self._driver), on_settled)
+        request.id = self.expect(request.settle)
         return request
 
-    def forget(self, never_sent: Request) -> None:
-        self._pending.pop(never_sent.id, None)
+    def expect(self, settle: Callable[[Outcome], object]) -> int:
+        """The number for a request whose outcome goes to a callback, with no task waiting."""
+        id = next(self._ids)
+        if self._error is None:
+            self._pending[id] = settle
+        else:
+            settle(self._error)
+        return id
+
+    def forget(self, never_sent: int) -> None:
+        self._pending.pop(never_sent, None)
 
     def replied(self, frame: Frame) -> None:
-        if (request := self._pending.pop(frame.id, None)) is not None:
-            request.settle(frame)
+        if (settle := self._pending.pop(frame.id, None)) is not None:
+            settle(frame)
         elif self._error is None:
             raise ProtocolError("it answered a question that was not asked")
 
     def stop(self, error: Error) -> None:
         self._error = error
         while self._pending:
-            self._pending.popitem()[1].settle(error)
+            self._pending.popitem()[1](error)

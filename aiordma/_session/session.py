@@ -64,6 +64,7 @@ class Session:
         self.stagings = Semaphore(2)  # bounds page-locked memory
         self.gpu_path: str | None = None  # the way that GPU memory last took
         self.same_long_double = True  # or else the peer would misread numpy's longdouble
+        self.peer_features: frozenset[str] = frozenset()
         self.closed_here = False
         self.inherited = False
         self.outlived_its_loop = False
@@ -102,6 +103,7 @@ class Session:
         try:
             if not self.inherited:
                 await self.freed.wait()
+                await self.link.released()
                 await self.driver.pause()  # asyncio closes a stream's socket on its next turn
         except BaseException:
             self.abort()

@@ -1,8 +1,10 @@
 """The interface for reaching a peer's memory without its event loop. shm and verbs have it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Protocol
 
-from .._base.errors import AccessError
+from .._base.errors import AccessError, Error
 from .._memory import Loan
 from .._memory.spans import Spans
 
@@ -17,6 +19,24 @@ class Target:
         self.key = key
         self.serial = serial
         self.revoked = False
+        self.resolved: Any = None  # what the link has made of the key
+
+
+class Started(Protocol):
+    """A transfer that goes on without a task. Once it `is_idle`, it is done with local memory."""
+
+    error: Error | None
+    is_idle: bool
+    is_declined: bool  # it has moved nothing, and frames must be used
+    on_idle: Callable[[], object] | None
+
+    def stop(self) -> None:
+        """Start nothing more of it."""
+
+    async def until_idle(self) -> None: ...
+
+    async def wait(self) -> bool:
+        """As `DirectAccess.transfer`."""
 
 
 def revoked_error() -> AccessError:
@@ -31,6 +51,9 @@ class DirectAccess(ABC):
     """
 
     suits_messages = False  # a large message is better written directly than sent in pieces
+
+    def is_pinned(self, memory: Loan) -> bool:
+        return True
 
     async def pin(self, memory: Loan) -> None:
         """Do the slow part of `export`."""
@@ -53,6 +76,10 @@ class DirectAccess(ABC):
 
         When it returns or raises, it no longer touches `local`.
         """
+
+    def start(self, target: Target, local: Loan, spans: Spans, write: bool) -> Started | None:
+        """Begin a `transfer` at once, if this link can do that without a task."""
+        return None
 
     def signalled(self, message: bytes) -> None:
         """Take a message that the peer's link gave to its `Sink.signal`."""

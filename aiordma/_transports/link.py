@@ -119,3 +119,6 @@ class Link(ABC):
 
         If it is interrupted, calling it again finishes the work.
         """
+
+    async def released(self) -> None:
+        """After `abort`, wait for what it has left to a thread."""

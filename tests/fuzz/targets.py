@@ -22,9 +22,11 @@ from aiordma._session.session import Limits, Session
 from aiordma._transports.link import SENT, Link, LinkStatistics
 from aiordma._transports.shm import ring as shm
 from aiordma._transports.shm.rendezvous import Host
-from aiordma._transports.verbs import pipe as verbs
+from aiordma._transports.verbs import engine as verbs
 from aiordma._transports.verbs.channel import ChannelEnd
 from aiordma._transports.verbs.setup import Endpoints
+
+from ..support.card_abi import handle_for
 
 EDGES = [2**n + step for n in (12, 16, 17, 20, 21, 31, 32, 62, 63) for step in (-1, 0, 1)]
 EDGES.append(2**64 - 1)
@@ -138,15 +140,15 @@ _segment = _on_heap(shm.SEGMENT_BYTES)
 _wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK)
 
 
-class _QueuePair:
-    max_inline = 0
+class _Card:
+    """A queue pair and its completion queue."""
 
-    def post(self, chain):
-        for _, _, _, address, length, *_ in chain:
-            assert 0 <= address - _rings._address <= len(_rings) - length
+    def __init__(self):
+        self.handle, self.work, self.completions = handle_for(self), [], []
+        self.post, self.post_recvs, self.clear = self.work.extend, len, None
 
-    def post_recvs(self, id, count):
-        pass
+    def poll(self, most):
+        return self.completions
 
 
 _rings = _on_heap(2 * verbs.RING_BYTES)
@@ -167,9 +169,11 @@ def ring(data):
         shm.SharedGrants(_segment, True),
     )
     shared.start(bytes, lambda: None, failed)
-    pipe = verbs.Pipe(_rings, 0, _QueuePair(), 127, None)
-    pipe.open(0, 0, 111, 4096)
-    pipe.feed, pipe.writable = bytes, lambda: None
+    card, pipe, losses = _Card(), verbs.Pipe(None, _rings, 0, 127), []
+    engine = verbs.Engine(card)
+    engine.add(pipe, card.handle, 254)
+    pipe.open(0, 0, 111, 4096, 0)
+    pipe.start(bytes, lambda: None, losses.append)
     for _ in range(64):
         action, number = choices.byte(), choices.number()
         if action < 128:
@@ -180,13 +184,14 @@ def ring(data):
             grants.enter(number, number)
         elif action < 192:
             pipe.try_send(bytes(number % (1 << 17)))
-        elif not pipe.closed:
-            try:
-                pipe.completed([(0, 0, (number ^ (action & 7) << 17) % 2**32)])
-            except ProtocolError:
-                pipe.close()
+        else:
+            card.completions = [(0, 0, (number ^ (action & 7) << 17) % 2**32)]
+            engine.poll()
         if not choices.more():
             break
+    assert all(isinstance(error, ProtocolError) for error in losses), losses
+    for _, _, _, address, length, *_ in card.work:
+        assert not length or 0 <= address - _rings._address <= len(_rings) - length
 
 
 _codec = Codec("fuzz", dict[str, np.ndarray] | list[Any])

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import aiordma
-from aiordma._memory import borrow, directory
-from aiordma._memory.buffer import _directory
+from aiordma._memory import borrow
+from aiordma._memory.loan import directory
 
 from ..support.helpers import KIB, filled, noise
 from ..support.kinds import array_over
@@ -87,9 +87,9 @@ def test_registered_tensors_whose_storage_has_gone():
     tensor = torch.ones(KIB)
     buffer = aiordma.register(tensor)
     with borrow(buffer, write=True) as loan:
-        assert loan.is_intact() and _directory.containing(buffer._address, 8) is buffer
+        assert loan.is_intact() and directory.containing(buffer._address, 8) is buffer
         tensor.untyped_storage().resize_(0)
-        assert not loan.is_intact() and _directory.containing(buffer._address, 8) is None
+        assert not loan.is_intact() and directory.containing(buffer._address, 8) is None
     tensor.untyped_storage().resize_(4 * KIB)  # often at the same address, but on other pages
     for use in (memoryview, lambda memory: borrow(memory, write=False)):
         with pytest.raises(aiordma.AccessError, match="register it again"):
@@ -117,7 +117,7 @@ def test_dropped_buffers_are_not_searched_for_ever(monkeypatch):
             looks.append(None)
             return super().__call__()
 
-    monkeypatch.setattr(directory, "weakref", type("weakref", (), {"ref": Counted}))
+    monkeypatch.setattr("aiordma._memory.loan.weakref", type("weakref", (), {"ref": Counted}))
     whole = np.zeros((2001, 64), "u1")
     buffers = [aiordma.register(row) for row in whole[:-1]]
     del buffers

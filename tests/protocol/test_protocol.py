@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import aiordma
 from aiordma._base.guard import Guard
 from aiordma._base.time_slice import TimeSlice
+from aiordma._memory import borrow
 from aiordma._memory.spans import Spans
 from aiordma._protocol import handshake
 from aiordma._protocol.flow import Inflow, Parser
@@ -65,9 +66,10 @@ def test_wire_format_version_1():
 def test_a_large_copy_is_exact_at_any_alignment(here, there, extra, step):
     size = 4 * MIB + extra
     source, destination, spans = noise(size + 70), bytearray(size + 140), Spans()
+    local, remote = (borrow(memory, False).layout for memory in (source, destination))
     spans.add(here, there, size)
     while spans.remaining:
-        spans.copy(source, destination, True, step * 7)
+        spans.copy(local, remote, True, step * 7)
     assert destination == bytes(there) + source[here : here + size] + bytes(140 - there)
 
 

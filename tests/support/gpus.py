@@ -123,8 +123,8 @@ class StandIn:
     def _refuse_registration(self, monkeypatch):
         opened = OpenDevice.__init__
 
-        def open_device(device, library: binding.Binding, name):
-            opened(device, library, name)
+        def open_device(device, library: binding.Binding, *rest):
+            opened(device, library, *rest)
             register = device.context.register
 
             def host_only(address, *rest):

@@ -5,9 +5,11 @@
 - Work above the port's largest message, regions above the largest region, lengths past 32 bits,
   and memory outside a live region all fail.
 - A completion queue that overflows is dead, and a write with no receive posted is fatal.
+- What announces payload may not overtake it, so frames need memory with strict ordering.
 - Reads wait for `max_rd_atomic`, keys are reused at once, and the two MTUs must agree.
 
-Queue pairs talk over Unix sockets, so it works between processes and while a loop is blocked.
+The compiled engine drives it as it does a card, through `card_abi.py`. Queue pairs talk over Unix
+sockets, so it works between processes and while a loop is blocked.
 Breaking a rule that no correct caller could break is recorded in `violations`.
 """
 
@@ -26,6 +28,8 @@ from contextlib import suppress
 
 from aiordma._rdma import binding, device
 from aiordma._rdma.binding import INLINE, READ, SIGNALED, WRITE_WITH_IMM
+
+from .card_abi import handle_for
 
 NAME = "strict"
 MAX_REGION = 96 << 20
@@ -65,6 +69,7 @@ class CQ:
         self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_SEMAPHORE | os.EFD_CLOEXEC)
         self.entries = deque()
         self.armed = self.dead = False
+        self.handle = handle_for(self)
         context.cqs.add(self)
 
     def push(self, completion, qp=None, position=0):
@@ -83,6 +88,10 @@ class CQ:
     def clear(self):
         with suppress(BlockingIOError):
             os.eventfd_read(self.fd)
+
+    def resize(self, depth):
+        require(len(self.entries) <= depth <= self.context.limits.max_cq_depth, "a bad CQ depth")
+        self.depth = depth
 
     def poll(self, limit):
         with self.context.lock:
@@ -113,6 +122,7 @@ class QP:
         self.unsent, self.unanswered, self.receives = deque(), deque(), deque()
         self.answers = deque()
         self.progress = 0
+        self.handle = handle_for(self)
         context.qps.add(self)
 
     def connect(self, route, psn, peer):
@@ -139,10 +149,10 @@ class QP:
                 self._break()
         self.context.ring()
 
-    def post_recvs(self, id, count):
+    def post_recvs(self, ids):
         with self.context.lock:
-            require(len(self.receives) + count <= self.recvs, "receive queue full", errno.ENOMEM)
-            self.receives += [id] * count
+            require(len(self.receives) + len(ids) <= self.recvs, "receive queue full", errno.ENOMEM)
+            self.receives += ids
 
     def failed(self):
         return self.broken
@@ -229,6 +239,8 @@ class QP:
             return self.answers.append((0, ctypes.string_at(address, length)))
         ctypes.memmove(address, data, length)
         if opcode == WRITE_WITH_IMM:
+            if length and self.context.allows(rkey, address, length, binding.RELAXED_ORDERING):
+                violations.append("frames arrived in memory with relaxed ordering")
             if not self.receives:
                 violations.append("a write with an immediate found no receive")
                 return self._break()
@@ -260,7 +272,7 @@ class Context:
         self._stopped = threading.Condition(self.lock)
         self.regions, self.cqs, self.qps = {}, set(), set()
         self.event_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._wakeup_fd = self.command_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._open = True
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()

@@ -114,7 +114,7 @@ async def test_every_setting_reaches_the_queue_pair(transport, join):
     for n in range(300):
         await far.queue("many", int).send(n)
     assert [await near.queue("many", int).recv() for _ in range(300)] == list(range(300))
-    statistics, qp = near.statistics(), near._session.link._channel.qp
+    statistics, qp = near.statistics(), near._session.link._channel.queue_pair.qp
     assert (statistics.lanes, statistics.paths[0].gid_index) == (3, 1)
     expected = {"path_mtu": 2, "timeout": 19, "retry_cnt": 5, "max_rd_atomic": 2}
     if statistics.binding == "pyverbs":
@@ -122,7 +122,9 @@ async def test_every_setting_reaches_the_queue_pair(transport, join):
         assert {name: getattr(found, name) for name in expected} == expected
         assert found.ah_attr.traffic_class == 32  # on RoCE the kernel replaces the hop limit
     elif statistics.binding == "ibverbs":
-        assert qp._raw.query()[0]["path_mtu"] == 2
+        found = qp.query(0x1FFFFF)
+        assert {name: found[name] for name in expected} == expected
+        assert found["ah_attr"]["grh"]["traffic_class"] == 32
     else:
         assert (qp.route.mtu, qp.route.timeout, qp.route.max_rd_atomic) == (512, 19, 2)
         assert qp.route.global_fields() == {"sgid_index": 1, "hop_limit": 9, "traffic_class": 32}
@@ -194,8 +196,8 @@ async def test_a_bad_key_resets_a_lane_and_spares_the_rest(transport, join):
 @on_verbs
 async def test_a_failure_of_the_path_alone_shows_on_the_next_send(transport, join):
     near, far = await join(verbs(timeout=12))
-    far._session.link._channel.completions.unwatch()
-    far._session.link._channel.qp.fail()
+    far._session.link._channel.pipe.hold()
+    far._session.link._channel.queue_pair.qp.fail()
     await near.queue("q", bytes).send(b"into the void")
     with pytest.raises(aiordma.BrokenError, match="RDMA path failed"):
         await near.queue("q", bytes).recv()

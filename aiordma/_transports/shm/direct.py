@@ -1,21 +1,36 @@
 """Direct access on shm: this process copies to or from the peer's memory, which it has mapped."""
 
+import itertools
 import socket
 import struct
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from ..._base.errors import TransferError
+from ..._base.raw import Memory
 from ..._loop import Driver
 from ..._memory import Loan
-from ..._memory.spans import Spans
+from ..._memory.spans import Layout, Spans
 from ..direct import DirectAccess, Target, revoked_error
 from .mappings import Mappings
 from .ring import GRANT_SLOTS, SharedGrants
 
 _KEY = struct.Struct("<QQQQ")  # mapping, offset in it, slot in the shared grant table, serial
+# The key of memory in several parts: the slot and serial, and then each part.
+_GRANT = struct.Struct("<QQ")
+_PART = struct.Struct("<QQQ")  # mapping, offset in it, length
 _LINK_ENDED = (1 << 64) - 1  # in a slot, in place of a serial
 _COPY_PER_SLICE = 4 << 20
+
+
+class _Mapped(NamedTuple):
+    """A grant of the peer's, as this process sees it."""
+
+    slot: int
+    serial: int
+    layout: Layout
+    mappings: list[Memory]  # held, so that they stay mapped
 
 
 class ShmAccess(DirectAccess):
@@ -41,19 +56,46 @@ class ShmAccess(DirectAccess):
         self._free_slots: list[int] = []
         self._closed = False
 
-    def start(self) -> None:
+    def watch(self) -> None:
         self._mappings.start()
 
     def export(self, memory: Loan, serial: int) -> bytes:
         if self._closed or self._table is None or len(self._slots) >= GRANT_SLOTS:
             return b""
-        number = self._mappings.share(memory.pins)
-        if number is None:
+        parts = []
+        for pins, (address, nbytes) in zip(memory.pins, memory.layout.ranges(), strict=True):
+            if (number := self._mappings.share(pins)) is None:
+                return b""
+            parts.append((number, address - pins.address, nbytes))
+        if not parts:
             return b""
         slot = self._free_slots.pop() if self._free_slots else len(self._slots)
         self._slots[serial] = slot
         self._table.publish(slot, serial)
-        return _KEY.pack(number, memory.address - memory.pins.address, slot, serial)
+        if len(parts) == 1:
+            return _KEY.pack(*parts[0][:2], slot, serial)
+        return _GRANT.pack(slot, serial) + b"".join(itertools.starmap(_PART.pack, parts))
+
+    def _resolve(self, key: bytes) -> _Mapped | None:
+        """None if the key makes no sense, or not all of the memory could be mapped."""
+        parts: Iterable[tuple[int, int, int | None]]
+        if len(key) == _KEY.size:
+            number, offset, slot, serial = _KEY.unpack(key)
+            parts = [(number, offset, None)]
+        elif len(key) % _PART.size == _GRANT.size:
+            (slot, serial), parts = _GRANT.unpack_from(key), _PART.iter_unpack(key[_GRANT.size :])
+        else:
+            return None
+        mapped = _Mapped(slot, serial, Layout(), [])
+        for number, offset, nbytes in parts:
+            if (mapping := self._mappings.find(number)) is None:
+                return None
+            room = len(mapping) - offset
+            if not 0 < (nbytes := room if nbytes is None else nbytes) <= room:
+                raise _overreach()
+            mapped.layout.append(mapping._address + offset, nbytes)
+            mapped.mappings.append(mapping)
+        return mapped
 
     def withdraw(self, serial: int, *, force: bool) -> bool:
         if self._table is None:
@@ -66,22 +108,21 @@ class ShmAccess(DirectAccess):
         return self._table is None or self._table.peer_touches() != serial
 
     async def transfer(self, target: Target, local: Loan, spans: Spans, *, write: bool) -> bool:
-        if len(target.key) != _KEY.size or local.gpu:
+        if local.gpu is not None:
             return False
-        number, offset, slot, serial = _KEY.unpack(target.key)
-        mapping = self._mappings.find(number)
-        if mapping is None:
+        mapped = target.resolved = target.resolved or self._resolve(target.key)
+        if mapped is None:
             return False
-        remote = memoryview(mapping)[offset:]
+        slot, serial, remote, _ = mapped
         while True:
             if self._closed or self._table is None:
                 raise TransferError("the connection ended")
             try:
                 held = self._table.enter(slot, serial)
                 if held == serial:
-                    spans.copy(local.view, remote, write, _COPY_PER_SLICE)
+                    spans.copy(local.layout, remote, write, _COPY_PER_SLICE)
             except IndexError:
-                raise TransferError("the peer granted more than it shared") from None
+                raise _overreach() from None
             finally:
                 self._table.leave()
             if held == _LINK_ENDED:
@@ -115,3 +156,7 @@ class ShmAccess(DirectAccess):
         if self._mappings.peer_closed or not self._table.peer_touches():
             self._close_socket()
             self._table = None
+
+
+def _overreach() -> TransferError:
+    return TransferError("the peer granted more than it shared")

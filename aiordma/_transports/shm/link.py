@@ -58,7 +58,7 @@ class ShmLink(Link):
         self._sink = sink
         self._stop_watching = self._driver.watch(self._wakeup_fds[0].fileno(), self._ring.woken)
         self._stream.watch_for_end(self._stream_ended)
-        self.direct.start()
+        self.direct.watch()
         self._ring.start(sink.parser.feed, sink.writable, sink.link_lost)
 
     def try_send(self, *parts: Part) -> int:

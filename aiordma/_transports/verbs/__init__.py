@@ -2,9 +2,10 @@
 
 - `setup.py` chooses the card, by testing the paths that `path.py` ranks. One that works is a
   `Rail`, in `rail.py`.
-- `link.py`: the `Link`. Its frames use one queue pair, which `channel.py` makes and `pipe.pyx`
-  drives.
-- `direct.py`: remote reads and writes. Each is a `transfer.py` object, posted on the queue pairs of
-  `lanes.py`. `responder.py` holds the other ends of the peer's.
-- `completions.py`: waiting for the card on the event loop.
+- `link.py`: the `Link`. Its frames use one queue pair, which `channel.py` makes.
+- `direct.py`: remote reads and writes, by the card's keys in `keys.py`. They are posted on the
+  queue pairs of `lanes.py`. `responder.py` holds the other ends of the peer's.
+- `engine.pyx`: all posting and polling, for frames and transfers alike.
+- `queue_pair.py`, `completions.py`: making queue pairs, on a completion queue that they share.
+  `events.py`: a device's faults.
 """

@@ -1,20 +1,20 @@
-"""The card's resources for one connection's frames: a queue pair, its completions and a ring."""
+"""The card's resources for one connection's frames: a queue pair and a ring."""
 
-from contextlib import ExitStack
+from functools import partial
 from typing import Annotated
 
 import msgspec
 
-from ..._base.raw import map_memory
-from ..._loop import Driver
+from ..._base.raw import Memory, map_memory
+from ..._loop import Driver, Flag, off_loop
 from ..._protocol.frames import OVERHEAD
 from ..._protocol.handshake import Record
 from ..._rdma import binding
 from ..._rdma.binding import Handle, Route
 from ..._rdma.device import OpenDevice
 from ..._rdma.regions import Pinned
-from .completions import CompletionQueue, destroy, halt, new_psn
-from .pipe import RING_BYTES, SPARE_RECEIVES, Pipe
+from .engine import RING_BYTES, SPARE_RECEIVES, Pipe
+from .queue_pair import QueuePair
 
 MAX_PIECE = RING_BYTES // 3 - OVERHEAD
 
@@ -44,33 +44,57 @@ class FrameChannel:
     destroys the queue pair before it unpins the ring, so the card never touches freed memory.
     """
 
-    def __init__(self, driver: Driver, device: OpenDevice, cq_depth: int) -> None:
+    def __init__(
+        self, driver: Driver, device: OpenDevice, cq_depth: int, memory: Memory, region: Pinned
+    ) -> None:
         limits = device.context.limits
         depth = min((min(cq_depth, limits.max_cq_depth) - 1) // 2, limits.max_queue_depth)
-        memory = map_memory(2 * RING_BYTES)
-        with ExitStack() as undo:
-            access = binding.LOCAL_WRITE | binding.REMOTE_WRITE
-            region = Pinned(device, memory._address, len(memory), access, memory)
-            undo.callback(region.close)
-            self.completions = CompletionQueue(driver, device, 2 * depth)
-            undo.callback(self.completions.close)
-            try:
-                self.qp = device.context.create_qp(self.completions.cq, depth, depth, _INLINE)
-            except OSError:  # no call tells how much a card can send inline
-                self.qp = device.context.create_qp(self.completions.cq, depth, depth, 0)
-            undo.callback(destroy, self.qp)
-            undo.callback(halt, self.qp)
-            self._teardown = undo.pop_all()
-        self.pipe = Pipe(memory, region.lkey, self.qp, depth, self.completions.fail_soon)
-        self.completions.completed = self.pipe.completed
+        self._driver = driver
+        self._regions = [region]
+        self.pipe = Pipe(driver, memory, region.lkey, depth)
+        self.queue_pair = QueuePair(driver, device, self.pipe, depth, depth, _INLINE)
         receives = depth - SPARE_RECEIVES
-        self.end = ChannelEnd(self.qp.number, new_psn(), memory._address, region.rkey, receives)
+        self.end = ChannelEnd(*self.queue_pair.handle, memory._address, region.rkey, receives)
 
-    def connect(self, route: Route, peer: ChannelEnd) -> None:
-        self.qp.connect(route, self.end.psn, Handle(peer.number, peer.psn))
-        self.pipe.open(peer.address, peer.rkey, peer.receives, route.largest_work)
+    @classmethod
+    async def open(cls, driver: Driver, device: OpenDevice, cq_depth: int) -> "FrameChannel":
+        memory = map_memory(2 * RING_BYTES)
+        access = binding.LOCAL_WRITE | binding.REMOTE_WRITE
+        region = await pin_in_order(driver, device, memory, access)
+        try:
+            return cls(driver, device, cq_depth, memory, region)
+        except OSError:
+            region.close()
+            raise
+
+    async def connect(self, route: Route, peer: ChannelEnd) -> None:
+        failures: list[OSError | None] = []
+        connected = Flag(self._driver)
+
+        def done(failure: OSError | None) -> None:
+            failures.append(failure)
+            connected.set()
+
+        self.queue_pair.connect(route, Handle(peer.number, peer.psn), done)
+        await connected.wait()
+        if (failure := failures.pop()) is not None:
+            raise failure
+        inline = self.queue_pair.qp.max_inline
+        self.pipe.open(peer.address, peer.rkey, peer.receives, route.largest_work, inline)
 
     def close(self) -> None:
         self.pipe.close()
-        self.completions.unwatch()
-        self._teardown.close()
+        self.queue_pair.close()
+        while self._regions:
+            self._regions.pop().close()
+
+
+async def pin_in_order(driver: Driver, device: OpenDevice, memory: Memory, access: int) -> Pinned:
+    """Pin memory that tells of payload having arrived, and so never has relaxed ordering."""
+    pin = partial(_pin, device, memory, access)
+    return await off_loop(driver, pin, Pinned.close)
+
+
+def _pin(device: OpenDevice, memory: Memory, access: int) -> Pinned:
+    with device.kept_open():
+        return Pinned(device, memory._address, len(memory), access, memory)

@@ -1,164 +1,90 @@
-"""Waiting on the event loop for a card's completions and events, and destroying queues safely."""
+"""The completion queues that connections and lanes share, and the loop's watch on each."""
 
-import secrets
-from collections.abc import Callable
+import os
 from contextlib import suppress
-from functools import partial
 
 from ..._base import fork
-from ..._loop import Driver, Stop, current_driver, nothing
-from ..._rdma.binding import CQ, QP, Completion
+from ..._loop import Driver
 from ..._rdma.device import OpenDevice, event_lock
+from .engine import Engine
+
+_FIRST_DEPTH = 1023  # a connection and two lanes; a card adds one, and rounds up to a power of two
+
+_queues: dict[tuple[object, OpenDevice], list["CompletionQueue"]] = {}
+os.register_at_fork(after_in_child=_queues.clear)
 
 
 class CompletionQueue:
-    """A completion queue that the loop watches. Each frame channel and each lane has one.
+    """One loop's completion queue on one device, with its engine. Get it from `with_room`.
 
-    Its owner sets `completed` and `failed`, and then calls `watch`. No completion is missed while
-    it sleeps. An error from polling, or from `completed`, stops the watch and goes to `failed`.
+    It is always deep enough for a completion of every request that its queue pairs can hold, since
+    a fault completes them all at once, and a queue that overflows is dead. It grows as far as the
+    card allows, and only then does the loop get a second. It closes with its last user.
     """
-
-    completed: Callable[[list[Completion]], object]
-    failed: Callable[[Exception], object]
 
     def __init__(self, driver: Driver, device: OpenDevice, depth: int) -> None:
-        self.cq = device.context.create_cq(depth)
-        self.wakeups = 0
-        self._driver = driver
-        self._fd = fork.WithheldFd(self.cq.fd, owned=False)
+        self._driver = type(driver)()  # its own, since it outlives any one connection
+        self._key = self._driver.identity, device
+        self._users: set[object] = set()
         self._depth = depth
-        self._stop: Stop = nothing
-        self._slept = False
-        self.closed = False
+        self._largest = device.context.limits.max_cq_depth
+        self.cq = device.context.create_cq(depth)
+        self.engine = Engine(self.cq)
+        self._device: OpenDevice | None = device.share()
+        self._fd = fork.WithheldFd(self.cq.fd, owned=False)
+        self._stop = self._driver.watch(self.cq.fd, self.engine.readable)
+        self._driver.on_interrupt.append(self._watch_again)
+        self.engine.fall_asleep()
+        fork.notify(self)
 
-    def watch(self) -> None:
-        self._stop = self._driver.watch(self.cq.fd, self._readable)
-        self._fall_asleep()
+    @staticmethod
+    def with_room(
+        driver: Driver, device: OpenDevice, entries: int, user: object
+    ) -> "CompletionQueue":
+        """Give those entries to its engine before anything else runs, and `release` it later."""
+        key = driver.identity, device
+        found = next((each for each in _queues.get(key, ()) if each._make_room(entries)), None)
+        if found is None:
+            depth = min(max(entries, _FIRST_DEPTH), device.context.limits.max_cq_depth)
+            found = CompletionQueue(driver, device, depth)
+            _queues.setdefault(key, []).append(found)
+        found._users.add(user)
+        return found
 
-    def unwatch(self) -> None:
+    def _make_room(self, entries: int) -> bool:
+        needed = self.engine.reserved + entries
+        if self._depth < needed <= self._largest:
+            depth = min((1 << needed.bit_length()) - 1, self._largest)
+            try:
+                self.cq.resize(depth)
+                self._depth = depth
+            except OSError:  # not every card can
+                self._largest = self._depth
+        return needed <= self._depth
+
+    def _watch_again(self, interruption: BaseException) -> None:
+        """The watch may have been what it hit, and other connections go on."""
         self._stop()
+        if self._users:
+            self._stop = self._driver.watch(self.cq.fd, self.engine.readable)
 
-    def _readable(self) -> None:
-        """While there are completions the event stays unread, so the loop will call again.
-
-        Answering a message thus waits for no system call, and a busy card need not interrupt.
-        Each poll takes as much as the queue can hold, so a busy peer cannot keep us in here.
-        """
-        self.wakeups += self._slept
-        self._slept = False
-        if not self.poll():
-            self._fall_asleep()
-
-    def _fall_asleep(self) -> None:
-        """Arming asks for one event for the next completion, and says nothing of earlier ones.
-
-        So poll again after arming, or one that slipped in would wait for ever.
-        """
-        if self.closed:
+    def release(self, user: object) -> None:
+        """The user's queue pair must be destroyed first. It can be repeated."""
+        self._users.discard(user)
+        if self._users or self._device is None:
             return
-        self._slept = True
-        try:
-            self.cq.clear()
-            self.cq.arm()
-        except Exception as error:
-            self._fail(error)
+        if others := [each for each in _queues.get(self._key, ()) if each is not self]:
+            _queues[self._key] = others
         else:
-            self.poll()
+            _queues.pop(self._key, None)
+        self.engine.close()
+        self._stop()
+        self._fd.close()
+        device, self._device = self._device, None
+        with suppress(OSError), event_lock():
+            self.cq.close()
+        device.release()
 
-    def poll(self) -> bool:
-        """Hand what has completed to `completed`. Return False if there was nothing."""
-        try:
-            if self.closed or not (completions := self.cq.poll(self._depth)):
-                return False
-            self.completed(completions)
-        except Exception as error:
-            self._fail(error)
-        return True
-
-    def fail_soon(self, error: Exception) -> None:
-        """Report a failed post from the loop, rather than from inside whoever posted."""
-        self._driver.call_from_thread(partial(self._fail, error))
-
-    def _fail(self, error: Exception) -> None:
-        if not self.closed:
-            self._stop()
-            self.failed(error)
-
-    def close(self) -> None:
-        """Its queue pairs must be destroyed first."""
-        if not self.closed:
-            self._stop()
-            self.closed = True
-            self._fd.close()
-            destroy_cq(self.cq)
-
-
-def new_psn() -> int:
-    """A queue pair's first packet sequence number.
-
-    It is random, so that a late packet for an earlier queue pair of the same number is dropped.
-    """
-    return secrets.randbits(24)
-
-
-def has_failed(qp: QP) -> bool:
-    try:
-        return qp.failed()
-    except OSError:
-        return True
-
-
-def halt(qp: QP) -> None:
-    """Stop new work on `qp`. Call it before dropping `qp`: unlike `destroy`, it can be repeated."""
-    with suppress(OSError):
-        qp.fail()
-
-
-def destroy(qp: QP) -> None:
-    """When this returns, the card no longer touches any memory on behalf of `qp`. `halt` it first.
-
-    Halting stops new work, and destroying waits for the rest. Nothing needs the flushed
-    completions, since memory is released only afterwards. Either fails only if the device is gone.
-    """
-    with suppress(OSError), event_lock():
-        qp.close()
-
-
-def destroy_cq(cq: CQ) -> None:
-    with suppress(OSError), event_lock():
-        cq.close()
-
-
-class _EventWatch:
-    """One loop's watch on a device's events, shared since a loop can watch an fd only once."""
-
-    def __init__(self, device: OpenDevice) -> None:
-        self.users = 0
-        self._device = device
-        self.stop = current_driver().watch(device.context.event_fd, self._readable)
-
-    def _readable(self) -> None:
-        if not self._device.handle_events():
-            self.stop()
-
-
-_watches: dict[tuple[object, OpenDevice], _EventWatch] = {}
-
-
-def watch_events(driver: Driver, device: OpenDevice, check: Callable[[], None]) -> Stop:
-    """Call `check` after each event. Neither binding says which queue pair an event is about."""
-    key = driver.identity, device
-    watch = _watches.get(key) or _watches.setdefault(key, _EventWatch(device))
-    watch.users += 1
-    observer = partial(driver.call_from_thread, check)
-    device.observers.add(observer)
-
-    def stop() -> None:
-        if observer in device.observers:
-            device.observers.remove(observer)
-            watch.users -= 1
-            if not watch.users:
-                del _watches[key]
-                watch.stop()
-
-    return stop
+    def _forked(self) -> None:
+        self._device = None
+        self.engine.close()

@@ -1,30 +1,23 @@
 """Direct access on verbs: the card reads and writes pinned memory, through lanes."""
 
 from collections.abc import Callable
-from typing import Annotated
+from functools import partial
 
 import msgspec
 
-from ..._base.errors import Error, ProtocolError, RegistrationError, TransferError, fresh
+from ..._base.errors import ProtocolError, RegistrationError, TransferError
 from ..._base.log import log
-from ..._loop import Driver, Flag, despite_cancellation
+from ..._loop import Driver, call_off_loop, off_loop
 from ..._memory import Loan
-from ..._memory.spans import Spans
-from ..direct import DirectAccess, Target
+from ..._memory.pins import pin_all
+from ..._memory.spans import Layout, Spans
+from ..direct import DirectAccess, Target, revoked_error
+from . import keys
+from .engine import Keys, Transfer
 from .lanes import Lanes
 from .rail import Accept, Close, Closed, Open, Rail, Signal
 from .responder import Responder
-from .transfer import Keys, Transfer
 
-
-class _Key(msgspec.Struct, array_like=True):
-    """What `export` tells the peer: where the memory is, and the card's keys for it."""
-
-    address: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
-    rkeys: list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)] | None]  # one for each rail
-
-
-_decode_key = msgspec.msgpack.Decoder(_Key).decode
 _decode_signal = msgspec.msgpack.Decoder(Signal).decode
 
 
@@ -43,9 +36,11 @@ class VerbsAccess(DirectAccess):
             tell_peer(msgspec.msgpack.encode(message))
 
         self._driver = driver
-        self._rails = rails
+        self._devices = tuple(rail.device for rail in rails)
         self.lanes = Lanes(driver, rails, per_rail, signal)
-        self._responder = Responder(rails, signal)
+        self._scheduler = self.lanes.scheduler
+        self._responder = Responder(driver, rails, signal)
+        self._pinning: set[Transfer] = set()
         self._warned = self._closed = False
 
     def signalled(self, message: bytes) -> None:
@@ -63,20 +58,23 @@ class VerbsAccess(DirectAccess):
             case Closed():
                 self.lanes.closed(signal)
 
+    def is_pinned(self, memory: Loan) -> bool:
+        return keys.local(memory, self._devices).rails + 1 == 1 << len(self._devices)
+
     async def pin(self, memory: Loan) -> None:
-        for rail in self._rails if memory.nbytes else ():
-            try:
-                await memory.pins.on(rail.device)
-            except RegistrationError as error:
-                if not self._warned and not self._closed:
-                    self._warned = True
-                    reason = error.strerror
-                    log("warning", "memory cannot be pinned, so it is copied", reason=reason)
+        try:
+            if not self.is_pinned(memory):
+                await off_loop(self._driver, partial(pin_all, memory.pins, self._devices))
+        except RegistrationError as error:
+            self._warn(error)
+
+    def _warn(self, error: RegistrationError) -> None:
+        if not self._warned and not self._closed:
+            self._warned = True
+            log("warning", "memory cannot be pinned, so it is copied", reason=error.strerror)
 
     def export(self, memory: Loan, serial: int) -> bytes:
-        regions = [memory.pins.regions.get(rail.device) for rail in self._rails]
-        key = _Key(memory.address, [region.rkey if region else None for region in regions])
-        return msgspec.msgpack.encode(key) if any(regions) else b""
+        return keys.exported(memory, self._devices)
 
     def withdraw(self, serial: int, *, force: bool) -> bool:
         if force:
@@ -84,42 +82,57 @@ class VerbsAccess(DirectAccess):
         return not self._responder.lanes
 
     async def transfer(self, target: Target, local: Loan, spans: Spans, *, write: bool) -> bool:
-        try:
-            key = _decode_key(target.key)
-        except msgspec.DecodeError:
-            return False
-        await self.pin(local)
-        keys = {
-            rail: Keys(region.lkey, rkey)
-            for rail, rkey in zip(self._rails, key.rkeys, strict=False)
-            if rkey is not None and (region := local.pins.regions.get(rail.device))
-        }
+        started = self.start(target, local, spans, write)
+        return started is not None and await started.wait()
+
+    def start(self, target: Target, local: Loan, spans: Spans, write: bool) -> Transfer | None:
+        if target.resolved is None:
+            target.resolved = keys.remote(target.key, len(self._devices))
+        if (remote := target.resolved) is None:
+            return None
+        transfer = Transfer(self._driver, target, local.layout, spans, write)
         if self._closed:
-            raise TransferError("the connection ended")
-        if not keys:
-            return False
-        idle = Flag(self._driver)
-        transfer = Transfer(target, write, local.address, key.address, keys, spans, idle)
-        self.lanes.submit(transfer)
-        try:
-            await idle.wait()
-        finally:
-            if not idle.is_set:
-                transfer.stop(Error("cancelled"))
-                await despite_cancellation(idle.wait)
-        if transfer.error is not None:
-            raise fresh(transfer.error)
-        return True
+            transfer.stop(_ended())
+        elif (lkeys := local.keys.get(self._devices)) is not None:
+            self._scheduler.submit(transfer, lkeys, *remote)
+        elif self.is_pinned(local):
+            self._scheduler.submit(transfer, keys.local(local, self._devices), *remote)
+        else:
+            self._pinning.add(transfer)
+            pinned = partial(self._pinned, transfer, local, remote)
+            call_off_loop(self._driver, partial(pin_all, local.pins, self._devices), pinned)
+        return transfer
+
+    def _pinned(
+        self,
+        transfer: Transfer,
+        local: Loan,
+        remote: tuple[Layout, Keys],
+        failure: Exception | None,
+    ) -> None:
+        if transfer.target.revoked:
+            transfer.stop(revoked_error())
+        if not transfer.is_idle:
+            if isinstance(failure, RegistrationError):
+                self._warn(failure)
+            elif failure is not None:
+                raise failure
+            self._scheduler.submit(transfer, keys.local(local, self._devices), *remote)
+        self._pinning.discard(transfer)
 
     def target_revoked(self) -> None:
         self.lanes.drop_revoked()
 
     def forked(self) -> None:
         self._closed = True
-        for lane in self.lanes.lanes.values():
-            lane.completions.closed = True
 
     def close(self) -> None:
         self._closed = True
         self._responder.close()
-        self.lanes.close(TransferError("the connection ended"))
+        self.lanes.close(_ended())
+        for transfer in list(self._pinning):
+            transfer.stop(_ended())
+
+
+def _ended() -> TransferError:
+    return TransferError("the connection ended")

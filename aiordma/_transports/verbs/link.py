@@ -2,13 +2,15 @@
 
 from contextlib import ExitStack
 
+from ..._loop import current_driver, off_loop
 from ..._protocol.frames import Part
+from ..._rdma.regions import finish_unpinning
 from ..handshake import Handshake
 from ..link import Link, LinkStatistics, Sink
 from .channel import MAX_PIECE, FrameChannel
-from .completions import has_failed, watch_events
 from .direct import VerbsAccess
-from .pipe import RING_BYTES
+from .engine import RING_BYTES
+from .events import watch_events
 from .rail import Rail
 
 
@@ -29,6 +31,7 @@ class VerbsLink(Link):
         channel: FrameChannel,
         rails: list[Rail],
         declined: dict[str, str],
+        cleanup: ExitStack,
     ) -> None:
         self._driver = handshake.driver
         self._stream = handshake.stream
@@ -38,57 +41,59 @@ class VerbsLink(Link):
         per_rail = handshake.config.verbs.lanes
         self.direct = VerbsAccess(self._driver, rails, per_rail, lambda m: self._sink.signal(m))
         self._lanes = self.direct.lanes
-        self._cleanup = ExitStack()
+        self._cleanup = cleanup
         for rail in rails:
             self._cleanup.callback(rail.device.share().release)
         self.try_send = channel.pipe.try_send  # type: ignore[method-assign]
-        self.poll = channel.completions.poll  # type: ignore[method-assign]
+        self.poll = channel.queue_pair.poll  # type: ignore[method-assign]
 
     def forked(self) -> None:
         self._channel.pipe.close()
-        self._channel.completions.closed = True
         self.direct.forked()
 
     def start(self, sink: Sink) -> None:
         self._sink = sink
-        channel = self._channel
-        channel.pipe.feed, channel.pipe.writable = sink.parser.feed, sink.writable
-        channel.completions.failed = sink.link_lost
         for rail in self._rails:
             self._cleanup.callback(watch_events(self._driver, rail.device, self._check))
         self._stream.watch_for_end(self._lost)
-        channel.completions.watch()
+        self._channel.pipe.start(sink.parser.feed, sink.writable, sink.link_lost)
 
     def try_send(self, *parts: Part) -> int:
         """`__init__` replaces this with the pipe's own method, to save a Python call."""
         return self._channel.pipe.try_send(*parts)
 
     def _lost(self, cause: Exception) -> None:
-        self._channel.completions.poll()
+        self.poll()
         if not self._channel.pipe.closed:
             self._sink.link_lost(cause)
 
     def _check(self) -> None:
         """After a device event, find out whether it broke the channel or any lane."""
-        if not self._channel.pipe.closed and has_failed(self._channel.qp):
+        if not self._channel.pipe.closed and self._channel.queue_pair.has_failed():
             self._lost(OSError(f"{self._rails[0].near} reported a fault"))
         if not self._channel.pipe.closed:
             self._lanes.check()
 
     def statistics(self) -> LinkStatistics:
+        scheduler = self._lanes.scheduler
+        moved = map(scheduler.transferred_bytes, range(len(self._rails)))
         return LinkStatistics(
-            wakeups=self._channel.completions.wakeups + self._lanes.wakeups,
-            work_requests=self._channel.pipe.posted + self._lanes.posted,
+            wakeups=self._channel.pipe.wakeups + scheduler.wakeups,
+            work_requests=self._channel.pipe.posted + scheduler.posted,
             pinned_bytes=0 if self._channel.pipe.closed else 2 * RING_BYTES,
             lanes=len(self._lanes.lanes),
             lane_resets=self._lanes.resets,
             binding=self._rails[0].device.binding,
-            paths=tuple(rail.statistics() for rail in self._rails),
+            paths=tuple(map(Rail.statistics, self._rails, moved)),
             paths_declined=dict(self._declined),
         )
 
     def abort(self) -> None:
+        self._channel.pipe.close()  # first, so that the transfers which now end can send nothing
         self.direct.close()
         self._channel.close()
         self._cleanup.close()
         self._stream.abort()
+
+    async def released(self) -> None:
+        await off_loop(current_driver(), finish_unpinning)

@@ -19,10 +19,10 @@ class Rail:
         self.near = near
         self.far = far
         self.route = route
-        self.transferred_bytes = 0
+        self.flush_target = 0, 0  # the address and key of a byte to read into, if it is not first
         self.resting_until = 0.0  # after a fault, while other rails can serve
 
-    def statistics(self) -> PathStatistics:
+    def statistics(self, transferred_bytes: int) -> PathStatistics:
         return PathStatistics(
             device=self.near.device,
             port=self.near.port,
@@ -30,7 +30,7 @@ class Rail:
             address=self.near.address,
             peer_address=self.far.address,
             mtu=self.route.mtu,
-            transferred_bytes=self.transferred_bytes,
+            transferred_bytes=transferred_bytes,
         )
 
 

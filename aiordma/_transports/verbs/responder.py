@@ -1,12 +1,13 @@
 """The passive ends of the peer's lanes, through which it reaches this side's memory."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from functools import partial
 
-from ..._base import fork
 from ..._base.errors import ProtocolError
-from ..._rdma.binding import CQ, QP, Handle
-from .completions import destroy, destroy_cq, halt, new_psn
+from ..._loop import Driver
+from ..._rdma.binding import Handle
+from .engine import Member
+from .queue_pair import QueuePair
 from .rail import Accept, Closed, Open, Rail, Signal
 
 
@@ -17,35 +18,30 @@ class Responder:
     `close` returns, none of them can touch this side's memory.
     """
 
-    def __init__(self, rails: list[Rail], signal: Callable[[Signal], None]) -> None:
+    def __init__(self, driver: Driver, rails: list[Rail], signal: Callable[[Signal], None]) -> None:
+        self._driver = driver
         self._rails = rails
         self._signal = signal
-        self._cqs: dict[Rail, CQ] = {}  # a queue pair needs one, though nothing completes on these
-        self._cleanup = ExitStack()
-        self.lanes: dict[int, QP] = {}
+        self.lanes: dict[int, QueuePair] = {}
 
     def open(self, request: Open) -> None:
         if request.rail >= len(self._rails) or request.lane in self.lanes:
             raise ProtocolError("it asked for a lane that cannot exist")
-        rail = self._rails[request.rail]
-        psn = new_psn()
+        if len(self.lanes) >= 16 * len(self._rails):
+            raise ProtocolError("it opened too many lanes")
+        rail, peer = self._rails[request.rail], Handle(request.number, request.psn)
         try:
-            if len(self.lanes) >= 16 * len(self._rails):
-                raise ProtocolError("it opened too many lanes")
-            qp = rail.device.context.create_qp(self._cq(rail), 1, 1, 0)
-            self.lanes[request.lane] = qp
-            qp.connect(rail.route, psn, Handle(request.number, request.psn))
+            queue_pair = QueuePair(self._driver, rail.device, Member(), 0, 0)
         except OSError:
-            self.close_lane(request.lane)
-        else:
-            self._signal(Accept(request.lane, qp.number, psn))
+            return self.close_lane(request.lane)
+        self.lanes[request.lane] = queue_pair
+        queue_pair.connect(rail.route, peer, partial(self._connected, request.lane))
 
-    def _cq(self, rail: Rail) -> CQ:
-        if rail not in self._cqs:
-            cq = self._cqs[rail] = rail.device.context.create_cq(1)
-            self._cleanup.callback(destroy_cq, cq)
-            self._cleanup.callback(fork.WithheldFd(cq.fd, owned=False).close)
-        return self._cqs[rail]
+    def _connected(self, lane: int, failure: OSError | None) -> None:
+        if failure is None:
+            self._signal(Accept(lane, *self.lanes[lane].handle))
+        else:
+            self.close_lane(lane)
 
     def close_lane(self, lane: int, *, fenced: bool = False) -> None:
         if lane in self.lanes:
@@ -53,8 +49,8 @@ class Responder:
         self._signal(Closed(lane, fenced))
 
     def _destroy(self, lane: int) -> None:
-        halt(self.lanes[lane])
-        destroy(self.lanes.pop(lane))
+        self.lanes[lane].close()
+        del self.lanes[lane]
 
     def fence(self) -> None:
         """Cut off all of the peer's access, for a revocation that it has not confirmed.
@@ -67,4 +63,3 @@ class Responder:
     def close(self) -> None:
         for lane in list(self.lanes):
             self._destroy(lane)
-        self._cleanup.close()

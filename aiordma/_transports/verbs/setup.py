@@ -20,14 +20,15 @@ import anyio
 import msgspec
 
 from ..._base.config import VerbsConfig
-from ..._loop import Flag
+from ..._base.raw import map_memory
+from ..._loop import Flag, nothing
 from ..._protocol.handshake import Ready, Record
 from ..._rdma import binding, sysfs
 from ..._rdma.device import OpenDevice
 from ..handshake import Handshake, PeerDeclined
 from ..link import Declined, Link
 from . import path
-from .channel import FrameChannel
+from .channel import FrameChannel, pin_in_order
 from .link import VerbsLink
 from .path import Endpoint
 from .rail import Rail
@@ -53,7 +54,7 @@ class Survey:
         if not present:
             raise Declined("there is no RDMA device (see `aiordma doctor`)")
         with Declined.on_os_error("no binding"):
-            self._binding = binding.load(config.binding)
+            binding.load(config.binding)
         for name in config.devices or present:
             ports = sysfs.ports(name, every_gid=config.gid_index is not None)
             ports = [port for port in ports if config.port in (None, port.number)]
@@ -72,7 +73,7 @@ class Survey:
     def _add(self, name: str, port: sysfs.Port, config: VerbsConfig, handshake_host: str) -> None:
         choices = path.choices(port, config, handshake_host)
         if name not in self.devices:
-            self.devices[name] = OpenDevice.acquire(self._binding, name)
+            self.devices[name] = OpenDevice.acquire(config, name)
         context = self.devices[name].context
         limits = context.query(port.number)
         self.endpoints += [
@@ -129,6 +130,8 @@ async def open_link(handshake: Handshake) -> Link:
                 continue  # leave tries for the same ports with a global route header
             rail = Rail(survey.devices[near.device], near, far, path.route(near, far, config))
             try:
+                if rails:
+                    await _add_flush_target(handshake, rail, undo)
                 channel = await _prove(handshake, rail, failures)
             except Declined as declined:
                 if not isinstance(declined, PeerDeclined):
@@ -142,9 +145,15 @@ async def open_link(handshake: Handshake) -> Link:
             channels.append(channel)
         if not rails:
             raise Declined(f"no path works ({survey.reasons() or _mismatch(ours, theirs)})")
-        link = VerbsLink(handshake, channels[0], rails, survey.declined)
-        undo.pop_all()
-        return link
+        return VerbsLink(handshake, channels[0], rails, survey.declined, undo.pop_all())
+
+
+async def _add_flush_target(handshake: Handshake, rail: Rail, undo: ExitStack) -> None:
+    memory = map_memory(1)
+    with Declined.on_os_error("cannot pin a page"):
+        region = await pin_in_order(handshake.driver, rail.device, memory, binding.LOCAL_WRITE)
+    undo.callback(region.close)
+    rail.flush_target = memory._address, region.lkey
 
 
 def _has_several(side: Endpoints) -> bool:
@@ -164,11 +173,11 @@ async def _prove(handshake: Handshake, rail: Rail, failures: int) -> FrameChanne
     """
     config = handshake.config
     with Declined.on_os_error("cannot make a queue pair"):
-        channel = FrameChannel(handshake.driver, rail.device, config.verbs.cq_depth)
+        channel = await FrameChannel.open(handshake.driver, rail.device, config.verbs.cq_depth)
     try:
         peer = await handshake.swap(channel.end)
         with Declined.on_os_error("cannot connect the queue pair"):
-            channel.connect(rail.route, peer)
+            await channel.connect(rail.route, peer)
         await handshake.swap(Ready())
 
         probe = handshake.keys.token("verbs") * (rail.route.mtu // 16 + 1)
@@ -179,15 +188,14 @@ async def _prove(handshake: Handshake, rail: Rail, failures: int) -> FrameChanne
             outcome.append(result if isinstance(result, Exception) else bytes(result))
             done.set()
 
-        channel.pipe.feed = channel.completions.failed = record
         channel.pipe.try_send(probe)
-        channel.completions.watch()
+        channel.pipe.start(record, nothing, record)
         # Shorter after each failure, so that all of them together leave time to fall back.
         patience = min(config.connect_timeout, 60) / 5 * 0.7**failures
         with anyio.move_on_after(patience):
             await done.wait()
-        channel.completions.poll()
-        channel.completions.unwatch()
+        channel.queue_pair.poll()
+        channel.pipe.hold()
         if not outcome:
             raise Declined(
                 f"a test write did not arrive in {patience:.2g} s; check the route, the MTU "

@@ -1,0 +1,55 @@
+"""Threads for calls that would block a loop, such as pinning memory.
+
+The standard pools take a lock to accept a job, so a finalizer that gave them one could deadlock.
+anyio's shares its limit with the program's own threads. These start at need and end when idle.
+"""
+
+import _thread
+import os
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+_MOST = 16
+_IDLE_SECONDS = 1.0
+
+Job = Callable[[], object]
+
+
+class _Workers:
+    def __init__(self) -> None:
+        self.jobs: SimpleQueue[Job] = SimpleQueue()
+        self.alive: set[object] = set()
+        self.idle: set[object] = set()
+
+    def work(self, me: object) -> None:
+        while True:
+            self.idle.add(me)
+            try:
+                job = self.jobs.get(timeout=_IDLE_SECONDS)
+            except Empty:
+                self.idle.discard(me)
+                self.alive.discard(me)
+                if self.jobs.empty():  # checked last, since `run_in_thread` may have counted on us
+                    return
+                self.alive.add(me)
+            else:
+                self.idle.discard(me)
+                job()
+                del job
+
+
+_workers = _Workers()
+os.register_at_fork(after_in_child=_workers.__init__)  # type: ignore[misc]
+
+
+def run_in_thread(job: Job) -> None:
+    """Start `job`, which must not raise. Any thread or finalizer may call this."""
+    _workers.jobs.put(job)
+    if len(_workers.idle) < _workers.jobs.qsize() and len(_workers.alive) < _MOST:
+        _workers.alive.add(worker := object())
+        try:
+            _thread.start_new_thread(_workers.work, (worker,))
+        except RuntimeError:  # the process has too many threads, or is ending
+            _workers.alive.discard(worker)
+            while not _workers.alive and not _workers.jobs.empty():
+                _workers.jobs.get()()

@@ -1,0 +1,54 @@
+"""Running a call that would block the loop, such as pinning memory, in a thread."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from .._base.workers import run_in_thread
+from .driver import Driver
+from .waiting import Flag
+
+T = TypeVar("T")
+
+
+def call_off_loop(
+    driver: Driver, job: Callable[[], T], done: Callable[[T | Exception], object]
+) -> None:
+    """Start `job`. `done` is called on the loop with its result, or with what it raised."""
+
+    def run() -> None:
+        outcome: T | Exception
+        try:
+            outcome = job()
+        except Exception as error:
+            outcome = error
+        driver.call_from_thread(partial(done, outcome))
+
+    run_in_thread(run)
+
+
+async def off_loop(
+    driver: Driver, job: Callable[[], T], undo: Callable[[T], object] | None = None
+) -> T:
+    """Wait for `job`. If this is cancelled, the job goes on, and its result is given to `undo`."""
+    outcomes: list[T | Exception] = []
+    finished, wanted = Flag(driver), True
+
+    def done(outcome: T | Exception) -> None:
+        if wanted:
+            outcomes.append(outcome)
+            finished.set()
+        elif undo is not None and not isinstance(outcome, Exception):
+            undo(outcome)
+
+    call_off_loop(driver, job, done)
+    try:
+        await finished.wait()
+    except BaseException:
+        wanted = False
+        if outcomes:
+            done(outcomes.pop())
+        raise
+    if isinstance(outcome := outcomes.pop(), Exception):
+        raise outcome
+    return outcome

@@ -1,0 +1,223 @@
+# cython: cdivision=True
+"""The engine: all posting and polling on a card, for frames, large messages and transfers alike.
+
+It is four files compiled as one module. This one has the completion queue, which serves every queue
+pair that one loop has on one device. `pipe.pxi` carries a connection's frames, `transfer.pxi`
+follows one read or write, and `scheduler.pxi` cuts those into work requests.
+
+It calls the card's driver through the table in the device's `ibv_context`, whichever binding opened
+that. Those calls do not block, so they keep the GIL. What to do about a fault is decided in Python.
+"""
+
+import os
+from collections import deque
+
+cimport cython
+from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
+
+from aiordma._rdma.abi cimport *
+
+from aiordma._base.interruptions import raise_if_from_signal
+from aiordma._rdma import binding
+
+cdef enum:
+    POLL_AT_ONCE = 64
+    POLL_IN_ONE_CALLBACK = 256
+
+cdef int WRITE = binding.WRITE, WRITE_WITH_IMM = binding.WRITE_WITH_IMM, READ = binding.READ
+cdef unsigned SIGNALED = binding.SIGNALED, INLINE = binding.INLINE
+
+
+class QueueFailure(OSError):
+    """The completion queue can no longer be used, as when its device has been removed."""
+
+
+cdef os_error(int result):
+    return OSError(abs(result), os.strerror(abs(result)))
+
+
+cdef class Member:
+    """The user of one queue pair. The engine hands it that queue pair's completions."""
+
+    cdef abi_qp *qp  # NULL when nothing may be posted
+    cdef uint64_t tag  # the upper half of each of its work requests' ids
+    cdef int64_t entries  # the most completions that it can have waiting
+    cdef int64_t last_sleep
+    cdef bint has_news
+    cdef object driver
+
+    cdef int completed(self, abi_wc *completion) except -1:
+        return 0
+
+    cdef int caught_up(self, bint woken) except -1:
+        """After its completions from one poll. `woken` says that they ended a sleep."""
+        return 0
+
+    cdef int failed(self, error) except -1:
+        """Polling has failed, or one of the two methods above has raised."""
+        raise error
+
+
+@cython.final
+cdef class Engine:
+    """Polls one completion queue, and gives each completion to its member.
+
+    The loop calls `readable` for as long as the queue's channel is. No completion is missed while
+    it sleeps, and one member's failure costs the others nothing. `reserved` counts every completion
+    that could be waiting, so the queue cannot overflow while its owner keeps it that deep.
+    """
+
+    cdef abi_cq *cq  # NULL once closed
+    cdef object clear_event
+    cdef list members  # by slot
+    cdef list free_slots
+    cdef list leaving  # (slot, entries) of destroyed queue pairs, whose completions may remain
+    cdef list with_news
+    cdef int64_t sleeps
+    cdef bint polling
+    cdef object unexpected
+    cdef readonly int64_t reserved
+
+    def __init__(self, cq):
+        self.cq, self.clear_event = <abi_cq *><uintptr_t>cq.handle, cq.clear
+        self.members, self.free_slots, self.leaving, self.with_news = [], [], [], []
+
+    def add(self, Member member not None, uintptr_t qp, int64_t entries):
+        if not self.free_slots:
+            self.free_slots.append(len(self.members))
+            self.members.append(None)
+        slot = self.free_slots.pop()
+        member.qp, member.tag, member.entries = <abi_qp *>qp, <uint64_t>slot << 32, entries
+        self.members[slot] = member
+        self.reserved += entries
+
+    def remove(self, Member member not None):
+        """Call it as the queue pair is destroyed, with no poll in between. It can be repeated."""
+        cdef Py_ssize_t slot = member.tag >> 32
+        member.qp = NULL
+        if slot < len(self.members) and self.members[slot] is member:
+            self.members[slot] = None
+            self.leaving.append((slot, member.entries))
+
+    def close(self):
+        cdef Member member
+        self.cq = NULL
+        for member in self.members:
+            if member is not None:
+                member.qp = NULL
+
+    def readable(self):
+        """While there are completions the event stays unread, so the loop will call again.
+
+        Answering a message thus waits for no system call, and a busy card need not interrupt.
+        """
+        if not self.drain(POLL_IN_ONE_CALLBACK):
+            self.fall_asleep()
+
+    cpdef fall_asleep(self):
+        """Arming asks for one event for the next completion, and says nothing of earlier ones.
+
+        So poll again after arming, or one that slipped in would wait for ever.
+        """
+        cdef int result
+        if self.cq == NULL:
+            return
+        try:
+            self.clear_event()
+        except OSError as error:
+            raise_if_from_signal(error)
+            return self.fail_all(error)
+        finally:
+            result = self.cq.context.ops.req_notify_cq(self.cq, 0) if self.cq != NULL else 0
+        if result:
+            return self.fail_all(os_error(result))
+        self.sleeps += 1
+        self.poll()
+
+    cpdef poll(self):
+        """Hand out all that has completed. A busy peer cannot keep it going."""
+        self.drain(self.reserved + 1)
+
+    cdef int64_t drain(self, int64_t most) except -1:
+        cdef abi_wc completions[POLL_AT_ONCE]
+        cdef int count = POLL_AT_ONCE
+        cdef int64_t total = 0
+        cdef Py_ssize_t left_before
+        if self.polling:
+            return 0
+        self.polling = True
+        try:
+            while count == POLL_AT_ONCE and total < most and self.cq != NULL:
+                left_before = len(self.leaving)
+                count = self.cq.context.ops.poll_cq(self.cq, POLL_AT_ONCE, completions)
+                if count < 0:
+                    self.fail_all(os_error(count))
+                    break
+                total += count
+                self.hand_out(completions, count)
+                if left_before and count < POLL_AT_ONCE:
+                    self.forget(left_before)
+        finally:
+            self.polling = False
+        self.raise_unexpected()
+        return total
+
+    cdef int hand_out(self, abi_wc *completions, int count) except -1:
+        cdef Member member
+        cdef bint woken
+        cdef int index
+        for index in range(count):
+            member = self.members[completions[index].wr_id >> 32]
+            if member is None or member.qp == NULL:
+                continue
+            if not member.has_news:
+                member.has_news = True
+                self.with_news.append(member)
+            try:
+                member.completed(completions + index)
+            except BaseException as error:
+                self.tell(member, error)
+        while self.with_news:
+            member = self.with_news.pop()
+            woken = member.last_sleep != self.sleeps
+            member.has_news, member.last_sleep = False, self.sleeps
+            try:
+                member.caught_up(woken)
+            except BaseException as error:
+                self.tell(member, error)
+        return 0
+
+    cdef int forget(self, Py_ssize_t count) except -1:
+        """The queue has been empty since these were destroyed, so nothing more can name them."""
+        for slot, entries in self.leaving[:count]:
+            self.free_slots.append(slot)
+            self.reserved -= entries
+        del self.leaving[:count]
+        return 0
+
+    cdef int tell(self, Member member, error) except -1:
+        """An interruption breaks the connection that it hit, and waits for the others' turn."""
+        try:
+            member.failed(error)
+        except BaseException as unexpected:
+            self.unexpected = unexpected
+            member.driver.interrupted(unexpected)
+        return 0
+
+    cdef int raise_unexpected(self) except -1:
+        if self.unexpected is not None:
+            unexpected, self.unexpected = self.unexpected, None
+            raise unexpected
+        return 0
+
+    cdef fail_all(self, cause):
+        error = QueueFailure(f"the card's completion queue has failed: {cause}")
+        for member in self.members[:]:
+            if member is not None:
+                self.tell(member, error)
+        self.raise_unexpected()
+
+
+include "pipe.pxi"
+include "transfer.pxi"
+include "scheduler.pxi"

@@ -1,0 +1,63 @@
+"""The card's keys for pinned memory: our own for the engine, and telling them to the peer."""
+
+from typing import Annotated
+
+import msgspec
+
+from ..._memory import Loan
+from ..._memory.spans import Layout
+from ..._rdma.device import OpenDevice
+from .engine import Keys
+
+Devices = tuple[OpenDevice, ...]  # one for each rail
+
+_MOST_BYTES = 1 << 62
+
+
+class _Part(msgspec.Struct, array_like=True, omit_defaults=True):
+    """Where some memory is, and its key on each rail. Several parts make a list of them."""
+
+    address: Annotated[int, msgspec.Meta(ge=0, lt=_MOST_BYTES)]
+    rkeys: list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)] | None]
+    nbytes: Annotated[int, msgspec.Meta(gt=0, le=_MOST_BYTES)] = _MOST_BYTES  # not said of one
+
+
+_decode_one = msgspec.msgpack.Decoder(_Part).decode
+_decode_several = msgspec.msgpack.Decoder(list[_Part]).decode
+
+
+def local(memory: Loan, devices: Devices) -> Keys:
+    """Once it is pinned on all `devices`, this is kept in `memory.keys`."""
+    keys: Keys | None = memory.keys.get(devices)
+    if keys is None:
+        rows = (map(pins.regions.get, devices) for pins in memory.pins)
+        keys = Keys([[each.lkey if each else None for each in row] for row in rows], len(devices))
+        if keys.rails + 1 == 1 << len(devices):
+            memory.keys[devices] = keys
+    return keys
+
+
+def exported(memory: Loan, devices: Devices) -> bytes:
+    """What the peer needs to reach `memory`. It is empty unless some device has all of it."""
+    if not memory.nbytes or not local(memory, devices).rails:
+        return b""
+    parts = [
+        (address, [region and region.rkey for region in map(pins.regions.get, devices)], nbytes)
+        for pins, (address, nbytes) in zip(memory.pins, memory.layout.ranges(), strict=True)
+    ]
+    return msgspec.msgpack.encode(parts if len(parts) > 1 else parts[0][:2])
+
+
+def remote(key: bytes, rails: int) -> tuple[Layout, Keys] | None:
+    """The inverse of `exported`, or None if the key makes no sense."""
+    layout = Layout()
+    try:
+        try:
+            parts = [_decode_one(key)]
+        except msgspec.ValidationError:
+            parts = _decode_several(key)
+        for part in parts:
+            layout.append(part.address, part.nbytes)
+    except (msgspec.DecodeError, ValueError):
+        return None
+    return layout, Keys([part.rkeys for part in parts], rails)

@@ -1,0 +1,246 @@
+# Part of engine.pyx: cutting a connection's transfers into work requests, and spreading those over
+# its lanes. `lanes.py` opens the lanes, and decides what to do when one fails.
+
+cdef enum:
+    LANE_SLOTS = 255  # a card adds one, and rounds up to a power of two
+    BATCH_PIECES = 62  # so that four fit in a lane, each with a flush
+    BATCH_BYTES = 1 << 20
+    LANE_BYTES = 4 << 20  # in flight: enough to fill a link, and little to wait out on cancelling
+    MOST_RAILS = 63
+
+LANE_DEPTH = LANE_SLOTS
+
+
+@cython.final
+cdef class Lane(Member):
+    """One queue pair on one rail, and its batches in flight. It takes work once it `is_ready`.
+
+    If `flush_address` is not 0, each batch of writes ends by reading a byte back to there.
+    """
+
+    cdef Scheduler scheduler
+    cdef object batches
+    cdef int64_t nbytes
+    cdef int slots, depth
+    cdef uint64_t flush_address
+    cdef uint32_t flush_key
+    cdef readonly int id, rail
+    cdef public bint is_ready
+
+    def __init__(self, Scheduler scheduler not None, id, rail, depth, flush_address, flush_key):
+        assert 0 <= rail < MOST_RAILS and depth > BATCH_PIECES
+        self.scheduler, self.driver, self.batches = scheduler, scheduler.driver, deque()
+        self.id, self.rail, self.depth = id, rail, depth
+        self.flush_address, self.flush_key = flush_address, flush_key
+
+    def transfers(self):
+        """Those that it has in flight, the oldest first."""
+        return list(dict.fromkeys([(<Batch>batch).transfer for batch in self.batches]))
+
+    cdef inline bint has_room(self) noexcept:
+        if not self.is_ready or self.qp == NULL:
+            return False
+        return self.nbytes < LANE_BYTES and self.slots + BATCH_PIECES < self.depth
+
+    cdef Transfer end_oldest(self, bint succeeded):
+        cdef Batch batch = self.batches.popleft()
+        cdef Transfer transfer = batch.transfer
+        batch.transfer = None
+        self.nbytes -= batch.nbytes
+        self.slots -= batch.slots
+        transfer.in_flight -= 1
+        if succeeded:
+            transfer.faults = 0
+            self.scheduler.transferred[self.rail] += batch.nbytes
+        elif transfer.again is None:
+            transfer.again = [batch]
+        else:
+            transfer.again.append(batch)
+        return transfer
+
+    cdef int completed(self, abi_wc *completion) except -1:
+        if completion.status:
+            self.scheduler.policy.work_failed(self, completion.status)
+        else:
+            self.end_oldest(True).settle()
+        return 0
+
+    cdef int caught_up(self, bint woken) except -1:
+        self.scheduler.wakeups += woken
+        return self.scheduler.pump()
+
+    cdef int failed(self, error) except -1:
+        if not isinstance(error, QueueFailure):
+            raise error
+        self.scheduler.policy.fault(self, str(error))
+        return 0
+
+
+@cython.final
+cdef class Scheduler:
+    """Posts one connection's transfers on its lanes.
+
+    Waiting transfers get one batch each in rotation, so a large one cannot hold up a small one. A
+    batch goes to the lane with the fewest bytes in flight. `policy` is the connection's `Lanes`.
+    """
+
+    cdef object driver, policy
+    cdef list lanes
+    cdef int64_t largest_work
+    cdef int64_t transferred[MOST_RAILS]
+    cdef bint is_pumping
+    cdef readonly object waiting
+    cdef readonly int64_t posted, wakeups
+    cdef public bint is_paused
+    cdef public uint64_t settled_rails  # which `policy` need not be asked about
+
+    def __init__(self, driver, policy, int64_t largest_work):
+        self.driver, self.policy, self.largest_work = driver, policy, largest_work
+        self.lanes, self.waiting = [], deque()
+
+    def transferred_bytes(self, int rail):
+        assert 0 <= rail < MOST_RAILS
+        return self.transferred[rail]
+
+    def add(self, Lane lane not None):
+        self.lanes.append(lane)
+
+    def remove(self, Lane lane not None):
+        """Its queue pair has been destroyed, so its batches are to be posted again."""
+        cdef Transfer transfer
+        self.lanes = [other for other in self.lanes if other is not lane]
+        while lane.batches:
+            transfer = lane.end_oldest(False)
+            self.enqueue(transfer)
+            transfer.settle()
+
+    def submit(
+        self, Transfer transfer not None, Keys lkeys not None, Layout remote not None,
+        Keys rkeys not None,
+    ):
+        """Start it or, if no rail has both memories, have it decline."""
+        assert lkeys.parts == transfer.local.count and rkeys.parts == remote.count
+        transfer.lkeys, transfer.remote, transfer.rkeys = lkeys, remote, rkeys
+        transfer.rails = lkeys.rails & rkeys.rails
+        transfer.is_declined = not transfer.rails or transfer.spans.remote_end > remote.nbytes
+        if not transfer.has_more():
+            return transfer.settle()
+        transfer.spans.require_inside(transfer.local, remote)
+        if self.waiting or self.is_pumping or not self.post_next(transfer) or transfer.has_more():
+            self.enqueue(transfer)
+            self.pump()
+
+    cdef int enqueue(self, Transfer transfer) except -1:
+        if not transfer.is_queued:
+            transfer.is_queued = True
+            self.waiting.append(transfer)
+        return 0
+
+    cpdef int pump(self) except -1:
+        """Give each waiting transfer a batch in turn, until no lane has room."""
+        cdef Py_ssize_t stuck = 0
+        cdef Transfer transfer
+        if self.is_pumping:
+            return 0
+        self.is_pumping = True
+        try:
+            while stuck < len(self.waiting):
+                transfer = self.waiting[0]
+                if not transfer.has_more():
+                    self.waiting.popleft()
+                    transfer.is_queued = False
+                    continue
+                if self.post_next(transfer):
+                    stuck = 0
+                elif self.is_paused or self.emptiest(~<uint64_t>0) is None:
+                    if transfer.has_more():
+                        break
+                else:
+                    stuck += 1
+                if len(self.waiting) > 1:
+                    self.waiting.append(self.waiting.popleft())
+        finally:
+            self.is_pumping = False
+        return 0
+
+    cdef Lane emptiest(self, uint64_t rails):
+        cdef Lane lane, best = None
+        for lane in self.lanes:
+            if rails >> lane.rail & 1 and lane.has_room():
+                if best is None or lane.nbytes < best.nbytes:
+                    best = lane
+        return best
+
+    cdef bint post_next(self, Transfer transfer) except -1:
+        cdef uint64_t rails = transfer.rails
+        if self.is_paused:
+            return False
+        if rails & ~self.settled_rails:
+            rails &= <uint64_t>self.policy.prepare(transfer)
+        cdef Lane lane = self.emptiest(rails)
+        if lane is None or not transfer.has_more():
+            return False
+        cdef Batch batch
+        cdef Cursor cursor
+        if transfer.again:
+            batch = transfer.again.pop()
+            cursor = batch.start
+            self.post(lane, transfer, batch, &cursor, batch.nbytes)
+        else:
+            batch = Batch.__new__(Batch)
+            batch.start = transfer.spans.cursor
+            most = min(BATCH_BYTES, transfer.spans.remaining)
+            self.post(lane, transfer, batch, &transfer.spans.cursor, most)
+        return True
+
+    cdef int post(
+        self, Lane lane, Transfer transfer, Batch batch, Cursor *cursor, int64_t most
+    ) except -1:
+        """From the same cursor it makes the same pieces, so a batch that is posted again fits."""
+        cdef abi_send_wr chain[BATCH_PIECES + 1]
+        cdef abi_sge ranges[BATCH_PIECES + 1]
+        cdef abi_send_wr *work
+        cdef uint32_t *lkeys = transfer.lkeys.table + lane.rail
+        cdef uint32_t *rkeys = transfer.rkeys.table + lane.rail
+        cdef int count = 0, opcode = WRITE if transfer.write else READ
+        cdef int64_t left = most
+        cdef Piece piece
+        while left and count < BATCH_PIECES:
+            piece = next_piece(
+                transfer.spans, cursor, min(left, self.largest_work), transfer.local,
+                transfer.remote,
+            )
+            left -= piece.length
+            ranges[count].addr, ranges[count].length = piece.local_address, piece.length
+            ranges[count].lkey = lkeys[piece.local_part * transfer.lkeys.width]
+            work = link(chain + count, ranges + count, lane.tag, opcode)
+            work.remote_addr = piece.remote_address
+            work.rkey = rkeys[piece.remote_part * transfer.rkeys.width]
+            count += 1
+        if transfer.write and lane.flush_address:
+            # An acknowledgement does not prove that bytes were placed, and what follows the write
+            # travels through another device. Reading one back does prove it.
+            ranges[count] = abi_sge(lane.flush_address, 1, lane.flush_key)
+            work = link(chain + count, ranges + count, lane.tag, READ)
+            work.remote_addr, work.rkey = work[-1].remote_addr, work[-1].rkey
+            count += 1
+        work.next, work.send_flags = NULL, SIGNALED
+        batch.transfer, batch.nbytes, batch.slots = transfer, most - left, count
+        if cursor == &transfer.spans.cursor:
+            transfer.spans.remaining -= batch.nbytes
+        lane.batches.append(batch)
+        lane.nbytes += batch.nbytes
+        lane.slots += count
+        transfer.in_flight += 1
+        self.posted += count
+        cdef int result = lane.qp.context.ops.post_send(lane.qp, chain, &work)
+        if result:
+            lane.is_ready = False
+            self.driver.call_from_thread(partial(self.policy.fault, lane, str(os_error(result))))
+        return 0
+
+
+cdef inline abi_send_wr *link(abi_send_wr *work, abi_sge *bytes_, uint64_t id, int opcode) noexcept:
+    work.wr_id, work.next, work.opcode, work.send_flags = id, work + 1, opcode, 0
+    work.sg_list, work.num_sge, work.imm_data = bytes_, 1, 0
+    return work
