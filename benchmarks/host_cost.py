@@ -1,182 +1,153 @@
-"""The CPU time of the verbs path, with no device, and the sizes that follow from it.
+"""The CPU time of the verbs path, binding included, over a card that does nothing.
 
-aiordma's share is timed over a card that does nothing. A binding's share is its time to build the
-requests, with the call into libibverbs left out. Neither has the driver's own work.
+Both ends of a connection run on one uvloop, and a figure is the CPU time of that whole process. It
+includes the card's bookkeeping and its eventfd, and no real driver's work. The package is compared
+with an earlier release, whose built tree AIORDMA_BENCH_RELEASE names. The two run the same code,
+through the public API. They take short turns on one CPU, since a shared machine's speed drifts, and
+each round has fresh processes.
+
+Each thing is measured first as a program that cares about throughput would use it, with several in
+flight and `queue_bytes` of 32 MiB. The last line for each has one in flight at a time.
 """
 
 import asyncio
-import ctypes
 import os
-import random
 import statistics
 import time
-import timeit
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import nullcontext, suppress
+from collections.abc import Awaitable, Callable
 from functools import partial
-from types import SimpleNamespace
+from pathlib import Path
 from typing import Any
 
 import uvloop
 
 import aiordma
-from aiordma._loop import current_driver
-from aiordma._rdma import binding
-from aiordma._rdma.binding import SIGNALED, WRITE, WRITE_WITH_IMM, Limits, Route
-from aiordma._session.session import Limits as SessionLimits
-from aiordma._session.session import Session
-from aiordma._transports.verbs.channel import FrameChannel
-from aiordma._transports.verbs.link import VerbsLink
-from aiordma._transports.verbs.rail import Rail
 
-PAGE, PAGES = 4096, 4096
+from . import card
+from .card_loads import KIB, MIB, PAGES, TREE, config, scattered_pages, slab
 
+TITLE = "verbs, cost on the host"
+_RELEASE = "AIORDMA_BENCH_RELEASE"
+_TURNS, _TURN_SECONDS = 6, 0.02  # for each line in each round, after one turn of warm-up
 
-def _ignore(*arguments: object) -> None:
-    pass
+Step = Callable[[], Awaitable[int]]  # returns how many pages, writes or messages it moved
 
 
-class IdleCard:
-    """Work completes at once, and moves only the frames that a connection sends to itself."""
+async def _in_tasks(call: Callable[[], Awaitable[object]], tasks: int, calls: int) -> int:
+    async def repeat() -> None:
+        for _ in range(calls):
+            await call()
 
-    name = binding = "idle"
-    inherited = False
-    limits = Limits(1 << 40, 1 << 16, 1 << 15, 16)
-    number = max_inline = lkey = rkey = 1
-
-    def __init__(self) -> None:
-        self.context, self.observers, self.event_fd = self, set(), os.eventfd(0)
-
-    def share(self) -> "IdleCard":
-        return self
-
-    release = close = _ignore
-    kept_open = staticmethod(nullcontext)
-
-    def register(self, *arguments: object) -> "IdleCard":
-        return self
-
-    def create_cq(self, depth: int) -> "IdleQueue":
-        return IdleQueue()
-
-    def create_qp(self, cq: "IdleQueue", *arguments: object) -> "IdleQueue":
-        return cq
+    await asyncio.gather(*(repeat() for _ in range(tasks)))
+    return tasks * calls
 
 
-class IdleQueue:
-    """A queue pair and its completion queue in one."""
+async def _transfers(near: aiordma.Connection, far: aiordma.Connection) -> dict[str, Step]:
+    grant = await far.expose(slab(16 * KIB), "w")
+    await far.queue("grant", aiordma.RemoteBuffer).send(grant.remote)
+    remote = await near.queue("grant", aiordma.RemoteBuffer).recv()
+    write_pages = partial(near.write_pages, remote, slab(16 * KIB), scattered_pages(), 16 * KIB)
+    write = partial(near.write, remote, aiordma.allocate(256 * KIB))
 
-    number = max_inline = 1
-    connect = post_recvs = fail = close = arm = _ignore
+    async def pages(tasks: int) -> int:
+        return PAGES * await _in_tasks(write_pages, tasks, 4)
 
-    def __init__(self) -> None:
-        self.fd = os.eventfd(0, os.EFD_NONBLOCK)
-        self._completions: list[binding.Completion] = []
-
-    def clear(self) -> None:
-        with suppress(BlockingIOError):
-            os.eventfd_read(self.fd)
-
-    def poll(self, limit: int) -> list[binding.Completion]:
-        polled, self._completions = self._completions, []
-        return polled
-
-    def post(self, chain: list[binding.Work]) -> None:
-        if not self._completions:
-            os.eventfd_write(self.fd, 1)
-        id, opcode, flags, address, length, _, remote, _, immediate = chain[-1]
-        if opcode == WRITE_WITH_IMM:
-            ctypes.memmove(remote, address, length)
-            self._completions.append((0, 0, immediate))
-        if flags & SIGNALED:
-            self._completions.append((id, 0, 0))
-
-
-def _connection_to_itself() -> aiordma.Connection:
-    driver, card, config = current_driver(), IdleCard(), aiordma.Config()
-    channel = FrameChannel(driver, card, config.verbs.cq_depth)
-    route = Route(1, None, bytes(16), 0, 4096, 14, 16, 1 << 30, config.verbs)
-    channel.connect(route, channel.end)
-    stream = SimpleNamespace(watch_for_end=_ignore, abort=_ignore)
-    handshake = SimpleNamespace(driver=driver, config=config, stream=stream)
-    link = VerbsLink(handshake, channel, [Rail(card, None, None, route)], {})
-    session = Session(driver, link, config, SessionLimits(4 << 20, 1 << 30, 9), "0" * 32, "")
-    return aiordma.Connection(session, "verbs", {}, ("", 0), ("", 0))
-
-
-async def _own_shares() -> dict[str, float]:
-    """Seconds for each. A message is both sent and received."""
-    conn = _connection_to_itself()
-    small, large = conn.queue("small", bytes), conn.queue("large", memoryview)
-    memory, piece = aiordma.allocate(PAGE * PAGES), aiordma.allocate(1 << 20)
-    remote = (await conn.expose(memory, "w")).remote
-    pages = list(enumerate(random.Random(0).sample(range(PAGES), PAGES)))
-
-    async def pass_on(queue: aiordma.Queue[Any], message: object, count: int) -> None:
-        for _ in range(count):
-            await queue.send(message)
-        for _ in range(count):
-            await queue.recv()
-
-    async def write() -> None:
-        for _ in range(8):
-            await conn.write(remote, piece)
-
-    async def each(step: Callable[[], Awaitable[object]], repeats: int, units: int) -> float:
-        samples = []
-        for _ in range(7):
-            began = time.thread_time()
-            for _ in range(repeats):
-                await step()
-            samples.append((time.thread_time() - began) / repeats / units)
-        return statistics.median(samples)
-
-    shares = {
-        "a message": await each(partial(pass_on, small, bytes(64), 32), 3000, 32),
-        "a page": await each(partial(conn.write_pages, remote, memory, pages, PAGE), 20, PAGES),
-        "a write": await each(lambda: asyncio.gather(*(write() for _ in range(4))), 150, 32),
-        "a direct message": await each(partial(pass_on, large, piece, 2), 500, 2),
+    return {
+        f"a page of 16 KiB, 4 calls of {PAGES} at once": partial(pages, 4),
+        "a page of 16 KiB, one call at a time": partial(pages, 1),
+        "a write of 256 KiB, 16 at once": partial(_in_tasks, write, 16, 32),
+        "a write of 256 KiB, one at a time": partial(_in_tasks, write, 1, 256),
     }
-    conn.abort()
-    return shares
 
 
-def _seconds(step: Callable[[], object], count: int) -> float:
-    return min(timeit.repeat(step, number=count, repeat=5, timer=time.thread_time)) / count
+def _messages(
+    what: str, sender: aiordma.Queue[Any], receiver: aiordma.Queue[Any], message: object, count: int
+) -> dict[str, Step]:
+    send = partial(sender.send, message)
+
+    async def stream(sending: Callable[[], Awaitable[object]]) -> int:
+        await asyncio.gather(sending(), _in_tasks(receiver.recv, 1, count))
+        return count
+
+    async def singly() -> int:
+        for _ in range(count):
+            await send()
+            await receiver.recv()
+        return count
+
+    return {
+        f"{what}, send_many": partial(stream, partial(sender.send_many, [message] * count)),
+        f"{what}, send in 8 tasks": partial(stream, partial(_in_tasks, send, 8, count // 8)),
+        f"{what}, send in one task": partial(stream, partial(_in_tasks, send, 1, count)),
+        f"{what}, one at a time": singly,
+    }
 
 
-def _posters() -> Iterator[tuple[str, Callable[[Any], None]]]:
-    for name in ("pyverbs", "ibverbs"):
-        with suppress(OSError):
-            adapter: Any = binding.load(name)
-            qp = object.__new__(adapter.QP)
-            qp._raw = SimpleNamespace(post_send=id)
-            if name == "pyverbs":
-                qp._sge = adapter.wr.SGE(0, 0, 0)
-                qp._send = adapter.wr.SendWR(num_sge=1, sg=[qp._sge])
-            yield name, qp.post
+async def _cpu_seconds_each(step: Step) -> float:
+    count, began, deadline = 0, time.process_time(), time.monotonic() + _TURN_SECONDS
+    while not count or time.monotonic() < deadline:
+        count += await step()
+    return (time.process_time() - began) / count
 
 
-def report() -> None:
-    shares = uvloop.run(_own_shares())
-    one = [(1, WRITE_WITH_IMM, 0, 1 << 40, 87, 9, 1 << 40, 9, 87)]
-    card = IdleQueue()
-    scratch = ctypes.addressof(memory := ctypes.create_string_buffer(128))
-    idle = [(1, WRITE_WITH_IMM, 0, scratch, 87, 9, scratch, 9, 87)]
-    shares["a message"] -= _seconds(partial(card.post, idle), 10_000)
-    del memory
-    batch = [(1, WRITE, 0, 1 << 40, PAGE, 9, 1 << 40, 9, 0)] * 31
-    print("verbs, cost on the host. The sizes at which one core would fill a link are a projection")
-    for name, post in _posters():
-        alone = _seconds(partial(post, one), 20_000)
-        chained = _seconds(partial(post, batch), 1000) / len(batch)
-        # A direct message is announced, answered, written, committed and credited.
-        posting = alone, chained, alone, 5 * alone
-        for (what, own), theirs in zip(shares.items(), posting, strict=True):
-            sizes = [
-                f"{(own + theirs) * rate / 8e-9 / 1024:.0f} KiB at {rate}" for rate in (100, 400)
-            ]
-            print(
-                f"    {what}: aiordma {own * 1e6:.2f} µs, {name} {theirs * 1e6:.2f} µs; "
-                f"{' and '.join(sizes)} Gb/s"
-            )
+async def _measure(settings: aiordma.Config) -> None:
+    async with (
+        aiordma.listen("127.0.0.1", 0, config=settings) as listener,
+        aiordma.connect("127.0.0.1", listener.port, config=settings) as near,
+        await listener.accept() as far,
+    ):
+        large = near.queue("large", memoryview), far.queue("large", memoryview)
+        small = near.queue("small", bytes), far.queue("small", bytes)
+        steps = await _transfers(near, far)
+        steps |= _messages("a message of 1 MiB", *large, aiordma.allocate(MIB), 128)
+        steps |= _messages("a message of 64 B", *small, bytes(64), 1024)
+        for what, step in steps.items():
+            await _cpu_seconds_each(step)
+            for _ in range(_TURNS):
+                card.hand_back((what, await _cpu_seconds_each(step)))
+
+
+def measure(idle: card.Card) -> None:
+    """One round, in a process that `card.run` has made."""
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    uvloop.run(_measure(config(idle, 32 * MIB)))
+
+
+def _round(folder: Path, trees: list[Path]) -> dict[str, list[float]]:
+    """For each line, the median microseconds of each tree's turns."""
+    runs = [card.run(folder, card.Card(), tree, "host_cost.measure") for tree in trees]
+    turns: dict[str, list[list[float]]] = {}
+    for results in zip(*runs, strict=True):
+        turns.setdefault(results[0][0], []).append([seconds * 1e6 for _, seconds in results])
+    return {
+        what: [statistics.median(of_tree) for of_tree in zip(*costs, strict=True)]
+        for what, costs in turns.items()
+    }
+
+
+def report(rounds: int = 5) -> None:
+    release = os.environ.get(_RELEASE)
+    trees = [TREE, Path(release)] if release else [TREE]
+    try:
+        with card.built() as folder:
+            samples = [_round(folder, trees) for _ in range(rounds)]
+    except card.Unavailable as error:
+        print(f"{TITLE}: skipped, as {error}")
+        return
+    print(f"{TITLE}: CPU time of both ends over a card that does nothing, uvloop")
+    if not release:
+        print(f"    the comparison with a release is skipped, as {_RELEASE} is not set")
+    for what in samples[0]:
+        ours, *theirs = zip(*(sample[what] for sample in samples), strict=True)
+        line = f"    {what:44}{statistics.median(ours):8.3g} µs"
+        if release:
+            ratios = [old / new for old, new in zip(theirs[0], ours, strict=True)]
+            line += f", release {statistics.median(theirs[0]):6.3g} µs: release / this "
+            line += f"{statistics.median(ratios):.3g} ({min(ratios):.3g} to {max(ratios):.3g})"
+        else:
+            line += f" ({min(ours):.3g} to {max(ours):.3g})"
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    report()
