@@ -4,7 +4,7 @@ import argparse
 import resource
 import statistics
 
-from . import host_cost, plot
+from . import host_cost, model_link, plot
 from .comparisons import Comparison, host_comparisons, sizes, verbs_comparisons
 from .harness import LOOPS, Latency, run_undisturbed
 
@@ -55,8 +55,9 @@ def main() -> None:
         rows = {size: report(c, args.loop, rounds) for size, c in sizes() if chosen(c.title)}
         if args.plot:
             plot.draw(rows, args.plot)
-        if chosen("verbs, cost on the host"):
-            host_cost.report()
+        for module in (host_cost, model_link):
+            if chosen(module.TITLE):
+                module.report(rounds)
 
 
 main()
