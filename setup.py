@@ -5,10 +5,12 @@ MODULES = [
     "_base.guard",
     "_base.raw",
     "_base.time_slice",
+    "_loop.signals",
     "_memory.loan",
     "_memory.spans",
     "_protocol.flow",
     "_rdma.via_ibverbs",
+    "_remote_memory.transfers",
     "_transports.shm.ring",
     "_transports.verbs.engine",
 ]

@@ -1,7 +1,7 @@
 """`Connection`, the public face of a session's queues, grants and transfers."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NoReturn, Self, TypeVar, overload
 
 import msgspec
@@ -9,18 +9,20 @@ import msgspec
 from .._base.address import Address
 from .._loop import public_call
 from .._loop.opening import Opening
+from .._protocol.descriptor import RemoteBuffer
 from .._queues.queue import Queue
 from .._queues.table import QueueTable
 from .._remote_memory.grants import Grant
 from .._remote_memory.pages import Pages, checked_page_size
 from .._remote_memory.table import GrantTable
-from .._remote_memory.transfers import Remote, Transfers
+from .._remote_memory.transfers import Transfers
 from .._session.session import Session
 from .._transports.link import LinkStatistics
 from . import statistics
 from .router import Router
 
 T = TypeVar("T")
+Remote = RemoteBuffer | Sequence[RemoteBuffer]
 
 
 class ConnectionStatistics(LinkStatistics, frozen=True, kw_only=True):

@@ -1,7 +1,7 @@
 """asyncio, uvloop and trio, behind one small interface.
 
 - `driver.py`: the interface. `asyncio.py` and `trio.py` implement it, and `current.py` picks one.
-- `waiting.py`: flags, semaphores and other ways for tasks to wait for each other.
+- `signals.pyx`, `waiting.py`: flags, semaphores and other ways for tasks to wait for each other.
 - `threads.py`: calls that would block the loop.
 - `calls.py`, `opening.py`: wrappers for public calls.
 - `ctrl_c.py`: keeping trio's `KeyboardInterrupt` out of the library.
@@ -13,8 +13,9 @@ from .calls import public_call
 from .ctrl_c import protect_from_ctrl_c, unprotected
 from .current import current_driver
 from .driver import Driver, Signal, Stop, Waiters, nothing
+from .signals import Flag
 from .threads import call_off_loop, off_loop
-from .waiting import Changes, Flag, Semaphore, despite_cancellation, run_all
+from .waiting import Changes, Semaphore, despite_cancellation, run_all
 
 __all__ = [
     "Changes",

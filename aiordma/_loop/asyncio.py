@@ -11,19 +11,9 @@ from .._base.errors import fresh
 from .._base.guard import run_callback
 from .._base.interruptions import forget_locals
 from .driver import Callback, Driver, Main, Stop, Waiters
+from .signals import AsyncioSignal
 
 _tasks: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weakly
-
-
-class AsyncioSignal(asyncio.Future[None]):
-    """A `Signal` that is a bare future, at a third of the cost of an `anyio.Event`."""
-
-    def set(self) -> None:
-        if not self.done():
-            self.set_result(None)
-
-    def wait(self) -> Awaitable[None]:
-        return self
 
 
 class AsyncioWaiters(Waiters):
@@ -70,7 +60,7 @@ class AsyncioDriver(Driver):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         super().__init__(self._loop)
-        self.signal = partial(AsyncioSignal, loop=self._loop)
+        self.signal = partial(AsyncioSignal, self._loop.create_future)
 
     def _is_running(self) -> bool:
         return self._loop.is_running()

@@ -16,6 +16,7 @@ from .._base.errors import Error, WrongLoopError
 from .._base.guard import Guard
 from .._base.interruptions import forget_locals
 from .._base.log import log
+from .signals import Flag
 
 Callback = Callable[[], object]
 Stop = Callable[[], object]  # may be called more than once, and from the callback itself
@@ -75,7 +76,7 @@ class Driver(ABC):
         self.identity = identity  # the same for all drivers of one loop
         self.on_interrupt: list[Callable[[BaseException], object]] = []
         self.guard = Guard(self)
-        self.in_use: set[Waiters] = set()
+        self.in_use: set[Waiters | Flag] = set()
         self._watches: set[Callback] = set()
         self.failure: Error | None = None
         self.inherited = False  # by a forked child, which must leave the loop alone

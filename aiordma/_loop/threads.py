@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from .._base.workers import run_in_thread
 from .driver import Driver
-from .waiting import Flag
+from .signals import Flag
 
 T = TypeVar("T")
 

@@ -13,29 +13,7 @@ import anyio
 from .._base.guard import within
 from .._base.interruptions import is_expected
 from .current import current_driver
-from .driver import Driver, Signal, Waiters
-
-
-class Flag:
-    """An event that stays set."""
-
-    __slots__ = ("_driver", "_waiters", "is_set")
-
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._waiters: Waiters | None = None
-        self.is_set = False
-
-    def set(self) -> None:
-        self.is_set = True
-        if self._waiters is not None:
-            self._waiters.wake_all()
-
-    async def wait(self) -> None:
-        while not self.is_set:
-            if self._waiters is None:
-                self._waiters = self._driver.waiters()
-            await self._waiters.wait()
+from .driver import Signal, Waiters
 
 
 class Changes:

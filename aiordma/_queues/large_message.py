@@ -110,7 +110,7 @@ class LargeMessage:
         if not large or direct is None:
             return
         self._loan = borrow(large[0] if len(large) == 1 else large, False)
-        if (write := direct.start(target, self._loan, spans, True)) is None or write.is_idle:
+        if (write := direct.start(target, self._loan, spans, True)).is_idle:
             return self._loan.close()
         self._write, self.is_being_written = write, True
         write.on_idle = self._written

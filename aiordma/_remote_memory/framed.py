@@ -34,12 +34,12 @@ class FramedTransfers:
         self._destinations: dict[int, deque[memoryview]] = {}  # of reads, by request
         self._reads = 0
         self._read_slots = session.driver.waiters()
-        self._cancelled_write: Request | None = None  # the WRITE_END of the latest
+        self.cancelled_write: Request | None = None  # the WRITE_END of the latest
         session.on_stop.append(lambda error: self._read_slots.wake_all())
 
     def could_be_overtaken(self) -> bool:
         """Whether a cancelled write's frames are on their way, and could overwrite a direct one."""
-        return self._cancelled_write is not None and self._cancelled_write.outcome is None
+        return self.cancelled_write is not None and self.cancelled_write.outcome is None
 
     async def write(self, grant: Target, local: Loan, spans: Spans) -> None:
         session = self._session
@@ -63,7 +63,7 @@ class FramedTransfers:
                 raise revoked_error()
         finally:
             if began and (end := end or self._end_write(grant)).outcome is None:
-                self._cancelled_write = max(end, self._cancelled_write or end, key=lambda r: r.id)
+                self.cancelled_write = max(end, self.cancelled_write or end, key=lambda r: r.id)
 
     def _end_write(self, grant: Target) -> Request:
         end = self._session.requests.new()

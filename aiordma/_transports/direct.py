@@ -35,9 +35,6 @@ class Started(Protocol):
 
     async def until_idle(self) -> None: ...
 
-    async def wait(self) -> bool:
-        """As `DirectAccess.transfer`."""
-
 
 def revoked_error() -> AccessError:
     return AccessError("the grant has been revoked")
@@ -77,9 +74,9 @@ class DirectAccess(ABC):
         When it returns or raises, it no longer touches `local`.
         """
 
-    def start(self, target: Target, local: Loan, spans: Spans, write: bool) -> Started | None:
-        """Begin a `transfer` at once, if this link can do that without a task."""
-        return None
+    def start(self, target: Target, local: Loan, spans: Spans, write: bool) -> Started:
+        """Begin a `transfer` that needs no task. Only a link that `suits_messages` can."""
+        raise NotImplementedError
 
     def signalled(self, message: bytes) -> None:
         """Take a message that the peer's link gave to its `Sink.signal`."""

@@ -10,10 +10,10 @@ from ..._base.log import log
 from ..._loop import Driver, call_off_loop, off_loop
 from ..._memory import Loan
 from ..._memory.pins import pin_all
-from ..._memory.spans import Layout, Spans
+from ..._memory.spans import Spans
 from ..direct import DirectAccess, Target, revoked_error
 from . import keys
-from .engine import Keys, Transfer
+from .engine import Transfer
 from .lanes import Lanes
 from .rail import Accept, Close, Closed, Open, Rail, Signal
 from .responder import Responder
@@ -39,9 +39,11 @@ class VerbsAccess(DirectAccess):
         self._devices = tuple(rail.device for rail in rails)
         self.lanes = Lanes(driver, rails, per_rail, signal)
         self._scheduler = self.lanes.scheduler
+        self._scheduler.devices, self._scheduler.find_keys = self._devices, self._find_keys
+        self.start = self._scheduler.start  # type: ignore[method-assign, assignment]
         self._responder = Responder(driver, rails, signal)
         self._pinning: set[Transfer] = set()
-        self._warned = self._closed = False
+        self._warned = False
 
     def signalled(self, message: bytes) -> None:
         try:
@@ -69,7 +71,7 @@ class VerbsAccess(DirectAccess):
             self._warn(error)
 
     def _warn(self, error: RegistrationError) -> None:
-        if not self._warned and not self._closed:
+        if not self._warned and not self._scheduler.is_closed:
             self._warned = True
             log("warning", "memory cannot be pinned, so it is copied", reason=error.strerror)
 
@@ -82,33 +84,23 @@ class VerbsAccess(DirectAccess):
         return not self._responder.lanes
 
     async def transfer(self, target: Target, local: Loan, spans: Spans, *, write: bool) -> bool:
-        started = self.start(target, local, spans, write)
-        return started is not None and await started.wait()
+        return await self._scheduler.start(target, local, spans, write).wait()
 
-    def start(self, target: Target, local: Loan, spans: Spans, write: bool) -> Transfer | None:
-        if target.resolved is None:
-            target.resolved = keys.remote(target.key, len(self._devices))
-        if (remote := target.resolved) is None:
-            return None
-        transfer = Transfer(self._driver, target, local.layout, spans, write)
-        if self._closed:
+    def _find_keys(self, transfer: Transfer, local: Loan) -> None:
+        """Submit it once both sides' keys are known, which may mean pinning in a thread."""
+        target = transfer.target
+        remote = target.resolved = target.resolved or keys.remote(target.key, len(self._devices))
+        if self._scheduler.is_closed:
             transfer.stop(_ended())
-        elif (lkeys := local.keys.get(self._devices)) is not None:
-            self._scheduler.submit(transfer, lkeys, *remote)
-        elif self.is_pinned(local):
-            self._scheduler.submit(transfer, keys.local(local, self._devices), *remote)
+        elif not remote[1].rails or self.is_pinned(local):
+            self._scheduler.submit(transfer, keys.local(local, self._devices), remote)
         else:
             self._pinning.add(transfer)
             pinned = partial(self._pinned, transfer, local, remote)
             call_off_loop(self._driver, partial(pin_all, local.pins, self._devices), pinned)
-        return transfer
 
     def _pinned(
-        self,
-        transfer: Transfer,
-        local: Loan,
-        remote: tuple[Layout, Keys],
-        failure: Exception | None,
+        self, transfer: Transfer, local: Loan, remote: keys.Resolved, failure: Exception | None
     ) -> None:
         if transfer.target.revoked:
             transfer.stop(revoked_error())
@@ -117,17 +109,17 @@ class VerbsAccess(DirectAccess):
                 self._warn(failure)
             elif failure is not None:
                 raise failure
-            self._scheduler.submit(transfer, keys.local(local, self._devices), *remote)
+            self._scheduler.submit(transfer, keys.local(local, self._devices), remote)
         self._pinning.discard(transfer)
 
     def target_revoked(self) -> None:
         self.lanes.drop_revoked()
 
     def forked(self) -> None:
-        self._closed = True
+        self._scheduler.is_closed = True
 
     def close(self) -> None:
-        self._closed = True
+        self._scheduler.is_closed = True
         self._responder.close()
         self.lanes.close(_ended())
         for transfer in list(self._pinning):

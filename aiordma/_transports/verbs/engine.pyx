@@ -147,7 +147,7 @@ cdef class Engine:
             return 0
         self.polling = True
         try:
-            while count == POLL_AT_ONCE and total < most and self.cq != NULL:
+            while count and total < most and self.cq != NULL:
                 left_before = len(self.leaving)
                 count = self.cq.context.ops.poll_cq(self.cq, POLL_AT_ONCE, completions)
                 if count < 0:

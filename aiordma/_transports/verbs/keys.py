@@ -10,8 +10,11 @@ from ..._rdma.device import OpenDevice
 from .engine import Keys
 
 Devices = tuple[OpenDevice, ...]  # one for each rail
+Resolved = tuple[Layout, Keys]
 
 _MOST_BYTES = 1 << 62
+_NOWHERE = Layout()
+_NOWHERE.append(0, 1)
 
 
 class _Part(msgspec.Struct, array_like=True, omit_defaults=True):
@@ -48,8 +51,8 @@ def exported(memory: Loan, devices: Devices) -> bytes:
     return msgspec.msgpack.encode(parts if len(parts) > 1 else parts[0][:2])
 
 
-def remote(key: bytes, rails: int) -> tuple[Layout, Keys] | None:
-    """The inverse of `exported`, or None if the key makes no sense."""
+def remote(key: bytes, rails: int) -> Resolved:
+    """The inverse of `exported`. A key that makes no sense reaches nothing, on no rail."""
     layout = Layout()
     try:
         try:
@@ -59,5 +62,5 @@ def remote(key: bytes, rails: int) -> tuple[Layout, Keys] | None:
         for part in parts:
             layout.append(part.address, part.nbytes)
     except (msgspec.DecodeError, ValueError):
-        return None
+        return _NOWHERE, Keys([[]], rails)
     return layout, Keys([part.rkeys for part in parts], rails)

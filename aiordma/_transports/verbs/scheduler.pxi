@@ -91,7 +91,8 @@ cdef class Scheduler:
     cdef bint is_pumping
     cdef readonly object waiting
     cdef readonly int64_t posted, wakeups
-    cdef public bint is_paused
+    cdef public bint is_paused, is_closed
+    cdef public object devices, find_keys
     cdef public uint64_t settled_rails  # which `policy` need not be asked about
 
     def __init__(self, driver, policy, int64_t largest_work):
@@ -114,11 +115,22 @@ cdef class Scheduler:
             self.enqueue(transfer)
             transfer.settle()
 
-    def submit(
-        self, Transfer transfer not None, Keys lkeys not None, Layout remote not None,
-        Keys rkeys not None,
-    ):
+    def start(self, target, local, Spans spans not None, bint write):
+        """`DirectAccess.start`. Only memory whose keys are not yet known needs Python."""
+        cdef Transfer transfer
+        transfer = Transfer.__new__(Transfer, self.driver, target, local.layout, spans, write)
+        lkeys, resolved = (<dict?>local.keys).get(self.devices), target.resolved
+        if lkeys is None or resolved is None or self.is_closed:
+            self.find_keys(transfer, local)
+        else:
+            self.submit(transfer, lkeys, resolved)
+        return transfer
+
+    cpdef submit(self, Transfer transfer, Keys lkeys, tuple resolved):
         """Start it or, if no rail has both memories, have it decline."""
+        cdef Layout remote
+        cdef Keys rkeys
+        remote, rkeys = resolved
         assert lkeys.parts == transfer.local.count and rkeys.parts == remote.count
         transfer.lkeys, transfer.remote, transfer.rkeys = lkeys, remote, rkeys
         transfer.rails = lkeys.rails & rkeys.rails

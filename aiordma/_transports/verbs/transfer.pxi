@@ -50,12 +50,12 @@ cdef class Batch:
 @cython.final
 @cython.freelist(64)
 cdef class Transfer:
-    """The progress of one read or write. `VerbsAccess` makes it, and the `Scheduler` does the work.
+    """The progress of one read or write. The `Scheduler` does the work.
 
     It becomes idle only when no batch is in flight and none will follow, even after `stop`.
     """
 
-    cdef object driver, signal
+    cdef object driver, waiter
     cdef Spans spans
     cdef Layout local, remote
     cdef Keys lkeys, rkeys
@@ -81,7 +81,7 @@ cdef class Transfer:
         if self.is_idle or self.in_flight or self.has_more():
             return 0
         self.is_idle = True
-        signal, on_idle, self.on_idle = self.signal, self.on_idle, None
+        signal, on_idle, self.on_idle = self.waiter, self.on_idle, None
         if signal is not None:
             try:
                 signal.set()
@@ -98,23 +98,31 @@ cdef class Transfer:
             self.error = error or Error("cancelled")
         self.settle()
 
+    def signal(self):
+        """Something to await until it is idle. If that raises, await `give_up`."""
+        self.waiter = self.driver.signal()
+        if self.is_idle:
+            self.waiter.set()
+        return self.waiter.wait()
+
     async def until_idle(self):
         while not self.is_idle:
-            self.signal = self.driver.signal()
-            await self.signal.wait()
+            await self.signal()
+
+    async def give_up(self, error):
+        self.driver.guard.notice(error)
+        with self.driver.guard:
+            self.stop()
+            if not self.is_idle and not isinstance(error, GeneratorExit):
+                await despite_cancellation(self.until_idle)
 
     async def wait(self):
         """Whether it moved the bytes, or declined. If cancelled, it stops and waits to be idle."""
-        if not self.is_idle:
-            try:
-                self.signal = self.driver.signal()
-                await self.signal.wait()
-            except BaseException as error:
-                self.driver.guard.notice(error)
-                self.stop()
-                if not self.is_idle and not isinstance(error, GeneratorExit):
-                    await despite_cancellation(self.until_idle)
-                raise
+        try:
+            await self.signal()
+        except BaseException as error:
+            await self.give_up(error)
+            raise
         if self.error is not None:
             raise fresh(self.error)
         return not self.is_declined

@@ -1,0 +1,170 @@
+# Part of transfers.pyx: what the peer has granted this side, as its frames tell. `table.py` is the
+# owner's side.
+
+
+@cython.final
+cdef class PeerGrant:
+    """This side's record of one of the peer's grants. To a link it is a `Target`."""
+
+    cdef object session, tag_credit
+    cdef bytes secret
+    cdef int64_t nbytes, unread_tags, direct_transfers
+    cdef int rights
+    cdef object revoke_request  # the owner's, until it has been answered
+    cdef readonly bytes key
+    cdef readonly object serial
+    cdef readonly bint revoked
+    cdef public object resolved
+
+    def __init__(self, session, frame, bytes start_of_key):
+        self.session, self.tag_credit = session, session.driver.waiters()
+        self.serial, self.nbytes, self.rights = frame.id, frame.value, frame.flag
+        self.secret = frame.payload[: frames.SECRET_BYTES]
+        self.key = start_of_key + frame.payload[frames.SECRET_BYTES :]
+
+    cdef end(self):
+        self.revoked = True
+        self.resolved = None
+        self.tag_credit.wake_all()
+
+    cdef inline confirm_revoking_if_idle(self):
+        """The answer tells the owner that no direct transfer touches the memory any more."""
+        if self.revoke_request is not None and not self.direct_transfers:
+            self.session.outbox.post(pack(Kind.REPLY, self.revoke_request))
+            self.revoke_request = None
+
+    async def notify(self, tag):
+        session = self.session
+        with session.guard:
+            while self.unread_tags >= frames.MAX_UNREAD_TAGS and not self.revoked:
+                await self.tag_credit.wait()
+            session.check()
+            if self.revoked and self.unread_tags >= frames.MAX_UNREAD_TAGS:
+                raise revoked_error()
+            self.unread_tags += 1
+            session.outbox.post(pack(Kind.NOTIFY, self.serial, tag))
+            await session.outbox.drained()
+
+
+@cython.final
+cdef class RemoteParts:
+    """A list of descriptors, laid end to end. A part's address is its offset in its grant."""
+
+    cdef Layout layout
+    cdef list grants  # for each part
+    cdef PeerGrant only_grant  # if all the descriptors are of one
+
+
+@cython.final
+cdef class PeerGrants:
+    """Finds the grant behind a descriptor, for `Transfers`, and checks its rights and range."""
+
+    cdef object session, connection_id, last_serial, grant_arrived
+    cdef dict grants
+    cdef bytearray next_key  # from GRANT_KEY frames
+    cdef int64_t key_bytes
+
+    def __init__(self, session):
+        self.session, self.connection_id, self.grants = session, session.id, {}
+        self.last_serial, self.next_key = 0, bytearray()
+        self.grant_arrived = session.driver.waiters()
+        session.on_stop.append(self.stopped)
+
+    cdef PeerGrant find(self, remote, int right):
+        """None if the GRANT frame may still be on its way: a descriptor can overtake it."""
+        if remote._connection_id != self.connection_id:
+            raise AccessError("the descriptor is from another connection; ask the owner again")
+        cdef PeerGrant grant = self.grants.get(remote._serial)
+        if grant is None and remote._serial > self.last_serial:
+            return None
+        if grant is None or not compare_digest(grant.secret, remote._secret):
+            raise unknown_descriptor()
+        if not grant.rights & right:
+            wanted = "writing" if right == MAY_WRITE else "reading"
+            raise AccessError(f"the grant does not allow {wanted}")
+        if remote._offset + remote._length > grant.nbytes:
+            raise AccessError(f"the range ends past the {grant.nbytes} bytes that were granted")
+        return grant
+
+    async def wait_for(self, remote, int right):
+        """As `find`, once all that the peer has sent so far has arrived."""
+        session = self.session
+        with session.guard:
+            session.link.poll()
+            if remote._serial > self.last_serial:
+                sync = session.requests.new(self.grant_arrived.wake_all)
+                session.outbox.post(pack(Kind.SYNC, sync.id))
+                while remote._serial > self.last_serial and sync.outcome is None:
+                    await self.grant_arrived.wait()
+        session.check()
+        if (grant := self.find(remote, right)) is None:
+            raise unknown_descriptor()
+        return grant
+
+    async def find_all(self, remotes, int right):
+        if not isinstance(remotes, (list, tuple)):
+            kind = type(remotes).__name__
+            raise TypeError(f"expected a RemoteBuffer or a list of them, not {kind}")
+        cdef RemoteParts parts = RemoteParts()
+        parts.layout, parts.grants, every = Layout(), [], set()
+        for index, remote in enumerate(tuple(remotes)):
+            if not isinstance(remote, RemoteBuffer):
+                kind = type(remote).__name__
+                raise TypeError(f"part {index} of `remote`: expected a RemoteBuffer, not {kind}")
+            if (grant := self.find(remote, right)) is None:
+                grant = await self.wait_for(remote, right)
+            every.add(grant)
+            if len(remote):
+                parts.layout.append(remote._offset, len(remote))
+                parts.grants.append(grant)
+            if index % 1024 == 1023:
+                await self.session.driver.pause()
+                self.session.check()
+        parts.only_grant = every.pop() if len(every) == 1 else None
+        return parts
+
+    def key_continued(self, frame):
+        self.next_key += frame.payload
+        if self.key_bytes + len(self.next_key) > frames.MAX_KEY_BYTES:
+            raise ProtocolError("it sent longer keys than it may")
+
+    def granted(self, frame):
+        if frame.id <= self.last_serial or frame.value >= 1 << 62:
+            raise ProtocolError("it sent a grant out of order, or of an impossible size")
+        if len(self.grants) >= frames.MAX_GRANTS or len(frame.payload) > frames.MAX_GRANT_PAYLOAD:
+            raise ProtocolError("it sent too many grants, or too long a key")
+        self.last_serial = frame.id
+        self.grants[frame.id] = grant = PeerGrant(self.session, frame, bytes(self.next_key))
+        self.next_key.clear()
+        self.key_bytes += len(grant.key)
+        self.grant_arrived.wake_all()
+
+    def revoked(self, frame):
+        cdef PeerGrant grant = self.grants.pop(frame.id, None)
+        if grant is None:
+            raise ProtocolError("it revoked a grant that it had not made")
+        self.key_bytes -= len(grant.key)
+        grant.revoke_request = frame.value
+        grant.end()
+        self.drop_waiting_transfers()
+        grant.confirm_revoking_if_idle()
+
+    cdef drop_waiting_transfers(self):
+        if (direct := self.session.link.direct) is not None:
+            direct.target_revoked()
+
+    def tags_credited(self, frame):
+        cdef PeerGrant grant = self.grants.get(frame.id)
+        if grant is not None:
+            grant.unread_tags = max(0, grant.unread_tags - frame.value)
+            grant.tag_credit.wake_all()
+
+    def stopped(self, error):
+        cdef PeerGrant grant
+        for grant in self.grants.values():
+            grant.end()
+        self.drop_waiting_transfers()
+
+
+cdef unknown_descriptor():
+    return AccessError("the peer has revoked this descriptor, or never granted it")

@@ -1,0 +1,213 @@
+"""Reading and writing memory that the peer has exposed.
+
+It is compiled because at 400 Gb/s a write of 256 KiB is on the wire for only 5 µs.
+"""
+
+import operator
+from functools import partial
+from hmac import compare_digest
+
+cimport cython
+from libc.stdint cimport int64_t
+
+from aiordma._base.guard cimport Guard
+from aiordma._base.time_slice cimport TimeSlice
+from aiordma._memory.spans cimport Layout, Spans
+
+from aiordma._base.errors import (
+    AccessError, Error, ProtocolError, TransferError, UnusableMemoryError, fresh,
+)
+from aiordma._base.raw import map_memory
+from aiordma._loop import run_all
+from aiordma._memory import borrow
+from aiordma._protocol import frames
+from aiordma._protocol.descriptor import RemoteBuffer
+from aiordma._protocol.frames import Kind, pack
+from aiordma._protocol.handshake import READ_TAGS
+from aiordma._remote_memory.framed import FramedTransfers
+from aiordma._remote_memory.pages import add_pages
+from aiordma._session.mover import move
+from aiordma._transports.direct import revoked_error
+
+cdef int MAY_READ = frames.MAY_READ, MAY_WRITE = frames.MAY_WRITE
+
+include "peer_grants.pxi"
+
+
+@cython.final
+cdef class Transfers:
+    """Runs `Connection.read`, `write` and their paged forms.
+
+    It checks each descriptor, its rights and every range before a byte moves. When a call returns
+    or raises, it is done with local memory. A tag is sent only after its transfer has ended.
+    """
+
+    cdef object session, direct, start
+    cdef Guard guard
+    cdef TimeSlice time_slice
+    cdef readonly PeerGrants grants
+    cdef readonly object framed
+    cdef readonly int64_t running, bytes_written, bytes_read
+
+    def __init__(self, session):
+        self.session, self.guard, self.time_slice = session, session.guard, session.time_slice
+        self.grants, self.framed = PeerGrants(session), FramedTransfers(session)
+        self.direct = session.link.direct
+        self.start = self.direct.start if self.direct and self.direct.suits_messages else None
+
+    async def run(self, remote, memory, bint write, notify, stream, tuple paging=None):
+        """Return `memory`, which for a plain read may be None, and is then made here."""
+        cdef int right = MAY_WRITE if write else MAY_READ
+        cdef PeerGrant grant
+        cdef RemoteParts parts = None
+        cdef Spans spans = Spans.__new__(Spans)
+        cdef int64_t base = 0, nbytes
+        self.guard.check_thread()
+        if self.time_slice.is_over():
+            await self.time_slice.yield_now()
+        if self.session.error is not None:
+            self.session.check()
+        if isinstance(remote, RemoteBuffer):
+            if (grant := self.grants.find(remote, right)) is None:
+                grant = await self.grants.wait_for(remote, right)
+            base, nbytes = remote._offset, remote._length
+        else:
+            parts = await self.grants.find_all(remote, right)
+            grant, nbytes = parts.only_grant, parts.layout.nbytes
+        if notify is not None:
+            notify = self.checked_tag(notify, grant)
+        if memory is None and not write and paging is None:
+            memory = memoryview((map_memory if nbytes >= 1 << 20 else bytearray)(nbytes))
+        local = borrow(memory, not write, stream)
+        self.running += 1
+        try:
+            if paging is None:
+                spans.add(0, base, length_to_move(local.nbytes, nbytes, write))
+            else:
+                await add_pages(self.session, spans, *paging, local.nbytes, base, nbytes)
+            if parts is not None:
+                await self.move_parts(parts, local, spans, write)
+            elif (started := self.start_at_once(grant, local, spans, write)) is None:
+                await self.move(grant, local, spans, write)
+            else:  # as `move` would do, without five more coroutines
+                try:
+                    await started.signal()
+                except BaseException as error:
+                    await started.give_up(error)
+                    raise
+                finally:
+                    self.direct_ended(grant)
+                self.time_slice.restart()
+                if started.is_declined:
+                    await self.move(grant, local, spans, write, False)
+                else:
+                    self.ended(grant, spans, write, started.error)
+        finally:
+            self.running -= 1
+            local.close()
+        if notify is not None:
+            await grant.notify(notify)
+        return memory
+
+    cdef checked_tag(self, notify, PeerGrant grant):
+        if not 0 <= (tag := operator.index(notify)) < 1 << 32:
+            raise ValueError(f"notify must be a number from 0 to 2**32 - 1, not {notify}")
+        if grant is None:
+            raise UnusableMemoryError("`notify` needs all the remote parts to be of one grant")
+        if not grant.rights & MAY_WRITE and READ_TAGS not in self.session.peer_features:
+            raise AccessError(
+                f"{self.session.peer} runs an older aiordma, which lacks `notify` on a read-only "
+                'grant; upgrade it, or have it expose the memory with "rw"'
+            )
+        return tag
+
+    cdef bint may_go_directly(self, PeerGrant grant) except -1:
+        if self.direct is None or not grant.key or grant.revoked:
+            return False
+        return self.framed.cancelled_write is None or not self.framed.could_be_overtaken()
+
+    cdef start_at_once(self, PeerGrant grant, local, Spans spans, bint write):
+        """The usual case on verbs: host memory, which the card can take without a wait."""
+        if self.start is None or not spans.total or local.gpu is not None:
+            return None
+        try:
+            started = self.start(grant, local, spans, write) if self.may_go_directly(grant) else None
+        except BaseException as error:
+            self.guard.notice(error)
+            raise
+        grant.direct_transfers += started is not None
+        return started
+
+    cdef direct_ended(self, PeerGrant grant):
+        grant.direct_transfers -= 1
+        if grant.revoke_request is not None:
+            with self.guard:
+                grant.confirm_revoking_if_idle()
+
+    async def move_parts(self, RemoteParts parts, local, Spans spans, bint write):
+        shares = {grant: Spans() for grant in dict.fromkeys(parts.grants)}
+        spans.deal(parts.layout, [shares[grant] for grant in parts.grants])
+        moves = [partial(self.move, grant, local, share, write) for grant, share in shares.items()]
+        await (moves[0]() if len(moves) == 1 else run_all(*moves))
+
+    async def move(self, PeerGrant grant, local, Spans spans, bint write, bint directly=True):
+        failure = None
+        try:
+            with self.guard:
+                if spans.total:
+                    carrier = Carrier(self, grant, write, directly)
+                    await move(self.session, carrier, local, spans, write=write)
+        except Error as error:
+            failure = fresh(error)
+        self.ended(grant, spans, write, failure)
+
+    cdef ended(self, PeerGrant grant, Spans spans, bint write, error):
+        if error is not None:
+            self.session.check()
+            is_revoked = grant.revoked and isinstance(error, TransferError)
+            raise revoked_error() if is_revoked else fresh(error)
+        if write:
+            self.bytes_written += spans.total
+        else:
+            self.bytes_read += spans.total
+
+
+cdef int64_t length_to_move(int64_t local, int64_t remote, bint write) except -1:
+    if write and local > remote:
+        raise AccessError(f"the source has {local} bytes, and the remote range {remote}")
+    if not write and local < remote:
+        raise UnusableMemoryError(
+            f"`into` has {local} bytes, and the remote range {remote}; "
+            "slice the descriptor to read less"
+        )
+    return local if write else remote
+
+
+@cython.final
+cdef class Carrier:
+    """The two ways for a read or write to reach a grant. `move` chooses between them."""
+
+    cdef Transfers transfers
+    cdef PeerGrant grant
+    cdef bint write, may_try
+
+    def __init__(self, Transfers transfers, PeerGrant grant, bint write, bint may_try):
+        self.transfers, self.grant, self.write, self.may_try = transfers, grant, write, may_try
+
+    async def directly(self, local, spans):
+        cdef Transfers transfers = self.transfers
+        if self.grant.revoked:
+            raise revoked_error()
+        if not (self.may_try and transfers.may_go_directly(self.grant)):
+            return False
+        self.grant.direct_transfers += 1
+        try:
+            # An interruption must break the connection before `finally` confirms a revocation.
+            with transfers.guard:
+                return await transfers.direct.transfer(self.grant, local, spans, write=self.write)
+        finally:
+            transfers.direct_ended(self.grant)
+
+    def in_frames(self, local, spans):
+        framed = self.transfers.framed
+        return (framed.write if self.write else framed.read)(self.grant, local, spans)
