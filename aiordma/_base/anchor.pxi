@@ -40,15 +40,15 @@ _MOVED = "the tensor's storage or the array behind it has been freed, resized or
 
 cpdef bint is_array(thing) except -1:
     global _ndarray
-    if _ndarray is None:
-        _ndarray = getattr(_modules.get("numpy"), "ndarray", None)
+    if _ndarray is None and "numpy" in _modules:
+        _ndarray = getattr(_modules["numpy"], "ndarray", None)
     return _ndarray is not None and PyObject_TypeCheck(thing, <PyTypeObject *>_ndarray)
 
 
 cpdef bint is_tensor(thing) except -1:
     global _Tensor
-    if _Tensor is None:
-        _Tensor = getattr(_modules.get("torch"), "Tensor", None)
+    if _Tensor is None and "torch" in _modules:
+        _Tensor = getattr(_modules["torch"], "Tensor", None)
     return _Tensor is not None and PyObject_TypeCheck(thing, <PyTypeObject *>_Tensor)
 
 
@@ -118,6 +118,7 @@ def remember_as_ours(view):
 
 
 @cython.final
+@cython.freelist(16)
 @cython.auto_pickle(False)
 cdef class Anchor:
     """Keeps memory alive as far as its owner allows, and can tell when it has gone regardless.
@@ -127,11 +128,17 @@ cdef class Anchor:
 
     cdef object held
     cdef object export  # stops an mmap or a bytearray from being closed or resized
-    cdef object storage, array  # torch and numpy free these on request, whoever refers to them
+    cdef readonly object storage  # torch frees this on request, whoever refers to it
+    cdef object array  # and numpy this
     cdef readonly uintptr_t allocation  # the id of the memory's owner, or 0 if that is unknown
     cdef Extent extent  # of that owner's memory, when it was first seen
     cdef bint foreign  # not known to be ordinary memory, so only the kernel can tell
     cdef bint gone
+
+    @property
+    def start(self):
+        """The address of the owner's memory."""
+        return self.extent.start
 
     cpdef bint has_moved(self) except -1:
         """Once true it stays so, since pages pinned earlier are no longer the ones there."""
@@ -193,6 +200,7 @@ cdef class Anchor:
         cdef Memory memory
         cdef Anchor other
         cdef Extent whole
+        cdef Py_buffer *exported
         while True:
             if type(thing) is memoryview:
                 thing = thing.obj
@@ -213,11 +221,14 @@ cdef class Anchor:
                 thing = memory._owner
                 if thing is None and isinstance(memory, Closable):
                     thing = (<Closable>memory).kept
-            elif type(thing) is bytes or type(thing) is bytearray:
+            elif type(thing) is bytes:  # it cannot change, so holding it is enough
+                self.export = thing
+                return self.rest_on(thing, <uintptr_t>PyBytes_AS_STRING(thing), len(thing), used)
+            elif type(thing) is bytearray:
                 break
             elif is_array(thing):
                 if thing.flags.owndata:
-                    self.array, whole = thing, _extent_of(thing)
+                    self.array, whole = thing, used if thing is self.held else _extent_of(thing)
                     return self.rest_on(thing, whole.start, whole.end - whole.start, used)
                 thing = thing.base
             elif is_tensor(thing):
@@ -231,10 +242,10 @@ cdef class Anchor:
                 self.foreign = True
                 return 0
         try:
-            self.export = memoryview(thing)
+            self.export = PyMemoryView_FromObject(thing)
         except ValueError:
             raise UnusableMemoryError("the mapping behind it has been closed") from None
-        cdef Py_buffer *exported = PyMemoryView_GET_BUFFER(self.export)
+        exported = PyMemoryView_GET_BUFFER(self.export)
         return self.rest_on(thing, <uintptr_t>exported.buf, exported.len, used)
 
 
@@ -293,16 +304,37 @@ cpdef view_of(uintptr_t address, Py_ssize_t nbytes, Anchor anchor, bint readonly
     return PyMemoryView_FromObject(memory)
 
 
-def anchor_of(view):
+cpdef anchor_of(view):
     return (<Memory?>view.obj)._owner
 
 
-def empty_view():
+def start_of(view):
+    """The address of a flat view, on the host or a GPU."""
+    return address_of(view) if PyObject_CheckBuffer(view) else view.address
+
+
+def allocation_of(view):
+    """Equal for living flat views that lie in one allocation. None if it is unknown."""
+    cdef Anchor anchor = anchor_of(view) if PyMemoryView_Check(view) else view.anchor
+    return <object>anchor.allocation if anchor is not None and anchor.allocation else None
+
+
+cpdef empty_view():
     return view_of(<uintptr_t>PyBytes_AS_STRING(b""), 0, Anchor.__new__(Anchor))
 
 
 def checked_view(exporter, bint write):
-    """The bytes of an array or memoryview, or None if they are there but not C-contiguous."""
+    """The bytes of an array or buffer. None if it offers none, or they are not C-contiguous."""
+    if is_array(exporter):
+        if exporter.dtype.hasobject:
+            raise UnusableMemoryError("an array of objects holds pointers, not data")
+    elif not PyObject_CheckBuffer(exporter):
+        return None
+    elif isinstance(exporter, Memory) and (<Memory>exporter)._gpu is not None:
+        return None
+    else:
+        exporter = PyMemoryView_FromObject(exporter)  # our own, which the program cannot release
+        refuse_pointers(exporter)
     cdef Py_buffer view
     PyObject_GetBuffer(exporter, &view, PyBUF_INDIRECT)
     try:
@@ -314,15 +346,6 @@ def checked_view(exporter, bint write):
         return view_of(<uintptr_t>view.buf, view.len, anchor, view.readonly)
     finally:
         PyBuffer_Release(&view)
-
-
-def anchor_storage(storage, uintptr_t address, Py_ssize_t nbytes, bint write, bint on_host):
-    """Raises unless that range lies in the torch storage, and can be read, or written."""
-    cdef Anchor anchor = Anchor.__new__(Anchor)
-    cdef Extent used = Extent(address, address + nbytes)
-    anchor.rest_on_storage(storage, used, on_host)
-    anchor.probe(used, write)
-    return anchor
 
 
 cpdef refuse_pointers(view):

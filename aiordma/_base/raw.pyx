@@ -1,9 +1,10 @@
 """Raw memory with the buffer protocol, which a Python class cannot offer before 3.12.
 
-This file has `Memory`, and `Closable`, the base of `Buffer`. It includes three more, which use
+This file has `Memory`, and `Closable`, the base of `Buffer`. It includes four more, which use
 those C types directly:
 
 - `anchor.pxi`: checking that the memory behind an array, tensor or view is still there.
+- `tensor_view.pxi`: the checks that are particular to torch's tensors.
 - `mapping.pxi`: mapping memory, and sealed memfds.
 - `message_views.pxi`: checking the memoryviews inside a message.
 """
@@ -13,7 +14,8 @@ import os
 cimport cython
 from cpython.buffer cimport (
     PyBUF_FULL_RO, PyBUF_INDIRECT, PyBUF_SIMPLE, PyBUF_STRIDES, PyBUF_WRITABLE,
-    PyBuffer_FillInfo, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer,
+    PyBuffer_FillInfo, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_CheckBuffer,
+    PyObject_GetBuffer,
 )
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.dict cimport PyDict_Next
@@ -53,6 +55,7 @@ cdef extern from "<float.h>":
 LONG_DOUBLE_DIGITS = LDBL_MANT_DIG  # 64 on x86-64 and 113 on aarch64, both in 16 bytes
 
 include "anchor.pxi"
+include "tensor_view.pxi"
 include "mapping.pxi"
 include "message_views.pxi"
 
@@ -148,7 +151,7 @@ cdef class _Export(Memory):
             PyErr_Restore(kind, error, traceback)
 
 
-def address_of(contiguous):
+cpdef address_of(contiguous):
     cdef Py_buffer view
     PyObject_GetBuffer(contiguous, &view, PyBUF_SIMPLE)
     cdef uintptr_t address = <uintptr_t>view.buf

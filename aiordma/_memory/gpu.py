@@ -11,7 +11,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import accumulate
 from operator import attrgetter
 from typing import Any
@@ -105,8 +105,18 @@ def _using(stream: _NamedStream) -> Iterator[None]:
 
 
 def _callers_stream(device: Any) -> Any:
-    named = _named_stream.get()
-    return _cuda().current_stream(device) if named is None else named.on(device)
+    if (named := _named_stream.get()) is not None:
+        return named.on(device)
+    # `current_stream` builds a new object in Python each time, which a list would pay per tensor.
+    handle_on = getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", None)
+    if handle_on is None or device.index is None:
+        return _cuda().current_stream(device)
+    return _current_stream(device, handle_on(device.index))
+
+
+@lru_cache(256)
+def _current_stream(device: Any, handle: int) -> Any:
+    return _cuda().current_stream(device)
 
 
 def _work_so_far(stream: Any) -> Any:
@@ -127,7 +137,6 @@ class GpuMemory:
     def __init__(self, tensor: Any, anchor: Anchor, readonly: bool = False) -> None:
         self.anchor = anchor
         self.readonly = readonly
-        self._tensor = tensor.detach()  # the program may reshape its own, or point it elsewhere
         self._nbytes: int = tensor.nbytes
         self.address: int = tensor.data_ptr()
         self.device = tensor.device
@@ -140,13 +149,17 @@ class GpuMemory:
     @cached_property
     def bytes(self) -> Any:
         """As a flat tensor, which takes microseconds to make, and which a card does not need."""
-        flat = self._tensor.as_strided([self._tensor.numel()], [1])
-        return flat.view(sys.modules["torch"].uint8)
+        # From the storage, since the program may have reshaped its tensor or pointed it elsewhere.
+        torch = sys.modules["torch"]
+        whole = torch.empty(0, dtype=torch.uint8, device=self.anchor.storage.device)
+        offset = self.address - self.anchor.start
+        return whole.set_(self.anchor.storage).as_strided([self._nbytes], [1], offset)
 
     def extended(self, nbytes: int) -> "GpuMemory":
         """`nbytes` of its storage from the same start, with the same stream."""
         longer = copy.copy(self)
-        longer.bytes, longer._nbytes = self.bytes.as_strided([nbytes], [1]), nbytes
+        longer._nbytes = nbytes
+        vars(longer).pop("bytes", None)
         return longer
 
     def pieces(self, offset: int, length: int) -> Iterable["Piece"]:
@@ -170,7 +183,7 @@ class GpuMemory:
         """A copy on the same GPU, made in order on the caller's stream."""
         twin = copy.copy(self)
         with _cuda().device(self.device), _cuda().stream(self._stream):
-            twin._tensor = twin.bytes = self.bytes.new_empty(len(self))
+            twin.bytes = self.bytes.new_empty(len(self))
             twin.bytes.copy_(self.bytes)
         twin.address = twin.bytes.data_ptr()
         storage = twin.bytes.untyped_storage()

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from aiordma._memory import cuda_driver
-from aiordma._memory.gpu import Bounce, GpuParts, using_stream
+from aiordma._memory.gpu import Bounce, GpuParts, _callers_stream, _current_stream, using_stream
 from aiordma._memory.staging import IncomingWrites, Staging
 from aiordma._memory.views import allocation_of, covering, flat_view
 
@@ -184,3 +184,25 @@ async def test_a_view_covers_tensors_of_one_storage(gpu):
     assert bounce.view == noise(64)[8:]
     whole.untyped_storage().resize_(0)
     assert both.anchor.has_moved()
+
+
+def test_tensors_ask_torch_for_a_stream_object_once_for_each_stream(gpu, monkeypatch):
+    torch, asked = sys.modules["torch"], []
+    device, streams = torch.device("cuda", 3), [gpus.Stream(), gpus.Stream()]
+    gpu.current_stream = lambda device: asked.append(device) or current
+    monkeypatch.setattr(
+        torch._C, "_cuda_getCurrentRawStream", lambda index: current.cuda_stream, raising=False
+    )
+    try:
+        for current in streams * 2:
+            assert _callers_stream(device) is current
+    finally:
+        _current_stream.cache_clear()
+    assert asked == [device, device]
+
+
+def test_a_view_keeps_its_bytes_when_tensors_are_pointed_elsewhere(gpu):
+    tensor = gpu.tensor(values(b"abcdef"))[2:5]
+    view = flat_view(tensor)
+    tensor.set_(values(b"other"))
+    assert view.copy_now() == b"cde"
