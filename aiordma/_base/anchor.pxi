@@ -333,7 +333,12 @@ def checked_view(exporter, bint write):
     elif isinstance(exporter, Memory) and (<Memory>exporter)._gpu is not None:
         return None
     else:
-        exporter = PyMemoryView_FromObject(exporter)  # our own, which the program cannot release
+        try:
+            exporter = PyMemoryView_FromObject(exporter)  # our own, so nothing else releases it
+        except (BufferError, TypeError, ValueError):
+            if hasattr(exporter, "__dlpack__"):  # which also serves for GPUs and for bfloat16
+                return None
+            raise
         refuse_pointers(exporter)
     cdef Py_buffer view
     PyObject_GetBuffer(exporter, &view, PyBUF_INDIRECT)

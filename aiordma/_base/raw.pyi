@@ -36,6 +36,19 @@ class Anchor:
     def has_moved(self) -> bool: ...
     def check(self, address: int, nbytes: int, write: bool) -> None: ...
 
+class CapsuleMemory:
+    address: int
+    nbytes: int
+    device_type: int
+    device_index: int
+    contiguous: bool
+    versioned: bool
+    readonly: bool
+    copied: bool
+    def __init__(self, capsule: object) -> None: ...
+    def host_view(self, readonly: bool, write: bool) -> memoryview: ...
+    def as_bytes(self) -> object: ...
+
 class _OnGpu(Protocol):
     address: int
     anchor: Anchor

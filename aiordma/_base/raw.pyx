@@ -1,10 +1,11 @@
 """Raw memory with the buffer protocol, which a Python class cannot offer before 3.12.
 
-This file has `Memory`, and `Closable`, the base of `Buffer`. It includes four more, which use
+This file has `Memory`, and `Closable`, the base of `Buffer`. It includes five more, which use
 those C types directly:
 
 - `anchor.pxi`: checking that the memory behind an array, tensor or view is still there.
 - `tensor_view.pxi`: the checks that are particular to torch's tensors.
+- `capsule.pxi`: the memory in a DLPack capsule.
 - `mapping.pxi`: mapping memory, and sealed memfds.
 - `message_views.pxi`: checking the memoryviews inside a message.
 """
@@ -56,6 +57,7 @@ LONG_DOUBLE_DIGITS = LDBL_MANT_DIG  # 64 on x86-64 and 113 on aarch64, both in 1
 
 include "anchor.pxi"
 include "tensor_view.pxi"
+include "capsule.pxi"
 include "mapping.pxi"
 include "message_views.pxi"
 

@@ -5,6 +5,7 @@ for one blocks the loop for one chunk, as copying host memory does, and never fo
 """
 
 import copy
+import importlib
 import mmap
 import sys
 from bisect import bisect_right
@@ -18,6 +19,7 @@ from typing import Any
 
 import anyio
 
+from .._base.errors import UnusableMemoryError
 from .._base.raw import Anchor, Memory, anchor_storage
 from . import cuda_driver
 
@@ -224,6 +226,37 @@ class GpuMemory:
         bounce = Bounce(self, 1)
         bounce.start([(len(self) - 1, 1)], to_gpu=False)
         bounce.wait()
+
+
+@contextmanager
+def importing_from(index: int) -> Iterator[int]:
+    """Make that GPU current, as DLPack's producers need, and give the stream to tell them of.
+
+    A producer has the stream wait for its own work, so that `GpuMemory.settled` covers that too.
+    """
+    try:
+        torch = importlib.import_module("torch")
+    except ImportError:
+        raise UnusableMemoryError("it is on a GPU, which needs torch: pip install torch") from None
+    if not _cuda().is_available():
+        raise UnusableMemoryError(
+            f"it is on a GPU, which torch {torch.__version__} cannot use; install a build for CUDA"
+        )
+    with _cuda().device(index):
+        _cuda().init()
+        yield _callers_stream(torch.device("cuda", index)).cuda_stream or _LEGACY_STREAM
+
+
+def _tensor_from(capsule: object) -> Any:
+    return sys.modules["torch"].from_dlpack(capsule)
+
+
+def from_capsule(capsule: object, readonly: bool) -> GpuMemory:
+    """The memory in a DLPack capsule of flat bytes on a GPU."""
+    tensor = _tensor_from(capsule)
+    storage = tensor.untyped_storage()
+    anchor = anchor_storage(storage, tensor.data_ptr(), tensor.nbytes, False, False)
+    return GpuMemory(tensor, anchor, readonly)
 
 
 Piece = tuple[memoryview | GpuMemory, int, int]  # a part, and an offset and length in it

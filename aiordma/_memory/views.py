@@ -21,6 +21,7 @@ from .._base.raw import (
 from .._base.raw import allocation_of as allocation_of
 from .._base.raw import start_of as start_of
 from . import gpu
+from .dlpack import dlpack_view
 from .gpu import GpuMemory
 
 Flat = memoryview | GpuMemory
@@ -50,7 +51,7 @@ def flat_view(memory: Any, write: bool = False, in_place: bool = False, copy: bo
 
     Raises:
         UnusableMemoryError: with the cause and the remedy.
-        TypeError: it is not a buffer, array or tensor.
+        TypeError: it is not a buffer, array or tensor, and has no `__dlpack__`.
     """
     if not is_tensor(memory):
         if (view := checked_view(memory, write)) is not None:
@@ -85,6 +86,8 @@ def _other_view(memory: Any, write: bool, in_place: bool, copy: bool) -> Flat:
         if copy:
             return flat_view(sys.modules["numpy"].asarray(memory, order="C"))
         remedies = "numpy.ascontiguousarray(array)", "numpy.empty(array.shape, array.dtype)"
+    elif hasattr(memory, "__dlpack__"):
+        return dlpack_view(memory, write, in_place)
     else:
         try:
             view = memoryview(memory)

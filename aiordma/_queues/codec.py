@@ -46,7 +46,10 @@ class _ArrayParts:
             return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode(header))
         if isinstance(thing, RemoteBuffer):
             return msgspec.msgpack.Ext(_REMOTE, str(thing).encode())
-        raise TypeError(f"{type(thing).__name__} is not a type that a message can hold")
+        cause = f"{type(thing).__name__} is not a type that a message can hold"
+        if hasattr(thing, "__dlpack__"):  # the peer could not tell what to make of it
+            cause += "; send torch.from_dlpack or numpy.from_dlpack of it, or use a queue of bytes"
+        raise TypeError(cause)
 
 
 class Codec:

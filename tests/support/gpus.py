@@ -16,6 +16,8 @@ from aiordma._memory import cuda_driver, gpu
 from aiordma._rdma import binding
 from aiordma._rdma.device import OpenDevice
 
+from .producers import CPU, contents_of
+
 
 class Real:
     path = None  # whatever this machine can do
@@ -112,10 +114,12 @@ class StandIn:
             return torch.full([nbytes], 0xEE, dtype=torch.uint8)
 
         monkeypatch.setattr(torch.Tensor, "copy_", late_copy)
+        monkeypatch.delattr(torch._C, "_cuda_getCurrentRawStream", raising=False)
         monkeypatch.setattr(gpu, "is_on_gpu", lambda tensor: self._holds(tensor.data_ptr()))
         monkeypatch.setattr(gpu, "_cuda", lambda: self)
         monkeypatch.setattr(gpu, "_page_locked", page_locked)
         monkeypatch.setattr(gpu, "_copy_stream", lambda device: self._copies[device])
+        monkeypatch.setattr(gpu, "_tensor_from", self._tensor_from)
         monkeypatch.setattr(cuda_driver, "_driver", lambda: self.driver)
         if path == "staged":
             self._refuse_registration(monkeypatch)
@@ -139,6 +143,18 @@ class StandIn:
 
     def _holds(self, address):
         return any(0 <= address - s.data_ptr() < s.nbytes() for s in self._storages)
+
+    def _tensor_from(self, capsule):
+        layout = contents_of(capsule).layout
+        assert layout.device_type != CPU
+        layout.device_type, layout.device_index = CPU, 0
+        return sys.modules["torch"].from_dlpack(capsule)
+
+    def is_available(self):
+        return True
+
+    def init(self):
+        pass
 
     def Event(self, blocking):
         return None

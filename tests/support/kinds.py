@@ -15,6 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 import aiordma
 
 from .helpers import filled
+from .producers import ROCM, Producer
 
 
 class Kind(NamedTuple):
@@ -159,6 +160,18 @@ def arrays():
             lambda d: _over_closed_buffer(d, lambda b: array_over(memoryview(b)))
         ),
         "array from DLPack": Kind(lambda d: np.from_dlpack(owned(d)), destination=_DLPACK),
+        "DLPack": Kind(lambda d: Producer(owned(d, "f4").reshape(2, -1)), not_a_field),
+        "read-only DLPack": read_only(lambda d: Producer(np.frombuffer(d, "u1")), not_a_field),
+        "legacy DLPack": read_only(lambda d: Producer(owned(d), version=None), not_a_field),
+        "strided DLPack": strided(lambda d: Producer(owned(d).repeat(2)[::2]))._replace(
+            field=not_a_field
+        ),
+        "DLPack on another device": refused(
+            lambda d: Producer(owned(d), device=(ROCM, 0)), "on a ROCm device"
+        )._replace(field=not_a_field),
+        "DLPack of a truncated mmap": refused(
+            lambda d: Producer(mapped(d, over=array_over, then="truncate")), "truncated"
+        )._replace(field=not_a_field),
     }
 
 
