@@ -47,6 +47,9 @@ cdef enum:
     _FLAG_COPIED = 2
     _TYPE_UNSIGNED = 1
     _TYPE_HANDLE = 3
+    _TYPE_COMPLEX = 5
+    _DEVICE_CPU = 1
+    _DEVICE_CUDA = 2
 
 
 @cython.final

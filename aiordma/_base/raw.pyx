@@ -4,8 +4,8 @@ This file has `Memory`, and `Closable`, the base of `Buffer`. It includes five m
 those C types directly:
 
 - `anchor.pxi`: checking that the memory behind an array, tensor or view is still there.
-- `tensor_view.pxi`: the checks that are particular to torch's tensors.
 - `capsule.pxi`: the memory in a DLPack capsule.
+- `tensor_view.pxi`: the checks that are particular to torch's tensors.
 - `mapping.pxi`: mapping memory, and sealed memfds.
 - `message_views.pxi`: checking the memoryviews inside a message.
 """
@@ -20,7 +20,7 @@ from cpython.buffer cimport (
 )
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.dict cimport PyDict_Next
-from cpython.exc cimport PyErr_Fetch, PyErr_Restore
+from cpython.exc cimport PyErr_Clear, PyErr_Fetch, PyErr_Restore
 from cpython.memoryview cimport PyMemoryView_Check, PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
 from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
@@ -56,8 +56,8 @@ cdef extern from "<float.h>":
 LONG_DOUBLE_DIGITS = LDBL_MANT_DIG  # 64 on x86-64 and 113 on aarch64, both in 16 bytes
 
 include "anchor.pxi"
-include "tensor_view.pxi"
 include "capsule.pxi"
+include "tensor_view.pxi"
 include "mapping.pxi"
 include "message_views.pxi"
 

@@ -1,7 +1,49 @@
 # Part of raw.pyx: checking a torch tensor. A list of a thousand comes through here in one call, and
 # each question to torch costs 50 to 100 ns, so none is asked that another has answered.
 
-cdef set _real_dtypes = set()  # those seen so far that are neither quantized nor complex
+ctypedef int (*Describe)(void *tensor, Layout *layout) noexcept
+
+cdef struct Exchange:  # the table of C functions that DLPack lets an array's class offer
+    uint32_t major
+    uint32_t minor
+    void *others[4]
+    Describe describe
+
+cdef Describe _describe = NULL
+cdef object _Parameter = None
+
+
+cdef int _look_at_torch() except -1:
+    global _describe, _Parameter
+    cdef Exchange *exchange
+    table = getattr(_Tensor, "__dlpack_c_exchange_api__", None)  # older versions have none
+    if PyCapsule_IsValid(table, "dlpack_exchange_api"):
+        exchange = <Exchange *>PyCapsule_GetPointer(table, "dlpack_exchange_api")
+        _describe = exchange.describe if exchange.major == 1 else NULL
+    _Parameter = _modules["torch"].nn.Parameter
+    return 0
+
+
+cdef Py_ssize_t _plain_size(tensor, Layout *layout) noexcept:
+    """The size of an ordinary contiguous tensor, from one call in place of six. 0 for any other."""
+    cdef Py_ssize_t count = 1, bits
+    cdef int axis
+    if _describe == NULL or not (type(tensor) is _Tensor or type(tensor) is _Parameter):
+        return 0
+    if _describe(<void *>tensor, layout):  # as for a sparse, nested or quantized one
+        PyErr_Clear()
+        return 0
+    bits = layout.bits * <Py_ssize_t>layout.lanes
+    if bits % 8 or layout.type_code == _TYPE_COMPLEX:
+        return 0
+    if layout.device_type != _DEVICE_CPU and layout.device_type != _DEVICE_CUDA:
+        return 0
+    for axis in reversed(range(layout.ndim)):
+        if layout.strides != NULL and layout.shape[axis] != 1 and layout.strides[axis] != count:
+            return 0
+        if multiply_overflows(count, layout.shape[axis], &count):
+            return 0
+    return 0 if multiply_overflows(count, bits // 8, &count) else count
 
 
 def tensor_view(tensor, bint write, is_on_gpu):
@@ -10,27 +52,30 @@ def tensor_view(tensor, bint write, is_on_gpu):
     Returns None if its memory is there, but is not simply its values in order. If it has no memory
     to use, the error is torch's or says nothing, and finding the cause is left to the caller.
     """
-    cdef bint on_host = tensor.is_cpu
-    if not (on_host or tensor.is_cuda) or tensor.is_nested:
-        raise RuntimeError
-    dtype = tensor.dtype
-    cdef bint is_real = dtype in _real_dtypes
-    if not is_real:
-        if tensor.is_quantized:  # the other unusual layouts have no storage
+    cdef Layout layout
+    cdef uintptr_t address
+    cdef bint on_host, in_order = True
+    if _Parameter is None:
+        _look_at_torch()
+    cdef Py_ssize_t nbytes = _plain_size(tensor, &layout), reach = nbytes
+    if nbytes:
+        address, on_host = layout.data + layout.offset, layout.device_type == _DEVICE_CPU
+        storage = tensor.untyped_storage()
+    else:
+        on_host = tensor.is_cpu
+        # The other unusual layouts have no storage.
+        if not (on_host or tensor.is_cuda) or tensor.is_quantized or tensor.is_nested:
             raise RuntimeError
-        if not (dtype.is_complex or str(dtype).startswith("torch.q")):
-            _real_dtypes.add(dtype)
-    cdef bint contiguous = tensor.is_contiguous()
-    cdef Py_ssize_t nbytes = tensor.nbytes
-    if not nbytes:
-        return empty_view()
-    storage = tensor.untyped_storage()
-    if type(tensor) is not _Tensor and hasattr(tensor, "fake_mode"):
-        raise RuntimeError  # before torch warns about asking for its address
-    cdef uintptr_t address = tensor.data_ptr()
-    cdef Py_ssize_t reach = nbytes if contiguous else _reach(tensor)
+        in_order, nbytes = tensor.is_contiguous(), tensor.nbytes
+        if not nbytes:
+            return empty_view()
+        storage = tensor.untyped_storage()
+        if type(tensor) is not _Tensor and hasattr(tensor, "fake_mode"):
+            raise RuntimeError  # before torch warns about asking for its address
+        address, reach = tensor.data_ptr(), nbytes if in_order else _reach(tensor)
+        in_order = in_order and not tensor.is_conj()
     anchor = anchor_storage(storage, address, reach, write, on_host)
-    if not contiguous or tensor.is_neg() or (not is_real and tensor.is_conj()):
+    if not in_order or tensor.is_neg():
         return None
     return anchor if not on_host or is_on_gpu(tensor) else view_of(address, nbytes, anchor)
 

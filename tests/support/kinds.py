@@ -262,6 +262,7 @@ def tensors():
         "array of a tensor": Kind(lambda d: plain(d).numpy()),
         "transposed": strided(transposed),
         "negated lazily": strided(lambda d: torch._neg_view(-plain(d)), "lazy view"),
+        "axes of one": Kind(lambda d: plain(d).as_strided((1, len(d) // 4, 1), (3, 1, 5))),
         "registered": Kind(lambda d: aiordma.register(plain(d)), "not a type"),
         "over a closed Buffer": Kind(lambda d: _over_closed_buffer(d, over)),
         "over an mmap": Kind(lambda d: mapped(d, over=over)),
