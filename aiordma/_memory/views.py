@@ -31,10 +31,13 @@ _NOT_CONTIGUOUS = "the memory is not contiguous"
 _NOT_PLAIN = "the tensor is sparse, nested, quantized or in mkldnn's layout, not plain memory"
 
 
+def anchor_under(view: Flat) -> Anchor:
+    return view.anchor if isinstance(view, GpuMemory) else anchor_of(view)
+
+
 def covering(lowest: Flat, nbytes: int) -> Flat:
     """`nbytes` of the allocation that `lowest` lies in, from its start. Read-only if that is."""
-    anchor = lowest.anchor if isinstance(lowest, GpuMemory) else anchor_of(lowest)
-    address = start_of(lowest)
+    anchor, address = anchor_under(lowest), start_of(lowest)
     anchor.check_reach(address, nbytes)  # it follows the whole allocation, so it serves for both
     if isinstance(lowest, GpuMemory):
         return lowest.extended(nbytes)
