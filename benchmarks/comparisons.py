@@ -1,34 +1,28 @@
-"""What is compared with what, and the target for each ratio."""
+"""What is compared with what."""
 
 import functools
 import importlib.util
 import socket
+import sys
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from . import calls, contenders, dask_cluster, memory, objects, stages, startup
 from .contenders import queue, streams
 from .harness import Contender, Job, rate, round_trip
+from .report import Comparison
 
 MIB = 1 << 20
-
-
-class Comparison(NamedTuple):
-    title: str
-    unit: str
-    ours: Job
-    others: dict[str, Job]
-    target: str = ""  # of ours to the best of the others, such as "<= 1.25"
-    beside: dict[str, Job] | None = None  # shown, and left out of the ratio
 
 
 @functools.cache
 def _ucxx() -> dict[str, Contender]:
     """It probes every interface it sees, so it runs only where there is none but loopback."""
     if importlib.util.find_spec("ucxx") is None or _has_routes():
-        print("UCXX is left out: it needs the ucxx-cu12 package, and `unshare -n`.")
+        print(
+            "UCXX is left out: it needs the ucxx-cu12 package, and `unshare -n`.", file=sys.stderr
+        )
         return {}
     return {f"UCXX {mode}": contenders.ucxx(mode) for mode in ("polling", "blocking")}
 
@@ -43,20 +37,20 @@ def _peers() -> dict[str, Contender]:
     return {"asyncio streams": streams(socket.AF_UNIX), **others, **_ucxx()}
 
 
-def _across_peers(title: str, size: int, kind: type, target: str) -> Comparison:
+def _across_peers(title: str, size: int, kind: type) -> Comparison:
     def flow(contender: Contender, messages: int, nbytes: float) -> Job:
         return rate(contender, size, max(5, min(messages, int(nbytes // size))), size / 1e9)
 
     # About a third of a second each.
     amounts = {"grpc.aio": (1500, 2e8), "pyzmq": (15_000, 1e9), "asyncio streams": (60_000, 4e8)}
     peers = {name: flow(peer, *amounts.get(name, (40_000, 3e9))) for name, peer in _peers().items()}
-    return Comparison(title, "GB/s", flow(queue("shm", kind), 600_000, 3e9), peers, target)
+    return Comparison(title, "GB/s", flow(queue("shm", kind), 600_000, 3e9), peers)
 
 
 def sizes() -> Iterator[tuple[int, Comparison]]:
     for size in (64 << 2 * step for step in range(11)):
         kind = bytes if size < MIB else memoryview
-        yield size, _across_peers(f"shm across sizes, {size} B", size, kind, ">= 1")
+        yield size, _across_peers(f"shm across sizes, {size} B", size, kind)
 
 
 def host_comparisons() -> Iterator[Comparison]:
@@ -67,34 +61,32 @@ def host_comparisons() -> Iterator[Comparison]:
     yield from pipeline_comparisons()
     yield from dask_comparisons() if not _has_routes() else ()
     base = {"its libraries": startup.importing("anyio, msgspec, structlog")}
-    yield Comparison("import", "ms", startup.importing("aiordma"), base, "<= 1.5")
+    yield Comparison("import", "ms", startup.importing("aiordma"), base)
 
 
 def message_comparisons() -> Iterator[Comparison]:
     sleeping = round_trip(queue("shm"), 64, 20000)
     floor = {"bare eventfd": round_trip(contenders.bare_eventfd, 64, 20000)}
-    yield Comparison("shm round trip, 64 B", "µs", sleeping, floor, "<= 1.1")
+    yield Comparison("shm round trip, 64 B", "µs", sleeping, floor)
     yield Comparison(
         "shm round trip with spin, 64 B",
         "µs",
         round_trip(queue("shm", spin=0.001), 64, 30000),
         {name: round_trip(peer, 64, 3000) for name, peer in _ucxx().items() if "polling" in name},
-        "<= 0.1",
     )
     plain = rate(queue("shm"), 64, 1000000, 1e-3)
     peers = {n: rate(p, 64, 1500 if "grpc" in n else 30000, 1e-3) for n, p in _peers().items()}
-    yield Comparison("shm rate, 64 B", "k/s", plain, peers, ">= 5")
+    yield Comparison("shm rate, 64 B", "k/s", plain, peers)
     structs = rate(queue("shm", contenders.Point), 64, 1000000, 1e-3)
-    yield Comparison("shm rate, Struct", "k/s", structs, {"bytes": plain}, ">= 0.7")
+    yield Comparison("shm rate, Struct", "k/s", structs, {"bytes": plain})
     crowded = round_trip(queue("shm", idle=1000), 64, 20000)
     yield Comparison("shm, 1,000 idle connections and queues", "µs", crowded, {"none": sleeping})
-    yield _across_peers("shm, 16 MiB arrays", 16 * MIB, np.ndarray, ">= 1.2")
+    yield _across_peers("shm, 16 MiB arrays", 16 * MIB, np.ndarray)
     yield Comparison(
         "TCP round trip, 64 B",
         "µs",
         round_trip(queue("tcp"), 64, 10000),
         {"asyncio streams": round_trip(streams(socket.AF_INET), 64, 10000)},
-        "<= 1",
     )
     large = 16 * MIB, 60, 16 * MIB / 1e9
     yield Comparison(
@@ -102,16 +94,15 @@ def message_comparisons() -> Iterator[Comparison]:
         "GB/s",
         rate(queue("tcp", np.ndarray), *large),
         {"bare socket": rate(contenders.bare_socket, *large)},
-        ">= 0.9",
     )
 
 
 def memory_comparisons() -> Iterator[Comparison]:
     floor = {"memcpy": memory.memcpy(64 * MIB, 20)}
     write = memory.transfer("shm", "write", 64 * MIB, 20)
-    yield Comparison("shm write, 64 MiB", "GB/s", write, floor, ">= 0.9")
+    yield Comparison("shm write, 64 MiB", "GB/s", write, floor)
     pages = memory.scattered_pages(4096)
-    yield Comparison("shm write_pages, 4096 of 16 KiB", "GB/s", pages, floor, ">= 0.8")
+    yield Comparison("shm write_pages, 4096 of 16 KiB", "GB/s", pages, floor)
     yield Comparison(
         "TCP extra memory, 1 GiB",
         "MiB",
@@ -129,14 +120,12 @@ def rpc_comparisons() -> Iterator[Comparison]:
         "k/s",
         calls.rate(ours, 64, 100000, 64, 1e-3),
         {"grpc.aio": calls.rate(grpc, 64, 10000, 64, 1e-3)},
-        ">= 10",
     )
     yield Comparison(
         "RPC round trip",
         "µs",
         calls.round_trip(ours, 5000),
         {"grpc.aio": calls.round_trip(grpc, 2000)},
-        "<= 0.25",
     )
     tensors = MIB, 1000, 4, 2 * MIB / 1e9
     yield Comparison(
@@ -144,7 +133,6 @@ def rpc_comparisons() -> Iterator[Comparison]:
         "GB/s",
         calls.rate(ours, *tensors),
         {"grpc.aio": calls.rate(grpc, *tensors)},
-        ">= 3",
     )
     yield Comparison("RPC memory growth, a million calls", "KiB", calls.growth(10**6), {})
 
@@ -153,11 +141,11 @@ def object_comparisons() -> Iterator[Comparison]:
     size = 1024 * MIB
     in_memory, on_disk = objects.get(size, from_disk=False), objects.get(size, from_disk=True)
     floor = {"memcpy": memory.memcpy(size, 5)}
-    yield Comparison("objects, MemoryStore", "GB/s", in_memory, floor, ">= 0.8")
+    yield Comparison("objects, MemoryStore", "GB/s", in_memory, floor)
     floor = {"readinto": objects.readinto(size)}
-    yield Comparison("objects, DirectoryStore", "GB/s", on_disk, floor, ">= 0.8")
+    yield Comparison("objects, DirectoryStore", "GB/s", on_disk, floor)
     peer = {"nginx, aiohttp": objects.nginx(size)}
-    yield Comparison("objects, DirectoryStore beside HTTP", "GB/s", on_disk, peer, ">= 2")
+    yield Comparison("objects, DirectoryStore beside HTTP", "GB/s", on_disk, peer)
     smaller = {"400 MiB": objects.server_memory(400 * MIB)}
     yield Comparison(
         "objects, server's memory, 4 GiB", "MiB", objects.server_memory(4 * size), smaller
@@ -166,20 +154,17 @@ def object_comparisons() -> Iterator[Comparison]:
 
 def pipeline_comparisons() -> Iterator[Comparison]:
     whole = {"unsplit": stages.token_time(split=False)}
-    yield Comparison("pipeline, a token", "ms", stages.token_time(split=True), whole, "<= 1.1")
+    yield Comparison("pipeline, a token", "ms", stages.token_time(split=True), whole)
     ours, whole = stages.generation(4, split=True), {"unsplit": stages.generation(4, split=False)}
-    yield Comparison("pipeline, four in flight", "tokens/s", ours, whole, ">= 1.6")
+    yield Comparison("pipeline, four in flight", "tokens/s", ours, whole)
     gloo = {"gloo": round_trip(stages.gloo, 768, 3000)}
-    yield Comparison("pipeline hop and back", "µs", stages.through_a_stage(3000), gloo, "<= 1")
+    yield Comparison("pipeline hop and back", "µs", stages.through_a_stage(3000), gloo)
 
 
 def dask_comparisons() -> Iterator[Comparison]:
-    for title, work, target in [
-        ("Dask, 1 GiB of arrays", "move_arrays", "<= 0.667"),
-        ("Dask, 10,000 tiny tasks", "tiny_tasks", "<= 1"),
-    ]:
+    for title, work in ("1 GiB of arrays", "move_arrays"), ("10,000 tiny tasks", "tiny_tasks"):
         ours, tcp = (dask_cluster.on_cluster(work, scheme) for scheme in ("aiordma", "tcp"))
-        yield Comparison(title, "s", ours, {"tcp://": tcp}, target)
+        yield Comparison(f"Dask, {title}", "s", ours, {"tcp://": tcp})
 
 
 def verbs_comparisons() -> Iterator[Comparison]:
@@ -189,18 +174,15 @@ def verbs_comparisons() -> Iterator[Comparison]:
         "verbs round trip, 64 B",
         "µs",
         round_trip(queue("verbs"), 64, 600),
-        {"bare loop": round_trip(verbs_floors.bare_loop, 64, 600)},
-        "<= 1.2",
         {"ibv_rc_pingpong": verbs_floors.pingpong(64, 600)},
     )
-    for kind, mib, target in [("write", 1, 0.95), ("write", 8, 0.95), ("read", 1, 0.9)]:
+    for kind, mib in [("write", 1), ("write", 8), ("read", 1)]:
         count = max(8, 48 // mib)
         yield Comparison(
             f"verbs {kind}, {mib} MiB",
             "GB/s",
             memory.transfer("verbs", kind, mib * MIB, count, in_flight=4),
             {f"ib_{kind}_bw": verbs_floors.perftest(f"ib_{kind}_bw", mib * MIB, count)},
-            f">= {target}",
         )
     yield from _constant_costs("verbs", 200)
     yield Comparison("verbs idle, pinned", "KiB", memory.idle("verbs", "pinned"), {})

@@ -39,7 +39,11 @@ Contender = Callable[[Side, int], AbstractAsyncContextManager[Channel]]
 Job = Callable[[Side], Awaitable[Any]]
 
 
-def run_pair(job: Job, loop: str) -> Any:
+class Failed(Exception):
+    """One of a job's processes died or hung. Its own error is on standard error."""
+
+
+def run_pair(job: Job, loop: str, seconds: float = 180) -> Any:
     """The leading side's result."""
     context = multiprocessing.get_context("fork")
     results, result_end = context.Pipe(duplex=False)
@@ -55,8 +59,10 @@ def run_pair(job: Job, loop: str) -> Any:
     for process in processes:
         process.start()
     try:
-        if results not in multiprocessing.connection.wait([results, processes[0].sentinel], 180):
-            raise RuntimeError("a benchmark process failed or hung")
+        deadline = time.monotonic() + seconds
+        while not results.poll(0.5):
+            if any(process.exitcode for process in processes) or time.monotonic() > deadline:
+                raise Failed
         return results.recv()
     finally:
         for process in processes:
