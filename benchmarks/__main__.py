@@ -8,10 +8,11 @@ import resource
 import statistics
 import sys
 
-from . import host_cost, model_link, plot
+from . import crowd, host_cost, model_link, plot
 from .comparisons import host_comparisons, sizes, verbs_comparisons
 from .harness import LOOPS
 from .report import Comparison, measure, show
+from .verbs_floors import Port, chosen_port
 
 
 def main() -> None:
@@ -39,9 +40,12 @@ def main() -> None:
         failures.extend(f"{name} in {comparison.title}" for name in samples if not samples[name])
         return {name: statistics.median(values) for name, values in samples.items() if values}
 
-    for comparison in verbs_comparisons() if args.verbs else host_comparisons():
+    port = chosen_port() if args.verbs and not args.list else Port()
+    for comparison in verbs_comparisons(port) if args.verbs else host_comparisons():
         if chosen(comparison.title):
             report(comparison)
+    if args.verbs and chosen(crowd.TITLE):
+        crowd.report(args.loop, rounds)
     if not args.verbs:
         rows = {size: report(each) for size, each in sizes() if chosen(each.title)}
         if args.plot and rows:

@@ -5,13 +5,16 @@ import importlib.util
 import socket
 import sys
 from collections.abc import Iterator
+from statistics import fmean, median
 
 import numpy as np
 
-from . import calls, contenders, dask_cluster, memory, objects, stages, startup
+from . import calls, contenders, dask_cluster, kv_cache, memory, objects, stages, startup
 from .contenders import queue, streams
+from .engines import Engine, Work, bandwidth, mooncake, nixl
 from .harness import Contender, Job, rate, round_trip
 from .report import Comparison
+from .verbs_floors import Port, perftest, pingpong
 
 MIB = 1 << 20
 
@@ -37,6 +40,26 @@ def _peers() -> dict[str, Contender]:
     return {"asyncio streams": streams(socket.AF_UNIX), **others, **_ucxx()}
 
 
+@functools.cache
+def _is_installed(module: str, package: str) -> bool:
+    if not (found := importlib.util.find_spec(module) is not None):
+        print(f"{package} is left out: it is not installed.", file=sys.stderr)
+    return found
+
+
+def _engines(work: Work) -> dict[str, Job]:
+    """Where neither of two settings is always the faster, both run."""
+    found: dict[str, Engine] = {}
+    if _is_installed("nixl_cu12", "nixl-cu12"):
+        found["NIXL, polled"] = nixl(progress_thread=False)
+        found["NIXL, progress thread"] = nixl(progress_thread=True)
+    if work.route != "shm" and _is_installed("mooncake", "mooncake-transfer-engine-non-cuda"):
+        found["Mooncake"] = mooncake()
+        if work.route == "tcp":
+            found["Mooncake, protocol 1"] = mooncake(MC_TCP_PROTO=1)
+    return {name: bandwidth(engine, work) for name, engine in found.items()}
+
+
 def _across_peers(title: str, size: int, kind: type) -> Comparison:
     def flow(contender: Contender, messages: int, nbytes: float) -> Job:
         return rate(contender, size, max(5, min(messages, int(nbytes // size))), size / 1e9)
@@ -56,6 +79,8 @@ def sizes() -> Iterator[tuple[int, Comparison]]:
 def host_comparisons() -> Iterator[Comparison]:
     yield from message_comparisons()
     yield from memory_comparisons()
+    yield from kv_cache_comparisons()
+    yield from engine_comparisons()
     yield from rpc_comparisons()
     yield from object_comparisons()
     yield from pipeline_comparisons()
@@ -101,7 +126,7 @@ def memory_comparisons() -> Iterator[Comparison]:
     floor = {"memcpy": memory.memcpy(64 * MIB, 20)}
     write = memory.transfer("shm", "write", 64 * MIB, 20)
     yield Comparison("shm write, 64 MiB", "GB/s", write, floor)
-    pages = memory.scattered_pages(4096)
+    pages = memory.write_pages("shm", memory.scattered(4096), 20, median)
     yield Comparison("shm write_pages, 4096 of 16 KiB", "GB/s", pages, floor)
     yield Comparison(
         "TCP extra memory, 1 GiB",
@@ -111,6 +136,32 @@ def memory_comparisons() -> Iterator[Comparison]:
     )
     yield from _constant_costs("shm", 2000)
     yield Comparison("TCP idle", "wake-ups", memory.idle("tcp", "wakeups"), {})
+
+
+def kv_cache_comparisons() -> Iterator[Comparison]:
+    for transport, count in ("shm", 30), ("tcp", 8):
+        run = functools.partial(kv_cache.requests, transport, count=count)
+        title = f"KV cache on {transport}, {kv_cache.REQUESTS} requests"
+        others = {"one slab": run("slab"), "the list, registered": run("registered")}
+        yield Comparison(f"{title}, a list of {kv_cache.LAYERS} tensors", "ms", run("list"), others)
+
+
+def engine_comparisons() -> Iterator[Comparison]:
+    if _has_routes():  # they listen on every interface
+        print("NIXL and Mooncake are left out: they need `unshare -n`.", file=sys.stderr)
+        return
+    for transport, scale in ("shm", 4), ("tcp", 1):
+        title = f"engines on {transport}"
+        for kind in ("write", "read"):
+            for mib, batch, in_flight in (1, 16, 4), (64, 1, 1):
+                work = Work(
+                    transport, kind, mib * MIB, [(0, 0)] * batch, 512 * scale // (mib * batch)
+                )
+                ours = memory.transfer(transport, kind, work.size, work.total, in_flight)
+                yield Comparison(f"{title}, {kind}, {mib} MiB", "GB/s", ours, _engines(work))
+        work = Work(transport, "write", memory.PAGE, memory.scattered(4096, stride=2), 4 * scale)
+        ours = memory.write_pages(transport, work.pairs, work.count, fmean)
+        yield Comparison(f"{title}, pages, 4096 of 16 KiB", "GB/s", ours, _engines(work))
 
 
 def rpc_comparisons() -> Iterator[Comparison]:
@@ -167,25 +218,27 @@ def dask_comparisons() -> Iterator[Comparison]:
         yield Comparison(f"Dask, {title}", "s", ours, {"tcp://": tcp})
 
 
-def verbs_comparisons() -> Iterator[Comparison]:
-    from . import verbs_floors
-
-    yield Comparison(
-        "verbs round trip, 64 B",
-        "µs",
-        round_trip(queue("verbs"), 64, 600),
-        {"ibv_rc_pingpong": verbs_floors.pingpong(64, 600)},
-    )
-    for kind, mib in [("write", 1), ("write", 8), ("read", 1)]:
-        count = max(8, 48 // mib)
-        yield Comparison(
-            f"verbs {kind}, {mib} MiB",
-            "GB/s",
-            memory.transfer("verbs", kind, mib * MIB, count, in_flight=4),
-            {f"ib_{kind}_bw": verbs_floors.perftest(f"ib_{kind}_bw", mib * MIB, count)},
-        )
+def verbs_comparisons(port: Port) -> Iterator[Comparison]:
+    ours = round_trip(queue("verbs"), 64, 1000, fmean)  # the floor reports only a mean
+    floor = {"ibv_rc_pingpong -e": pingpong(port, 64, 1000)}
+    yield Comparison("verbs round trip, 64 B", "µs", ours, floor)
+    for kind in ("write", "read"):
+        work = Work(port, kind, MIB, [(0, 0)] * 8, 4)
+        ours = memory.transfer("verbs", kind, MIB, work.total, in_flight=4)
+        yield _beside_perftest(f"verbs {kind}, 1 MiB", ours, port, work)
+    ours = rate(contenders.allocated_queue("verbs"), MIB, 32, MIB / 1e9)
+    work = Work(port, "write", MIB, [(0, 0)] * 8, 4)
+    yield _beside_perftest("verbs messages, 1 MiB", ours, port, work)
+    work = Work(port, "write", memory.PAGE, memory.scattered(512, stride=2), 4)
+    ours = memory.write_pages("verbs", work.pairs, work.count, fmean)
+    yield _beside_perftest("verbs pages, 512 of 16 KiB", ours, port, work)
     yield from _constant_costs("verbs", 200)
     yield Comparison("verbs idle, pinned", "KiB", memory.idle("verbs", "pinned"), {})
+
+
+def _beside_perftest(title: str, ours: Job, port: Port, work: Work) -> Comparison:
+    floor = {f"ib_{work.kind}_bw": perftest(port, work.kind, work.size, work.total)}
+    return Comparison(title, "GB/s", ours, floor | _engines(work))
 
 
 def _constant_costs(transport: str, count: int) -> Iterator[Comparison]:

@@ -54,6 +54,19 @@ def queue(transport: str, kind: type = bytes, *, spin: float = 0, idle: int = 0)
     return open
 
 
+def allocated_queue(transport: str) -> Contender:
+    """A `memoryview` queue whose message is in memory from `allocate`."""
+
+    @asynccontextmanager
+    async def open(side: Side, size: int) -> AsyncIterator[Channel]:
+        async with connection(side, transports=transport) as conn:
+            data, message = conn.queue("data", memoryview), aiordma.allocate(size)
+            memoryview(message)[:] = os.urandom(size)
+            yield Channel(data.send, data.recv, message)
+
+    return open
+
+
 class Wakeup:
     """The cheapest way to await a file descriptor: a standing reader and a future."""
 

@@ -28,6 +28,10 @@ class Side(NamedTuple):
         self.pipe.send(mine)
         return self.pipe.recv()
 
+    async def meet(self, mine: Any = None) -> Any:
+        """As `swap`, with the loop running, for when the other side may still need an answer."""
+        return await anyio.to_thread.run_sync(self.swap, mine)
+
 
 class Channel(NamedTuple):
     send: Callable[[Any], Awaitable[Any]]
@@ -37,6 +41,7 @@ class Channel(NamedTuple):
 
 Contender = Callable[[Side, int], AbstractAsyncContextManager[Channel]]
 Job = Callable[[Side], Awaitable[Any]]
+Average = Callable[[list[float]], float]
 
 
 class Failed(Exception):
@@ -87,33 +92,40 @@ def _stolen_seconds() -> float:
 
 
 class Latency(float):
-    """The median of some samples in microseconds, which also knows their 99th percentile."""
+    """The average of some samples in microseconds, which also knows their 99th percentile."""
 
     p99: float
 
     @classmethod
-    def of(cls, seconds: list[float]) -> "Latency":
-        latency = cls(statistics.median(seconds) * 1e6)
+    def of(cls, seconds: list[float], average: Average = statistics.median) -> "Latency":
+        latency = cls(average(seconds) * 1e6)
         latency.p99 = sorted(seconds)[len(seconds) * 99 // 100] * 1e6
         return latency
 
 
-def round_trip(contender: Contender, size: int, count: int) -> Job:
-    """Median microseconds, after a warm-up of a fifth as many."""
+async def time_round_trips(side: Side, channel: Channel, count: int) -> list[float]:
+    """The seconds that each took the leading side, after a warm-up of a fifth as many."""
+    (send, recv, message), samples, clock = channel, [0.0], time.perf_counter
+    for _ in range(count + count // 5):
+        if side.leads:
+            began = clock()
+            await send(message)
+            await recv()
+            samples.append(clock() - began)
+        else:
+            await recv()
+            await send(message)
+    return samples[-count:]
+
+
+def round_trip(
+    contender: Contender, size: int, count: int, average: Average = statistics.median
+) -> Job:
+    """In microseconds."""
 
     async def job(side: Side) -> float:
-        samples, clock = [0.0], time.perf_counter
-        async with contender(side, size) as (send, recv, message):
-            for _ in range(count + count // 5):
-                if side.leads:
-                    began = clock()
-                    await send(message)
-                    await recv()
-                    samples.append(clock() - began)
-                else:
-                    await recv()
-                    await send(message)
-        return Latency.of(samples[-count:])
+        async with contender(side, size) as channel:
+            return Latency.of(await time_round_trips(side, channel, count), average)
 
     return job
 

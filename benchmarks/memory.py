@@ -6,6 +6,7 @@ import resource
 import statistics
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import anyio
 import numpy as np
@@ -13,9 +14,11 @@ import numpy as np
 import aiordma
 
 from .contenders import connection
-from .harness import Job, Side
+from .harness import Average, Job, Side
 
 PAGE = 16384
+
+Pairs = list[tuple[int, int]]
 
 
 def touched(size: int) -> np.ndarray:
@@ -24,13 +27,15 @@ def touched(size: int) -> np.ndarray:
     return array
 
 
-async def median_seconds(step: Callable[[], Awaitable[object]], count: int) -> float:
+async def seconds_each(
+    step: Callable[[], Awaitable[object]], count: int, average: Average = statistics.median
+) -> float:
     samples = []
     for _ in range(count + 2):
         began = time.perf_counter()
         await step()
         samples.append(time.perf_counter() - began)
-    return statistics.median(samples[2:])
+    return average(samples[2:])
 
 
 def memcpy(size: int, count: int) -> Job:
@@ -42,7 +47,7 @@ def memcpy(size: int, count: int) -> Job:
         async def copy() -> None:
             ctypes.memmove(destination.ctypes.data, source.ctypes.data, size)
 
-        return size / await median_seconds(copy, count) / 1e9
+        return size / await seconds_each(copy, count) / 1e9
 
     return job
 
@@ -80,17 +85,20 @@ def transfer(transport: str, kind: str, size: int, count: int, in_flight: int = 
     return _against_owner(transport, size, lead)
 
 
-def scattered_pages(count: int) -> Job:
-    shuffled = random.Random(0).sample
-    pages = list(zip(shuffled(range(count), count), shuffled(range(count), count), strict=True))
+def scattered(count: int, stride: int = 1) -> Pairs:
+    """Pages in random order at both ends. With a `stride` of 2, no two can be merged."""
+    shuffled, places = random.Random(0).sample, range(0, count * stride, stride)
+    return list(zip(shuffled(places, count), shuffled(places, count), strict=True))
 
+
+def write_pages(transport: str, pages: Pairs, count: int, average: Average) -> Job:
     async def lead(
         conn: aiordma.Connection, remote: aiordma.RemoteBuffer, local: np.ndarray
     ) -> float:
-        seconds = await median_seconds(lambda: conn.write_pages(remote, local, pages, PAGE), 20)
-        return count * PAGE / seconds / 1e9
+        step = partial(conn.write_pages, remote, local, pages, PAGE)
+        return len(pages) * PAGE / await seconds_each(step, count, average) / 1e9
 
-    return _against_owner("shm", count * PAGE, lead)
+    return _against_owner(transport, (max(map(max, pages)) + 1) * PAGE, lead)
 
 
 def extra_memory(transport: str, size: int) -> Job:
@@ -121,7 +129,7 @@ def expose_and_revoke(transport: str, size: int, count: int) -> Job:
             async def cycle() -> None:
                 await (await conn.expose(buffer, "rw")).revoke()
 
-            return await median_seconds(cycle, count) * 1e6
+            return await seconds_each(cycle, count) * 1e6
 
     return job
 

@@ -15,7 +15,7 @@ from aiordma.objects import DirectoryStore, MemoryStore, ObjectClient, ObjectSer
 
 from .contenders import connection
 from .harness import Job, Side
-from .memory import median_seconds, touched
+from .memory import seconds_each, touched
 
 NGINX = """
 daemon off; master_process off; pid {folder}/pid; error_log stderr;
@@ -51,7 +51,7 @@ def get(size: int, *, from_disk: bool) -> Job:
             client, into = ObjectClient(conn), touched(size)
             if not from_disk:
                 await client.put("object", into)
-            return size / await median_seconds(lambda: client.get("object", into=into), 5) / 1e9
+            return size / await seconds_each(lambda: client.get("object", into=into), 5) / 1e9
 
     return job
 
@@ -66,7 +66,7 @@ def readinto(size: int) -> Job:
             return 0
         into = touched(size)
         with _warm_file(size) as path:
-            return size / await median_seconds(read, 5) / 1e9
+            return size / await seconds_each(read, 5) / 1e9
 
     return job
 
@@ -97,7 +97,7 @@ def nginx(size: int) -> Job:
                     while not path.with_name("pid").exists() and server.poll() is None:
                         await anyio.sleep(0.01)
                     async with aiohttp.ClientSession(read_bufsize=4 << 20) as http:
-                        return size / await median_seconds(fetch, 3) / 1e9
+                        return size / await seconds_each(fetch, 3) / 1e9
                 finally:
                     server.terminate()
 

@@ -3,32 +3,46 @@
 import subprocess
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-import aiordma
+from .contenders import connection
+from .harness import Job, Side, run_pair
 
-from .harness import Job, Side
+_TIMEOUT = 150  # less than the harness allows, so that neither program outlives its job
 
 
-def endpoint() -> Any:
-    """The device, port and GID that aiordma would choose, for the others to use too."""
-    from aiordma._transports.verbs.setup import Survey
+class Port(NamedTuple):
+    device: str = ""
+    number: int = 1
+    gid_index: int | None = None
+    mtu: int = 1024
 
-    return Survey(aiordma.Config().verbs, "").endpoints[0]
+
+def chosen_port() -> Port:
+    """The RDMA port that aiordma takes, for the others to take too."""
+
+    async def job(side: Side) -> Port:
+        async with connection(side, transports="verbs") as conn:
+            path = conn.statistics().paths[0]
+            await side.meet()
+            return Port(path.device, path.port, path.gid_index, path.mtu)
+
+    return run_pair(job, "asyncio")
 
 
 def _between_processes(
-    arguments: list[str], gid_option: str, figure: Callable[[str], float]
+    port: Port, arguments: str, gid_option: str, figure: Callable[[str], float]
 ) -> Job:
     async def job(side: Side) -> float:
-        end = endpoint()
-        command = [*arguments, "-d", end.device, gid_option, str(end.gid_index or 0)]
+        command = f"{arguments} -d {port.device} -i {port.number} -m {port.mtu}".split()
+        command += [] if port.gid_index is None else [gid_option, str(port.gid_index)]
         if not side.leads:
-            subprocess.run(command, check=True, capture_output=True)
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL, timeout=_TIMEOUT)
             return 0
+        command.append("127.0.0.1")
         for _ in range(40):  # until the other side listens
             time.sleep(0.5)
-            client = subprocess.run([*command, "127.0.0.1"], capture_output=True, text=True)
+            client = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT)
             if client.returncode == 0:
                 return figure(client.stdout)
         raise RuntimeError(client.stderr)
@@ -36,13 +50,13 @@ def _between_processes(
     return job
 
 
-def perftest(program: str, size: int, count: int) -> Job:
-    """Its average bandwidth in GB/s, with its own default depth."""
-    arguments = f"{program} -F -s {size} -n {count} --report_gbits --output=bandwidth"
-    return _between_processes(arguments.split(), "-x", lambda text: float(text.split()[-1]) / 8)
+def perftest(port: Port, kind: str, size: int, count: int, options: str = "") -> Job:
+    """Its average bandwidth in GB/s."""
+    arguments = f"ib_{kind}_bw -F -s {size} -n {count} {options} --report_gbits --output=bandwidth"
+    return _between_processes(port, arguments, "-x", lambda text: float(text.split()[-1]) / 8)
 
 
-def pingpong(size: int, count: int) -> Job:
+def pingpong(port: Port, size: int, count: int) -> Job:
     """Its mean round trip in microseconds, sleeping on the completion channel."""
     arguments = f"ibv_rc_pingpong -e -s {size} -n {count}"
-    return _between_processes(arguments.split(), "-g", lambda text: float(text.split()[-2]))
+    return _between_processes(port, arguments, "-g", lambda text: float(text.split()[-2]))
