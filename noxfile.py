@@ -22,6 +22,8 @@ nox.options.reuse_existing_virtualenvs = True
 
 RELEASES = ["18abc16"]  # commits whose programs, folders and peers must go on working
 TORCH = "torch==2.13.0"
+# For the benchmarks. They are installed without their dependencies, which would bring in CUDA.
+ENGINES = "nixl-cu12==1.5.2", "mooncake-transfer-engine-non-cuda==0.3.13.post1"
 SYSTEM_PYTHON = "/usr/bin/python3"  # the only one that the distribution's pyverbs is built for
 
 
@@ -292,16 +294,31 @@ def pyverbs59(session: nox.Session) -> None:
 @nox.session(**WITH_SYSTEM_PYVERBS)
 def bench(session: nox.Session) -> None:
     """aiordma beside its peers and floors. Arguments go to `python -m benchmarks`."""
+
+    def titles(*options: str) -> str:
+        listing = "python", "-m", "benchmarks", *session.posargs, *options, "--list"
+        return session.run(*listing, silent=True, stderr=subprocess.DEVNULL) or ""
+
     session.install("-e", ".[test]", TORCH, "grpcio", "matplotlib", "pyzmq", "ucxx-cu12")
+    session.install("--no-deps", *ENGINES)
+    if environments.in_history(RELEASES[0]):
+        site = environments.build_release(session, RELEASES[0]) / "site"
+        session.env["AIORDMA_BENCH_RELEASE"] = str(site)
+    else:
+        session.warn(f"the git history here lacks {RELEASES[0]}, so nothing is compared with it")
     command = f"python -m benchmarks {shlex.join(session.posargs)}"
     if subprocess.run("unshare -rn ip link set lo up", shell=True).returncode == 0:
-        fetch = "from benchmarks.stages import fetch_model; fetch_model()"
-        session.run("python", "-c", fetch, success_codes=[0, 1])  # most rows can do without it
+        if "pipeline" in titles():
+            fetch = "from benchmarks.stages import fetch_model; fetch_model()"
+            session.run("python", "-c", fetch, success_codes=[0, 1])  # the rest can do without it
         isolated = f"ip link set lo up; HF_HUB_OFFLINE=1 {command}"
         session.run("unshare", "-rn", "sh", "-c", isolated, external=True)
     else:
         session.run("sh", "-c", command, external=True)
+    if not titles("--verbs"):
+        return
     _prepare_for_verbs(session)
     for binding in BINDINGS:
         session.log(f"with {binding}")
-        session.run(*_on_verbs(session, binding, f"{command} --verbs"), external=True)
+        on_verbs = _on_verbs(session, binding, f"{command} --verbs", "--timeout", "3600")
+        session.run(*on_verbs, external=True)
