@@ -103,10 +103,14 @@ cdef class Outflow:
     def set_blocked(self, bint is_blocked):
         self.is_blocked = is_blocked
 
-    cpdef bint has_credit(self, int64_t size) noexcept:
-        if self.unacknowledged >= self.capacity:
+    cpdef bint has_room(self, int64_t count, int64_t size) noexcept:
+        """Whether the window has room for `count` more messages of `size` bytes each."""
+        if self.unacknowledged + count > self.capacity:
             return False
-        if self.unacknowledged_cost + size + BOOKKEEPING <= self.window:
+        return self.unacknowledged_cost + count * (size + BOOKKEEPING) <= self.window
+
+    cpdef bint has_credit(self, int64_t size) noexcept:
+        if self.has_room(1, size):
             return True
         # One larger than the window may go alone, once the peer has shown that it wants the queue.
         return self.unacknowledged == 0 and (self.is_open_at_peer or size <= self.window)
