@@ -19,7 +19,8 @@ MAX_RECORD = 16384
 OPEN_MESSAGES = "open messages"  # several large messages at once on a queue
 PARTS = "parts"  # the key of a grant in several parts
 READ_TAGS = "read tags"  # a tag on a read-only grant
-FEATURES = OPEN_MESSAGES, PARTS, READ_TAGS
+FAILOVER = "failover"  # records after the handshake, which move the frames to another RDMA path
+FEATURES = OPEN_MESSAGES, PARTS, READ_TAGS, FAILOVER
 
 _LENGTH = struct.Struct("<I")
 

@@ -50,6 +50,7 @@ class LinkStatistics(msgspec.Struct, frozen=True, kw_only=True):
     pinned_bytes: int = 0  # by the link itself, not by the program's buffers
     lanes: int = 0
     lane_resets: int = 0
+    failovers: int = 0  # times the messages were moved to another path
     binding: str | None = None
     paths: tuple["PathStatistics", ...] = ()  # the first one carries the messages
     paths_declined: dict[str, str] = {}

@@ -4,6 +4,7 @@ import errno
 import math
 import os
 import socket
+import struct
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,6 +13,8 @@ import anyio
 from .._base import fork
 from .._base.log import address_text
 from .._loop import Driver, Flag
+
+_SINCE_LAST_HEARD = struct.Struct("52xII")  # in tcp_info: ms since data, and since an ACK, arrived
 
 
 def new_socket(family: int, kind: int = socket.SOCK_STREAM) -> socket.socket:
@@ -101,8 +104,7 @@ def notice_silence(sock: socket.socket, timeout: float, *, idle: bool) -> None:
     The user timeout also kills a healthy peer whose window stays full, so only a socket that
     stays `idle` gets one.
     """
-    # The kernel checks once a second, so aim a second early.
-    limit = max(2, math.floor(timeout) - 1)
+    limit = _silence_limit(timeout)
     quiet = min(max(1, limit // 3), 32767)
     interval = max(1, limit // 60)
     options = {
@@ -115,3 +117,19 @@ def notice_silence(sock: socket.socket, timeout: float, *, idle: bool) -> None:
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in options.items():
         sock.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+def count_silence_so_far(sock: socket.socket, timeout: float) -> None:
+    """Shorten the user timeout by the time for which the peer's host has already been silent.
+
+    Sending starts that timeout afresh, which would give a dead host up to twice as long.
+    """
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SINCE_LAST_HEARD.size)
+    if len(info) == _SINCE_LAST_HEARD.size:
+        left = _silence_limit(timeout) * 1000 - 100 - min(_SINCE_LAST_HEARD.unpack(info))
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, max(left, 1))
+
+
+def _silence_limit(timeout: float) -> int:
+    """The kernel checks once a second, so aim a second early."""
+    return max(2, math.floor(timeout) - 1)

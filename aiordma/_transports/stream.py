@@ -56,6 +56,12 @@ class Stream(ABC):
             with suppress(OSError):  # not every stream is TCP
                 sockets.notice_silence(self._raw, timeout, idle=idle)
 
+    def count_silence_so_far(self, timeout: float) -> None:
+        """Call it before sending on an idle stream, and `notice_silence` again when done."""
+        if self._raw is not None:
+            with suppress(OSError):
+                sockets.count_silence_so_far(self._raw, timeout)
+
     def read_in_background(
         self, received: Callable[[bytes], object], ended: Callable[[Exception], object]
     ) -> None:

@@ -20,6 +20,7 @@ MAX_PIECE = RING_BYTES // 3 - OVERHEAD
 
 # mlx5 then has send entries of 320 bytes, and the default depth of them fits in 32 KiB.
 _INLINE = 124
+_RING_ACCESS = binding.LOCAL_WRITE | binding.REMOTE_WRITE
 
 Bits24 = Annotated[int, msgspec.Meta(ge=0, lt=1 << 24)]
 
@@ -42,25 +43,32 @@ class FrameChannel:
 
     `setup.py` makes one to test each path, and `VerbsLink` keeps the first that works. Closing it
     destroys the queue pair before it unpins the ring, so the card never touches freed memory.
+    `failover.py` can move it to another device, with the same pipe and ring.
     """
 
     def __init__(
         self, driver: Driver, device: OpenDevice, cq_depth: int, memory: Memory, region: Pinned
     ) -> None:
-        limits = device.context.limits
-        depth = min((min(cq_depth, limits.max_cq_depth) - 1) // 2, limits.max_queue_depth)
         self._driver = driver
-        self._regions = [region]
-        self.pipe = Pipe(driver, memory, region.lkey, depth)
-        self.queue_pair = QueuePair(driver, device, self.pipe, depth, depth, _INLINE)
+        self._cq_depth = cq_depth
+        self._memory: Memory | None = memory
+        self._regions: list[Pinned] = []
+        self.pipe = Pipe(driver, memory, 0, 0)
+        self._attach(device, memory, region)
+
+    def _attach(self, device: OpenDevice, memory: Memory, region: Pinned) -> None:
+        limits = device.context.limits
+        depth = min((min(self._cq_depth, limits.max_cq_depth) - 1) // 2, limits.max_queue_depth)
+        self._regions.append(region)
+        self.pipe.lkey, self.pipe.depth = region.lkey, depth
+        self.queue_pair = QueuePair(self._driver, device, self.pipe, depth, depth, _INLINE)
         receives = depth - SPARE_RECEIVES
         self.end = ChannelEnd(*self.queue_pair.handle, memory._address, region.rkey, receives)
 
     @classmethod
     async def open(cls, driver: Driver, device: OpenDevice, cq_depth: int) -> "FrameChannel":
         memory = map_memory(2 * RING_BYTES)
-        access = binding.LOCAL_WRITE | binding.REMOTE_WRITE
-        region = await pin_in_order(driver, device, memory, access)
+        region = await pin_in_order(driver, device, memory, _RING_ACCESS)
         try:
             return cls(driver, device, cq_depth, memory, region)
         except OSError:
@@ -82,8 +90,23 @@ class FrameChannel:
         inline = self.queue_pair.qp.max_inline
         self.pipe.open(peer.address, peer.rkey, peer.receives, route.largest_work, inline)
 
+    async def move_to(self, device: OpenDevice) -> None:
+        """Get a new queue pair and `end` there, which `connect` needs next."""
+        self.detach()  # first, so that moving needs no more locked memory
+        if (memory := self._memory) is not None:
+            region = await pin_in_order(self._driver, device, memory, _RING_ACCESS)
+            if not self.pipe.closed:
+                return self._attach(device, memory, region)
+            region.close()
+        raise OSError("the channel is closed")
+
     def close(self) -> None:
         self.pipe.close()
+        self.detach()
+        self._memory = None
+
+    def detach(self) -> None:
+        """Give up the queue pair and the pin. From then on nothing more arrives in the ring."""
         self.queue_pair.close()
         while self._regions:
             self._regions.pop().close()

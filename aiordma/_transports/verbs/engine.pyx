@@ -28,7 +28,11 @@ cdef int WRITE = binding.WRITE, WRITE_WITH_IMM = binding.WRITE_WITH_IMM, READ = 
 cdef unsigned SIGNALED = binding.SIGNALED, INLINE = binding.INLINE
 
 
-class QueueFailure(OSError):
+class PathFailure(OSError):
+    """A queue pair can no longer be used. What was being sent through it is not at fault."""
+
+
+class QueueFailure(PathFailure):
     """The completion queue can no longer be used, as when its device has been removed."""
 
 
@@ -56,6 +60,23 @@ cdef class Member:
     cdef int failed(self, error) except -1:
         """Polling has failed, or one of the two methods above has raised."""
         raise error
+
+
+@cython.final
+cdef class PassiveEnd(Member):
+    """A member that posts nothing. It calls `on_failure` if its completion queue fails."""
+
+    cdef object on_failure
+
+    def __init__(self, driver, on_failure):
+        self.driver, self.on_failure = driver, on_failure
+
+    cdef int failed(self, error) except -1:
+        if not isinstance(error, QueueFailure):
+            raise error
+        if self.qp != NULL:
+            self.on_failure()
+        return 0
 
 
 @cython.final

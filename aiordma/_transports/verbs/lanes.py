@@ -52,7 +52,9 @@ class Lanes:
         """Open the lanes that `transfer` lacks. Returns a bit for each rail that it should use."""
         now = time.monotonic()
         rails = [n for n in range(len(self._rails)) if transfer.rails >> n & 1]
-        rails = [n for n in rails if self._rails[n].resting_until <= now] or rails
+        rails.sort(key=lambda n: self._rails[n].resting_until)
+        # If all have failed lately, the one that did so first is the likeliest to work again.
+        rails = [n for n in rails if self._rails[n].resting_until <= now] or rails[:1]
         for rail in rails:
             if self._open_lanes(rail) and self._rails[rail].resting_until <= now:
                 self.scheduler.settled_rails |= 1 << rail
@@ -115,6 +117,13 @@ class Lanes:
             if transfer.faults >= _MAX_FAULTS * self._per_rail * transfer.rails.bit_count():
                 near = self._rails[lane.rail].near
                 transfer.stop(TransferError(f"the transfer failed on {near}: {reason}"))
+
+    def rail_failed(self, number: int, reason: str) -> None:
+        """The frames have found that rail dead, so its lanes need not wait to find out too."""
+        self._rest(number, reason)
+        for lane in list(self.lanes.values()):
+            if lane.rail == number:
+                self._reset(lane)
 
     def _rest(self, number: int, reason: str) -> None:
         """Avoid that rail for a while, in transfers that have another to use."""

@@ -4,21 +4,24 @@ from contextlib import ExitStack
 
 from ..._loop import current_driver, off_loop
 from ..._protocol.frames import Part
+from ..._protocol.handshake import FAILOVER
 from ..._rdma.regions import finish_unpinning
 from ..handshake import Handshake
 from ..link import Link, LinkStatistics, Sink
 from .channel import MAX_PIECE, FrameChannel
 from .direct import VerbsAccess
-from .engine import RING_BYTES
+from .engine import RING_BYTES, PathFailure
 from .events import watch_events
+from .failover import Failover
 from .rail import Rail
 
 
 class VerbsLink(Link):
     """The `Link` that `setup.py` returns, over the paths that it has tested.
 
-    A failed lane costs only that lane. The link is lost when the frame channel fails or the
-    handshake socket ends, and frames that had arrived are delivered first.
+    A failed lane costs only that lane, and a failed frame channel moves to another rail. The link
+    is lost when it cannot, or when the handshake socket ends. Frames that had arrived are delivered
+    first.
     """
 
     max_piece = MAX_PIECE
@@ -41,6 +44,11 @@ class VerbsLink(Link):
         per_rail = handshake.config.verbs.lanes
         self.direct = VerbsAccess(self._driver, rails, per_rail, lambda m: self._sink.signal(m))
         self._lanes = self.direct.lanes
+        self._failover: Failover | None = None
+        if len(rails) > 1 and FAILOVER in handshake.peer_features:
+            self._failover = Failover(
+                handshake, channel, rails, self._lanes.rail_failed, self._moved, self._lost
+            )
         self._cleanup = cleanup
         for rail in rails:
             self._cleanup.callback(rail.device.share().release)
@@ -55,41 +63,58 @@ class VerbsLink(Link):
         self._sink = sink
         for rail in self._rails:
             self._cleanup.callback(watch_events(self._driver, rail.device, self._check))
-        self._stream.watch_for_end(self._lost)
+        if self._failover is None:
+            self._stream.watch_for_end(self._lost)
+        else:
+            self._failover.start()
         self._channel.pipe.start(sink.parser.feed, sink.writable, sink.link_lost)
 
     def try_send(self, *parts: Part) -> int:
         """`__init__` replaces this with the pipe's own method, to save a Python call."""
         return self._channel.pipe.try_send(*parts)
 
+    @property
+    def _frame_rail(self) -> int:
+        return self._failover.rail if self._failover else 0
+
+    def _moved(self) -> None:
+        self.poll = self._channel.queue_pair.poll  # type: ignore[method-assign]
+
     def _lost(self, cause: Exception) -> None:
-        self.poll()
+        self._channel.queue_pair.poll()
         if not self._channel.pipe.closed:
             self._sink.link_lost(cause)
 
     def _check(self) -> None:
         """After a device event, find out whether it broke the channel or any lane."""
         if not self._channel.pipe.closed and self._channel.queue_pair.has_failed():
-            self._lost(OSError(f"{self._rails[0].near} reported a fault"))
+            self._channel.queue_pair.poll()
+            near = self._rails[self._frame_rail].near
+            self._channel.pipe.report(PathFailure(f"{near} reported a fault"))
         if not self._channel.pipe.closed:
             self._lanes.check()
 
     def statistics(self) -> LinkStatistics:
         scheduler = self._lanes.scheduler
         moved = map(scheduler.transferred_bytes, range(len(self._rails)))
+        paths = list(map(Rail.statistics, self._rails, moved))
+        paths.insert(0, paths.pop(self._frame_rail))
         return LinkStatistics(
             wakeups=self._channel.pipe.wakeups + scheduler.wakeups,
             work_requests=self._channel.pipe.posted + scheduler.posted,
             pinned_bytes=0 if self._channel.pipe.closed else 2 * RING_BYTES,
             lanes=len(self._lanes.lanes),
             lane_resets=self._lanes.resets,
+            failovers=self._failover.count if self._failover else 0,
             binding=self._rails[0].device.binding,
-            paths=tuple(map(Rail.statistics, self._rails, moved)),
+            paths=tuple(paths),
             paths_declined=dict(self._declined),
         )
 
     def abort(self) -> None:
         self._channel.pipe.close()  # first, so that the transfers which now end can send nothing
+        if self._failover is not None:
+            self._failover.stop()
         self.direct.close()
         self._channel.close()
         self._cleanup.close()

@@ -12,6 +12,9 @@
 # uncounted, and data leaves that many receives in reserve. A piece is at most a third of the ring,
 # so it fits once the peer has caught up, even with as much skipped before it and a quarter
 # uncounted.
+#
+# The send buffer thus holds all that the peer has not read, so the pipe can outlive its queue pair.
+# Given another, it writes those bytes again, to the same offsets.
 
 from functools import partial
 
@@ -42,20 +45,29 @@ RING_BYTES = SIZE
 SPARE_RECEIVES = REPOST_EVERY  # posted beyond those that the peer is told of
 
 
+cdef refusal(int result):
+    return PathFailure(f"the card refused a work request: {os.strerror(abs(result))}")
+
+
 @cython.final
 cdef class Pipe(Member):
     """Sends and receives a `FrameChannel`'s bytes. A send is taken whole or refused.
 
     `memory` is the ring and then the send buffer. `depth` is that of both work queues. Between
     `hold` and `start`, what arrives stays in the ring.
+
+    With `on_path_failure` set, a `PathFailure` only stops the sending. To go on, destroy the queue
+    pair, `rewind`, set `lkey` and `depth` for the next one, `open` that, and `resume`.
     """
 
     cdef object memory
     cdef char *ring
     cdef char *send_buffer
-    cdef uint32_t lkey, rkey
-    cdef int64_t depth, max_inline, peer_address, peer_receives, largest_work
-    cdef int64_t written, freed, read  # positions in an endless ring
+    cdef public uint32_t lkey
+    cdef uint32_t rkey
+    cdef public int64_t depth
+    cdef int64_t max_inline, peer_address, peer_receives, largest_work
+    cdef readonly int64_t written, freed, read  # positions in an endless ring
     cdef int64_t *ends  # of our last `peer_receives` writes, by their number
     cdef int64_t writes, uncounted, retired, owed, owed_data, owed_bytes, consumed
     cdef bint refused, is_broken
@@ -63,19 +75,24 @@ cdef class Pipe(Member):
     cdef object held  # immediates, and perhaps an error
     cdef readonly int64_t posted, wakeups
     cdef readonly bint closed
+    cdef list resends  # between `rewind` and `resume`, where each write to be made will end
+    cdef public object on_path_failure
 
     def __init__(self, driver, memory, uint32_t lkey, int64_t depth):
         self.driver, self.memory, self.lkey, self.depth = driver, memory, lkey, depth
         self.ring = <char *><uintptr_t>memory._address
         self.send_buffer = self.ring + SIZE
-        self.held = deque()
+        self.held, self.resends = deque(), []
 
     def __dealloc__(self):
         PyMem_Free(self.ends)
 
     def open(self, peer_address, rkey, int64_t peer_receives, largest_work, max_inline):
-        """Call it once, when the queue pair is connected."""
-        assert self.ends == NULL and largest_work >= 4096
+        """Call it once for each queue pair, when that is connected."""
+        assert not self.uncounted and largest_work >= 4096
+        self.writes = self.owed = self.owed_data = self.owed_bytes = self.consumed = 0
+        self.retired = self.posted - self.posted % SIGNAL_EVERY
+        PyMem_Free(self.ends)
         self.ends = <int64_t *>PyMem_Malloc(peer_receives * sizeof(int64_t))
         if self.ends == NULL:
             raise MemoryError
@@ -87,11 +104,15 @@ cdef class Pipe(Member):
     def start(self, feed, writable, lost):
         """`lost` is given the error that ends the pipe, which may be one that `feed` raised."""
         self.feed, self.writable, self.lost = feed, writable, lost
+        failure = None
         try:
             while self.held and not self.closed:
                 if isinstance(event := self.held.popleft(), Exception):
-                    raise event
-                self.arrived(event)
+                    failure = failure or event
+                else:
+                    self.arrived(event)
+            if failure is not None:
+                raise failure
             self.caught_up(False)
         except Exception as error:
             self.failed(error)
@@ -101,8 +122,44 @@ cdef class Pipe(Member):
 
     def close(self):
         self.closed = True
-        self.memory = None
+        self.memory = self.on_path_failure = None
         self.hold()
+
+    def rewind(self, int64_t peer_read):
+        """Plan to send again all that lies beyond the position that the peer has read up to.
+
+        Neighbouring writes are joined, so that at most two remain, which any queue pair can take.
+        """
+        cdef int64_t number, end, boundary = peer_read - peer_read % SIZE + SIZE
+        assert self.qp == NULL
+        ends = [self.freed, *self.resends]
+        for number in range(self.writes - self.uncounted, self.writes):
+            ends.append(self.ends[number % self.peer_receives])
+        if peer_read not in ends:
+            raise ProtocolError("it claims to have read up to where no write ended")
+        before_wrap = max([end for end in ends if end <= boundary])
+        self.resends = sorted({before_wrap, self.written} - {peer_read})
+        self.freed, self.uncounted, self.is_broken = peer_read, 0, True
+
+    def resume(self):
+        """Call it when the peer has opened its new queue pair too."""
+        cdef int64_t start = self.freed, offset, end
+        if self.closed or self.qp == NULL:
+            return
+        self.is_broken = False
+        while self.resends and not self.is_broken:
+            offset, end = start % SIZE, self.resends.pop(0)
+            # `post` notes `written` as the end of the write.
+            written, self.written = self.written, end
+            try:
+                if offset + end - start > SIZE:
+                    self.post(0, offset + end - start - SIZE, SKIPPED)
+                else:
+                    self.post(offset, end - start, 0)
+            finally:
+                self.written = written
+            start = end
+        self.caught_up(False)
 
     def try_send(self, *parts):
         cdef int64_t size = 0, offset = self.written % SIZE, skip = 0, filled = 0, length
@@ -165,7 +222,7 @@ cdef class Pipe(Member):
         if result:
             self.is_broken = True  # so that nothing follows the gap
             # From the loop, rather than from inside whoever is sending.
-            self.driver.call_from_thread(partial(self.report, os_error(result)))
+            self.driver.call_from_thread(partial(self.report, refusal(result)))
         return not result
 
     cdef int post_receives(self, int count) except -1:
@@ -178,14 +235,14 @@ cdef class Pipe(Member):
         chain[count - 1].next = NULL
         cdef int result = self.qp.context.ops.post_recv(self.qp, chain, &refused) if self.qp else 0
         if result:
-            raise os_error(result)
+            raise refusal(result)
         return 0
 
     cdef int completed(self, abi_wc *completion) except -1:
         if self.closed:
             return 0
         if completion.status:
-            raise OSError(f"the RDMA path failed: {binding.status_text(completion.status)}")
+            raise PathFailure(f"the RDMA path failed: {binding.status_text(completion.status)}")
         if completion.wr_id & IS_SEND:
             self.retired += SIGNAL_EVERY
         elif self.feed is None:
@@ -211,9 +268,11 @@ cdef class Pipe(Member):
         return 0
 
     cpdef report(self, error):
-        """End the pipe, behind what has arrived."""
+        """End the pipe, behind what has arrived, unless `on_path_failure` takes the error."""
         lost = self.lost
         self.is_broken = True
+        if self.on_path_failure is not None and isinstance(error, PathFailure):
+            return self.on_path_failure(error)
         self.hold()
         if lost is not None:
             lost(error)

@@ -66,7 +66,7 @@ class QueuePair:
 
     def has_failed(self) -> bool:
         try:
-            return not self._connecting and self.qp.failed()
+            return not (self._connecting or self._closed) and self.qp.failed()
         except OSError:
             return True
 
@@ -79,6 +79,7 @@ class QueuePair:
         """
         self._closed = True
         self._queue.engine.remove(self._member)
+        self._member = Member()  # it may get another queue pair, which a repeat must not take away
         if self._connecting:
             return
         if not self._destroyed:

@@ -19,7 +19,7 @@ class Rail:
         self.near = near
         self.far = far
         self.route = route
-        self.flush_target = 0, 0  # the address and key of a byte to read into, if it is not first
+        self.flush_target = 0, 0  # the address and key of a byte to read into, unless it is alone
         self.resting_until = 0.0  # after a fault, while other rails can serve
 
     def statistics(self, transferred_bytes: int) -> PathStatistics:

@@ -6,7 +6,7 @@ from functools import partial
 from ..._base.errors import ProtocolError
 from ..._loop import Driver
 from ..._rdma.binding import Handle
-from .engine import Member
+from .engine import PassiveEnd
 from .queue_pair import QueuePair
 from .rail import Accept, Closed, Open, Rail, Signal
 
@@ -30,8 +30,9 @@ class Responder:
         if len(self.lanes) >= 16 * len(self._rails):
             raise ProtocolError("it opened too many lanes")
         rail, peer = self._rails[request.rail], Handle(request.number, request.psn)
+        member = PassiveEnd(self._driver, partial(self.close_lane, request.lane))
         try:
-            queue_pair = QueuePair(self._driver, rail.device, Member(), 0, 0)
+            queue_pair = QueuePair(self._driver, rail.device, member, 0, 0)
         except OSError:
             return self.close_lane(request.lane)
         self.lanes[request.lane] = queue_pair

@@ -130,8 +130,9 @@ async def open_link(handshake: Handshake) -> Link:
                 continue  # leave tries for the same ports with a global route header
             rail = Rail(survey.devices[near.device], near, far, path.route(near, far, config))
             try:
-                if rails:
-                    await _add_flush_target(handshake, rail, undo)
+                for each in (*rails, rail) if rails else ():
+                    if not any(each.flush_target):  # the first too, since frames may leave it
+                        await _add_flush_target(handshake, each, undo)
                 channel = await _prove(handshake, rail, failures)
             except Declined as declined:
                 if not isinstance(declined, PeerDeclined):
