@@ -214,6 +214,12 @@ def hosts(session: nox.Session) -> None:
     )
     over_tcp = f"unshare -n env AIORDMA_TRANSPORTS=tcp {program} namespaces"
     session.run("python", "tools/guest.py", "--second", far, f"{near} && {over_tcp}")
+    if session.posargs == ["long"]:
+        near, far = (
+            f"AIORDMA_VERBS_BINDING={name} python -m tests.support.two_cards {side} $SELF $PEER"
+            for side, name in zip(("near", "far"), BINDINGS, strict=True)
+        )
+        session.run("python", "tools/guest.py", "--more-wires", "--second", far, near)
 
 
 @nox.session

@@ -5,7 +5,8 @@
 
 The VM shows this machine's files through a throw-away overlay, so virtual environments work
 unchanged. Only what it writes under ``$OUT`` is kept. Its network reaches the second VM, if
-there is one, and nothing else. A lone VM also has ``rxe1``, on a dummy interface.
+there is one, and nothing else. A lone VM also has ``rxe1``, on a dummy interface. With
+``--more-wires``, two VMs are also joined by ``rxe1`` on ``eth1``, and ``rxe2`` on ``eth2``.
 """
 
 import argparse
@@ -29,6 +30,7 @@ DRIVERS = (
 )
 BOOT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aiordma-guest-1"
 HOSTS = ("192.0.2.1", "192.0.2.2")  # reserved for documentation, so never a real machine's
+MORE_SUBNETS = ("198.51.100", "203.0.113")  # and so are these
 
 FIRST_STAGE = """\
 #!/bin/busybox sh
@@ -91,7 +93,7 @@ def prepare_boot_files() -> None:
                 raise
 
 
-def guest_script(number: int, command: str, alone: bool) -> str:
+def guest_script(number: int, command: str, alone: bool, wires: int) -> str:
     kept = ("PATH", "HOME", "PYTHONPATH", "LD_LIBRARY_PATH", "CI")
     variables = {name: os.environ[name] for name in kept if name in os.environ}
     variables |= {"SELF": HOSTS[number], "PEER": HOSTS[1 - number], "OUT": "/out"}
@@ -104,6 +106,11 @@ def guest_script(number: int, command: str, alone: bool) -> str:
         f"ip link set lo up; ip addr add {HOSTS[number]}/24 dev eth0; ip link set eth0 up",
         "rdma link add rxe0 type rxe netdev eth0",
         *(second_device if alone else ()),
+        *(
+            f"ip addr add {subnet}.{number + 1}/24 dev eth{wire}; ip link set eth{wire} up;"
+            f"rdma link add rxe{wire} type rxe netdev eth{wire}"
+            for wire, subnet in enumerate(MORE_SUBNETS[: wires - 1], 1)
+        ),
         "ulimit -l unlimited; ulimit -n 65536",
         *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
         f"export PATH=$PATH:/usr/sbin:/sbin; cd {shlex.quote(os.getcwd())}",
@@ -113,11 +120,9 @@ def guest_script(number: int, command: str, alone: bool) -> str:
     ])  # fmt: skip
 
 
-def qemu_command(number: int, out: Path, sockets: Path, cores: int, kvm: bool) -> list[str]:
-    wire = (
-        f"local.type=unix,local.path={sockets}/{number},"
-        f"remote.type=unix,remote.path={sockets}/{1 - number}"
-    )
+def qemu_command(
+    number: int, out: Path, sockets: Path, cores: int, kvm: bool, wires: int
+) -> list[str]:
     options = [
         # KVM is opt-in: where it is nested, /dev/kvm can exist and the VM still never boot.
         ("-accel", "kvm" if kvm else "tcg,thread=multi"),
@@ -134,13 +139,23 @@ def qemu_command(number: int, out: Path, sockets: Path, cores: int, kvm: bool) -
         ("-device", "virtconsole,chardev=text"),
         ("-virtfs", "local,mount_tag=host,path=/,readonly=on,security_model=none,multidevs=remap"),
         ("-virtfs", f"local,mount_tag=out,path={out},security_model=none"),
-        ("-netdev", f"dgram,id=wire,{wire}"),
-        ("-device", f"virtio-net-pci,netdev=wire,romfile=,mac=52:54:00:a1:00:0{number}"),
     ]
+    for wire in range(wires):
+        ends = (
+            f"local.type=unix,local.path={sockets}/{wire}-{number},"
+            f"remote.type=unix,remote.path={sockets}/{wire}-{1 - number}"
+        )
+        mac = f"52:54:00:a1:0{wire}:0{number}"
+        options += [
+            ("-netdev", f"dgram,id=wire{wire},{ends}"),
+            ("-device", f"virtio-net-pci,netdev=wire{wire},romfile=,mac={mac}"),
+        ]
     return ["qemu-system-x86_64", "-nodefaults", "-no-reboot", *(w for o in options for w in o)]
 
 
-def run(commands: list[str], out: Path | None, timeout: float, cores: int, kvm: bool) -> int:
+def run(
+    commands: list[str], out: Path | None, timeout: float, cores: int, kvm: bool, wires: int
+) -> int:
     """Boot one VM for each command, and return the exit status of the first."""
     if not BOOT.exists():
         prepare_boot_files()
@@ -152,9 +167,9 @@ def run(commands: list[str], out: Path | None, timeout: float, cores: int, kvm: 
         guests = []
         try:
             for number, command in enumerate(commands):
-                script = guest_script(number, command, alone=len(commands) == 1)
+                script = guest_script(number, command, alone=len(commands) == 1, wires=wires)
                 (out / f".script{number}").write_text(script)
-                qemu = qemu_command(number, out, scratch, cores, kvm)
+                qemu = qemu_command(number, out, scratch, cores, kvm, wires)
                 guests.append(subprocess.Popen(qemu, stdin=subprocess.DEVNULL))
             guests[0].wait(timeout)
         except subprocess.TimeoutExpired:
@@ -175,6 +190,7 @@ def main() -> int:
     )
     parser.add_argument("command", help="its exit status becomes this program's")
     parser.add_argument("--second", help="command for a second guest, stopped with the first")
+    parser.add_argument("--more-wires", action="store_true", help="between the two guests")
     parser.add_argument("--out", type=Path, help="the folder behind $OUT")
     parser.add_argument("--timeout", type=float, default=1500, help="in seconds")
     parser.add_argument("--cores", type=int, help="for each guest")
@@ -183,7 +199,8 @@ def main() -> int:
     if missing := missing_programs():
         sys.exit(f"Missing {', '.join(missing)}. Run: sudo apt-get install {PACKAGES}")
     commands = [args.command, args.second] if args.second else [args.command]
-    return run(commands, args.out, args.timeout, args.cores or 2 // len(commands), args.kvm)
+    wires = 1 + len(MORE_SUBNETS) if args.more_wires and args.second else 1
+    return run(commands, args.out, args.timeout, args.cores or 2 // len(commands), args.kvm, wires)
 
 
 if __name__ == "__main__":

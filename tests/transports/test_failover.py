@@ -280,7 +280,9 @@ async def test_a_card_that_is_removed_is_left_alone(cards, join, monkeypatch, na
     removed = card(near, name)
 
     def refuse(kind, method):
-        def refusing(self, *arguments, original=getattr(kind, method)):
+        original = getattr(kind, method)
+
+        def refusing(self, *arguments):
             if getattr(self, "context", self) is removed:
                 raise OSError(errno.EIO, "Input/output error")
             return original(self, *arguments)
