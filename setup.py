@@ -9,6 +9,7 @@ MODULES = [
     "_memory.loan",
     "_memory.spans",
     "_protocol.flow",
+    "_queues.receiver",
     "_queues.sender",
     "_rdma.via_ibverbs",
     "_remote_memory.transfers",

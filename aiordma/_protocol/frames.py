@@ -9,6 +9,8 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+import msgspec
+
 HEADER = struct.Struct("<BBIQQ")  # kind, flag, payload length, id, value
 COUNTS = b"\x01"
 VOID = b"\x00"
@@ -52,7 +54,7 @@ class Kind(IntEnum):
     GRANT_KEY = 23
 
 
-class Frame(NamedTuple):
+class Frame(msgspec.Struct, frozen=True, gc=False):
     kind: int
     flag: int
     id: int

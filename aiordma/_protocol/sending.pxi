@@ -31,13 +31,13 @@ cdef class FastPath:
     cdef object try_send, retract, could_take
     cdef bytearray spare_frame
     cdef Py_ssize_t largest_joined, largest_tried
-    cdef bint deferred
+    cdef bint deferred, all_or_nothing
     cdef readonly bint is_open
 
     def __init__(self, Guard guard not None, link):
         self.guard = guard
         self.try_send, self.retract, self.could_take = link.try_send, link.retract, link.could_take
-        self.deferred = link.deferred
+        self.deferred, self.all_or_nothing = link.deferred, link.all_or_nothing
         self.largest_joined = JOIN_UP_TO if link.all_or_nothing else WORTH_TRYING
         # A link that sends only on a later loop iteration would let `send` return too early.
         self.largest_tried = (
@@ -47,6 +47,10 @@ cdef class FastPath:
 
     def set_open(self, bint is_open):
         self.is_open = is_open
+
+    def sent_at_once(self, *parts):
+        """Whether the link has taken all these frames. If not, it has none."""
+        return self.is_open and self.all_or_nothing and self.send(parts)
 
     cdef bint send(self, tuple parts) except -1:
         """Give the link all of one frame, or in effect none of it."""

@@ -2,6 +2,7 @@
 
 cdef enum:
     MOST_SPARES = 8
+    PATIENCE = 3  # repeats before the first spare, for which the receiver must pin another block
 
 cdef double SPARE_SECONDS = 0.1  # unused for this long, they are abandoned
 
@@ -11,7 +12,7 @@ cdef class Spares:
     """Large messages that have begun and have no bytes yet. They come after all others.
 
     The card cannot write a message until the receiver has answered its BEGIN with memory. Most
-    programs send many of one size, so once a size repeats, the next ones are begun ahead, and each
+    programs send many of one size, so once a size keeps coming, the next ones are begun ahead, and each
     send saves that round trip. The receiver cannot tell a spare from any other open message.
 
     Spares stay within the queue's credit, but are charged for only when they are used or dropped.
@@ -40,10 +41,11 @@ cdef class Spares:
         return self.begun.pop(0) if self.begun else begin_message(self.sender, size, encoding)
 
     cdef top_up(self):
-        if not self.repeats:
+        if self.repeats <= PATIENCE:
             return
         cdef Sender sender = self.sender
-        cdef Py_ssize_t most = min(self.repeats, MOST_SPARES, sender.most_open - len(sender.begun))
+        cdef int64_t places = sender.most_open - len(sender.begun)
+        cdef int64_t most = min(self.repeats - PATIENCE, MOST_SPARES, places)
         while len(self.begun) < most and sender.flow.has_room(len(self.begun) + 1, self.size):
             self.begun.append(begin_message(sender, self.size, self.encoding))
         if self.stop_timer is None:

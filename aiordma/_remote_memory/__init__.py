@@ -2,6 +2,7 @@
 
 - `table.py`: exposing memory. `grants.py`: revoking a grant, and its tags.
 - `serving.py`: answering the peer's reads and writes, when they come as frames.
-- `transfers.py`: this side's reads and writes of the peer's memory.
+- `transfers.pyx`: this side's reads and writes of the peer's memory. `pages.py`: their pages.
+- `peer_grants.pxi`: what this side knows of the peer's grants.
 - `framed.py`: those reads and writes as frames, for when direct access is not possible.
 """

@@ -49,6 +49,7 @@ class Outbox:
         on_overrun: Callable[[Exception], None],
     ) -> None:
         self.fast_path = FastPath(driver.guard, link)
+        self.sent_at_once = self.fast_path.sent_at_once
         self._driver = driver
         self._guard = driver.guard
         self._link = link
@@ -61,11 +62,6 @@ class Outbox:
         self._link_is_full = False
         self._stop_retry: Stop = nothing
         self._error: Error | None = None
-
-    def sent_at_once(self, *parts: Part) -> bool:
-        """Whether the link has taken them all. If not, it has none."""
-        link = self._link
-        return self.fast_path.is_open and link.all_or_nothing and link.try_send(*parts) == SENT
 
     def post(self, frame: bytes, *, closing: bool = False) -> None:
         """Send a frame that nobody waits for. After `stop`, only a `closing` one is accepted."""
