@@ -17,6 +17,7 @@ from aiordma._memory.spans cimport Layout, Spans
 from aiordma._base.errors import (
     AccessError, Error, ProtocolError, TransferError, UnusableMemoryError, fresh,
 )
+from aiordma._base.interruptions import forget_locals
 from aiordma._base.raw import map_memory
 from aiordma._loop import run_all
 from aiordma._memory import borrow
@@ -147,8 +148,15 @@ cdef class Transfers:
     async def move_parts(self, RemoteParts parts, local, Spans spans, bint write):
         shares = {grant: Spans() for grant in dict.fromkeys(parts.grants)}
         spans.deal(parts.layout, [shares[grant] for grant in parts.grants])
-        moves = [partial(self.move, grant, local, share, write) for grant, share in shares.items()]
+        moves = [partial(self.move_share, each, local, shares[each], write) for each in shares]
         await (moves[0]() if len(moves) == 1 else run_all(*moves))
+
+    async def move_share(self, PeerGrant grant, local, Spans spans, bint write):
+        try:
+            await self.move(grant, local, spans, write)
+        except BaseException as error:
+            forget_locals(error)  # its task may outlive the call, and so would its views of `local`
+            raise
 
     async def move(self, PeerGrant grant, local, Spans spans, bint write, bint directly=True):
         failure = None
