@@ -105,15 +105,17 @@ class _PartedBuffer(Buffer):
     """A list that has been checked. `borrow` hands out copies of its one lasting loan, `_whole`."""
 
     def __init__(self, views: list[Flat]) -> None:
-        filled = [view for view in views if len(view)]
+        # An empty part keeps its place, so that errors count parts as the program does.
+        views = [view if len(view) else empty_view() for view in views]
+        filled = [index for index, view in enumerate(views) if len(view)]
         buffers, homes = [], {}
-        for run, members in gathered(filled):
+        for run, members in gathered([views[index] for index in filled]):
             buffers.append(register(run))
-            homes.update(dict.fromkeys(members, buffers[-1]))
-        self._whole = whole = borrow(filled, write=False, homes=[homes[n] for n in sorted(homes)])
-        release = partial(_release_parts, whole, buffers, filled)
+            homes.update({filled[member]: buffers[-1] for member in members})
+        self._whole = whole = borrow(views, False, homes=list(map(homes.get, range(len(views)))))
+        release = partial(_release_parts, whole, buffers, views)
         super().__init__(empty_view(), Pins(0, 0, None, 0), release)
-        self._stand_for(filled, whole.nbytes)
+        self._stand_for(views, whole.nbytes)
         self._device = ",".join(dict.fromkeys(b.device for b in buffers)) or "cpu"
 
 

@@ -95,16 +95,16 @@ cdef class Loan:
         for part in parts:
             try:
                 found = find(part, write)
-            except (TypeError, ValueError) as error:
+                if homes is not None:
+                    found.buffer = homes[len(every)]
+                if found.buffer is not None:
+                    found.pins, found.anchor = found.buffer._pins, self.use(found.buffer)
+            except (TypeError, ValueError, ClosedError) as error:
                 raise blame_part(error, len(every)) from None
-            if homes is not None:
-                found.buffer = homes[len(every)]
             every.append(found)
             self.readonly |= found.readonly
             on_gpu |= type(found.lender) is GpuMemory
-            if found.buffer is not None:
-                found.pins, found.anchor = found.buffer._pins, self.use(found.buffer)
-            elif found.nbytes:
+            if found.buffer is None and found.nbytes:
                 strays.append(found)
         for whole, members in gathered([found.lender for found in strays]) if strays else ():
             pins, anchor = self.pin_for_now(whole, write, remote), anchor_under(whole)
@@ -123,8 +123,12 @@ cdef class Loan:
         """Its list was checked when it was registered, so only ask whether it is still there."""
         self.use(buffer)
         cdef Loan whole = buffer._whole
-        require_writable(write, whole.readonly)
-        whole.check(0, whole.nbytes, write)
+        try:
+            require_writable(write, whole.readonly)
+            whole.check(0, whole.nbytes, write)
+        except UnusableMemoryError:
+            whole.check_each_item(write)
+            raise
         self.layout, self.nbytes, self.readonly = whole.layout, whole.nbytes, whole.readonly
         self.pins, self.anchors, self.keys = whole.pins, whole.anchors, whole.keys
         self.lender = whole.lender
@@ -140,6 +144,18 @@ cdef class Loan:
             nbytes = layout.parts[index + 1].start - layout.parts[index].start
             anchors[index].check(layout.parts[index].address, nbytes, write)
             index += 1
+        return 0
+
+    cdef int check_each_item(self, bint write) except -1:
+        """As `check`, for the items of a list as it was given, so that an error can name one."""
+        cdef Found found
+        for index, found in enumerate(self.lender):
+            try:
+                require_writable(write, found.readonly)
+                if found.nbytes:
+                    found.anchor.check(found.address, found.nbytes, write)
+            except UnusableMemoryError as error:
+                raise blame_part(error, index) from None
         return 0
 
     def is_intact(self, int64_t offset=0, length=None):

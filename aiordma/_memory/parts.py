@@ -13,22 +13,28 @@ _SMALL_GAP = 64 << 10  # pinning this much between two parts is cheaper than a s
 
 
 def is_in_parts(memory: object) -> bool:
+    """A `Buffer` that is closed has no parts left, and is refused as any closed one is."""
     if isinstance(memory, Closable):
-        return memory._parts is not None
+        return memory._parts is not None and memory._anchor is not None
     return isinstance(memory, list | tuple)
 
 
 def parts_of(memory: Any) -> list[Any]:
     """The items of a list. A `Buffer` that was made of a list stands for its own parts."""
     if isinstance(memory, Closable):
-        if memory._anchor is None:
-            raise ClosedError("the buffer is closed")
-        return [p.for_caller() if isinstance(p, GpuMemory) else p for p in memory._parts or ()]
-    if not any(issubclass(kind, Closable) for kind in set(map(type, memory))):
+        memory = [memory]
+    elif not any(issubclass(kind, Closable) for kind in set(map(type, memory))):
         return list(memory)
-    parts = []
+    parts: list[Any] = []
     for item in memory:
-        parts += parts_of(item) if isinstance(item, Closable) and is_in_parts(item) else [item]
+        if not (isinstance(item, Closable) and is_in_parts(item)):
+            parts.append(item)
+            continue
+        try:
+            for part in item._parts or ():
+                parts.append(part.for_caller() if isinstance(part, GpuMemory) else part)
+        except UnusableMemoryError as error:
+            raise blame_part(error, len(parts)) from None
     return parts
 
 
@@ -39,13 +45,15 @@ def flat_views(memory: Any, *, in_place: bool = False) -> list[Flat]:
         try:
             views.append(flat_view(part, in_place=in_place))
         except (TypeError, ValueError) as error:
-            raise blame_part(error, len(views)) from None
+            index = len(views)
+            views.clear()  # or the traceback would keep those parts from being closed or resized
+            raise blame_part(error, index) from None
     return views
 
 
 def blame_part(error: Exception, index: int) -> Exception:
     raise_if_from_signal(error)
-    kind = TypeError if isinstance(error, TypeError) else UnusableMemoryError
+    kind = next((k for k in (TypeError, ClosedError) if isinstance(error, k)), UnusableMemoryError)
     return kind(f"part {index} of the list: {error}")
 
 

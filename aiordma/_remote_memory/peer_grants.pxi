@@ -111,8 +111,11 @@ cdef class PeerGrants:
             if not isinstance(remote, RemoteBuffer):
                 kind = type(remote).__name__
                 raise TypeError(f"part {index} of `remote`: expected a RemoteBuffer, not {kind}")
-            if (grant := self.find(remote, right)) is None:
-                grant = await self.wait_for(remote, right)
+            try:
+                if (grant := self.find(remote, right)) is None:
+                    grant = await self.wait_for(remote, right)
+            except AccessError as error:
+                raise AccessError(f"part {index} of `remote`: {error}") from None
             every.add(grant)
             if len(remote):
                 parts.layout.append(remote._offset, len(remote))
