@@ -14,6 +14,7 @@ import structlog
 
 import aiordma
 from aiordma import rpc
+from aiordma._memory.parts import is_in_parts, parts_of
 from aiordma.objects import MemoryStore, ObjectClient, ObjectService
 from aiordma.pipeline import Pipeline, Stage
 
@@ -32,6 +33,8 @@ def is_tensor(thing):
 
 
 def contents(thing):
+    if is_in_parts(thing):
+        return b"".join(map(contents, parts_of(thing)))
     if is_tensor(thing):
         flat = thing.detach().resolve_neg().contiguous().view(-1)
         return flat.view(sys.modules["torch"].uint8).clone().numpy().tobytes()
@@ -234,6 +237,8 @@ async def try_kind(calls, name, kind, size):
     calls.size, data = size, noise(size)
     thing = kind.make(data)
     for call, cause, errors in calls.sources(kind):
+        if cause and cause.startswith(kinds.NO_FIELD):
+            continue
         memoryview(calls.window)[:size] = bytes(size)
         await expect(label(call), partial(send, call), cause, errors)
     for seed, call in enumerate(calls.destinations(), 1):

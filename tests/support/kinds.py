@@ -17,6 +17,8 @@ import aiordma
 from .helpers import filled
 from .producers import ROCM, Producer
 
+NO_FIELD = "not tried in a message, where it means something else"
+
 
 class Kind(NamedTuple):
     """Each expectation is None for equal values, or else a pattern that the error must match."""
@@ -60,6 +62,10 @@ def mapped(data, access=mmap.ACCESS_WRITE, over=lambda mapping: mapping, then=No
 def array_over(memory):
     """Unlike `frombuffer`, this holds no view, so the memory can be closed or resized."""
     return np.ndarray(len(memory), "u1", buffer=memory)
+
+
+def in_parts(data):
+    return [bytearray(data[:9]), bytearray(), owned(data[9:5000]), filled(data[5000:])]
 
 
 def _after(thing, action):
@@ -112,6 +118,8 @@ def arrays():
         "array.array": Kind(lambda d: array.array("I", d), not_a_field),
         "ctypes": Kind(lambda d: (ctypes.c_ubyte * len(d)).from_buffer_copy(d), not_a_field),
         "Buffer": Kind(filled, not_a_field),
+        "list": Kind(in_parts, NO_FIELD),
+        "registered list": Kind(lambda d: aiordma.register(in_parts(d)), not_a_field),
         "mmap": Kind(mapped, not_a_field),
         "read-only mmap": read_only(lambda d: mapped(d, mmap.ACCESS_READ), not_a_field),
         "truncated mmap": refused(lambda d: mapped(d, then="truncate"), "truncated")._replace(
