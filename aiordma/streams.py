@@ -1,6 +1,7 @@
 """A connection's queue as an anyio byte stream."""
 
 from collections.abc import Callable, Mapping
+from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -54,18 +55,18 @@ class _Stream(ByteStream):
     async def _send(self, item: Any) -> None:
         state, size = self._state, self._state.chunk
         try:
-            item = addons.flat_view(memoryview(item), copy=True)
+            item = _host_views(item)
             await checkpoint()
             while True:
                 try:
-                    await self._queue.send(item[:size])
+                    await self._queue.send(_first(item, size))
                 except aiordma.MessageError:
                     # Halve until it fits max_message. If one byte fails, size is not the cause.
-                    if not (size := min(size, len(item)) // 2):
+                    if not (size := min(size, sum(map(len, item))) // 2):
                         raise
                     continue
                 state.chunk = size
-                if not (item := item[size:]):
+                if not (item := _after(item, size)):
                     return
         finally:
             del item
@@ -135,12 +136,38 @@ class _Stream(ByteStream):
         }
 
 
+def _host_views(item: Any) -> list[Any]:
+    try:
+        if not addons.is_in_parts(item):
+            return [addons.flat_view(memoryview(item), copy=True)]
+        item = addons.flat_views(item)
+        for index in range(len(item)):
+            if not isinstance(item[index], memoryview):
+                raise TypeError(f"part {index} of the list is on a GPU; send it on a queue")
+        return list(item)
+    finally:
+        del item
+
+
+def _first(views: list[memoryview], size: int) -> Any:
+    if len(views) == 1:
+        return views[0][:size]
+    starts = accumulate(map(len, views), initial=0)
+    return [view[: size - at] for view, at in zip(views, starts, strict=False) if at < size]
+
+
+def _after(views: list[memoryview], size: int) -> list[memoryview]:
+    ends = accumulate(map(len, views))
+    return [view[size - end :] for view, end in zip(views, ends, strict=True) if end > size]
+
+
 def byte_stream(conn: aiordma.Connection, name: str = "stream") -> ByteStream:
     """Open a two-way stream of bytes on `conn`. The peer opens it by the same name.
 
-    It has half-close and anyio's errors. A cancelled `receive` takes nothing; a cancelled `send`
-    may have sent the first part, as on a socket. Every call is a checkpoint, and `send_eof` and
-    `aclose` take effect even if cancelled. Closing it leaves the connection open.
+    It has half-close and anyio's errors. `send` also takes a list, laid end to end. A cancelled
+    `receive` takes nothing; a cancelled `send` may have sent the first part, as on a socket. Every
+    call is a checkpoint, and `send_eof` and `aclose` take effect even if cancelled. Closing it
+    leaves the connection open.
     """
     if not isinstance(name, str):
         raise TypeError(f"a stream's name is a string, not {type(name).__name__}")

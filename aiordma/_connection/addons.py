@@ -9,6 +9,8 @@ from typing import Any
 from .._base import services
 from .._base.errors import Error, fresh
 from .._loop import Driver, protect_from_ctrl_c
+from .._memory.parts import flat_views as flat_views
+from .._memory.parts import is_in_parts as is_in_parts
 from .._memory.views import flat_view as flat_view
 from .._protocol.frames import Snapshot as Snapshot
 from .._queues.codec import Codec

@@ -129,8 +129,9 @@ class ObjectClient:
         If cancelled, part of `into` may have been written, and no more will be.
 
         Args:
-            into: A buffer, array or tensor to write them to the start of. Memory from
-                `aiordma.allocate` is the fastest. GPU memory has no view, so it is returned itself.
+            into: A buffer, array or tensor, or a list of them, to write them to the start of.
+                Memory from `aiordma.allocate` is the fastest. A list and GPU memory have no single
+                view, so they are returned themselves.
 
         Raises:
             RangeError: the range goes past the end of the object.
@@ -144,8 +145,9 @@ class ObjectClient:
                     f"`into` has {len(memory)} bytes, and {reader.size} of {key!r} were asked for"
                 )
             await reader.readinto(memory)
-        on_gpu = getattr(memory, "device", "cpu") != "cpu"
-        return cast(memoryview, into) if on_gpu else memoryview(memory)[: reader.size]
+        if addons.is_in_parts(memory) or getattr(memory, "device", "cpu") != "cpu":
+            return cast(memoryview, into)
+        return memoryview(memory)[: reader.size]
 
     @asynccontextmanager
     async def open(
@@ -177,8 +179,8 @@ class ObjectClient:
         If cancelled, or if the connection breaks, the key has the old object or the new one.
 
         Args:
-            data: A contiguous buffer, array or tensor. Or an async iterable of them, each of which
-                may be reused as soon as the next is asked for.
+            data: A contiguous buffer, array or tensor, or a list of them. Or an async iterable of
+                those, each of which may be reused as soon as the next is asked for.
         """
         streaming = isinstance(data, AsyncIterable)
         async with (
@@ -241,7 +243,9 @@ class ObjectClient:
 
 def _flat(memory: Any) -> Any:
     """Something whose length is in bytes."""
+    if isinstance(memory, aiordma.Buffer) and addons.is_in_parts(memory):
+        return memory
     with suppress(TypeError, ValueError, BufferError), memoryview(memory) as view:
         check_views(view)
         return view.cast("B")
-    return aiordma.register(memory)  # a tensor or an unusual array, or else this says what is wrong
+    return aiordma.register(memory)  # a list, tensor or unusual array, or this says what is wrong

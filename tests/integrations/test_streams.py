@@ -29,6 +29,21 @@ async def read_all(stream):
     return b"".join([chunk async for chunk in stream])
 
 
+async def test_a_list_is_sent_end_to_end(make_pair):
+    near, far = map(byte_stream, await make_pair(max_message=64 * KIB))
+    data = noise(200 * KIB)
+    parts = [data[:5], b"", np.frombuffer(data[5 : 64 * KIB], "u1"), bytearray(data[64 * KIB :])]
+    with pytest.raises(TypeError, match=r"part 4 .* not str") as caught:
+        await near.send([*parts, "text"])
+    parts[-1].append(0)  # which a view in the traceback would prevent
+    assert caught.value.__traceback__ is not None
+    async with background(read_all, far) as received:
+        for item in (parts, [], aiordma.register(parts)):
+            await near.send(item)
+        await near.send_eof()
+        assert await received() == (data + b"\0") * 2
+
+
 async def test_bytes_flow_both_ways_with_half_close(make_pair):
     pair = await make_pair(max_message=100 * KIB)
     near, far = map(byte_stream, pair)

@@ -57,6 +57,31 @@ def served(configure):
     return served
 
 
+async def test_objects_in_lists(served):
+    async def chunks():
+        yield [data[:1], data[1:9]]
+        yield aiordma.register([data[9:99], b"", data[99:]])
+
+    data = noise(9 * KIB)
+    async with served(MemoryStore(), buffer_size=4 * KIB) as client:
+        for form, source in ((list, [data[:7], data[7:]]), (aiordma.register, chunks())):
+            await client.put("key", source)
+            parts = [bytearray(5), np.zeros(KIB, "u4"), aiordma.allocate(6 * KIB)]
+            into = form(parts)
+            assert await client.get("key", into=into) is into
+            assert b"".join(parts) == data + bytes(KIB + 5)
+            async with client.open("key", offset=3) as reader:
+                assert await reader.readinto(form(parts[:2])) == 4 * KIB + 5
+                assert await reader.readinto(form(parts[2:])) == 5 * KIB - 8
+            assert b"".join(parts) == data[3:] + data[-3:] + bytes(KIB + 5)
+        with pytest.raises(ValueError, match="`into` has 4101 bytes") as caught:
+            await client.get("key", into=[head := bytearray(5), parts[1]])
+        head.clear()  # which a view in the traceback would prevent
+        assert caught.value.__traceback__ is not None
+        with pytest.raises(ValueError, match=r"part 1 .* read-only"):
+            await client.get("key", into=[head, data])
+
+
 async def test_objects_of_every_size_and_their_ranges(served, store):
     async with served(store) as client:
         for size in (0, 1, CHUNK, CHUNK + 1, LARGE + 3):
