@@ -1,11 +1,12 @@
 """One end of a connection between two builds: `peer.py listen|ADDRESS SCENARIO...`.
 
-It uses only the first release's public API. Each end checks what arrives against values of its own
-making, since an echo would hide a mistake made in both directions. It prints each scenario that
-passed, and then where its aiordma modules came from.
+It uses only the first release's public API, except where it asks `IS_NEW`. Each end checks what
+arrives against values of its own making, since an echo would hide a mistake made in both
+directions. It prints each scenario that passed, and then where its aiordma modules came from.
 """
 
 import asyncio
+import itertools
 import os
 import random
 import sys
@@ -187,6 +188,73 @@ async def transfers(conn, listens):
     for make in (aiordma.allocate, bytearray):
         for owns in (listens, not listens):
             await (_own(conn, make(LARGE)) if owns else _borrow(conn))
+
+
+IS_NEW = hasattr(aiordma.VerbsConfig(), "relaxed_ordering")
+CUTS = [0, 5, 5, 3 * PAGE + 1, 70_000, 100_000]
+
+
+def in_parts(make, data):
+    parts = [make(end - start) for start, end in itertools.pairwise(CUTS)]
+    for part, start in zip(parts, CUTS, strict=False):
+        memoryview(part)[:] = data[start : start + len(part)]
+    return parts
+
+
+async def _use_parts(conn, make):
+    """Today's end: it owns a list, and then moves lists through the release's grants."""
+    offers, size = conn.queue("offers", aiordma.RemoteBuffer), CUTS[-1]
+    owned = in_parts(make, noise(size))
+    async with conn.expose(owned, "rw") as grant:
+        await offers.send(grant.remote)
+        assert await grant.notified() == 1
+        assert b"".join(owned) == noise(size, 1)
+    remote, read_only = await offers.recv(), await offers.recv()
+    for call, paging in ((conn.read, ()), (conn.read_pages, ([(0, 0)], PAGE))):
+        try:
+            await call(read_only, owned, *paging, notify=2)
+        except aiordma.AccessError as error:
+            assert "lacks `notify` on a read-only grant" in str(error)
+        else:
+            raise AssertionError("no AccessError")
+    assert b"".join(owned) == noise(size, 1)
+    await conn.read([read_only[:9], remote[9:]], owned)
+    assert b"".join(owned) == noise(size, 2)
+    await conn.read(remote, owned, notify=3)
+    await conn.write([remote[:PAGE], remote[PAGE:]], in_parts(make, noise(size, 3)), notify=4)
+    await meet(conn)
+    await conn.queue("joined", bytes).send(owned)
+
+
+async def _face_parts(conn, make):
+    offers, size = conn.queue("offers", aiordma.RemoteBuffer), CUTS[-1]
+    remote = await offers.recv()
+    assert bytes(await conn.read(remote)) == noise(size)
+    await conn.write(remote[4 * PAGE :], noise(size, 1)[4 * PAGE :])
+    await conn.write_pages(remote, noise(size, 1), [(n, n) for n in (3, 0, 2, 1)], PAGE, notify=1)
+    memoryview(memory := make(size))[:] = noise(size, 2)
+    async with conn.expose(memory, "rw") as grant, conn.expose(memory, "r") as read_only:
+        await offers.send_many([grant.remote, read_only.remote])
+        assert [await grant.notified(), await grant.notified()] == [3, 4]
+        assert bytes(memory) == noise(size, 3)
+        await meet(conn)
+    assert await conn.queue("joined", bytes).recv() == noise(size, 2)
+
+
+async def parts(conn, listens):
+    for make in (aiordma.allocate, bytearray):
+        await (_use_parts if IS_NEW else _face_parts)(conn, make)
+
+
+async def concurrent_messages(conn, listens):
+    """Today's sender has several large messages in flight on a queue, and the release has one."""
+    sizes = [LARGE, 300_000, 5, 40_000, 300_000, LARGE]
+    for kind in (bytes, memoryview):
+        queue = conn.queue(f"concurrent {kind.__name__}", kind)
+        sends = asyncio.gather(*(queue.send(noise(n, seed)) for seed, n in enumerate(sizes)))
+        for seed, size in enumerate(sizes):
+            assert bytes(await queue.recv()) == noise(size, seed), seed
+        await sends
 
 
 async def descriptors(conn, listens):

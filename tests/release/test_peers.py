@@ -31,6 +31,11 @@ def test_old_and_new_work_together(server_and_client, over, scenario):
     connect(*server_and_client, [scenario], AIORDMA_TRANSPORTS=over, AIORDMA_SECRET="shared")
 
 
+@pytest.mark.parametrize("over", ["shm", "tcp"])
+def test_what_the_release_lacks_goes_a_slower_way_or_is_refused(server_and_client, over):
+    connect(*server_and_client, ["parts", "concurrent_messages"], AIORDMA_TRANSPORTS=over)
+
+
 def test_tensors_cross(server_and_client):
     connect(*server_and_client, ["tensors"], AIORDMA_TRANSPORTS="shm")
 
@@ -41,4 +46,4 @@ def test_old_and_new_work_together_on_verbs(server_and_client):
     """The scenarios share two processes, which are slow to start in the test VM."""
     verbs = {name: value for name, value in os.environ.items() if name.startswith("AIORDMA_VERBS_")}
     verbs |= {"AIORDMA_TRANSPORTS": "verbs", "AIORDMA_QUEUE_BYTES": "384KiB"}
-    connect(*server_and_client, ["queues", "transfers"], **verbs)
+    connect(*server_and_client, ["queues", "transfers", "parts", "concurrent_messages"], **verbs)
