@@ -202,24 +202,22 @@ def release(session: nox.Session) -> None:
 
 @nox.session(**WITH_SYSTEM_PYVERBS)
 def hosts(session: nox.Session) -> None:
-    """Two test VMs on a bad wire, then TCP between two namespaces. `-- long` tries worse wires."""
+    """Two test VMs that lose cards, or have a bad wire; then TCP. `-- long` tries worse wires."""
     _prepare_for_verbs(session, guests=True)
-    session.run("python", "-c", "import structlog, tests.support.two_hosts")  # compiles them
-    program = (
+    compiled = "import structlog, tests.support.two_cards, tests.support.two_hosts"
+    session.run("python", "-c", compiled)
+    cards = "AIORDMA_TEST_EMULATED=1 python -m tests.support.two_cards"
+    wires = (
         f"AIORDMA_TEST_WIRES={(session.posargs or ['short'])[0]} python -m tests.support.two_hosts"
     )
     near, far = (
-        f"AIORDMA_TRANSPORTS=verbs AIORDMA_VERBS_BINDING={name} {program} {side} $SELF $PEER eth0"
+        f"export AIORDMA_VERBS_BINDING={name}; {cards} {side} $SELF $PEER && "
+        f"AIORDMA_TRANSPORTS=verbs AIORDMA_VERBS_DEVICES=rxe0 {wires} {side} $SELF $PEER eth0"
         for side, name in zip(("near", "far"), BINDINGS, strict=True)
     )
-    over_tcp = f"unshare -n env AIORDMA_TRANSPORTS=tcp {program} namespaces"
-    session.run("python", "tools/guest.py", "--second", far, f"{near} && {over_tcp}")
-    if session.posargs == ["long"]:
-        near, far = (
-            f"AIORDMA_VERBS_BINDING={name} python -m tests.support.two_cards {side} $SELF $PEER"
-            for side, name in zip(("near", "far"), BINDINGS, strict=True)
-        )
-        session.run("python", "tools/guest.py", "--more-wires", "--second", far, near)
+    over_tcp = f"unshare -n env AIORDMA_TRANSPORTS=tcp {wires} namespaces"
+    both = "--more-wires", "--second", far, f"{near} && {over_tcp}"
+    session.run("python", "tools/guest.py", *both)
 
 
 @nox.session

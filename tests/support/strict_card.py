@@ -35,6 +35,7 @@ NAME = "strict"
 MAX_REGION = 96 << 20
 MAX_TRANSFER = 96 << 10
 PATIENCE = 3.0  # seconds until "retries exceeded"
+PATIENCE_IF_UNPLUGGED = PATIENCE  # a test may shorten this, and no slow but healthy card will fail
 
 violations = []
 unplugged = set()  # devices whose packets are lost
@@ -214,7 +215,8 @@ class QP:
             if not self.unanswered:
                 self.progress = time.monotonic()
             self.unanswered.append(self.unsent.popleft())
-        if self.unanswered and time.monotonic() - self.progress > PATIENCE:
+        patience = PATIENCE_IF_UNPLUGGED if self.context.name in unplugged else PATIENCE
+        if self.unanswered and time.monotonic() - self.progress > patience:
             self._break(binding.RETRIES_EXCEEDED)
         return bool(self.unsent or self.unanswered or self.answers)
 

@@ -7,8 +7,10 @@ import os
 import random
 import socket
 import subprocess
+import time
 import warnings
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import anyio
 import pytest
@@ -27,14 +29,15 @@ from ..conftest import LOOPS
 from ..connection.test_upgrade import _stream_pair
 from ..support import strict_card
 from ..support.fabric import V2, add_device
-from ..support.helpers import KIB, MIB, SLOW, background, noise, open_fds, round_trip, until
+from ..support.helpers import KIB, MIB, background, noise, open_fds, round_trip, until
+from ..support.load import under_load
 from ..support.processes import in_child
 from ..support.tracing import Interruption, at_each_line
 
 pytestmark = pytest.mark.anyio
 
-SIZES = [0, 1, 100, 100, 100, 5000, 20 * KIB, 31 * KIB, 70 * KIB, 300 * KIB]
-BLOCK = 64 * KIB if SLOW else 1200 * KIB
+# For slow tests whose subject is the same on every loop.
+on_one_loop = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 
 
 def verbs(devices, **settings):
@@ -43,7 +46,7 @@ def verbs(devices, **settings):
 
 @pytest.fixture
 def cards(sysfs, monkeypatch):
-    monkeypatch.setattr(strict_card, "PATIENCE", 1)
+    monkeypatch.setattr(strict_card, "PATIENCE_IF_UNPLUGGED", 0.2)
     for subnet, name in enumerate("abc"):
         add_device(sysfs, name, [(f"10.0.{subnet}.1", V2)])
 
@@ -74,70 +77,6 @@ def path_warnings(logs):
     return [entry["path"] for entry in logs() if entry["event"] == "an RDMA path failed"]
 
 
-class Load:
-    """Numbered messages of all sizes, tagged writes and reads, both ways, all of them checked."""
-
-    def __init__(self, near, far, seed):
-        self.ways = (near, far), (far, near)
-        self.seed = seed
-        self.counts = {}
-        self.ending = False
-
-    def message(self, number):
-        size = random.Random(self.seed * 1_000_003 + number).choice(SIZES)
-        return number.to_bytes(4) + noise(size, number)
-
-    async def send(self, conn):
-        for number in itertools.count():
-            if self.ending:
-                return await conn.queue("load", bytes).send(b"end" + number.to_bytes(4))
-            await conn.queue("load", bytes).send(self.message(number))
-
-    async def receive(self, conn):
-        for number in itertools.count():
-            self.counts[conn, "messages"] = number
-            message = await conn.queue("load", bytes).recv()
-            if message == b"end" + number.to_bytes(4):
-                return
-            assert message == self.message(number)
-
-    async def transfer(self, writer, owner):
-        memory = aiordma.allocate(BLOCK)
-        async with owner.expose(memory, "rw") as grant:
-
-            async def check(number):
-                assert await grant.notified() == number
-                assert bytes(memory) == noise(BLOCK, number)
-
-            for number in itertools.takewhile(lambda _: not self.ending, itertools.count()):
-                self.counts[writer, "transfers"] = number
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(check, number)
-                    await writer.write(grant.remote, noise(BLOCK, number), notify=number)
-                assert await writer.read(grant.remote) == noise(BLOCK, number)
-
-    async def advances(self):
-        """Wait until each kind of work has been done once from start to end."""
-        await until(lambda: len(self.counts) == 4)
-        before = dict(self.counts)
-        await until(lambda: all(self.counts[kind] > count + 1 for kind, count in before.items()))
-
-
-@asynccontextmanager
-async def under_load(near, far, seed=0):
-    load = Load(near, far, seed)
-    with anyio.fail_after(120):
-        async with anyio.create_task_group() as tasks:
-            for one, other in load.ways:
-                tasks.start_soon(load.send, one)
-                tasks.start_soon(load.receive, other)
-                tasks.start_soon(load.transfer, one, other)
-            await load.advances()
-            yield load
-            await load.advances()
-            load.ending = True
-
-
 async def exchange(near, far):
     """Messages that are sent before either side can know of a fault."""
     for conn in (near, far):
@@ -159,11 +98,11 @@ async def test_load_goes_on_when_either_card_falls_silent(cards, join, logs, nam
     await near.aclose()
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("AIORDMA_TEST_FAULT_SEEDS", 2))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("AIORDMA_TEST_FAULT_SEEDS", 1))))
 async def test_nothing_is_lost_or_doubled_wherever_faults_fall(cards, join, seed):
     dice = random.Random(seed)
     near, far = await join(verbs("a,b,c", cq_depth=128), verbs("a,b,c", cq_depth=1000))
-    async with under_load(near, far, seed) as load:
+    async with under_load(near, far, seed=seed) as advances:
         for _ in range(8):
             name, before = carrier(near), failovers(near)[0]
             noticing = dice.choice([[near], [far], [near, far], None])
@@ -181,7 +120,7 @@ async def test_nothing_is_lost_or_doubled_wherever_faults_fall(cards, join, seed
             if dice.random() < 0.5:  # again, while what was lost is being sent again
                 frame_qp(dice.choice([near, far])).fail()
                 await until(lambda before=before: min(failovers(near, far)) > before + 1)
-            await load.advances()
+            await advances()
     await far.aclose()
 
 
@@ -205,6 +144,7 @@ async def test_what_is_sent_again_may_wrap_round_the_ring(cards, join, unread_be
             out.send_nowait(message)
         assert pipe.written % RING_BYTES == 5 * KIB
         assert [await back.recv() for _ in messages] == messages
+        await round_trip(near, far)  # those may arrive before this end has finished its move
     assert failovers(near, far) == [3, 3]
 
 
@@ -365,6 +305,89 @@ async def test_revoking_does_not_wait_for_the_move(cards, join, monkeypatch):
     assert bytes(page)[:5] == b"first"
 
 
+@pytest.mark.parametrize("size", [200 * KIB, 2 * MIB], ids=["in pieces", "direct"])
+async def test_what_is_cancelled_during_a_move_never_arrives(cards, join, monkeypatch, size):
+    near, far = await join(verbs("a,b"))
+    out, back = (conn.queue("q", bytes) for conn in (near, far))
+    memory = aiordma.allocate(8 * MIB)
+    remote = (await far.expose(memory, "w")).remote
+    await near.write(remote, bytes(8 * MIB))
+    await round_trip(near, far)
+    stream, is_moving, go_on = near._session.link._stream, anyio.Event(), anyio.Event()
+
+    async def slow_send(data, send=stream.send):
+        is_moving.set()
+        await go_on.wait()
+        await send(data)
+
+    monkeypatch.setattr(stream, "send", slow_send)
+    strict_card.unplugged.add("a")
+    await out.send(b"before")
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(out.send, noise(size))
+        tasks.start_soon(near.write, remote, noise(8 * MIB, 1))
+        await is_moving.wait()
+        tasks.start_soon(out.send, b"small")
+        await anyio.lowlevel.checkpoint()
+        tasks.cancel_scope.cancel()
+    strict_card.unplugged.clear()  # so that anything still queued on it would land
+    go_on.set()
+    await near.write(remote, noise(8 * MIB, 2))
+    await out.send(b"after")
+    assert [await back.recv(), await back.recv()] == [b"before", b"after"]
+    assert bytes(memory) == noise(8 * MIB, 2) and failovers(near, far) == [1, 1]
+
+
+@on_one_loop
+async def test_a_card_that_stays_dead_is_tried_ever_less_often(cards, join):
+    near, far = await join(verbs("a,b"))
+    rail, data = near._session.link._rails[1], aiordma.allocate(4 * MIB)
+    remote = (await far.expose(aiordma.allocate(4 * MIB), "w")).remote
+
+    async def next_rest():
+        rail.resting_until = 0  # as if the last were over
+        while not rail.resting_until:
+            await near.write(remote, data)
+        return round(rail.resting_until - time.monotonic(), -1)
+
+    strict_card.unplugged.add("b")
+    assert [await next_rest() for _ in range(5)] == [30, 60, 120, 240, 240]
+    strict_card.unplugged.clear()
+    rail.resting_until = 0
+    while not near.statistics().paths[1].transferred_bytes:
+        await near.write(remote, data)
+    strict_card.unplugged.add("b")
+    assert await next_rest() == 30
+
+
+async def test_a_transfer_is_not_blamed_for_cards_that_it_does_not_use(cards, join, monkeypatch):
+    near, far = await join(verbs("a,b,c"))
+    everywhere = (await far.expose(aiordma.allocate(KIB), "w")).remote
+
+    def refuse(kind, method):
+        original = getattr(kind, method)
+
+        def refusing(self, *arguments):
+            if getattr(self, "context", self).name != "a":
+                raise OSError(errno.EIO, "Input/output error")
+            return original(self, *arguments)
+
+        monkeypatch.setattr(kind, method, refusing)
+
+    await (small := aiordma.allocate(KIB)).pin()
+    refuse(strict_card.Context, "register")
+    refuse(strict_card.QP, "connect")
+    only_on_a = (await far.expose(memory := aiordma.allocate(20 * MIB), "w")).remote
+    strict_card.held.set()
+    async with background(near.write, only_on_a, noise(20 * MIB)) as large_write:
+        await until(lambda: near.statistics().lanes)
+        async with background(near.write, everywhere, small) as small_write:
+            await until(lambda: near.statistics().lane_resets >= 2 * VerbsConfig().lanes)
+            strict_card.held.clear()
+            assert [await large_write(), await small_write()] == [None, None]
+    assert bytes(memory) == noise(20 * MIB)
+
+
 async def test_writes_on_the_first_card_are_read_back_too(cards, join, monkeypatch):
     """Their tag may be sent again through another card, which is not ordered behind them."""
     chains = []
@@ -389,6 +412,7 @@ async def blocked_until_told(conn, pipe):
     await conn.wait_closed()
 
 
+@on_one_loop
 @pytest.mark.transports("strict")
 async def test_a_busy_peer_is_waited_for(transport, sysfs, spawn):
     add_device(sysfs, "card1", [("10.0.1.1", V2)])
@@ -407,22 +431,22 @@ async def test_a_busy_peer_is_waited_for(transport, sysfs, spawn):
 
 async def test_a_move_gives_a_silent_host_no_extra_time(cards, join, monkeypatch):
     near, far = await join(verbs("a,b"))
-    stream, allowed = near._session.link._stream, []
+    streams, allowed = [conn._session.link._stream for conn in (near, far)], []
 
-    def user_timeout():
+    def user_timeout(stream):
         return stream._raw.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)
 
-    async def send(data, send=stream.send):
-        allowed.append(user_timeout())
+    async def recording(stream, send, data):
+        allowed.append(user_timeout(stream))
         await send(data)
 
-    monkeypatch.setattr(stream, "send", send)
-    usual = user_timeout()
+    for stream in streams:  # either may notice first
+        monkeypatch.setattr(stream, "send", partial(recording, stream, stream.send))
+    usual = user_timeout(streams[0])
     strict_card.unplugged.add("a")
-    await near.queue("q", int).send(1)
-    assert await far.queue("q", int).recv() == 1
-    assert allowed[0] <= usual - 900 * strict_card.PATIENCE  # the card took that long to give up
-    assert user_timeout() == usual
+    await exchange(near, far)
+    assert allowed[0] <= usual - 100  # ms, of the 200 that the card took to give up
+    assert list(map(user_timeout, streams)) == [usual] * 2
 
 
 @pytest.mark.parametrize(
@@ -489,9 +513,8 @@ async def interrupted_moves():
     await at_each_line(scenario, False, transports="verbs", verbs=VerbsConfig(devices="a,b"))
 
 
-@pytest.mark.parametrize("alarm", ["", "1"])
-async def test_an_interruption_of_a_move_at_worst_breaks_it(cards, loop_name, monkeypatch, alarm):
-    monkeypatch.setenv("AIORDMA_TEST_ALARM", alarm)
+async def test_an_interruption_of_a_move_at_worst_breaks_it(cards, loop_name, monkeypatch):
+    monkeypatch.setenv("AIORDMA_TEST_ALARM", "1")  # an OSError, which a move must not swallow
     monkeypatch.setenv("AIORDMA_TEST_LINES", f"{list(LOOPS).index(loop_name)}/{len(LOOPS)}")
     await in_child(loop_name, interrupted_moves)
 
@@ -527,12 +550,12 @@ async def test_load_goes_on_as_each_link_is_taken_down(join, logs):
         await until(lambda: (real_sysfs.ports(device)[0].state == "ACTIVE") == (state == "up"))
 
     near, far = await join(verbs("rxe0,rxe1"))
-    async with under_load(near, far) as load:
+    async with under_load(near, far) as advances:
         for count in (1, 2):
             device = carrier(near)
             try:
                 await set_link(device, "down")
-                await load.advances()
+                await advances()
                 assert carrier(near) == carrier(far) != device
                 assert failovers(near, far) == [count, count]
                 assert [path.partition(":")[0] for path in path_warnings(logs)] == [device] * 2

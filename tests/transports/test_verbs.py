@@ -254,7 +254,7 @@ async def _stripe_then_fail(pair, fail_second_device):
 
 
 async def test_striping_goes_on_when_a_card_is_unplugged(sysfs, join, monkeypatch):
-    monkeypatch.setattr(strict_card, "PATIENCE", 1)
+    monkeypatch.setattr(strict_card, "PATIENCE_IF_UNPLUGGED", 0.2)
     add_device(sysfs, "a", [("10.0.1.1", V2)])
     add_device(sysfs, "b", [("10.0.2.1", V2)])
     await _stripe_then_fail(

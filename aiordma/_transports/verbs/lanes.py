@@ -10,6 +10,7 @@ import itertools
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from ..._base.errors import Error, TransferError
 from ..._base.log import log
@@ -23,6 +24,15 @@ from .rail import Accept, Close, Closed, Open, Rail, Signal
 
 _MAX_FAULTS = 2
 _REST_SECONDS = 30.0
+_LONGEST_REST_SECONDS = 240.0
+
+
+class _Failure(NamedTuple):
+    """A rail's latest one."""
+
+    when: float = 0.0
+    rest_seconds: float = 0.0
+    transferred_bytes: int = -1  # by the rail until then
 
 
 class Lanes:
@@ -44,6 +54,7 @@ class Lanes:
         self._unconfirmed: set[int] = set()
         self._unanswered: set[int] = set()
         self._queue_pairs: dict[Lane, QueuePair] = {}
+        self._failures = [_Failure()] * len(rails)
         self.lanes: dict[int, Lane] = {}
         self.resets = 0
         self.scheduler = Scheduler(driver, self, min(rail.route.largest_work for rail in rails))
@@ -52,7 +63,7 @@ class Lanes:
         """Open the lanes that `transfer` lacks. Returns a bit for each rail that it should use."""
         now = time.monotonic()
         rails = [n for n in range(len(self._rails)) if transfer.rails >> n & 1]
-        rails.sort(key=lambda n: self._rails[n].resting_until)
+        rails.sort(key=lambda n: self._failures[n].when)
         # If all have failed lately, the one that did so first is the likeliest to work again.
         rails = [n for n in rails if self._rails[n].resting_until <= now] or rails[:1]
         for rail in rails:
@@ -110,7 +121,8 @@ class Lanes:
         if lane.id not in self.lanes:
             return
         self._rest(lane.rail, reason)
-        affected = lane.transfers() or list(self.scheduler.waiting)
+        waiting = [each for each in self.scheduler.waiting if each.rails >> lane.rail & 1]
+        affected = lane.transfers() or waiting
         self._reset(lane)
         for transfer in affected:
             transfer.faults += 1
@@ -126,11 +138,21 @@ class Lanes:
                 self._reset(lane)
 
     def _rest(self, number: int, reason: str) -> None:
-        """Avoid that rail for a while, in transfers that have another to use."""
-        rail, now = self._rails[number], time.monotonic()
+        """Avoid that rail for a while, in transfers that have another to use.
+
+        Each try of a silent rail stalls a transfer for seconds, so one that stays dead rests longer.
+        """
+        rail, now, last = self._rails[number], time.monotonic(), self._failures[number]
+        transferred = self.scheduler.transferred_bytes(number)
+        seconds = last.rest_seconds
+        if transferred != last.transferred_bytes:
+            seconds = _REST_SECONDS
+        elif rail.resting_until <= now:
+            seconds = min(2 * seconds, _LONGEST_REST_SECONDS)
+        self._failures[number] = _Failure(now, seconds, transferred)
         if rail.resting_until <= now:
             log("warning", "an RDMA path failed", path=str(rail.near), reason=reason)
-        rail.resting_until = now + _REST_SECONDS
+        rail.resting_until = now + seconds
         self.scheduler.settled_rails &= ~(1 << number)
 
     def _reset(self, lane: Lane) -> None:
