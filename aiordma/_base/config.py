@@ -146,6 +146,7 @@ class VerbsConfig(msgspec.Struct, frozen=True, kw_only=True):
         max_rd_atomic: Reads in flight on a lane. By default, what both devices allow up to 16.
         relaxed_ordering: Let the card reorder its PCIe writes of payload, which many hosts need for
             full speed. What tells the program that bytes have arrived stays in order.
+        gpudirect: Let the card read and write GPU memory. If false, it goes through the host.
     """
 
     binding: str | None = _setting("verbs.binding", None, _automatic_or(_one_of(*BINDINGS)))
@@ -167,6 +168,7 @@ class VerbsConfig(msgspec.Struct, frozen=True, kw_only=True):
     retry_count: int = _setting("verbs.retry_count", 6, _whole(0, 6))
     max_rd_atomic: int | None = _setting("verbs.max_rd_atomic", None, _automatic_or(_whole(1, 255)))
     relaxed_ordering: bool = _setting("verbs.relaxed_ordering", True, _SWITCH)
+    gpudirect: bool = _setting("verbs.gpudirect", True, _SWITCH)
 
     def __post_init__(self) -> None:
         _check_fields(self, "verbs.")

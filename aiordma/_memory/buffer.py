@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
+from .._base.config import VerbsConfig
 from .._base.errors import InUseError
 from .._base.raw import Closable, anchor_of, empty_view, map_memory
 from .._loop import current_driver, off_loop
@@ -47,12 +48,15 @@ class Buffer(Closable):
         """Pin now rather than at first use.
 
         It pins on the devices that connections use or, with none open, on those that `Config()`
-        would choose. Without an RDMA device there is nothing to do.
+        would choose. Without an RDMA device there is nothing to do, nor for GPU memory while
+        ``AIORDMA_VERBS_GPUDIRECT`` is false.
 
         Raises:
             RegistrationError: with the size, the cause and the remedy.
         """
         with borrow(self, write=False) as loan:
+            if loan.gpu and not VerbsConfig().gpudirect:
+                return
             devices = OpenDevice.acquire_those_in_use() or acquire_default_devices()
             try:
                 if devices:

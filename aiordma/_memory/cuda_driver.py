@@ -1,6 +1,6 @@
-"""The two calls to CUDA's driver that torch lacks, through NVIDIA's `cuda-bindings`.
+"""The calls to CUDA's driver that torch lacks, through NVIDIA's `cuda-bindings`.
 
-Both act on the context that is current in this thread.
+All act on the context that is current in this thread.
 """
 
 import importlib
@@ -21,23 +21,43 @@ def export_dmabuf(address: int, nbytes: int) -> int:
     if (driver := _driver()) is None:
         raise RuntimeError("dma-buf needs NVIDIA's cuda-bindings: pip install cuda-bindings")
     kind = driver.CUmemRangeHandleType.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
-    status, fd = driver.cuMemGetHandleForAddressRange(address, nbytes, kind, 0)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"cuMemGetHandleForAddressRange gave {status.name}")
-    return int(fd)
+    return int(_call(driver, "cuMemGetHandleForAddressRange", address, nbytes, kind, 0))
+
+
+def new_stream() -> int | None:
+    """The handle of a stream that waits for no other, or None without `cuda-bindings`."""
+    if (driver := _driver()) is None:
+        return None
+    return int(_call(driver, "cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
 
 
 def flush_card_writes() -> bool:
-    """Whether it was done. It succeeds at once on a GPU that orders such writes by itself."""
+    """Order a card's writes before later kernels. False without `cuda-bindings`.
+
+    Raises RuntimeError if it fails, unless the GPU orders such writes by itself.
+    """
     if (driver := _driver()) is None:
         return False
     targets = driver.CUflushGPUDirectRDMAWritesTarget
-    scopes = driver.CUflushGPUDirectRDMAWritesScope
+    target = targets.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX
+    scope = driver.CUflushGPUDirectRDMAWritesScope.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER
     try:
-        (status,) = driver.cuFlushGPUDirectRDMAWrites(
-            targets.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
-            scopes.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER,
-        )
-    except RuntimeError:  # there is no libcuda, or it lacks the function
-        return False
-    return bool(status == driver.CUresult.CUDA_SUCCESS)
+        _call(driver, "cuFlushGPUDirectRDMAWrites", target, scope)
+    except RuntimeError:
+        if not _orders_card_writes(driver):
+            raise
+    return True
+
+
+def _orders_card_writes(driver: Any) -> bool:
+    ordering = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING
+    enough = driver.CUGPUDirectRDMAWritesOrdering.CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER
+    found = _call(driver, "cuDeviceGetAttribute", ordering, _call(driver, "cuCtxGetDevice"))
+    return bool(found >= enough.value)
+
+
+def _call(driver: Any, name: str, *arguments: object) -> Any:
+    status, *results = getattr(driver, name)(*arguments)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"{name} gave {status.name}")
+    return results[0] if results else None

@@ -19,7 +19,7 @@ from typing import Any
 
 import anyio
 
-from .._base.errors import UnusableMemoryError
+from .._base.errors import TransferError, UnusableMemoryError
 from .._base.raw import Anchor, Memory, anchor_storage
 from . import cuda_driver
 
@@ -40,9 +40,22 @@ def _page_locked(nbytes: int) -> Any:
     return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
+@contextmanager
+def _context_of(device: Any) -> Iterator[None]:
+    with _cuda().device(device):
+        # Any call binds the device's context to this thread.
+        _cuda().current_stream(device).query()
+        yield
+
+
 @cache
 def _copy_stream(device: Any) -> Any:
-    return _cuda().Stream(device)
+    """Not one of torch's: it lends out the same 32 in turn, so a copy could wait for a kernel."""
+    with _context_of(device):
+        handle = cuda_driver.new_stream()
+    if handle is None:  # the streams of high priority are another pool, which few programs use
+        return _cuda().Stream(device, priority=-1)
+    return _cuda().ExternalStream(handle, device)
 
 
 class _NamedStream:
@@ -200,32 +213,31 @@ class GpuMemory:
         bounce.wait()
         return bounce.view
 
-    @contextmanager
-    def _context(self) -> Iterator[None]:
-        with _cuda().device(self.device):
-            # Any call binds the device's context to this thread.
-            _cuda().current_stream(self.device).query()
-            yield
-
     def export(self) -> tuple[int, int, int]:
         """A dma-buf of the pages around it: file descriptor, address and length."""
         start = self.address - self.address % mmap.PAGESIZE
         length = -(-(self.address + len(self) - start) // mmap.PAGESIZE) * mmap.PAGESIZE
         try:
-            with self._context():
+            with _context_of(self.device):
                 return cuda_driver.export_dmabuf(start, length), start, length
         except RuntimeError as error:
             raise OSError(str(error)) from None
 
     def show_card_writes(self) -> None:
         """Make what a card has written visible to kernels launched from now on."""
-        with self._context():
-            if cuda_driver.flush_card_writes():
-                return
-        # Submitting work and waiting for it also orders a card's writes, only more slowly.
-        bounce = Bounce(self, 1)
-        bounce.start([(len(self) - 1, 1)], to_gpu=False)
-        bounce.wait()
+        try:
+            with _context_of(self.device):
+                if cuda_driver.flush_card_writes():
+                    return
+            # Submitting work and waiting for it also orders a card's writes, only more slowly.
+            bounce = Bounce(self, 1)
+            bounce.start([(len(self) - 1, 1)], to_gpu=False)
+            bounce.wait()
+        except RuntimeError as error:
+            raise TransferError(
+                f"kernels on {self.device} may not see what the card wrote: {error}. "
+                "AIORDMA_VERBS_GPUDIRECT=false copies through the host instead"
+            ) from None
 
 
 @contextmanager

@@ -111,7 +111,9 @@ cdef class LargeMessage:
         try:
             for part in self.parts:
                 if len(part) >= DIRECT_PART:
-                    if type(part) is GpuMemory and not part.is_settled():
+                    if type(part) is GpuMemory and not (
+                        self.sender.session.config.verbs.gpudirect and part.is_settled()
+                    ):
                         return
                     large.append(part)
                     spans.add(spans.total, offset, len(part))

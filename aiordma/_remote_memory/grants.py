@@ -19,7 +19,15 @@ from typing import TYPE_CHECKING, NoReturn, Self
 
 import anyio
 
-from .._base.errors import BrokenError, ClosedError, Error, ProtocolError, RevokeError
+from .._base.errors import (
+    BrokenError,
+    ClosedError,
+    Error,
+    ProtocolError,
+    RevokeError,
+    TransferError,
+    fresh,
+)
 from .._loop import (
     despite_cancellation,
     is_expected,
@@ -64,6 +72,7 @@ class Grant:
         self._confirmation: Request | None = None
         self._ended: Error | None = None
         self._released = False
+        self._failed_flush: Error | None = None
         if loan.gpu:
             session.gpu_path = gpu_route(loan.pins) if self._key else "staged"
 
@@ -82,6 +91,7 @@ class Grant:
         Raises:
             ClosedError: the grant was revoked, or this side closed the connection.
             BrokenError: the connection has ended, and all tags that had arrived were read.
+            TransferError: a GPU could not flush what the card wrote. The tag is not taken.
         """
         session = self._session
         if session.closed_here:
@@ -92,10 +102,10 @@ class Grant:
                 if self._ended is not None:
                     raise session.reported(self._ended)
                 await self._tag_waiters.wait()
+            self._show_writes()
             self._tags_taken += 1
             tag = self._tags.popleft()
             self._give_credit()
-            self._show_writes()
             return tag
         except BaseException as error:
             if not is_expected(error):
@@ -110,11 +120,13 @@ class Grant:
 
         Raises:
             RevokeError: it could not make sure by `close_timeout`.
+            TransferError: access has ended, but a GPU could not flush what the card wrote.
         """
         if self._session.inherited:
             self._session.check()
         again = self._released
         await self._revoke()
+        self._report_failed_flush()
         if again and self._driver.is_current():
             await self._session.time_slice.yield_if_over()
 
@@ -194,9 +206,16 @@ class Grant:
 
     def _release(self) -> None:
         self._table.holding.discard(self)
-        with suppress(RuntimeError):  # CUDA has failed, which the program's next call will say
+        try:
             self._show_writes()
+        except TransferError as error:
+            self._failed_flush = fresh(error)
         self._loan.close()
+
+    def _report_failed_flush(self) -> None:
+        error, self._failed_flush = self._failed_flush, None
+        if error is not None:
+            raise error
 
     def _tag_arrived(self, tag: int) -> None:
         if len(self._tags) + self._tags_taken >= frames.MAX_UNREAD_TAGS:
@@ -212,7 +231,7 @@ class Grant:
             self._session.outbox.post(pack(Kind.NOTIFY_CREDIT, self._serial, taken))
 
     def _show_writes(self) -> None:
-        if self._loan.gpu and self._key:
+        if self._loan.gpu and self._key and self._rights & frames.MAY_WRITE:
             self._loan.gpu.show_card_writes()
 
     async def __aenter__(self) -> Self:
@@ -222,6 +241,8 @@ class Grant:
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if not self._session.inherited:
             await self._revoke()
+            if kind is None:
+                self._report_failed_flush()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Grant cannot be copied or pickled; its `remote` can")

@@ -12,6 +12,7 @@ from .._protocol.frames import MAY_READ, MAY_WRITE, RANGE, Destination, Frame, K
 from .._protocol.handshake import PARTS
 from .._session.requests import DONE, REVOKED
 from .._session.session import Session
+from .._transports.direct import DirectAccess
 from .grants import Grant
 
 _RIGHTS = {"r": MAY_READ, "w": MAY_WRITE, "rw": MAY_READ | MAY_WRITE}
@@ -47,8 +48,8 @@ class GrantTable:
         loan = borrow(memory, "w" in access, stream, remote=True)
         with session.guard:
             try:
-                if session.link.direct is not None:
-                    await session.link.direct.pin(loan)
+                if (direct := self._direct_access(loan)) is not None:
+                    await direct.pin(loan)
                 if loan.gpu:
                     await loan.gpu.settled()
                 await session.time_slice.yield_if_over()
@@ -65,9 +66,13 @@ class GrantTable:
             await self._announce(grant, loan.nbytes)
             return grant
 
+    def _direct_access(self, loan: Loan) -> DirectAccess | None:
+        is_allowed = loan.gpu is None or self.session.config.verbs.gpudirect
+        return self.session.link.direct if is_allowed else None
+
     def _export(self, loan: Loan, serial: int) -> bytes:
         """The key for direct access. If it is empty, the peer's transfers come as frames."""
-        direct, parts = self.session.link.direct, _parts_in_key(loan)
+        direct, parts = self._direct_access(loan), _parts_in_key(loan)
         if direct is None or (parts and PARTS not in self.session.peer_features):
             return b""
         if self._parts + parts > frames.MAX_GRANTED_PARTS:

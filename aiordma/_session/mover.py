@@ -37,7 +37,7 @@ async def move(
         return
     await gpu.settled()
     session.check()
-    if await carrier.directly(local, spans):
+    if session.config.verbs.gpudirect and await carrier.directly(local, spans):
         session.gpu_path = gpu_route(local.pins)
         if not write:
             gpu.show_card_writes()

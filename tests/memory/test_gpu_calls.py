@@ -7,8 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 
+import aiordma
 from aiordma._memory import cuda_driver
-from aiordma._memory.gpu import Bounce, GpuParts, _callers_stream, _current_stream, using_stream
+from aiordma._memory.gpu import (
+    Bounce,
+    GpuParts,
+    _callers_stream,
+    _copy_stream,
+    _current_stream,
+    using_stream,
+)
 from aiordma._memory.staging import IncomingWrites, Staging
 from aiordma._memory.views import allocation_of, covering, flat_view
 
@@ -52,22 +60,40 @@ def test_without_cuda_bindings_dmabuf_names_them(monkeypatch):
         cuda_driver.export_dmabuf(4096, 4096)
 
 
-@pytest.mark.parametrize("trouble", [None, "no package", "no function", "refused"])
-def test_tensors_that_the_driver_cannot_flush_are_ordered_by_a_copy(gpu, trouble):
-    def flush(target, scope):
-        if trouble == "no function":
-            raise RuntimeError('Function "cuFlushGPUDirectRDMAWrites" not found')
-        return (gpus.Driver.CUresult.CUDA_ERROR_NOT_SUPPORTED,)
-
-    if trouble == "no package":
-        gpu.driver = None
-    elif trouble:
-        gpu.driver.cuFlushGPUDirectRDMAWrites = flush
+@pytest.mark.parametrize("has_package", [True, False])
+def test_tensors_are_flushed_by_the_driver_or_else_by_a_copy(gpu, has_package):
+    gpu.driver = gpu.driver if has_package else None
     view = flat_view(gpu.tensor(values(b"abc")))
     view.show_card_writes()
     copies = gpu._copies[view.device]
-    assert (gpu.flushes, copies.events, copies.work) == ((0, 1, []) if trouble else (1, 0, []))
+    assert (gpu.flushes, copies.events, copies.work) == ((1, 0, []) if has_package else (0, 1, []))
     assert gpu.current_stream(None).work, "it waited for the program's kernels"
+
+
+def test_a_failed_flush_of_tensors_is_an_error_unless_the_gpu_needs_none(gpu):
+    view = flat_view(gpu.tensor(values(b"abc")))
+    gpu.driver.can_flush = False
+    with pytest.raises(aiordma.TransferError, match=r"NOT_SUPPORTED.*GPUDIRECT=false"):
+        view.show_card_writes()
+    for gpu.driver.ordering in (100, 200):
+        view.show_card_writes()
+
+
+def test_tensors_are_copied_on_a_stream_that_torch_gives_nobody_else(gpu):
+    gpu.Stream = lambda *_, **options: options
+    assert _copy_stream.__wrapped__("cuda:0") in gpu._streams.values()
+    gpu.driver = None
+    assert _copy_stream.__wrapped__("cuda:0") == {"priority": -1}
+
+
+def test_the_simulated_driver_has_the_names_and_values_of_nvidias():
+    driver = pytest.importorskip("cuda.bindings.driver")
+    for name, played in vars(gpus.Driver).items():
+        if name.startswith("CU"):
+            for each in played:
+                assert getattr(getattr(driver, name), each.name).value == each.value
+        elif name.startswith("cu"):
+            assert callable(getattr(driver, name))
 
 
 @pytest.mark.parametrize(

@@ -124,6 +124,48 @@ async def test_tensors_on_a_failed_gpu_do_not_hold_up_closing(pair, monkeypatch,
     assert len(logs("error")) == 1
 
 
+@pytest.mark.transports("strict")
+async def test_tensors_are_staged_with_gpudirect_off(make_pair, monkeypatch):
+    gpu = gpus.StandIn(monkeypatch, "dma-buf")
+    gpu.driver.cuMemGetHandleForAddressRange = lambda *_: pytest.fail("it tried to pin")
+    monkeypatch.setenv("AIORDMA_VERBS_GPUDIRECT", "off")
+    near, far = await make_pair()
+    source, owned = gpu.tensor(values(SIZE)), gpu.tensor(values(SIZE, 1))
+    await aiordma.register(source).pin()
+    async with far.expose(owned, "w") as grant:
+        await near.write(grant.remote, source)
+    assert same(gpu.values(owned), values(SIZE))
+    async with background(far.queue("q", type(source)).recv) as received:
+        await near.queue("q", type(source)).send(source)
+        assert same(await received(), values(SIZE))
+    assert near.statistics().gpu_path == far.statistics().gpu_path == "staged"
+
+
+@pytest.mark.transports("strict")
+async def test_tensors_that_cannot_be_flushed_are_never_reported_in_place(pair, monkeypatch):
+    (near, far), gpu = pair, gpus.StandIn(monkeypatch, "dma-buf")
+    failed_flush = partial(pytest.raises, aiordma.TransferError, match="may not see")
+    grant = await far.expose(gpu.tensor(values(SIZE)), "rw")
+    await near.write(grant.remote, noise(SIZE), notify=7)
+    gpu.driver.can_flush = False
+    with failed_flush():
+        await near.read(grant.remote, gpu.tensor(values(SIZE)))
+    with failed_flush():
+        await grant.notified()
+    gpu.driver.can_flush = True
+    assert await grant.notified() == 7
+    gpu.driver.can_flush = False
+    with failed_flush():
+        await grant.revoke()
+    with pytest.raises(aiordma.AccessError):
+        await near.write(grant.remote, b"late")
+    with failed_flush():
+        async with far.expose(gpu.tensor(values(SIZE)), "w"):
+            pass
+    async with far.expose(gpu.tensor(values(SIZE)), "r"):
+        pass
+
+
 async def test_tensors_that_a_generator_refills_are_copied_on_the_gpu(gpu, pair):
     tensor = gpu.tensor(values(SIZE))
 

@@ -72,8 +72,30 @@ class Driver:
         "Scope", {"CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER": 100}
     )
 
+    CUdevice_attribute = enum.IntEnum(
+        "Attribute", {"CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING": 118}
+    )
+    CUGPUDirectRDMAWritesOrdering = enum.IntEnum(
+        "Ordering", {"CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER": 100}
+    )
+    CUstream_flags = enum.IntEnum("Flags", {"CU_STREAM_NON_BLOCKING": 1})
+
     def __init__(self, gpu):
         self._gpu = gpu
+        self.can_flush, self.ordering = True, 0
+
+    def cuCtxGetDevice(self):
+        return self.CUresult.CUDA_SUCCESS, "the current GPU"
+
+    def cuDeviceGetAttribute(self, attrib, dev):
+        assert (attrib.value, dev) == (118, "the current GPU")
+        return self.CUresult.CUDA_SUCCESS, self.ordering
+
+    def cuStreamCreate(self, Flags):
+        assert Flags == 1
+        stream = Stream()
+        self._gpu._streams[stream.cuda_stream] = stream
+        return self.CUresult.CUDA_SUCCESS, stream.cuda_stream
 
     def cuMemGetHandleForAddressRange(self, dptr, size, handleType, flags):
         assert (dptr % mmap.PAGESIZE, size % mmap.PAGESIZE, handleType.value, flags) == (0, 0, 1, 0)
@@ -84,6 +106,8 @@ class Driver:
 
     def cuFlushGPUDirectRDMAWrites(self, target, scope):
         assert (target.value, scope.value) == (0, 100)
+        if not self.can_flush:
+            return (self.CUresult.CUDA_ERROR_NOT_SUPPORTED,)
         self._gpu.flushes += 1
         return (self.CUresult.CUDA_SUCCESS,)
 
