@@ -116,7 +116,7 @@ class _PartedBuffer(Buffer):
         for run, members in gathered([views[index] for index in filled]):
             buffers.append(register(run))
             homes.update({filled[member]: buffers[-1] for member in members})
-        self._whole = whole = borrow(views, False, homes=list(map(homes.get, range(len(views)))))
+        self._whole = whole = borrow(views, False, homes=[homes.get(i) for i in range(len(views))])
         release = partial(_release_parts, whole, buffers, views)
         super().__init__(empty_view(), Pins(0, 0, None, 0), release)
         self._stand_for(views, whole.nbytes)

@@ -34,5 +34,5 @@ def borrow(
     write: bool,
     stream: object = None,
     remote: bool = False,
-    homes: list[Buffer] | None = None,
+    homes: list[Buffer | None] | None = None,
 ) -> Loan: ...

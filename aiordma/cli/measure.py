@@ -1,24 +1,27 @@
 """Timing a connection for ``demo`` and ``bench``. Its far end is `partner.follow_orders`."""
 
 import os
+import random
 import statistics
 import time
 from collections.abc import Awaitable, Callable
-from typing import Literal
+from typing import Any, Literal
 
 import anyio
 
 import aiordma
 
 from . import perftest
-from .partner import Order, data_queue
+from .host import Host, buffer_of
+from .partner import GREETING, Order, data_queue
 
 
 class Meter:
-    """Each measurement warms up, and then runs for about `seconds`."""
+    """Each measurement warms up, and then runs for about `seconds`. Large data lies on `gpu`."""
 
-    def __init__(self, conn: aiordma.Connection, seconds: float) -> None:
+    def __init__(self, conn: aiordma.Connection, seconds: float, gpu: int | None = None) -> None:
         self._conn = conn
+        self._gpu = gpu
         self._seconds = seconds
         self._orders = conn.queue("orders", Order)
         self._answers = conn.queue("answers", aiordma.RemoteBuffer | None)
@@ -33,12 +36,24 @@ class Meter:
                 return count / elapsed
             count = max(2, min(count * 16, int(count * self._seconds / elapsed)))
 
-    async def expect_partner(self, timeout: float) -> None:
-        await self._orders.send(Order("echo", 0))
+    async def expect_partner(self, timeout: float) -> Host | None:
+        """What it says of itself, which an older one does not."""
+        await self._orders.send(GREETING)
         with anyio.move_on_after(timeout):
             await self._answers.recv()
-            return
+            try:
+                return self._conn.queue("host", Host).recv_nowait()
+            except aiordma.QueueEmpty:
+                return None
         raise ValueError("the other end is aiordma, but it is not `aiordma bench --listen`")
+
+    async def _far_memory(self, size: int) -> aiordma.RemoteBuffer:
+        await self._orders.send(Order("expose", size))
+        remote: aiordma.RemoteBuffer = await self._answers.recv()
+        return remote
+
+    def _random_buffer(self, size: int) -> aiordma.Buffer:
+        return buffer_of(os.urandom(size), self._gpu)
 
     async def check(self, sizes: list[int]) -> None:
         """Echo random bytes of each size, and compare."""
@@ -49,6 +64,16 @@ class Meter:
             if bytes(await data.recv()) != message:
                 raise ValueError(f"a message of {size} bytes came back changed")
             await self._answers.recv()
+
+    async def check_transfers(self, pages: int, size: int) -> None:
+        """Scatter random pages, gather them again, write them whole, and compare."""
+        conn, data, order = self._conn, os.urandom(pages * size), _scattered(pages)
+        remote = await self._far_memory(len(data))
+        await conn.write_pages(remote, buffer_of(data, self._gpu), order, size)
+        gathered = await conn.read_pages(remote, self._random_buffer(len(data)), order, size)
+        await conn.write(remote, gathered)
+        if await conn.read(remote) != data:
+            raise ValueError(f"{pages} pages of {size} bytes came back changed")
 
     async def round_trip(self, size: int) -> tuple[float, float]:
         """The median and the 99th percentile, in microseconds."""
@@ -71,7 +96,7 @@ class Meter:
     async def rate(self, size: int) -> float:
         """Messages a second, one way."""
         data = data_queue(self._conn, size)
-        message = memoryview(_filled(size)) if size >= 1 << 18 else os.urandom(size)
+        message: Any = self._random_buffer(size) if size >= 1 << 18 else os.urandom(size)
 
         async def run(count: int) -> None:
             await self._orders.send(Order("swallow", size, count))
@@ -83,13 +108,19 @@ class Meter:
 
     async def transfers(self, size: int, kind: Literal["read", "write"]) -> float:
         """One-sided transfers a second, one at a time."""
-        await self._orders.send(Order("expose", size))
-        remote, local = await self._answers.recv(), _filled(size)
-        move: Callable[..., Awaitable[object]] = getattr(self._conn, kind)
+        return await self._calls_per_second(kind, size)
+
+    async def paged_transfers(self, pages: int, size: int, kind: Literal["read", "write"]) -> float:
+        """The same, each of that many scattered pages."""
+        return await self._calls_per_second(f"{kind}_pages", pages * size, _scattered(pages), size)
+
+    async def _calls_per_second(self, call: str, size: int, *paging: object) -> float:
+        remote, local = await self._far_memory(size), self._random_buffer(size)
+        move: Callable[..., Awaitable[object]] = getattr(self._conn, call)
 
         async def run(count: int) -> None:
             for _ in range(count):
-                await move(remote, local)
+                await move(remote, local, *paging)
 
         return await self._per_second(run)
 
@@ -104,7 +135,5 @@ class Meter:
         return port and await perftest.measure(self._conn, program, size, count, port)
 
 
-def _filled(size: int) -> aiordma.Buffer:
-    buffer = aiordma.allocate(size)
-    memoryview(buffer)[:] = os.urandom(size)
-    return buffer
+def _scattered(count: int) -> list[tuple[int, int]]:
+    return list(enumerate(random.Random(0).sample(range(count), count)))

@@ -6,6 +6,7 @@ import secrets
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Annotated, Literal
 
 import msgspec
@@ -14,6 +15,7 @@ import aiordma
 
 from . import perftest
 from .common import run
+from .host import Host, buffer_of, describe
 
 MAX_SIZE = 1 << 30
 
@@ -26,26 +28,31 @@ class Order(msgspec.Struct):
     count: int = 0
 
 
+GREETING = Order("echo", 0)  # the far end describes its host before it answers
+
+
 def data_queue(conn: aiordma.Connection, size: int) -> aiordma.Queue[bytes | memoryview]:
     """Large messages arrive as views of reused blocks, which saves a copy."""
     kind: object = memoryview if size >= 1 << 18 else bytes
     return conn.queue(f"data {kind}", kind)
 
 
-async def follow_orders(conn: aiordma.Connection) -> None:
+async def follow_orders(conn: aiordma.Connection, gpu: int | None = None) -> None:
     answers = conn.queue("answers", aiordma.RemoteBuffer | None)
     async with AsyncExitStack() as standing:
         async for order in conn.queue("orders", Order):
             await standing.aclose()
             data, remote = data_queue(conn, order.size), None
-            if order.task == "echo":
+            if order == GREETING:
+                await conn.queue("host", Host).send(describe(conn, gpu))
+            elif order.task == "echo":
                 for _ in range(order.count):
                     await data.send(await data.recv())
             elif order.task == "swallow":
                 for _ in range(order.count):
                     await data.recv()
             elif order.task == "expose":
-                exposing = conn.expose(aiordma.allocate(order.size), "rw")
+                exposing = conn.expose(buffer_of(bytes(order.size), gpu), "rw")
                 remote = (await standing.enter_async_context(exposing)).remote
             else:
                 port = None
@@ -57,7 +64,9 @@ async def follow_orders(conn: aiordma.Connection) -> None:
 
 
 @asynccontextmanager
-async def local_partner(config: aiordma.Config) -> AsyncIterator[tuple[aiordma.Connection, int]]:
+async def local_partner(
+    config: aiordma.Config, gpu: int | None = None
+) -> AsyncIterator[tuple[aiordma.Connection, int]]:
     """A connection to a new process, and that process's id. It ends when this one does."""
     secret = secrets.token_hex()
     settings = {
@@ -67,7 +76,7 @@ async def local_partner(config: aiordma.Config) -> AsyncIterator[tuple[aiordma.C
     }
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", __name__),
+        *(sys.executable, "-P", "-m", __name__, *([] if gpu is None else [str(gpu)])),
         stdin=pipe,
         stdout=pipe,
         env=os.environ | settings,
@@ -86,8 +95,10 @@ async def local_partner(config: aiordma.Config) -> AsyncIterator[tuple[aiordma.C
         await process.wait()
 
 
-async def _serve_parent() -> None:
-    async with aiordma.serve(follow_orders, port=0) as server:
+async def _serve_parent(gpu: int | None) -> None:
+    if gpu is not None:
+        buffer_of(b"0", gpu)  # CUDA takes seconds to start, and the parent's timeouts run later
+    async with aiordma.serve(partial(follow_orders, gpu=gpu), port=0) as server:
         print(server.port, flush=True)
         await asyncio.to_thread(sys.stdin.read)
 
@@ -100,4 +111,4 @@ if __name__ == "__main__":
         wrapper_class=structlog.make_filtering_bound_logger(40),
         logger_factory=structlog.PrintLoggerFactory(sys.stderr),
     )
-    run(_serve_parent())
+    run(_serve_parent(int(sys.argv[1]) if sys.argv[1:] else None))

@@ -26,6 +26,9 @@ def test_bench_alone():
     figures = json.loads(result.stdout)
     assert (figures["transport"], figures["large_bytes"]) == ("shm", 512 << 10)
     assert figures["round_trip_p99_us"] >= figures["round_trip_us"] > 0
+    assert (figures["pages"], figures["page_bytes"]) == (32, 16 << 10)
+    assert figures["write_pages_mb_per_second"] > 0 < figures["read_pages_mb_per_second"]
+    assert figures["here"] == figures["there"] and figures["here"]["memory"] == "host"
     assert "[6/6] read" in result.stderr
 
 
@@ -35,7 +38,8 @@ def test_bench_and_doctor_against_a_listener(transport):
         address = "127.0.0.1:" + re.search(r"(\d+), for this host", listener.stdout.readline())[1]
         table = cli("bench", address, "-t", transport, *QUICK).stdout
         assert f"{transport} on " in table
-        assert "Write, 512 KiB" in table
+        assert "| Write, 512 KiB" in table and "| Read, 32 scattered pages of 16 KiB" in table
+        assert "unknown" not in table and ("| Card " in table) == (transport == "verbs")
         assert table.count(" by ib_") == (3 if transport == "verbs" else 0)
         output = cli("doctor", address, status=int(transport != "verbs")).stdout
     assert f"programs would use {transport}" in output
@@ -62,4 +66,5 @@ def test_bad_input_gets_one_clear_line():
     assert "shm, verbs, tcp" in cli("demo", "-t", "rdma", status=2).stderr
     assert "AIORDMA_SPIN" in cli("bench", status=2, AIORDMA_SPIN="fast").stderr
     assert "not a size" in cli("bench", "--large", "big", status=2).stderr
+    assert "not the number of a GPU" in cli("bench", "--gpu", "all", status=2).stderr
     assert "unknown scheme" in cli("bench", "http://node1", status=1).stderr

@@ -7,7 +7,9 @@ from typing import Any
 import pytest
 
 import aiordma
-from aiordma.cli import doctor
+from aiordma.cli import doctor, host
+from aiordma.cli.measure import Meter
+from aiordma.cli.partner import follow_orders
 from aiordma.objects import MemoryStore, ObjectClient, ObjectService
 
 from ..support import gpus
@@ -187,6 +189,24 @@ async def test_tensors_as_objects(gpu, pair):
         async with client.open("k") as reader:
             await reader.readinto(into)
     assert same(gpu.values(into), values(SIZE))
+
+
+@pytest.mark.transports("shm", "strict")
+async def test_bench_moves_tensors_at_both_ends(gpu, pair, monkeypatch):
+    import torch
+
+    with pytest.raises(ValueError, match="there is no GPU 99"):
+        host.check_gpu(99)
+    if isinstance(gpu, gpus.StandIn):
+        monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor, _: gpu.tensor(tensor))
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "simulated")
+    async with background(follow_orders, pair[1], 0):
+        meter = Meter(pair[0], 0.001, gpu=0)
+        assert (await meter.expect_partner(60)).memory.startswith("GPU 0, ")
+        await meter.check_transfers(32, 16 * KIB)
+        assert await meter.rate(512 * KIB) > 0 < await meter.paged_transfers(4, KIB, "read")
+    assert all(took_its_path(conn, gpu) for conn in pair)
 
 
 @pytest.mark.transports("strict", "verbs")

@@ -23,7 +23,8 @@ class CompletionQueue:
     """
 
     def __init__(self, driver: Driver, device: OpenDevice, depth: int) -> None:
-        self._driver = type(driver)()  # its own, since it outlives any one connection
+        # A driver of its own, since it outlives any one connection.
+        self._driver = type(driver)()  # type: ignore[call-arg]
         self._key = self._driver.identity, device
         self._users: set[object] = set()
         self._depth = depth

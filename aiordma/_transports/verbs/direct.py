@@ -40,7 +40,7 @@ class VerbsAccess(DirectAccess):
         self.lanes = Lanes(driver, rails, per_rail, signal)
         self._scheduler = self.lanes.scheduler
         self._scheduler.devices, self._scheduler.find_keys = self._devices, self._find_keys
-        self.start = self._scheduler.start  # type: ignore[method-assign, assignment]
+        self.start = self._scheduler.start  # type: ignore[method-assign]
         self._responder = Responder(driver, rails, signal)
         self._pinning: set[Transfer] = set()
         self._warned = False
