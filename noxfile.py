@@ -204,7 +204,7 @@ def release(session: nox.Session) -> None:
 def hosts(session: nox.Session) -> None:
     """Two test VMs that lose cards, or have a bad wire; then TCP. `-- long` tries worse wires."""
     _prepare_for_verbs(session, guests=True)
-    compiled = "import structlog, tests.support.two_cards, tests.support.two_hosts"
+    compiled = "import tests.support.two_cards, tests.support.two_hosts"
     session.run("python", "-c", compiled)
     cards = "AIORDMA_TEST_EMULATED=1 python -m tests.support.two_cards"
     wires = (

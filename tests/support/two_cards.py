@@ -12,6 +12,7 @@ import time
 from contextlib import suppress
 
 import anyio
+import structlog  # noqa: F401  (now, since it takes seconds here, and not at the first fault)
 
 import aiordma
 from aiordma._rdma import sysfs

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import time
 import warnings
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from functools import partial
 
 import anyio

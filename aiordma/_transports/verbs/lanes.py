@@ -140,7 +140,7 @@ class Lanes:
     def _rest(self, number: int, reason: str) -> None:
         """Avoid that rail for a while, in transfers that have another to use.
 
-        Each try of a silent rail stalls a transfer for seconds, so one that stays dead rests longer.
+        Trying a silent rail stalls a transfer for seconds, so one that stays dead rests longer.
         """
         rail, now, last = self._rails[number], time.monotonic(), self._failures[number]
         transferred = self.scheduler.transferred_bytes(number)
