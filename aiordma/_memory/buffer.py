@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 from .._base.config import VerbsConfig
-from .._base.errors import InUseError
+from .._base.errors import Error, InUseError
 from .._base.raw import Closable, anchor_of, empty_view, map_memory
 from .._loop import current_driver, off_loop
 from .._rdma.default_devices import acquire_default_devices
@@ -60,7 +60,9 @@ class Buffer(Closable):
             devices = OpenDevice.acquire_those_in_use() or acquire_default_devices()
             try:
                 if devices:
-                    await off_loop(current_driver(), partial(pin_all, loan.pins, devices))
+                    driver = current_driver()
+                    driver.on_interrupt.append(lambda _: driver.fail(Error("it was interrupted")))
+                    await off_loop(driver, partial(pin_all, loan.pins, devices))
             finally:
                 for device in devices:
                     device.release()

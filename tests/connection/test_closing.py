@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 import aiordma
+from aiordma._rdma.regions import finish_unpinning
 from aiordma._rdma import device
 
 from ..support import roles
@@ -138,6 +139,7 @@ async def test_everything_is_freed(make_pair, how):
         await near.aclose() if how == "aclose" else near.abort()
         await far.wait_closed()
         await anyio.wait_all_tasks_blocked()
+        finish_unpinning()  # which `abort` leaves to a thread
 
     gc.collect()
     await use_and_end()

@@ -18,6 +18,7 @@ import pytest
 
 import aiordma
 from aiordma import rpc
+from aiordma._rdma.regions import finish_unpinning
 
 from ..support import traffic
 from ..support.helpers import MIB, SLOW, open_fds, until
@@ -28,6 +29,7 @@ SECONDS = float(os.environ.get("AIORDMA_TEST_SOAK_SECONDS", 0))
 
 def holdings():
     gc.collect()
+    finish_unpinning()
     with open("/proc/self/statm") as pages:
         resident = int(pages.read().split()[1]) * resource.getpagesize()
     held = {"fds": open_fds(), "pinned": aiordma.statistics().pinned_bytes}

@@ -224,8 +224,9 @@ async def test_a_large_message_does_not_hold_up_other_queues(pair):
         assert len(await big_back.recv()) == 2 * LARGE
 
 
-async def test_send_nowait_delivers_exactly_what_it_accepted(make_pair):
-    out, back = ends(await make_pair(queue_bytes=256 * MIB))
+async def test_send_nowait_delivers_exactly_what_it_accepted(make_pair, transport):
+    # On verbs both ends share a completion queue here, so polling for room also empties the link.
+    out, back = ends(await make_pair(queue_bytes=MIB if transport == "verbs" else 256 * MIB))
     for size in (10_001, 70_001, 3 * MIB):
         accepted = 0
         with pytest.raises(aiordma.QueueFull):

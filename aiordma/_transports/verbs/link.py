@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from ..._loop import current_driver, off_loop
+from ..._loop import off_loop
 from ..._protocol.frames import Part
 from ..._rdma.regions import finish_unpinning
 from ..handshake import Handshake
@@ -96,4 +96,5 @@ class VerbsLink(Link):
         self._stream.abort()
 
     async def released(self) -> None:
-        await off_loop(current_driver(), finish_unpinning)
+        if self._driver.is_current() and self._driver.failure is None:
+            await off_loop(self._driver, finish_unpinning)
