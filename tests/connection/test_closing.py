@@ -7,8 +7,8 @@ import anyio
 import pytest
 
 import aiordma
-from aiordma._rdma.regions import finish_unpinning
 from aiordma._rdma import device
+from aiordma._rdma.regions import finish_unpinning
 
 from ..support import roles
 from ..support.helpers import (
