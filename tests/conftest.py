@@ -112,6 +112,8 @@ def _plain_environment(monkeypatch):
     if SLOW:
         for name in ("CONNECT", "CLOSE"):
             monkeypatch.setenv(f"AIORDMA_{name}_TIMEOUT", "60")
+        # A second path would make every connect slower. Tests of the default unset this.
+        monkeypatch.setenv("AIORDMA_VERBS_DEVICES", os.environ.get("AIORDMA_VERBS_DEVICES", "rxe0"))
 
 
 @pytest.fixture(autouse=True)

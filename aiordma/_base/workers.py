@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
-_MOST = 16
+_MOST = 64  # each dead RDMA path that is being tested holds one for a second
 _IDLE_SECONDS = 1.0
 
 Job = Callable[[], object]

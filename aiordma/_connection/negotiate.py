@@ -83,6 +83,7 @@ async def negotiate(handshake: Handshake) -> Connection:
     )
     theirs = await handshake.swap(ours)
     handshake.peer_features = frozenset(theirs.features)
+    handshake.peer_transports = frozenset(theirs.transports)
     limits = Limits(*(min(getattr(ours, f), getattr(theirs, f)) for f in Limits._fields))
     declined: dict[str, str] = {}
     stream.notice_silence(config.peer_timeout, idle=True)

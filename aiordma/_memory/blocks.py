@@ -21,6 +21,7 @@ class Block:
         self.loan = borrow(self._buffer, write=True)
         (self.view,) = self.loan.views(0, nbytes)
         self.key = b""  # by which the peer writes into it, once it is pinned
+        self.key_edition = 0
         self.filling = True
         self.lease: _Lease | None = None
 

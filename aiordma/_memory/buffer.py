@@ -3,6 +3,7 @@
 import operator
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
@@ -10,12 +11,11 @@ from .._base.config import VerbsConfig
 from .._base.errors import InUseError
 from .._base.raw import Closable, anchor_of, empty_view, map_memory
 from .._loop import current_driver, off_loop
-from .._rdma.default_devices import acquire_default_devices
-from .._rdma.device import OpenDevice
+from .._rdma.default_devices import devices_to_pin_on
 from .gpu import GpuMemory
 from .loan import Loan, borrow, directory
 from .parts import flat_views, gathered, is_in_parts
-from .pins import Pins, pin_all, rights
+from .pins import Pins, pin_all, pin_on_some, places_of, rights
 from .shareable import map_shareable
 from .views import Flat, flat_view, start_of
 
@@ -47,23 +47,22 @@ class Buffer(Closable):
     async def pin(self) -> None:
         """Pin now rather than at first use.
 
-        It pins on the devices that connections use or, with none open, on those that `Config()`
-        would choose. Without an RDMA device there is nothing to do, nor for GPU memory while
-        ``AIORDMA_VERBS_GPUDIRECT`` is false.
+        It pins on the devices that connections would use for this memory or, with none open, on
+        those that `Config()` would choose. Without an RDMA device there is nothing to do, nor for
+        GPU memory while ``AIORDMA_VERBS_GPUDIRECT`` is false.
 
         Raises:
             RegistrationError: with the size, the cause and the remedy.
         """
-        with borrow(self, write=False) as loan:
+        with borrow(self, write=False) as loan, ExitStack() as held:
             if loan.gpu and not VerbsConfig().gpudirect:
                 return
-            devices = OpenDevice.acquire_those_in_use() or acquire_default_devices()
-            try:
-                if devices:
-                    await off_loop(current_driver(), partial(pin_all, loan.pins, devices))
-            finally:
-                for device in devices:
-                    device.release()
+            fixed, nearest = devices_to_pin_on(partial(places_of, loan.pins), held)
+            if fixed:
+                await off_loop(current_driver(), partial(pin_all, loan.pins, fixed))
+            if nearest:
+                pin = partial(pin_on_some, loan.pins, nearest, sparingly=True)
+                await off_loop(current_driver(), pin)
 
     def close(self) -> None:
         """Unpin the memory and, if it is from `allocate`, free it. Dropping the buffer does too.

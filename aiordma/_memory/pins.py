@@ -3,13 +3,19 @@
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable
+from functools import cached_property
 from typing import Any
 
 from .._base.errors import RegistrationError
+from .._rdma import memlock
 from .._rdma.binding import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE
 from .._rdma.device import OpenDevice
 from .._rdma.regions import Pinned
+from .._rdma.topology import Place
+from . import place
 from .gpu import GpuMemory
+
+_MOST_SAMPLED = 16  # parts in host memory whose place is looked up
 
 
 def rights(write: bool, remote: bool) -> int:
@@ -35,6 +41,16 @@ class Pins:
         self._access = access
         self._lock = threading.Lock()
         self._gpu_refusals: dict[str, tuple[object, ...]] = {}  # retrying is slow, and futile
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return isinstance(self._owner, GpuMemory)
+
+    @cached_property
+    def places(self) -> frozenset[Place]:
+        if isinstance(self._owner, GpuMemory):
+            return place.of_gpu(self._owner.device.index)
+        return place.of_host_memory(self.address, self.nbytes)
 
     def pin(self, device: OpenDevice) -> None:
         """It blocks, so call it in a thread. Whoever asked may close everything meanwhile."""
@@ -93,6 +109,35 @@ def pin_all(every: Iterable[Pins], devices: Iterable[OpenDevice]) -> None:
             failures.append(error.args)
     if failures:
         raise RegistrationError(*failures[0])
+
+
+def pin_on_some(every: list[Pins], devices: Iterable[OpenDevice], *, sparingly: bool) -> None:
+    """Pin on each device that can take all of it, and raise only if none can. It blocks.
+
+    If `sparingly`, devices after the first get it only while there is locked memory to spare.
+    """
+
+    def lacking(device: OpenDevice) -> int:
+        return sum(pins.nbytes for pins in every if device not in pins.regions)
+
+    failures, is_pinned = [], False
+    for device in sorted(devices, key=lacking):
+        if sparingly and is_pinned and lacking(device) and not memlock.can_spare(lacking(device)):
+            break
+        try:
+            pin_all(every, [device])
+            is_pinned = True
+        except RegistrationError as error:
+            failures.append(error.args)
+    if failures and not is_pinned:
+        raise RegistrationError(*failures[0])
+
+
+def places_of(every: list[Pins]) -> frozenset[Place]:
+    """Each GPU that has a part, and the NUMA nodes of a sample of the other parts."""
+    on_gpus = [pins for pins in every if pins.is_on_gpu]
+    sample = every[:: len(every) // _MOST_SAMPLED + 1]
+    return frozenset(each for pins in (*on_gpus, *sample) for each in pins.places)
 
 
 def gpu_route(every: Iterable[Pins]) -> str:

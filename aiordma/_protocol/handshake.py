@@ -20,7 +20,8 @@ OPEN_MESSAGES = "open messages"  # several large messages at once on a queue
 PARTS = "parts"  # the key of a grant in several parts
 READ_TAGS = "read tags"  # a tag on a read-only grant
 FAILOVER = "failover"  # records after the handshake, which move the frames to another RDMA path
-FEATURES = OPEN_MESSAGES, PARTS, READ_TAGS, FAILOVER
+CARDS = "cards"  # RDMA paths that are tested side by side, and keys and addresses that change
+FEATURES = OPEN_MESSAGES, PARTS, READ_TAGS, FAILOVER, CARDS
 
 _LENGTH = struct.Struct("<I")
 

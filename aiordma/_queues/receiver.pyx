@@ -139,7 +139,8 @@ cdef class Receiver:
         self.assemblies.append(assembly)
         if assembly.is_direct:
             (request,) = NUMBER.unpack(frame.payload)
-            if key := assembly.block.key:
+            key = assembly.block.key
+            if key and assembly.block.key_edition == self.direct.key_edition:
                 self.session.outbox.post(pack(REPLY, request, 0, key))
             else:
                 self.session.driver.spawn(partial(self.send_new_key, assembly, request))
@@ -152,6 +153,7 @@ cdef class Receiver:
         if not assembly.has_ended:
             key = self.direct.export(block.loan, 0)
             block.key = key if self.direct.is_pinned(block.loan) else b""
+            block.key_edition = self.direct.key_edition
         self.session.outbox.post(pack(REPLY, request, 0, key))
 
     def locate_piece(self, offset, length):

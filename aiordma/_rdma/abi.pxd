@@ -48,7 +48,7 @@ cdef extern from "abi.h" nogil:
 
     struct abi_context:
         abi_context_ops ops
-        int cmd_fd, async_fd
+        int cmd_fd, async_fd, num_comp_vectors
 
     struct abi_mr:
         uint32_t lkey, rkey

@@ -177,6 +177,7 @@ class Context(Protocol):
     command_fd: int
     event_fd: int
     limits: Limits
+    vectors: int  # interrupts, each of which the kernel handles on some core
 
     def query(self, port: int) -> PortLimits: ...
     def take_events(self) -> list[int]:
@@ -186,7 +187,7 @@ class Context(Protocol):
     def register_dmabuf(self, fd: int, address: int, length: int, access: int) -> Region:
         """All of a dma-buf, whose first byte work will then know as `address`."""
 
-    def create_cq(self, depth: int) -> CQ: ...
+    def create_cq(self, depth: int, vector: int = 0) -> CQ: ...
     def create_qp(self, cq: CQ, sends: int, recvs: int, inline: int) -> QP:
         """Never with sq_sig_all: mlx5 would finish small reads by a CPU copy, even into a GPU."""
 

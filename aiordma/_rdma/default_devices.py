@@ -1,28 +1,54 @@
-"""The devices that `Buffer.pin` uses while no connection has one open.
+"""The devices on which `Buffer.pin` pins, ahead of the transfers that will need them.
 
-A connection does not choose its card here, but in `_transports/verbs/setup.py`.
+A connection does not choose its cards here, but in `_transports/verbs/`.
 """
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 
 from .._base.config import Config
 from .._base.errors import RegistrationError
-from . import sysfs
+from . import inventory
 from .device import OpenDevice
+from .topology import Place
 
 
-def acquire_default_devices() -> list[OpenDevice]:
-    """Of those with an active port: all that the settings name, or else the first."""
-    config = Config()
-    names = [
-        name
-        for name in config.verbs.devices or sysfs.device_names()
-        if "verbs" in config.transports and any(p.state == "ACTIVE" for p in sysfs.ports(name))
-    ]
-    devices: list[OpenDevice] = []
-    try:
-        for name in names if config.verbs.devices else names[:1]:
-            devices.append(OpenDevice.acquire(config.verbs, name))
-    except OSError as error:
-        for device in devices:
-            device.release()
-        raise RegistrationError(f"cannot open {name}: {error}; run `aiordma doctor`") from None
-    return devices
+def devices_to_pin_on(
+    places: Callable[[], Iterable[Place]], held: ExitStack
+) -> tuple[list[OpenDevice], list[OpenDevice]]:
+    """Those that take any memory, and of the others the nearest to memory in `places`.
+
+    They stay open until `held` is closed.
+    """
+    in_use = OpenDevice.acquire_those_in_use()
+    for device in in_use:
+        held.callback(device.release)
+    fixed = [device for device in in_use if device.takes == "any"]
+    others = [device for device in in_use if device.takes == "nearest"]
+    if not (fixed or others):
+        fixed, others = _defaults(held)
+    if len(others) > 1:
+        host = inventory.current()
+        nearest = host.topology.nearest(places(), host.fastest(device.name for device in others))
+        others = [device for device in others if device.name in nearest]
+    return fixed, others
+
+
+def _defaults(held: ExitStack) -> tuple[list[OpenDevice], list[OpenDevice]]:
+    """The same two lists, as a connection with `Config()` would most likely make them."""
+    config, host = Config(), inventory.current()
+    devices = {}
+    for name in config.verbs.devices or host.topology.cards:
+        if "verbs" in config.transports and any(p.state == "ACTIVE" for p in host.ports(name)):
+            try:
+                devices[name] = host.acquire(config.verbs, name)
+            except LookupError as error:
+                if config.verbs.devices:
+                    raise RegistrationError(f"{name}: {error}; run `aiordma doctor`") from None
+            else:
+                held.callback(devices[name].release)
+    if config.verbs.devices:
+        return list(devices.values()), []
+    if host.wants_one_card(devices):
+        return [devices[name] for name in host.fastest(devices)[:1]], []
+    return [], list(devices.values())

@@ -2,10 +2,12 @@
 
 import ctypes
 import errno
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Literal
 
 from .._base import fork
 from .._base.config import VerbsConfig
@@ -91,7 +93,10 @@ class OpenDevice:
         self._fds = [fork.WithheldFd(fd, owned=False) for fd in fds]
         self.inherited = self._gone = False
         self.observers: set[Callable[[], None]] = set()  # called from any thread after a fault
+        # Which memory connections have pinned here: any, or what is nearest. `Buffer.pin` follows.
+        self.takes: Literal["any", "nearest"] | None = None
         self._users = 0
+        self._queues = itertools.count(os.getpid())  # so that processes start at different vectors
 
     @staticmethod
     def acquire(config: VerbsConfig, name: str) -> "OpenDevice":
@@ -107,6 +112,10 @@ class OpenDevice:
     def acquire_those_in_use() -> list["OpenDevice"]:
         with _lock:
             return [device.share() for device in list(_open.values())]
+
+    def next_vector(self) -> int:
+        """For a new completion queue. On one vector, a single core would take every interrupt."""
+        return next(self._queues) % max(self.context.vectors, 1)
 
     def share(self) -> "OpenDevice":
         with _lock:

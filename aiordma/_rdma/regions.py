@@ -7,18 +7,12 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from .._base.errors import RegistrationError
 from .._base.log import size_text
 from .._base.workers import run_in_thread
-from . import binding
+from . import binding, memlock
 from .device import OpenDevice, count_pinned
-
-RAISE_MEMLOCK = (
-    "raise the limit (ulimit -l unlimited; systemd: LimitMEMLOCK=infinity; "
-    "Docker: --ulimit memlock=-1)"
-)
 
 
 class Pinned:
@@ -115,26 +109,15 @@ def _explain_gpu(no_dmabuf: OSError) -> str:
     )
 
 
-def memlock_limit() -> int | None:
-    """The bytes this process may pin, or None if nothing limits it."""
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    may_exceed = int(_process_status("CapEff"), 16) >> 14 & 1  # CAP_IPC_LOCK
-    return None if limit == resource.RLIM_INFINITY or may_exceed else limit
-
-
-def _process_status(field: str) -> str:
-    return Path("/proc/self/status").read_text().partition(f"\n{field}:")[2].split()[0]
-
-
 def _explain(code: int, length: int) -> str:
-    limit = memlock_limit()
-    pinned = int(_process_status("VmPin")) << 10
+    limit, pinned = memlock.limit(), memlock.used()
     # A range can straddle a page at each end, and whole pages count.
     over = limit is not None and pinned + length + 2 * resource.getpagesize() > limit
     if code in (errno.ENOMEM, errno.EPERM) and limit is not None and over:
         return (
             f"Cause: registering pins memory, RLIMIT_MEMLOCK allows only {size_text(limit)}, "
-            f"and {size_text(pinned)} is pinned already. Remedy: register less, or {RAISE_MEMLOCK}."
+            f"and {size_text(pinned)} is pinned already. "
+            f"Remedy: register less, or {memlock.REMEDY}."
         )
     return (
         f"Cause: {os.strerror(code)}; a mapped file or read-only mapping often cannot be pinned. "

@@ -42,6 +42,14 @@ def read(path: Path | str) -> str:
         return ""
 
 
+def read_all(path: Path | str) -> str:
+    """The same for a file that may be longer than a page, as those in /proc are."""
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
 def device_names() -> list[str]:
     return sorted(entry.name for entry in ROOT.glob("*"))
 
@@ -52,6 +60,15 @@ def firmware(device: str) -> str:
 
 def is_soft_roce(device: str) -> bool:
     return read(ROOT / device / "node_desc") == "rxe"
+
+
+def is_iwarp(device: str) -> bool:
+    return read(ROOT / device / "node_type").endswith("RNIC")
+
+
+def subnet_manager(device: str, port: int) -> int:
+    """Its LID, which all the ports of one InfiniBand subnet agree on. It is 0 if unknown."""
+    return int(read(ROOT / device / f"ports/{port}/sm_lid") or "0", 0)
 
 
 def bus(device: str) -> str:
@@ -71,15 +88,41 @@ def ports(device: str, *, every_gid: bool = False) -> list[Port]:
     return [_port(folder / str(number), every_gid) for number in numbers]
 
 
+def has_changed(device: str, port: Port) -> bool:
+    """A cheap check: its state, its addresses, and the entry that a new address would take."""
+    folder = f"{ROOT}/{device}/ports/{port.number}"
+    known = {gid.index: gid.address for gid in port.gids}
+    free = min(set(range(len(known) + 1)) - set(known))
+    if _state(folder) != port.state or (port.link_layer != "Ethernet" and _lid(folder) != port.lid):
+        return True
+    return any(_address(folder, index) != known.get(index) for index in (*known, free))
+
+
+def _state(port: Path | str) -> str:
+    return read(f"{port}/state").rpartition(" ")[2] or "UNKNOWN"
+
+
+def _lid(port: Path | str) -> int:
+    return int(read(f"{port}/lid") or "0", 0)
+
+
 def _port(folder: Path, every_gid: bool) -> Port:
     return Port(
         number=int(folder.name),
-        state=read(folder / "state").rpartition(" ")[2] or "UNKNOWN",
+        state=_state(folder),
         link_layer=read(folder / "link_layer"),
         rate=float(read(folder / "rate").partition(" ")[0] or 0),
-        lid=int(read(folder / "lid") or "0", 0),
+        lid=_lid(folder),
         gids=tuple(_gids(folder, every_gid)),
     )
+
+
+def _address(port: Path | str, index: int) -> str | None:
+    text = read(f"{port}/gids/{index}")
+    if not text.removeprefix("fe80").strip("0:"):
+        return None
+    address = ipaddress.IPv6Address(text)
+    return str(address.ipv4_mapped or address)
 
 
 def _gids(port: Path, every: bool) -> Iterator[Gid]:
@@ -90,15 +133,13 @@ def _gids(port: Path, every: bool) -> Iterator[Gid]:
     for index in range(_MAX_GID_INDEX + 1):
         if index > last:
             return
-        text = read(f"{port}/gids/{index}")
-        if not text.removeprefix("fe80").strip("0:"):
+        if (address := _address(port, index)) is None:
             continue
-        address = ipaddress.IPv6Address(text)
-        if not every and not address.is_link_local:
+        if not every and not ipaddress.ip_address(address).is_link_local:
             last = index + _LONGEST_GAP
         yield Gid(
             index,
-            str(address.ipv4_mapped or address),
+            address,
             read(f"{port}/gid_attrs/types/{index}"),
             read(f"{port}/gid_attrs/ndevs/{index}"),
         )

@@ -165,12 +165,12 @@ cdef class CQ:
     cdef abi_cq *cq
     cdef readonly int fd
 
-    def __init__(self, Context context, int depth):
+    def __init__(self, Context context, int depth, int vector):
         cdef abi_context *device = context.device
         try:
             with nogil:
                 self.channel = <abi_comp_channel *>made(ibv.create_comp_channel(device))
-                self.cq = <abi_cq *>made(ibv.create_cq(device, depth, NULL, self.channel, 0))
+                self.cq = <abi_cq *>made(ibv.create_cq(device, depth, NULL, self.channel, vector))
             self.fd = self.channel.fd
             os.set_blocking(self.fd, False)
         except BaseException:
@@ -297,7 +297,7 @@ cdef abi_context *open_by_name(bytes name) except NULL:
 cdef class Context:
     cdef abi_context *device
     cdef void *domain
-    cdef readonly int command_fd, event_fd
+    cdef readonly int command_fd, event_fd, vectors
     cdef readonly object limits
     cdef dict __dict__
 
@@ -311,6 +311,7 @@ cdef class Context:
             reads = min(found.max_qp_rd_atom, found.max_qp_init_rd_atom)
             self.limits = binding.Limits(found.max_mr_size, found.max_cqe, found.max_qp_wr, reads)
             self.command_fd, self.event_fd = self.device.cmd_fd, self.device.async_fd
+            self.vectors = self.device.num_comp_vectors
             os.set_blocking(self.event_fd, False)
         except BaseException:
             self.close()
@@ -348,9 +349,9 @@ cdef class Context:
         require_open(self.domain)
         return register_dmabuf(<uintptr_t>self.domain, fd, address, length, access)
 
-    def create_cq(self, depth):
+    def create_cq(self, depth, vector=0):
         require_open(self.device)
-        return CQ(self, depth)
+        return CQ(self, depth, vector)
 
     def create_qp(self, cq, sends, recvs, inline):
         require_open(self.domain)

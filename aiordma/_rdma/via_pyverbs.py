@@ -93,12 +93,12 @@ class Region:
 
 
 class CQ:
-    def __init__(self, context: Any, depth: int) -> None:
+    def __init__(self, context: Any, depth: int, vector: int) -> None:
         with _os_errors(), ExitStack() as undo:
             self._channel = _hold(cq.CompChannel(context))
             undo.callback(_close, self._channel)
             self.fd = _channel_fd(self._channel, context)
-            self.raw = _hold(cq.CQ(context, depth, None, self._channel, 0))
+            self.raw = _hold(cq.CQ(context, depth, None, self._channel, vector))
             undo.pop_all()
         self.handle = _c_struct(self.raw)
 
@@ -157,6 +157,7 @@ class Context:
             undo.callback(_close, self._raw)
             self.command_fd: int = self._raw.cmd_fd
             self.event_fd = _event_fd(self._raw)
+            self.vectors: int = self._raw.num_comp_vectors
             found = self._raw.query_device()
             self._domain = _hold(pd.PD(self._raw))
             undo.pop_all()
@@ -185,8 +186,8 @@ class Context:
         """pyverbs' own DmaBufMR cannot be given an address."""
         return via_ibverbs.register_dmabuf(_c_struct(self._domain), fd, address, length, access)
 
-    def create_cq(self, depth: int) -> CQ:
-        return CQ(self._raw, depth)
+    def create_cq(self, depth: int, vector: int = 0) -> CQ:
+        return CQ(self._raw, depth, vector)
 
     def create_qp(self, cq: binding.CQ, sends: int, recvs: int, inline: int) -> QP:
         assert isinstance(cq, CQ)

@@ -27,7 +27,7 @@ class Started(Protocol):
 
     error: Error | None
     is_idle: bool
-    is_declined: bool  # it has moved nothing, and frames must be used
+    is_declined: bool  # all of it is still to do, and frames must be used
     on_idle: Callable[[], object] | None
 
     def stop(self) -> None:
@@ -48,6 +48,7 @@ class DirectAccess(ABC):
     """
 
     suits_messages = False  # a large message is better written directly than sent in pieces
+    key_edition = 0  # rises when keys that were exported before may be on a failed path
 
     def is_pinned(self, memory: Loan) -> bool:
         return True
@@ -69,7 +70,7 @@ class DirectAccess(ABC):
 
     @abstractmethod
     async def transfer(self, target: Target, local: Loan, spans: Spans, *, write: bool) -> bool:
-        """Read or write `spans`, or return False, having moved nothing, if frames must be used.
+        """Read or write `spans`, or return False, with all still to do, if frames must be used.
 
         When it returns or raises, it no longer touches `local`.
         """

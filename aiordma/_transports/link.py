@@ -63,6 +63,7 @@ class PathStatistics(msgspec.Struct, frozen=True, kw_only=True):
     port: int
     gid_index: int | None
     address: str
+    peer_device: str
     peer_address: str
     mtu: int
     transferred_bytes: int

@@ -13,7 +13,8 @@ import msgspec
 import aiordma
 from aiordma._rdma import binding
 from aiordma._rdma.device import FORK_REMEDY, fork_is_safe
-from aiordma._rdma.regions import RAISE_MEMLOCK, memlock_limit
+from aiordma._rdma.memlock import REMEDY as RAISE_MEMLOCK
+from aiordma._rdma.memlock import limit as memlock_limit
 
 from .common import load_config, run
 

@@ -4,7 +4,8 @@ import ipaddress
 import os
 from pathlib import Path
 
-from aiordma._rdma import binding, sysfs
+from aiordma._rdma import binding, memlock, sysfs
+from aiordma._transports.verbs import turn
 
 from . import strict_card
 
@@ -38,3 +39,7 @@ def install_from_environment(assign=setattr):
     if root := os.environ.get("AIORDMA_TEST_SYSFS"):
         assign(sysfs, "ROOT", Path(root))
         assign(binding, "load", lambda choice: strict_card)
+        assign(memlock, "limit", lambda: strict_card.memlock_limit)
+        assign(memlock, "used", strict_card.pinned)
+        # Apart from those of other test runs on this machine.
+        assign(turn, "_NAME", f"\0aiordma-test-seat-{os.environ['AIORDMA_TEST_FABRIC']}")

@@ -7,6 +7,7 @@
 - A completion queue that overflows is dead, and a write with no receive posted is fatal.
 - What announces payload may not overtake it, so frames need memory with strict ordering.
 - Reads wait for `max_rd_atomic`, keys are reused at once, and the two MTUs must agree.
+- A card that has `Traits` hears only its own network, and only packets that bear its address.
 
 The compiled engine drives it as it does a card, through `card_abi.py`. Queue pairs talk over Unix
 sockets, so it works between processes and while a loop is blocked.
@@ -15,7 +16,9 @@ Breaking a rule that no correct caller could break is recorded in `violations`.
 
 import ctypes
 import errno
+import ipaddress
 import itertools
+import json
 import os
 import pickle
 import random
@@ -25,8 +28,9 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
+from typing import NamedTuple
 
-from aiordma._rdma import binding, device
+from aiordma._rdma import binding, device, sysfs
 from aiordma._rdma.binding import INLINE, READ, SIGNALED, WRITE_WITH_IMM
 
 from .card_abi import handle_for
@@ -40,6 +44,24 @@ violations = []
 unplugged = set()  # devices whose packets are lost
 mtus = {}
 held = threading.Event()  # while set, lanes' packets stay in the sender's card
+memlock_limit = None  # in bytes
+contexts = set()  # the open ones
+
+
+class Traits(NamedTuple):
+    """What sysfs does not show of a card. `fabric.py` leaves it in the card's folder."""
+
+    network: str = ""  # with none, it hears every card and ignores addresses
+    routes: str = ""  # the IP addresses that resolve, if not all
+    open_error: int = 0
+    has_rc: bool = True
+    max_rd_atomic: int = 4
+    max_transfer: int = MAX_TRANSFER
+
+
+def pinned():
+    with device._lock:
+        return sum(region.length for each in contexts for region in each.regions.values())
 
 
 def require(condition, rule, code=errno.EINVAL):
@@ -64,8 +86,8 @@ class Region:
 
 
 class CQ:
-    def __init__(self, context, depth):
-        self.context, self.depth = context, depth
+    def __init__(self, context, depth, vector):
+        self.context, self.depth, self.vector = context, depth, vector
         self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_SEMAPHORE | os.EFD_CLOEXEC)
         self.entries = deque()
         self.armed = self.dead = False
@@ -116,7 +138,7 @@ class QP:
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self.number = random.SystemRandom().getrandbits(24)
         self.socket.bind(_address(self.number))
-        self.route = None
+        self.route = self.addresses = None
         self.broken = False
         self.posted = self.retired = 0
         self.unsent, self.unanswered, self.receives = deque(), deque(), deque()
@@ -129,9 +151,29 @@ class QP:
         require(route.config.retry_count < 7, "a retry count of 7")
         require(route.max_rd_atomic <= self.context.limits.max_rd_atomic, "too many reads")
         require(route.mtu <= self.context.query(route.port).mtu, "an MTU above the port's")
+        addresses = self._resolve(route) if self.context.traits.network else None
         with self.context.lock:
-            self.route, self.psn, self.peer = route, psn, peer
+            self.route, self.psn, self.peer, self.addresses = route, psn, peer, addresses
         self.context.ring()
+
+    def _resolve(self, route):
+        """Its network, its own address and the peer's."""
+        traits, port = self.context.traits, sysfs.ROOT / self.context.name / f"ports/{route.port}"
+        if route.gid_index is None:
+            return traits.network, int((port / "lid").read_text(), 0), route.peer_lid
+        own = ipaddress.IPv6Address((port / f"gids/{route.gid_index}").read_text().strip())
+        peer = ipaddress.IPv6Address(route.peer_gid)
+        if own.is_unspecified:
+            raise OSError(errno.ENODATA, "No data available")
+        if traits.routes and (peer.ipv4_mapped or peer) not in ipaddress.ip_network(traits.routes):
+            raise OSError(errno.ENETUNREACH, "Network is unreachable")
+        return traits.network, own.packed, peer.packed
+
+    def _hears(self, addresses):
+        if not (addresses and self.addresses):
+            return True
+        network, source, destination = addresses
+        return (network, destination, source) == self.addresses
 
     def post(self, chain):
         with self.context.lock:
@@ -183,7 +225,7 @@ class QP:
         """False if the peer's socket is full."""
         try:
             if self.context.name not in unplugged:
-                packet = pickle.dumps((self.psn, self.route.mtu, packet))
+                packet = pickle.dumps((self.psn, self.route.mtu, self.addresses, packet))
                 self.socket.sendto(packet, _address(self.peer.number))
         except BlockingIOError:
             return False
@@ -203,10 +245,11 @@ class QP:
         """Returns whether work is pending."""
         while self.route:
             try:
-                psn, mtu, packet = pickle.loads(self.socket.recv(MAX_TRANSFER + 1024))
+                psn, mtu, addresses, packet = pickle.loads(self.socket.recv(MAX_TRANSFER + 1024))
             except BlockingIOError:
                 break
-            if not self.broken and (psn, mtu) == (self.peer.psn, self.route.mtu):
+            fits = (psn, mtu) == (self.peer.psn, self.route.mtu) and self._hears(addresses)
+            if fits and not self.broken:
                 (self._answered if len(packet) == 2 else self._asked)(*packet)
         while self.answers and self._transmit(self.answers[0]):
             self.answers.popleft()
@@ -263,9 +306,15 @@ class QP:
 
 class Context:
     limits = binding.Limits(MAX_REGION, max_cq_depth=4096, max_queue_depth=2048, max_rd_atomic=4)
+    vectors = 4
 
     def __init__(self, name):
-        self.name = name
+        self.name, self.traits = name, Traits()
+        with suppress(FileNotFoundError):
+            self.traits = Traits(**json.loads((sysfs.ROOT / name / "traits").read_text()))
+            self.limits = self.limits._replace(max_rd_atomic=self.traits.max_rd_atomic)
+        if self.traits.open_error:
+            raise OSError(self.traits.open_error, os.strerror(self.traits.open_error))
         # The garbage collector can unpin a buffer in the card's thread, which takes the library's
         # lock. A second lock would sometimes be taken before that one, and sometimes after.
         self.lock = device._lock
@@ -276,6 +325,8 @@ class Context:
         self._open = True
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
+        with self.lock:
+            contexts.add(self)
 
     def ring(self):
         os.eventfd_write(self._wakeup_fd, 1)
@@ -302,7 +353,7 @@ class Context:
         return inside and region.access & right == right
 
     def query(self, port):
-        return binding.PortLimits(mtus.get(self.name, 4096), MAX_TRANSFER)
+        return binding.PortLimits(mtus.get(self.name, 4096), self.traits.max_transfer)
 
     def take_events(self):
         return []
@@ -311,18 +362,23 @@ class Context:
         require(0 < length <= MAX_REGION, "a region that is empty or above max_mr_size")
         require(access & 1 or not access & 2, "remote write without local write")
         with self.lock:
+            if memlock_limit is not None and pinned() + length > memlock_limit:
+                raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
             return Region(self, address, length, access)
 
     def register_dmabuf(self, fd, address, length, access):
         require(os.fstat(fd).st_size == length and not address % 4096, "a range outside a dma-buf")
         return self.register(address, length, access)
 
-    def create_cq(self, depth):
+    def create_cq(self, depth, vector=0):
         require(depth <= self.limits.max_cq_depth, "too deep a completion queue")
-        return CQ(self, depth)
+        require(0 <= vector < self.vectors, "an interrupt vector that the card lacks")
+        return CQ(self, depth, vector)
 
     def create_qp(self, cq, sends, recvs, inline):
         require(max(sends, recvs) <= self.limits.max_queue_depth, "too deep a queue pair")
+        if not self.traits.has_rc:
+            raise OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP))
         with self.lock:
             return QP(self, cq, sends, recvs, inline)
 
@@ -330,6 +386,7 @@ class Context:
         require(not (self.regions or self.cqs or self.qps), "a device in use was closed")
         with self._stopped:
             self._open = False
+            contexts.discard(self)
             self.ring()
             os.close(self.event_fd)
             if threading.current_thread() is not self._thread:

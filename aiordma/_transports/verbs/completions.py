@@ -29,7 +29,7 @@ class CompletionQueue:
         self._users: set[object] = set()
         self._depth = depth
         self._largest = device.context.limits.max_cq_depth
-        self.cq = device.context.create_cq(depth)
+        self.cq = device.context.create_cq(depth, device.next_vector())
         self.engine = Engine(self.cq)
         self._device: OpenDevice | None = device.share()
         self._fd = fork.WithheldFd(self.cq.fd, owned=False)

@@ -7,22 +7,22 @@ import msgspec
 
 from ..._base.errors import ProtocolError, RegistrationError, TransferError
 from ..._base.log import log
-from ..._loop import Driver, call_off_loop, off_loop
+from ..._loop import Driver, call_off_loop
 from ..._memory import Loan
-from ..._memory.pins import pin_all
 from ..._memory.spans import Spans
 from ..direct import DirectAccess, Target, revoked_error
-from . import keys
-from .engine import Transfer
-from .lanes import Lanes
-from .rail import Accept, Close, Closed, Open, Rail, Signal
+from .choice import Choosers, Resolved
+from .detours import DetouringLanes
+from .engine import Keys, Transfer
+from .exports import Exports
+from .rail import Accept, Avoid, Close, Closed, NewKey, Open, Rail, Readdress, Signal, warn_of_slow
 from .responder import Responder
 
 _decode_signal = msgspec.msgpack.Decoder(Signal).decode
 
 
 class VerbsAccess(DirectAccess):
-    """Joins this side's `Lanes`, which start transfers, and the `Responder` to the peer's.
+    """Joins this side's `Lanes`, which start transfers, its `Exports`, and its `Responder`.
 
     A transfer that is cancelled waits until the card has finished with its local memory.
     """
@@ -32,18 +32,31 @@ class VerbsAccess(DirectAccess):
     def __init__(
         self, driver: Driver, rails: list[Rail], per_rail: int, tell_peer: Callable[[bytes], None]
     ) -> None:
-        def signal(message: Signal) -> None:
-            tell_peer(msgspec.msgpack.encode(message))
-
         self._driver = driver
-        self._devices = tuple(rail.device for rail in rails)
-        self.lanes = Lanes(driver, rails, per_rail, signal)
+        self._rails = rails
+        self._tell_peer = tell_peer
+        self._slow_rails = sum(bool(rail.faster_rate) << n for n, rail in enumerate(rails))
+        self._choosers = choosers = Choosers(rails)
+        self.lanes = DetouringLanes(driver, rails, per_rail, self._signal, choosers, self._submit)
         self._scheduler = self.lanes.scheduler
-        self._scheduler.devices, self._scheduler.find_keys = self._devices, self._find_keys
+        self._scheduler.find_keys = self._find_keys
         self.start = self._scheduler.start  # type: ignore[method-assign]
-        self._responder = Responder(driver, rails, signal)
+        self._exports = Exports(driver, rails, choosers, self._signal)
+        self._responder = Responder(driver, rails, self._signal)
         self._pinning: set[Transfer] = set()
         self._warned = False
+
+    def _signal(self, message: Signal) -> None:
+        if isinstance(message, Open):
+            self._follow_gid(message.rail)
+        if not self._scheduler.is_closed:
+            self._tell_peer(msgspec.msgpack.encode(message))
+
+    def _follow_gid(self, number: int) -> None:
+        """Before either end of a lane is made, so that the peer hears of a new address in time."""
+        rail = self._rails[number]
+        if rail.follow_gid(may_readdress=rail.is_flexible):
+            self._signal(Readdress(number, rail.near.gid))
 
     def signalled(self, message: bytes) -> None:
         try:
@@ -51,7 +64,10 @@ class VerbsAccess(DirectAccess):
         except msgspec.DecodeError as error:
             raise ProtocolError(f"it sent a malformed lane signal: {error}") from None
         match signal:
+            case Open(rail=rail) | Readdress(rail=rail) if rail >= len(self._rails):
+                raise ProtocolError("it named a path that does not exist")
             case Open():
+                self._follow_gid(signal.rail)
                 self._responder.open(signal)
             case Close():
                 self._responder.close_lane(signal.lane)
@@ -59,57 +75,83 @@ class VerbsAccess(DirectAccess):
                 self.lanes.accepted(signal)
             case Closed():
                 self.lanes.closed(signal)
-
-    def is_pinned(self, memory: Loan) -> bool:
-        return keys.local(memory, self._devices).rails + 1 == 1 << len(self._devices)
-
-    async def pin(self, memory: Loan) -> None:
-        try:
-            if not self.is_pinned(memory):
-                await off_loop(self._driver, partial(pin_all, memory.pins, self._devices))
-        except RegistrationError as error:
-            self._warn(error)
+            case Readdress():
+                self._rails[signal.rail].follow_peer(signal.gid)
+            case Avoid():
+                self.key_edition += self._exports.avoid(signal)
+            case NewKey():
+                self.lanes.new_key(signal)
 
     def _warn(self, error: RegistrationError) -> None:
         if not self._warned and not self._scheduler.is_closed:
             self._warned = True
             log("warning", "memory cannot be pinned, so it is copied", reason=error.strerror)
 
+    # The side that owns the memory.
+
+    def is_pinned(self, memory: Loan) -> bool:
+        return self._exports.is_pinned(memory)
+
+    async def pin(self, memory: Loan) -> None:
+        try:
+            await self._exports.pin(memory)
+        except RegistrationError as error:
+            self._warn(error)
+
     def export(self, memory: Loan, serial: int) -> bytes:
-        return keys.exported(memory, self._devices)
+        return self._exports.key(memory, serial)
 
     def withdraw(self, serial: int, *, force: bool) -> bool:
+        self._exports.forget(serial)
         if force:
             self._responder.fence()
         return not self._responder.lanes
 
+    # The side that reads and writes it.
+
     async def transfer(self, target: Target, local: Loan, spans: Spans, *, write: bool) -> bool:
         return await self._scheduler.start(target, local, spans, write).wait()
 
-    def _find_keys(self, transfer: Transfer, local: Loan) -> None:
-        """Submit it once both sides' keys are known, which may mean pinning in a thread."""
+    def _find_keys(self, transfer: Transfer) -> None:
         target = transfer.target
-        remote = target.resolved = target.resolved or keys.remote(target.key, len(self._devices))
+        target.resolved = target.resolved or self._choosers.resolve(target.key)
+        self._submit(transfer, target.resolved)
+
+    def _submit(self, transfer: Transfer, remote: Resolved) -> None:
+        """Once both sides' keys are known, which may mean pinning in a thread."""
+        if self._has_stopped(transfer):
+            return
+        if (lkeys := remote[2].known_keys(transfer.loan)) is not None:
+            return self._start(transfer, lkeys, remote)
+        self._pinning.add(transfer)
+        pinned = partial(self._pinned, transfer, remote)
+        call_off_loop(self._driver, remote[2].pinning(transfer.loan), pinned)
+
+    def _has_stopped(self, transfer: Transfer) -> bool:
         if self._scheduler.is_closed:
             transfer.stop(_ended())
-        elif not remote[1].rails or self.is_pinned(local):
-            self._scheduler.submit(transfer, keys.local(local, self._devices), remote)
-        else:
-            self._pinning.add(transfer)
-            pinned = partial(self._pinned, transfer, local, remote)
-            call_off_loop(self._driver, partial(pin_all, local.pins, self._devices), pinned)
-
-    def _pinned(
-        self, transfer: Transfer, local: Loan, remote: keys.Resolved, failure: Exception | None
-    ) -> None:
-        if transfer.target.revoked:
+        elif transfer.target.revoked:
             transfer.stop(revoked_error())
-        if not transfer.is_idle:
-            if isinstance(failure, RegistrationError):
-                self._warn(failure)
-            elif failure is not None:
-                raise failure
-            self._scheduler.submit(transfer, keys.local(local, self._devices), remote)
+        if stopped := transfer.is_idle or transfer.error is not None:
+            self.lanes.stranded.discard(transfer)
+            self._pinning.discard(transfer)
+        return stopped
+
+    def _pinned(self, transfer: Transfer, remote: Resolved, failure: Exception | None) -> None:
+        if self._has_stopped(transfer):
+            return
+        if failure is not None and not isinstance(failure, RegistrationError):
+            raise failure
+        lkeys = remote[2].keys_once_pinned(transfer.loan)
+        if failure is not None and not lkeys.rails:
+            self._warn(failure)
+        self._start(transfer, lkeys, remote)
+
+    def _start(self, transfer: Transfer, lkeys: Keys, remote: Resolved) -> None:
+        if lkeys.rails & self._slow_rails:
+            warn_of_slow(self._rails, lkeys.rails)
+        self.lanes.stranded.discard(transfer)
+        self._scheduler.submit(transfer, lkeys, remote[0], remote[1])
         self._pinning.discard(transfer)
 
     def target_revoked(self) -> None:
@@ -122,6 +164,7 @@ class VerbsAccess(DirectAccess):
         self._scheduler.is_closed = True
         self._responder.close()
         self.lanes.close(_ended())
+        self._exports.close()
         for transfer in list(self._pinning):
             transfer.stop(_ended())
 

@@ -1,5 +1,5 @@
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Protocol
 
 from ..._base.errors import Error
@@ -63,11 +63,13 @@ class Keys:
 
 class Transfer:
     target: Target
+    loan: Loan
     error: Error | None
     rails: int
     is_idle: bool
     is_declined: bool
     faults: int
+    detours: int
     on_idle: Callable[[], object] | None
     def stop(self, error: Error | None = None) -> None: ...
     async def until_idle(self) -> None: ...
@@ -99,13 +101,12 @@ class Scheduler:
     wakeups: int
     is_paused: bool
     is_closed: bool
-    devices: Hashable
-    find_keys: Callable[[Transfer, Loan], object]
+    find_keys: Callable[[Transfer], object]
     settled_rails: int
     def __init__(self, driver: Driver, policy: _Policy, largest_work: int) -> None: ...
     def transferred_bytes(self, rail: int) -> int: ...
     def add(self, lane: Lane) -> None: ...
     def remove(self, lane: Lane) -> None: ...
     def start(self, target: Target, local: Loan, spans: Spans, write: bool) -> Transfer: ...
-    def submit(self, transfer: Transfer, lkeys: Keys, resolved: tuple[Layout, Keys]) -> None: ...
+    def submit(self, transfer: Transfer, lkeys: Keys, remote: Layout, rkeys: Keys) -> None: ...
     def pump(self) -> int: ...

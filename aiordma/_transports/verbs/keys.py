@@ -1,16 +1,18 @@
 """The card's keys for pinned memory: our own for the engine, and telling them to the peer."""
 
+from collections.abc import Iterator
 from typing import Annotated
 
 import msgspec
 
 from ..._memory import Loan
+from ..._memory.pins import Pins
 from ..._memory.spans import Layout
 from ..._rdma.device import OpenDevice
+from ..._rdma.regions import Pinned
 from .engine import Keys
 
-Devices = tuple[OpenDevice, ...]  # one for each rail
-Resolved = tuple[Layout, Keys]
+Devices = tuple[OpenDevice | None, ...]  # for each rail, or None where it is not to be used
 
 _MOST_BYTES = 1 << 62
 _NOWHERE = Layout()
@@ -29,29 +31,25 @@ _decode_one = msgspec.msgpack.Decoder(_Part).decode
 _decode_several = msgspec.msgpack.Decoder(list[_Part]).decode
 
 
+def _regions(pins: Pins, devices: Devices) -> Iterator[Pinned | None]:
+    return (device and pins.regions.get(device) for device in devices)
+
+
 def local(memory: Loan, devices: Devices) -> Keys:
-    """Once it is pinned on all `devices`, this is kept in `memory.keys`."""
-    keys: Keys | None = memory.keys.get(devices)
-    if keys is None:
-        rows = (map(pins.regions.get, devices) for pins in memory.pins)
-        keys = Keys([[each.lkey if each else None for each in row] for row in rows], len(devices))
-        if keys.rails + 1 == 1 << len(devices):
-            memory.keys[devices] = keys
-    return keys
+    rows = [[each.lkey if each else None for each in _regions(p, devices)] for p in memory.pins]
+    return Keys(rows, len(devices))
 
 
 def exported(memory: Loan, devices: Devices) -> bytes:
-    """What the peer needs to reach `memory`. It is empty unless some device has all of it."""
-    if not memory.nbytes or not local(memory, devices).rails:
-        return b""
+    """What the peer needs to reach `memory`."""
     parts = [
-        (address, [region and region.rkey for region in map(pins.regions.get, devices)], nbytes)
+        (address, [region and region.rkey for region in _regions(pins, devices)], nbytes)
         for pins, (address, nbytes) in zip(memory.pins, memory.layout.ranges(), strict=True)
     ]
     return msgspec.msgpack.encode(parts if len(parts) > 1 else parts[0][:2])
 
 
-def remote(key: bytes, rails: int) -> Resolved:
+def remote(key: bytes, rails: int) -> tuple[Layout, Keys]:
     """The inverse of `exported`. A key that makes no sense reaches nothing, on no rail."""
     layout = Layout()
     try:

@@ -1,8 +1,8 @@
-"""The order in which cards, ports and GIDs (a port's addresses) are tried for a connection.
+"""Endpoints, and the order in which a port's GIDs (its addresses) are tried for a connection.
 
-`setup.py` calls `choices` for each local port, `pairings` to order the pairs of local and remote
-endpoints, and `route` for the settings of the pair that it is about to test. Nothing here opens a
-device or sends anything.
+`survey.py` calls `choices` for each local port, `one_by_one.py` calls `pairings` to order the pairs
+of local and remote endpoints, and `route` gives the settings of a pair. Nothing here opens a device
+or sends anything.
 
 It promises that both sides work out the same order from the same two lists, and that only endpoints
 of the same fabric are paired. On RoCE the best is a v2 GID with the handshake socket's own address,
@@ -13,12 +13,15 @@ global route header.
 import ipaddress
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from ..._base.config import Config, VerbsConfig
 from ..._base.log import printable
+from ..._protocol.handshake import Record
 from ..._rdma.binding import Route
 from ..._rdma.sysfs import Gid, Port, is_soft_roce
 
@@ -42,6 +45,11 @@ class Endpoint(msgspec.Struct, frozen=True):
     mtu: Literal[256, 512, 1024, 2048, 4096]
     max_transfer: Annotated[int, msgspec.Meta(ge=4096)]
     max_rd_atomic: Annotated[int, msgspec.Meta(ge=1, le=255)]
+    # For planning. A peer without the feature `CARDS` neither sends nor reads these.
+    rate: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0  # Gb/s; 0 for a software device
+    position: int = 0  # of its card, in PCI order or in the settings' order
+    subnet: Annotated[str, msgspec.Meta(max_length=64)] = ""
+    by_gpu: bool = False  # it shares a PCI switch with a GPU
 
     @property
     def address(self) -> str:
@@ -52,6 +60,22 @@ class Endpoint(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{printable(self.device)}:{self.port} ({self.address})"
+
+
+Pair = tuple[Endpoint, Endpoint]  # ours, and the peer's
+
+
+class Endpoints(Record, frozen=True):
+    """A handshake record: one side's endpoints, and how it wants them used."""
+
+    endpoints: Annotated[list[Endpoint], msgspec.Meta(max_length=MAX_ENDPOINTS)]
+    stripes: Annotated[int, msgspec.Meta(ge=1, le=MAX_ENDPOINTS)]  # devices named, or else 1
+    named: bool = False  # its settings name the devices
+    frugal: bool = False  # host memory should use one card
+
+    @property
+    def has_several(self) -> bool:
+        return len({endpoint.device for endpoint in self.endpoints}) > 1
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -68,8 +92,6 @@ class Choice(msgspec.Struct, frozen=True):
 
 def choices(port: Port, config: VerbsConfig, handshake_host: str) -> list[Choice]:
     """The best way to use `port` on each fabric. Raises LookupError with the reason for none."""
-    if port.state != "ACTIVE":
-        raise LookupError(f"the port is {port.state}")
     infiniband = port.link_layer == "InfiniBand"
     if infiniband and config.gid_index is None:
         # Some ports, such as virtual functions, refuse a path that has no global route header.
@@ -101,13 +123,11 @@ def _rate(gid: Gid, handshake_host: str) -> Choice:
     return Choice(f"RoCE v{1 + version_2} IPv{address.version}{scope}", rank, gid)
 
 
-def pairings(
-    ours: list[Endpoint], theirs: list[Endpoint], *, initiator: bool
-) -> Iterator[tuple[Endpoint, Endpoint]]:
+def pairings(ours: list[Endpoint], theirs: list[Endpoint], *, initiator: bool) -> Iterator[Pair]:
     """(ours, theirs), best first: by rank, then by how much of the addresses they share."""
     first, second = (ours, theirs) if initiator else (theirs, ours)
     ranked = sorted(
-        (max(a.rank, b.rank), a.rank + b.rank, _distance(a, b), abs(i - j), i, j)
+        (max(a.rank, b.rank), a.rank + b.rank, distance(a, b), abs(i - j), i, j)
         for i, a in enumerate(first)
         for j, b in enumerate(second)
         if a.fabric == b.fabric
@@ -116,10 +136,26 @@ def pairings(
         yield (first[i], second[j]) if initiator else (second[j], first[i])
 
 
-def _distance(a: Endpoint, b: Endpoint) -> int:
+def distance(a: Endpoint, b: Endpoint) -> int:
     """In whole bytes, so that neighbours in one subnet count as equally near."""
     differing = int.from_bytes(a.gid) ^ int.from_bytes(b.gid)
     return max(1, (differing.bit_length() + 7) // 8)
+
+
+def current_form(endpoint: Endpoint, ports: list[Port], config: VerbsConfig) -> Endpoint:
+    """`endpoint` as its device's `ports` are now: the same address if it is left, or else the best
+    of the same fabric. With neither, it is unchanged.
+    """
+    for port in ports:
+        if port.number == endpoint.port:
+            same = tuple(gid for gid in port.gids if gid.address == endpoint.address)
+            for gids in (same, port.gids):
+                with suppress(LookupError):
+                    for choice in choices(replace(port, gids=gids), config, ""):
+                        if choice.gid and choice.fabric == endpoint.fabric:
+                            gid = choice.gid_bytes()
+                            return replace(endpoint, gid_index=choice.gid.index, gid=gid)
+    return endpoint
 
 
 def route(ours: Endpoint, theirs: Endpoint, config: Config) -> Route:
@@ -129,7 +165,7 @@ def route(ours: Endpoint, theirs: Endpoint, config: Config) -> Route:
     each_try = config.peer_timeout / 2 / (verbs.retry_count + 1)
     fitting = min(max(math.floor(math.log2(each_try / 4.096e-6)), 10), 20)
     mtu, largest = min(ours.mtu, theirs.mtu), min(ours.max_transfer, theirs.max_transfer)
-    if ours.gid != theirs.gid and is_soft_roce(ours.device):
+    if ours.gid != theirs.gid and not ours.rate and is_soft_roce(ours.device):
         # Soft-RoCE resets its count of retries only at an acknowledgement, which comes at the end
         # of a work request. So a long request runs out of retries under loss or reordering, however
         # steadily it advances. Four packets get through even if each try delivers only one.

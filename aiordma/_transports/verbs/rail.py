@@ -1,14 +1,19 @@
-"""A rail, and the signals by which the two sides open and close lanes (queue pairs) on it."""
+"""A rail, and the signals by which the two sides manage lanes (queue pairs) on their rails."""
 
+from contextlib import ExitStack
 from typing import Annotated
 
 import msgspec
 
-from ..._rdma.binding import Route
+from ..._base.log import log, printable
+from ..._base.raw import map_memory
+from ..._loop import Driver
+from ..._rdma import inventory
+from ..._rdma.binding import LOCAL_WRITE, Route
 from ..._rdma.device import OpenDevice
 from ..link import PathStatistics
-from .channel import Bits24
-from .path import Endpoint
+from .channel import Bits24, pin_in_order
+from .path import Endpoint, current_form
 
 
 class Rail:
@@ -21,6 +26,25 @@ class Rail:
         self.route = route
         self.flush_target = 0, 0  # the address and key of a byte to read into, unless it is alone
         self.resting_until = 0.0  # after a fault, while other rails can serve
+        self.is_flexible = False  # the peer takes `Readdress`, `Avoid` and `NewKey`
+        self.is_automatic = False  # it is one of several that no setting named
+        self.is_home = False  # all host memory uses it, and is not striped
+        self.faster_rate = 0.0  # of this host's best card, if this is much slower; until warned of
+
+    def follow_gid(self, *, may_readdress: bool) -> bool:
+        """Take up a change in the port's GID table. Returns whether the address is new."""
+        near, config = self.near, self.route.config
+        if near.gid_index is None:
+            return False
+        ports = inventory.current().ports(near.device, every_gid=config.gid_index is not None)
+        now = current_form(near, ports, config)
+        if may_readdress or now.gid == near.gid:
+            self.near, self.route = now, self.route._replace(gid_index=now.gid_index)
+        return self.near.gid != near.gid
+
+    def follow_peer(self, gid: bytes) -> None:
+        self.far = msgspec.structs.replace(self.far, gid=gid)
+        self.route = self.route._replace(peer_gid=gid)
 
     def statistics(self, transferred_bytes: int) -> PathStatistics:
         return PathStatistics(
@@ -28,13 +52,41 @@ class Rail:
             port=self.near.port,
             gid_index=self.near.gid_index,
             address=self.near.address,
+            peer_device=printable(self.far.device),
             peer_address=self.far.address,
             mtu=self.route.mtu,
             transferred_bytes=transferred_bytes,
         )
 
 
-class _Signal(msgspec.Struct, tag=str.lower, array_like=True):
+def warn_of_slow(rails: list[Rail], used: int) -> None:
+    """Once for each slow card, when payload is about to take the rails with a bit in `used`."""
+    for number, rail in enumerate(rails):
+        if used >> number & 1 and rail.faster_rate:
+            log(
+                "warning",
+                "using a slow RDMA card, since no faster one reaches the peer",
+                card=f"{rail.near}, {rail.near.rate:g} Gb/s",
+                fastest=f"{rail.faster_rate:g} Gb/s",
+                remedy="run `aiordma doctor` with the peer's address",
+            )
+            for each in rails:
+                if each.device is rail.device:
+                    each.faster_rate = 0
+
+
+async def pin_flush_target(driver: Driver, device: OpenDevice, undo: ExitStack) -> tuple[int, int]:
+    memory = map_memory(1)
+    region = await pin_in_order(driver, device, memory, LOCAL_WRITE)
+    undo.callback(region.close)
+    return memory._address, region.lkey
+
+
+class _Tagged(msgspec.Struct, tag=str.lower, array_like=True):
+    pass
+
+
+class _Signal(_Tagged):
     lane: int  # numbered by the side that reads and writes through it
 
 
@@ -63,4 +115,25 @@ class Closed(_Signal):
     fenced: bool = False
 
 
-Signal = Open | Accept | Close | Closed
+class Readdress(_Tagged):
+    """The sender's end of `rail` has another address, for lanes from now on."""
+
+    rail: Annotated[int, msgspec.Meta(ge=0)]
+    gid: Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
+
+
+class Avoid(_Tagged):
+    """The rails with a bit in `rails` fail the sender. It wants a `NewKey`, unless `grant` is 0."""
+
+    rails: Annotated[int, msgspec.Meta(ge=0)]
+    grant: int
+
+
+class NewKey(_Tagged):
+    """The owner's answer to `Avoid`: a further key to the same memory, or an empty one."""
+
+    grant: int
+    key: bytes
+
+
+Signal = Open | Accept | Close | Closed | Readdress | Avoid | NewKey

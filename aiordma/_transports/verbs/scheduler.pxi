@@ -6,7 +6,7 @@ cdef enum:
     BATCH_PIECES = 62  # so that four fit in a lane, each with a flush
     BATCH_BYTES = 1 << 20
     LANE_BYTES = 4 << 20  # in flight: enough to fill a link, and little to wait out on cancelling
-    MOST_RAILS = 63
+    MOST_RAILS = 64
 
 LANE_DEPTH = LANE_SLOTS
 
@@ -92,7 +92,7 @@ cdef class Scheduler:
     cdef readonly object waiting
     cdef readonly int64_t posted, wakeups
     cdef public bint is_paused, is_closed
-    cdef public object devices, find_keys
+    cdef public object find_keys
     cdef public uint64_t settled_rails  # which `policy` need not be asked about
 
     def __init__(self, driver, policy, int64_t largest_work):
@@ -116,25 +116,33 @@ cdef class Scheduler:
             transfer.settle()
 
     def start(self, target, local, Spans spans not None, bint write):
-        """`DirectAccess.start`. Only memory whose keys are not yet known needs Python."""
+        """`DirectAccess.start`. Only memory whose keys are not yet known needs Python.
+
+        A target's `resolved` is a `choice.Resolved`. Its chooser is what `local` keeps keys under.
+        """
         cdef Transfer transfer
         transfer = Transfer.__new__(Transfer, self.driver, target, local.layout, spans, write)
-        lkeys, resolved = (<dict?>local.keys).get(self.devices), target.resolved
-        if lkeys is None or resolved is None or self.is_closed:
-            self.find_keys(transfer, local)
+        transfer.loan = local
+        cdef tuple resolved = target.resolved
+        lkeys = None if resolved is None else (<dict?>local.keys).get(resolved[2])
+        if lkeys is None or self.is_closed:
+            self.find_keys(transfer)
         else:
-            self.submit(transfer, lkeys, resolved)
+            self.submit(transfer, lkeys, resolved[0], resolved[1])
         return transfer
 
-    cpdef submit(self, Transfer transfer, Keys lkeys, tuple resolved):
-        """Start it or, if no rail has both memories, have it decline."""
-        cdef Layout remote
-        cdef Keys rkeys
-        remote, rkeys = resolved
+    cpdef submit(self, Transfer transfer, Keys lkeys, Layout remote, Keys rkeys):
+        """Start it or, if no rail has both memories, have it decline.
+
+        One that has started may be given other keys to the same memory. If it then declines, its
+        spans are rewound, so that frames carry all of it.
+        """
         assert lkeys.parts == transfer.local.count and rkeys.parts == remote.count
         transfer.lkeys, transfer.remote, transfer.rkeys = lkeys, remote, rkeys
         transfer.rails = lkeys.rails & rkeys.rails
         transfer.is_declined = not transfer.rails or transfer.spans.remote_end > remote.nbytes
+        if transfer.is_declined:
+            transfer.spans.rewind()
         if not transfer.has_more():
             return transfer.settle()
         transfer.spans.require_inside(transfer.local, remote)

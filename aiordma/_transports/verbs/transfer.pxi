@@ -19,8 +19,8 @@ cdef class Keys:
 
     def __cinit__(self, list by_part not None, Py_ssize_t width):
         cdef Py_ssize_t part, rail
-        assert 0 < width < 64
-        self.parts, self.width, self.rails = len(by_part), width, (<uint64_t>1 << width) - 1
+        assert 0 < width <= 64
+        self.parts, self.width, self.rails = len(by_part), width, ~<uint64_t>0 >> (64 - width)
         self.table = <uint32_t *>PyMem_Malloc(self.parts * width * sizeof(uint32_t) + 1)
         if self.table == NULL:
             raise MemoryError
@@ -63,9 +63,11 @@ cdef class Transfer:
     cdef bint write, is_queued
     cdef int in_flight
     cdef readonly object target, error
+    cdef readonly object loan  # of the local memory, until it is idle
     cdef readonly uint64_t rails  # those that it can use
     cdef readonly bint is_idle, is_declined
     cdef public int faults  # since the last batch that succeeded
+    cdef public int detours  # times that it has lost all of its rails
     cdef public object on_idle
 
     def __cinit__(self, driver, target, Layout local not None, Spans spans not None, bint write):
@@ -80,7 +82,7 @@ cdef class Transfer:
     cdef int settle(self) except -1:
         if self.is_idle or self.in_flight or self.has_more():
             return 0
-        self.is_idle = True
+        self.is_idle, self.loan = True, None
         signal, on_idle, self.on_idle = self.waiter, self.on_idle, None
         if signal is not None:
             try:
