@@ -8,7 +8,6 @@ import errno
 import ipaddress
 from collections.abc import Iterable
 from contextlib import ExitStack
-from functools import lru_cache
 
 from .._base.config import VerbsConfig
 from . import binding, memlock, network, sysfs, topology
@@ -131,8 +130,13 @@ def _lacking_queue_pairs(device: OpenDevice) -> str:
     return ""
 
 
-_of = lru_cache(1)(Inventory)
+_known: dict[topology.Topology, Inventory] = {}
 
 
 def current() -> Inventory:
-    return _of(topology.current())
+    """A new one only when the list of devices has changed."""
+    if (found := _known.get(layout := topology.current())) is None:
+        found = _known.setdefault(layout, Inventory(layout))
+        for old in _known.copy().keys() - {layout}:
+            _known.pop(old, None)
+    return found

@@ -4,7 +4,7 @@ It is read once, and again only when the list of devices changes.
 """
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -90,12 +90,18 @@ class Topology:
         return [card for card, depth in depths.items() if depth == max(depths.values()) > 0]
 
 
-_read = lru_cache(1)(Topology)
+_known: dict[tuple[object, ...], Topology] = {}  # by where sysfs is, and its devices
 
 
 def current() -> Topology:
     """It costs one listing of a folder, by which a card that was added or removed is noticed."""
-    return _read(sysfs.ROOT, tuple(sysfs.device_names()))
+    key = sysfs.ROOT, *(names := sysfs.device_names())
+    if (found := _known.get(key)) is None:
+        # Threads that race here must get the same one, since others keep what they learn under it.
+        found = _known.setdefault(key, Topology(sysfs.ROOT, names))
+        for old in _known.copy().keys() - {key}:
+            _known.pop(old, None)
+    return found
 
 
 def is_slow(rate: float, fastest: float) -> bool:

@@ -13,6 +13,7 @@ import msgspec
 
 import aiordma
 
+from .._base import services
 from . import perftest
 from .common import run
 from .host import Host, buffer_of, describe
@@ -37,6 +38,7 @@ def data_queue(conn: aiordma.Connection, size: int) -> aiordma.Queue[bytes | mem
     return conn.queue(f"data {kind}", kind)
 
 
+@services.provides(services.BENCH)
 async def follow_orders(conn: aiordma.Connection, gpu: int | None = None) -> None:
     answers = conn.queue("answers", aiordma.RemoteBuffer | None)
     async with AsyncExitStack() as standing:

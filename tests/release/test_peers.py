@@ -46,4 +46,5 @@ def test_old_and_new_work_together_on_verbs(server_and_client):
     """The scenarios share two processes, which are slow to start in the test VM."""
     verbs = {name: value for name, value in os.environ.items() if name.startswith("AIORDMA_VERBS_")}
     verbs |= {"AIORDMA_TRANSPORTS": "verbs", "AIORDMA_QUEUE_BYTES": "384KiB"}
+    verbs.pop("AIORDMA_VERBS_DEVICES", None)  # so that each side offers all that it has
     connect(*server_and_client, ["queues", "transfers", "parts", "concurrent_messages"], **verbs)

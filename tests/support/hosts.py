@@ -5,7 +5,10 @@ import json
 import sys
 from pathlib import Path
 
+import aiordma
+
 from .fabric import V1, V2, add_device
+from .helpers import noise
 
 FRONT_END = "front0"
 
@@ -45,9 +48,13 @@ class Host:
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(folder)
 
+    def add_gpu(self, number, switch):
+        address = gpu_address(number)
+        self._plug_in(self._sys / "bus/pci/drivers/nvidia" / address, switch, address)
+
     def add_gpus(self):
-        for n in range(8):
-            self._plug_in(self._sys / "bus/pci/drivers/nvidia" / gpu_address(n), n, gpu_address(n))
+        for number in range(8):
+            self.add_gpu(number, switch=number)
         return self
 
     def add_card(self, name, gids, rate, switch=None, port=None, **traits):
@@ -79,11 +86,9 @@ class Host:
         self.add_card(name, gids, 400, switch, port, network=network)
         self._write(self.root / name / "ports/1/sm_lid", hex(manager))
 
-    def add_front_end(self, address=None):
-        """It has the handshake socket's own address, which used to make it the first choice."""
-        self.add_roce(
-            FRONT_END, address or "127.0.0.1/8", 25, network="front", routes="127.0.0.0/8"
-        )
+    def add_front_end(self):
+        """It has the handshake socket's own address, which makes it look like the best."""
+        self.add_roce(FRONT_END, "127.0.0.1/8", 25, network="front", routes="127.0.0.0/8")
         return self
 
     def add_bond(self, interface, members, speed):
@@ -116,3 +121,25 @@ def gpu_host(folder, number=1, *, routed=False, names=range(8), subnets=range(8)
         wiring = {"network": "fast", "routes": "10.0.0.0/8"} if routed else own
         host.add_roce(f"mlx5_{name}", address, switch=switch, **wiring)
     return host
+
+
+def placed(nbytes, place):
+    """Memory that counts as being on that NUMA node, or on the GPU at that PCI address."""
+    buffer = aiordma.allocate(nbytes)
+    buffer._pins.places = frozenset([place])
+    return buffer
+
+
+def pinned_on(buffer):
+    return {device.name for device in buffer._pins.regions}
+
+
+async def hold_memory(conn, pipe):
+    """A peer's role: expose memory in each place that is asked for, and check what is written."""
+    async for nbytes, place in conn.queue("orders", tuple[int, int | str]):
+        buffer = placed(nbytes, place)
+        async with conn.expose(buffer, "rw") as grant:
+            await conn.queue("offers", aiordma.RemoteBuffer).send(grant.remote)
+            seed = await grant.notified()
+            assert bytes(buffer) == noise(nbytes, seed)
+        await conn.queue("pinned", set[str]).send(pinned_on(buffer))

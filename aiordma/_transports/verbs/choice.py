@@ -29,6 +29,7 @@ class _Way(NamedTuple):
     """All that a choice needs to know of a rail."""
 
     device: OpenDevice
+    position: int
     far_card: int
     rates: tuple[float, float]
     is_home: bool
@@ -63,8 +64,11 @@ class Chooser:
         on_gpu = any(isinstance(place, str) for place in places)
         if not on_gpu and any(way.is_home for way in self._ways):
             return [max(ways, key=lambda n: ways[n].is_home)]
-        cards = list(dict.fromkeys(way.device.name for way in ways.values()))
-        nearest = topology.current().nearest(places, cards)[:most_cards]
+        cards = {way.device.name: way.position for way in ways.values()}
+        nearest = topology.current().nearest(places, sorted(cards, key=cards.__getitem__))
+        # Connections take turns at the frames' card, so starting by that spreads small buffers too.
+        start = self._ways[0].position % len(nearest)
+        nearest = (nearest[start:] + nearest[:start])[:most_cards]
         ways = {n: way for n, way in ways.items() if way.device.name in nearest}
         if self._role == "owner":
             return list(ways)
@@ -131,7 +135,13 @@ class Choosers:
     def __init__(self, rails: list[Rail]) -> None:
         far = list(dict.fromkeys(rail.far.device for rail in rails))
         self._ways = tuple(
-            _Way(r.device, far.index(r.far.device), (r.near.rate, r.far.rate), r.is_home)
+            _Way(
+                r.device,
+                r.near.position,
+                far.index(r.far.device),
+                (r.near.rate, r.far.rate),
+                r.is_home,
+            )
             for r in rails
         )
         self._is_automatic = rails[0].is_automatic

@@ -1,4 +1,4 @@
-"""Moving a transfer to other cards when every rail that it could use has failed.
+"""Moving a transfer to other cards when each rail that it could use has a card under suspicion.
 
 Memory is pinned on only some cards, so this may take a new pin here and a new key from the owner.
 A transfer that cannot be moved declines, and its bytes then travel in frames.
@@ -46,7 +46,8 @@ class DetouringLanes(Lanes):
 
     def _promising(self) -> int:
         """Nothing tells which card of a failed rail is at fault, so avoid both where possible."""
-        working = self._working()
+        if (working := self._working()) == self._choosers.every_rail:
+            return working
         failed = [rail for n, rail in enumerate(self._rails) if not working >> n & 1]
         near, far = {r.near.device for r in failed}, {r.far.device for r in failed}
         clear = (r.near.device not in near and r.far.device not in far for r in self._rails)
@@ -56,11 +57,11 @@ class DetouringLanes(Lanes):
         if transfer in self.stranded:
             return 0
         if self._may_move:
-            usable = transfer.rails & self._working()
+            usable = transfer.rails & self._promising()
             for number in range(usable.bit_length()):
                 if usable >> number & 1:
                     self._open_lanes(number)  # now, since a rail that can open none fails too
-            if (working := self._working()) and not transfer.rails & working:
+            if (good := self._promising()) and not transfer.rails & good:
                 self.stranded.add(transfer)
                 # Not from inside the scheduler, which is in the middle of posting it.
                 self._driver.call_from_thread(partial(self._move, transfer))
@@ -68,9 +69,9 @@ class DetouringLanes(Lanes):
         return super().prepare(transfer)
 
     def fault(self, lane: Lane, reason: str) -> None:
-        for transfer in (*lane.transfers(), *self.scheduler.waiting):
+        for transfer in (*lane.transfers(), *self.stranded):
             if transfer in self.stranded or not transfer.rails >> lane.rail & 1:
-                transfer.faults = 0  # it has left that rail, or never used it
+                transfer.faults = 0  # it is leaving that rail, or has left it
         super().fault(lane, reason)
 
     def rail_failed(self, number: int, reason: str) -> None:

@@ -32,7 +32,7 @@ _decode_several = msgspec.msgpack.Decoder(list[_Part]).decode
 
 
 def _regions(pins: Pins, devices: Devices) -> Iterator[Pinned | None]:
-    return (device and pins.regions.get(device) for device in devices)
+    return (pins.regions.get(device) if device else None for device in devices)
 
 
 def local(memory: Loan, devices: Devices) -> Keys:

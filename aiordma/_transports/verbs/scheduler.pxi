@@ -1,6 +1,8 @@
 # Part of engine.pyx: cutting a connection's transfers into work requests, and spreading those over
 # its lanes. `lanes.py` opens the lanes, and decides what to do when one fails.
 
+from operator import attrgetter
+
 cdef enum:
     LANE_SLOTS = 255  # a card adds one, and rounds up to a power of two
     BATCH_PIECES = 62  # so that four fit in a lane, each with a flush
@@ -25,6 +27,7 @@ cdef class Lane(Member):
     cdef uint64_t flush_address
     cdef uint32_t flush_key
     cdef readonly int id, rail
+    cdef readonly tuple order
     cdef public bint is_ready
 
     def __init__(self, Scheduler scheduler not None, id, rail, depth, flush_address, flush_key):
@@ -104,7 +107,9 @@ cdef class Scheduler:
         return self.transferred[rail]
 
     def add(self, Lane lane not None):
-        self.lanes.append(lane)
+        """Among idle lanes the first is taken, so each rail's first comes before any's second."""
+        lane.order = len([other for other in self.lanes if other.rail == lane.rail]), lane.rail
+        self.lanes = sorted([*self.lanes, lane], key=attrgetter("order"))
 
     def remove(self, Lane lane not None):
         """Its queue pair has been destroyed, so its batches are to be posted again."""

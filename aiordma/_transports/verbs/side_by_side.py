@@ -1,7 +1,7 @@
 """Testing several paths at once, in waves that the dialling side plans with `plan.py`.
 
 A wave takes five steps: the plan, each side's queue pairs, whether they connected, that the test
-writes are sent, and whether they arrived. So however many of its paths are dead, it waits only once.
+writes are sent, and whether they arrived. So many dead paths cost no more time than one.
 """
 
 import zlib
@@ -39,8 +39,9 @@ _Indexes = tuple[_Index, _Index]  # into the initiator's endpoints, and the acce
 class Plan(Record, frozen=True):
     """A handshake record: pairs to `test` or, with none, the `rails`. The acceptor's is empty."""
 
-    test: Annotated[list[_Indexes], msgspec.Meta(max_length=MAX_WAVE)] = []
-    rails: Annotated[list[_Indexes], msgspec.Meta(max_length=MAX_RAILS)] = []  # frames' first
+    test: Annotated[tuple[_Indexes, ...], msgspec.Meta(max_length=MAX_WAVE)] = ()
+    # With `test`, those whose channels to keep, if not all. Without, the frames' rail is first.
+    rails: Annotated[tuple[_Indexes, ...], msgspec.Meta(max_length=MAX_RAILS)] = ()
     home: int | None = None  # the rail for all host memory, where that is not to be striped
 
 
@@ -159,8 +160,9 @@ class _Trial:
             history.record(pair, failure)
         return [pair for pair, failure in failures.items() if not failure]
 
-    def _indexes(self, pairs: list[Pair]) -> list[_Indexes]:
-        return [(self._ours.endpoints.index(a), self._theirs.endpoints.index(b)) for a, b in pairs]
+    def _indexes(self, pairs: list[Pair]) -> tuple[_Indexes, ...]:
+        ours, theirs = self._ours.endpoints, self._theirs.endpoints
+        return tuple((ours.index(near), theirs.index(far)) for near, far in pairs)
 
     async def follow(self) -> tuple[list[Pair], int | None]:
         for _ in range(_MAX_WAVES):
@@ -177,7 +179,7 @@ class _Trial:
             await self._test(wave, rails)
         raise ProtocolError("it asked for too many tests")
 
-    def _pairs(self, indexes: list[_Indexes]) -> list[Pair]:
+    def _pairs(self, indexes: tuple[_Indexes, ...]) -> list[Pair]:
         try:
             pairs = [(self._ours.endpoints[j], self._theirs.endpoints[i]) for i, j in indexes]
         except IndexError:
