@@ -111,7 +111,8 @@ async def write_to_peer(conn, here, there, nbytes=2 * MIB):
     await conn.queue("orders", tuple[int, int | str]).send((nbytes, there))
     await conn.write(await conn.queue("offers", aiordma.RemoteBuffer).recv(), source, notify=7)
     pinned_there = await conn.queue("pinned", set[str]).recv()
-    assert (used := carried(conn) - before).total() == nbytes
+    used = carried(conn) - before
+    assert used.total() == nbytes
     return set(used), pinned_on(source), pinned_there
 
 
