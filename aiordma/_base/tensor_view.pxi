@@ -46,6 +46,22 @@ cdef Py_ssize_t _plain_size(tensor, Layout *layout) noexcept:
     return 0 if multiply_overflows(count, bits // 8, &count) else count
 
 
+def plain_range(thing):
+    """The address and size of an ordinary contiguous tensor on the host. None for anything else.
+
+    It does not check that the memory is there, so the range must be found in memory that is.
+    """
+    cdef Layout layout
+    if not is_tensor(thing):
+        return None
+    if _Parameter is None:
+        _look_at_torch()
+    cdef Py_ssize_t nbytes = _plain_size(thing, &layout)
+    if not nbytes or layout.device_type != _DEVICE_CPU or thing.is_neg():
+        return None
+    return <uintptr_t>(layout.data + layout.offset), nbytes
+
+
 def tensor_view(tensor, bint write, is_on_gpu):
     """The tensor's bytes, or their anchor if they are on a GPU.
 

@@ -11,7 +11,7 @@ from libc.stdint cimport int64_t, uint64_t
 from aiordma._memory.spans cimport Layout, part_at
 
 from aiordma._base.errors import ClosedError, UnusableMemoryError
-from aiordma._base.raw import Closable, view_of
+from aiordma._base.raw import Closable, plain_range, view_of
 from aiordma._memory.gpu import GpuMemory, GpuParts, using_stream
 from aiordma._memory.parts import blame_part, gathered, parts_of
 from aiordma._memory.pins import Pins, rights
@@ -94,8 +94,10 @@ cdef class Loan:
         cdef bint on_gpu = False
         for part in parts:
             try:
-                found = find(part, write)
-                if homes is not None:
+                if homes is None:
+                    found = find_in_allocated(part) or find(part, write)
+                else:
+                    found = find(part, write)
                     found.buffer = homes[len(every)]
                 if found.buffer is not None:
                     found.pins, found.anchor = found.buffer._pins, self.use(found.buffer)
@@ -244,6 +246,18 @@ cdef Found find(memory, bint write):
             found.buffer = buffer
     require_writable(write, found.readonly)
     return found
+
+
+cdef Found find_in_allocated(memory):
+    """A tensor in host memory from `allocate`, or None. Only its buffer can free that memory, so
+    the questions about its storage are skipped, which take most of the time for a list of layers.
+    """
+    if (where := plain_range(memory)) is None:
+        return None
+    cdef Found found = Found.__new__(Found)
+    found.address, found.nbytes = <tuple>where
+    found.lender = found.buffer = buffer = _directory.containing(found.address, found.nbytes)
+    return found if buffer is not None and buffer._pins.fd >= 0 else None
 
 
 cdef inline int require_writable(bint write, bint readonly) except -1:

@@ -325,6 +325,28 @@ async def test_a_part_that_is_freed_meanwhile_is_not_touched(pair):
     registered.close()
 
 
+async def test_tensors_from_allocate_are_found_anew_for_each_grant(pair):
+    torch = pytest.importorskip("torch")
+    near, far = pair
+    for round in range(3):  # each may get the addresses that the last one freed
+        buffers = [aiordma.allocate(KIB) for _ in range(3)]
+        layers = [torch.frombuffer(buffer, dtype=torch.int8) for buffer in buffers]
+        halves = [layer[KIB // 2 :] for layer in layers]
+        for number, parts in enumerate([layers, layers, layers[::-1], halves]):
+            data = random.Random(4 * round + number).randbytes(sum(map(len, parts)))
+            async with far.expose(parts, "w") as grant:
+                await near.write(grant.remote, data)
+                with pytest.raises(BufferError):
+                    buffers[1].close()
+            assert joined(part.numpy() for part in parts) == data
+        for unusable in (layers[1][::2], layers[1]._neg_view()):
+            with pytest.raises(AccessError, match=r"part 1 .*(not contiguous|lazy view)"):
+                await far.expose([layers[0], unusable], "w")
+        del layers, halves, parts, unusable
+        for buffer in buffers:
+            buffer.close()
+
+
 @pytest.mark.parametrize("kind", [bytes, memoryview])
 async def test_a_list_is_one_message_on_a_queue_of_bytes(pair, kind):
     rng, (out, back) = random.Random(1), (conn.queue("q", kind) for conn in pair)

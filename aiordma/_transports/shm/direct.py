@@ -1,10 +1,9 @@
 """Direct access on shm: this process copies to or from the peer's memory, which it has mapped."""
 
-import itertools
 import socket
 import struct
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..._base.errors import TransferError
@@ -13,13 +12,12 @@ from ..._loop import Driver
 from ..._memory import Loan
 from ..._memory.spans import Layout, Spans
 from ..direct import DirectAccess, Target, revoked_error
-from .mappings import Mappings
+from .mappings import PART, Mappings, overreach
 from .ring import GRANT_SLOTS, SharedGrants
 
 _KEY = struct.Struct("<QQQQ")  # mapping, offset in it, slot in the shared grant table, serial
 # The key of memory in several parts: the slot and serial, and then each part.
 _GRANT = struct.Struct("<QQ")
-_PART = struct.Struct("<QQQ")  # mapping, offset in it, length
 _LINK_ENDED = (1 << 64) - 1  # in a slot, in place of a serial
 _COPY_PER_SLICE = 4 << 20
 
@@ -62,40 +60,26 @@ class ShmAccess(DirectAccess):
     def export(self, memory: Loan, serial: int) -> bytes:
         if self._closed or self._table is None or len(self._slots) >= GRANT_SLOTS:
             return b""
-        parts = []
-        for pins, (address, nbytes) in zip(memory.pins, memory.layout.ranges(), strict=True):
-            if (number := self._mappings.share(pins)) is None:
-                return b""
-            parts.append((number, address - pins.address, nbytes))
-        if not parts:
+        if not (parts := self._mappings.describe(memory)):
             return b""
         slot = self._free_slots.pop() if self._free_slots else len(self._slots)
         self._slots[serial] = slot
         self._table.publish(slot, serial)
-        if len(parts) == 1:
-            return _KEY.pack(*parts[0][:2], slot, serial)
-        return _GRANT.pack(slot, serial) + b"".join(itertools.starmap(_PART.pack, parts))
+        if len(parts) == PART.size:
+            return _KEY.pack(*PART.unpack(parts)[:2], slot, serial)
+        return _GRANT.pack(slot, serial) + parts
 
     def _resolve(self, key: bytes) -> _Mapped | None:
         """None if the key makes no sense, or not all of the memory could be mapped."""
-        parts: Iterable[tuple[int, int, int | None]]
         if len(key) == _KEY.size:
             number, offset, slot, serial = _KEY.unpack(key)
-            parts = [(number, offset, None)]
-        elif len(key) % _PART.size == _GRANT.size:
-            (slot, serial), parts = _GRANT.unpack_from(key), _PART.iter_unpack(key[_GRANT.size :])
+            located = self._mappings.locate([(number, offset, None)])
+        elif len(key) % PART.size == _GRANT.size:
+            slot, serial = _GRANT.unpack_from(key)
+            located = self._mappings.locate_parts(key[_GRANT.size :])
         else:
             return None
-        mapped = _Mapped(slot, serial, Layout(), [])
-        for number, offset, nbytes in parts:
-            if (mapping := self._mappings.find(number)) is None:
-                return None
-            room = len(mapping) - offset
-            if not 0 < (nbytes := room if nbytes is None else nbytes) <= room:
-                raise _overreach()
-            mapped.layout.append(mapping._address + offset, nbytes)
-            mapped.mappings.append(mapping)
-        return mapped
+        return located and _Mapped(slot, serial, *located)
 
     def withdraw(self, serial: int, *, force: bool) -> bool:
         if self._table is None:
@@ -122,7 +106,7 @@ class ShmAccess(DirectAccess):
                 if held == serial:
                     spans.copy(local.layout, remote, write, _COPY_PER_SLICE)
             except IndexError:
-                raise _overreach() from None
+                raise overreach() from None
             finally:
                 self._table.leave()
             if held == _LINK_ENDED:
@@ -156,7 +140,3 @@ class ShmAccess(DirectAccess):
         if self._mappings.peer_closed or not self._table.peer_touches():
             self._close_socket()
             self._table = None
-
-
-def _overreach() -> TransferError:
-    return TransferError("the peer granted more than it shared")

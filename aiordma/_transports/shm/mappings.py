@@ -6,14 +6,25 @@ import os
 import socket
 import struct
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 
+from ..._base.errors import TransferError
 from ..._base.raw import Memory, cannot_shrink, map_memory
 from ..._loop import Driver, Stop, nothing
+from ..._memory import Loan
 from ..._memory.pins import Pins
+from ..._memory.spans import Layout
 
 _NUMBER = struct.Struct("<Q")  # with a file descriptor it means "map this"; alone, "unmap it"
+PART = struct.Struct("<QQQ")  # a range of shared memory: its mapping, offset in that, and length
 _MAX_MAPPINGS = 4096
+
+Located = tuple[Layout, list[Memory]]  # the mappings are held, so that they stay mapped
+
+
+def overreach() -> TransferError:
+    return TransferError("the peer granted more than it shared")
 
 
 def map_sealed(fd: int) -> Memory:
@@ -48,6 +59,9 @@ class Mappings:
         self._shared: dict[Pins, int] = {}
         self._to_forget: deque[int] = deque()
         self._mapped: dict[int, Memory] = {}
+        # A KV cache is granted anew for each request, so each way the last list is remembered.
+        self._last_described: tuple[object, bytes] | None = None
+        self._last_located: tuple[bytes, Located] | None = None
         self._stop_reading: Stop = nothing
         self._stop_writing: Stop = nothing
         self._closed = False
@@ -56,7 +70,20 @@ class Mappings:
     def start(self) -> None:
         self._stop_reading = self._driver.watch(self._socket.fileno(), self.catch_up)
 
-    def share(self, pins: Pins) -> int | None:
+    def describe(self, memory: Loan) -> bytes:
+        """A `PART` for each part of `memory`, or nothing unless all of them can be shared."""
+        which = memory.pins, memory.layout.ranges()
+        if (last := self._last_described) and last[0] == which:
+            return last[1]
+        parts = []
+        for pins, (address, nbytes) in zip(*which, strict=True):
+            if (number := self._share(pins)) is None:
+                return b""
+            parts.append(PART.pack(number, address - pins.address, nbytes))
+        self._last_described = which, (described := b"".join(parts))
+        return described
+
+    def _share(self, pins: Pins) -> int | None:
         """The number by which the peer knows this memory, or None if it cannot be told now."""
         if pins not in self._shared:
             if pins.fd < 0 or len(self._shared) >= _MAX_MAPPINGS:
@@ -72,6 +99,7 @@ class Mappings:
         return self._shared[pins]
 
     def _buffer_closed(self, pins: Pins) -> None:
+        self._last_described = None
         if (number := self._shared.pop(pins, None)) is not None:
             self._to_forget.append(number)
             self._driver.call_from_thread(self._send_forgets)
@@ -88,7 +116,28 @@ class Mappings:
         except OSError:
             self._to_forget.clear()
 
-    def find(self, number: int) -> Memory | None:
+    def locate_parts(self, described: bytes) -> Located | None:
+        """As `locate`, for what the peer's `describe` gave."""
+        if self._last_located and self._last_located[0] == described:
+            return self._last_located[1]
+        if located := self.locate(PART.iter_unpack(described)):
+            self._last_located = described, located
+        return located
+
+    def locate(self, parts: Iterable[tuple[int, int, int | None]]) -> Located | None:
+        """Where the parts are in this process, if all are mapped. No length means all the rest."""
+        layout, mappings = Layout(), []
+        for number, offset, nbytes in parts:
+            if (mapping := self._find(number)) is None:
+                return None
+            room = len(mapping) - offset
+            if not 0 < (nbytes := room if nbytes is None else nbytes) <= room:
+                raise overreach()
+            layout.append(mapping._address + offset, nbytes)
+            mappings.append(mapping)
+        return layout, mappings
+
+    def _find(self, number: int) -> Memory | None:
         if number not in self._mapped:
             self.catch_up()
         return self._mapped.get(number)
@@ -103,6 +152,7 @@ class Mappings:
             except OSError:
                 data, fds = b"", []
             number = int.from_bytes(data, "little")
+            self._last_located = None
             self._mapped.pop(number, None)
             for fd in fds:
                 if not self._closed and len(self._mapped) < _MAX_MAPPINGS:
@@ -119,10 +169,12 @@ class Mappings:
         self._closed = True
         self._stop_reading()
         self._stop_writing()
+        self._last_located = None
         self._mapped.clear()
         self.unshare()
 
     def unshare(self) -> None:
         for pins in list(self._shared):
             pins.on_close.discard(self._buffer_closed)
+        self._last_described = None
         self._shared.clear()
