@@ -47,7 +47,7 @@ async def test_a_signal_just_before_a_grants_exit_is_awaited_still_ends_it(pair,
     with pytest.raises(aiordma.AccessError):
         await near.write(grant.remote, b"2")
     assert bytes(memory)[:1] == b"1"
-    await anyio.wait_all_tasks_blocked()
+    await until(lambda: grant._released)  # by a task, which may wait for the peer
     memory.close() if make is aiordma.allocate else memory.clear()
 
 

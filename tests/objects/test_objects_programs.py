@@ -325,11 +325,31 @@ async def test_one_of_distilgpt2s_tensors_is_fetched_by_range(pair):
         assert torch.equal(tensor, reference.get_tensor(name))
 
 
-def test_another_kind_of_listener_is_found_out():
-    with started("-m", "aiordma", "bench", "--listen", "127.0.0.1:0") as listener:
+SILENT_LISTENER = """
+import asyncio, aiordma
+
+async def main():
+    async with aiordma.serve(aiordma.Connection.wait_closed, port=0) as server:
+        print("port", server.port, flush=True)
+        await asyncio.Event().wait()
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [
+        (["-m", "aiordma", "bench", "--listen", "127.0.0.1:0"], "runs `aiordma bench`"),
+        (["-c", SILENT_LISTENER], "is it an object server?"),
+    ],
+    ids=["bench", "silent"],
+)
+def test_another_kind_of_listener_is_found_out(program, message):
+    with started(*program) as listener:
         at = "--server=127.0.0.1:" + expect(listener, r"port (\d+)")[1]
         result = cli("objects", "ls", at, status=1, AIORDMA_CONNECT_TIMEOUT="2")
-    assert "is it an object server?" in result.stderr
+    assert message in result.stderr
 
 
 SERVER_PROGRAM = """

@@ -32,6 +32,7 @@ def run_on(loop, main):
 
 
 def _run_child(loop, environment, main):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
     os.environ.clear()
     os.environ.update(environment)
     fabric.install_from_environment()
