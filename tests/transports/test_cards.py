@@ -450,6 +450,21 @@ async def test_a_lone_dead_path_is_remembered_unless_it_is_the_only_way(
     assert (await join(Config(**VERBS)))[0].transport == "verbs"
 
 
+def stall_until_unplugged(monkeypatch, after):
+    """Lanes stop at about that many bytes, so a transfer cannot end before the test's fault."""
+
+    def send_next(qp, send_next=strict_card.QP._send_next):
+        length = qp.unsent[0][1][4]
+        if length > 4 * KIB and sum(sent) >= after and not strict_card.unplugged:
+            return False
+        if went := send_next(qp):
+            sent.append(length)
+        return went
+
+    sent = []
+    monkeypatch.setattr(strict_card.QP, "_send_next", send_next)
+
+
 @on_trio_too
 @pytest.mark.parametrize("lost", ["mlx5_5", "mlx5_2"], ids=["the writer's", "the owner's"])
 async def test_a_transfer_moves_when_its_only_card_fails(sysfs, be, join, monkeypatch, lost):
@@ -458,6 +473,7 @@ async def test_a_transfer_moves_when_its_only_card_fails(sysfs, be, join, monkey
     near, far = await join(Config(**VERBS))
     source, destination = placed(6 * MIB, GPU_5), placed(6 * MIB, GPU_2)
     memoryview(source)[:] = noise(6 * MIB)
+    stall_until_unplugged(monkeypatch, after=4 * MIB)
     async with far.expose(destination, "rw") as grant:
         async with background(near.write, grant.remote, source) as written:
             await until(lambda: carried(near))
@@ -476,6 +492,7 @@ async def test_a_transfer_that_cannot_move_starts_again_in_frames(sysfs, be, joi
     number = (int(near.statistics().paths[0].device[-1]) + 1) % 8  # not the frames' card
     source, destination = (placed(6 * MIB, gpu_address(number)) for _ in range(2))
     memoryview(source)[:] = noise(6 * MIB)
+    stall_until_unplugged(monkeypatch, after=4 * MIB)
     async with far.expose(destination, "w") as grant:
         async with background(near.write, grant.remote, source) as written:
             await until(lambda: carried(near))
