@@ -46,7 +46,8 @@ def types(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """The suite, over shm, TCP and a simulated RDMA device."""
-    session.install("-e", ".[test]", TORCH)
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""  # only the small part that is imported is compiled
+    session.install("--no-compile", "-e", ".[test]", TORCH)
     session.run("pytest", "-q", "-n", "2", "-m", "not device", *session.posargs)
 
 
@@ -158,8 +159,8 @@ def _side_by_side(session: nox.Session, commands: dict[str, str]) -> Iterator[No
 
 def _fewer_loops(binding: str) -> str:
     """The two test VMs share the loops between them."""
-    loops = "asyncio,uvloop" if binding == "pyverbs" else "trio,uvloop"
-    return "" if _has_device() else f"AIORDMA_TEST_LOOPS={loops}"
+    loop, half = ("asyncio", 0) if binding == "pyverbs" else ("trio", 1)
+    return "" if _has_device() else f"AIORDMA_TEST_LOOPS={loop},uvloop AIORDMA_TEST_HALF={half}"
 
 
 @nox.session(**WITH_SYSTEM_PYVERBS)

@@ -7,6 +7,7 @@ AIORDMA_TEST_LOOPS names the loops to use where time is short. The top layer get
 
 import gc
 import os
+import zlib
 
 import anyio
 import hypothesis
@@ -23,6 +24,7 @@ collect_ignore = ["release"]  # `nox -s release` runs those
 
 ONLY_VERBS = bool(os.environ.get("AIORDMA_TEST_ONLY_VERBS"))
 FEWER_LOOPS = os.environ.get("AIORDMA_TEST_LOOPS", "").replace(",", " ").split()
+HALF = os.environ.get("AIORDMA_TEST_HALF")  # 0 or 1: which tests run on those after the first
 BUILT_ON_THE_CORE = {
     "gpu_tensors",
     "interruptions",
@@ -64,7 +66,8 @@ def _loop_of(item):
 
 def _on_a_chosen_loop(item):
     built_on_the_core = item.path.stem.removeprefix("test_") in BUILT_ON_THE_CORE
-    return _loop_of(item) in FEWER_LOOPS[: 1 if built_on_the_core else None]
+    is_ours = HALF in (None, str(zlib.crc32(item.name.encode()) % 2))
+    return _loop_of(item) in FEWER_LOOPS[: None if is_ours and not built_on_the_core else 1]
 
 
 def pytest_collection_modifyitems(config, items):

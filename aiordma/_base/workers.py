@@ -15,8 +15,13 @@ _IDLE_SECONDS = 1.0
 Job = Callable[[], object]
 
 
+def _user() -> object:
+    return os.getresuid(), os.getresgid()
+
+
 class _Workers:
     def __init__(self) -> None:
+        self.owner = _user()
         self.jobs: SimpleQueue[Job] = SimpleQueue()
         self.alive: set[object] = set()
         self.idle: set[object] = set()
@@ -39,17 +44,28 @@ class _Workers:
 
 
 _workers = _Workers()
-os.register_at_fork(after_in_child=_workers.__init__)  # type: ignore[misc]
+
+
+def _start_afresh() -> _Workers:
+    global _workers
+    _workers = _Workers()
+    return _workers
+
+
+os.register_at_fork(after_in_child=_start_afresh)
 
 
 def run_in_thread(job: Job) -> None:
     """Start `job`, which must not raise. Any thread or finalizer may call this."""
-    _workers.jobs.put(job)
-    if len(_workers.idle) < _workers.jobs.qsize() and len(_workers.alive) < _MOST:
-        _workers.alive.add(worker := object())
+    # `setuid` gives each thread credentials of its own, and the kernel then refuses the loop's
+    # commands to a device that an older thread has opened. A new thread shares its creator's.
+    workers = _workers if _workers.owner == _user() else _start_afresh()
+    workers.jobs.put(job)
+    if len(workers.idle) < workers.jobs.qsize() and len(workers.alive) < _MOST:
+        workers.alive.add(worker := object())
         try:
-            _thread.start_new_thread(_workers.work, (worker,))
+            _thread.start_new_thread(workers.work, (worker,))
         except RuntimeError:  # the process has too many threads, or is ending
-            _workers.alive.discard(worker)
-            while not _workers.alive and not _workers.jobs.empty():
-                _workers.jobs.get()()
+            workers.alive.discard(worker)
+            while not workers.alive and not workers.jobs.empty():
+                workers.jobs.get()()
