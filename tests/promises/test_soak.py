@@ -35,7 +35,8 @@ def holdings():
     held = {"fds": open_fds(), "pinned": aiordma.statistics().pinned_bytes}
     for kind in ("qp", "mr", "cq") if shutil.which("rdma") and SLOW else ():
         listing = subprocess.check_output(["rdma", "resource", "show", kind], text=True)
-        held[kind] = listing.count(f" pid {os.getpid()} ")
+        # The kernel lists a region under the thread that pinned it, so count the whole VM's.
+        held[kind] = listing.count(" mrn " if kind == "mr" else f" pid {os.getpid()} ")
     return held | {"threads": threading.active_count(), "resident": resident}
 
 

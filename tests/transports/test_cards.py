@@ -656,8 +656,10 @@ async def test_real_lanes_follow_an_address_and_then_leave_its_card(two_devices,
     monkeypatch.setattr(layout, "software", set())
     monkeypatch.setattr(layout, "cards", {f"rxe{n}": topology.Slot((), n) for n in (0, 1)})
     monkeypatch.setattr("aiordma._rdma.inventory.Inventory.rate", lambda *_: 100)
-    monkeypatch.setattr("aiordma._transports.verbs.turn._seat.take", lambda: None)
-    near, far = await join(Config(**VERBS, verbs=aiordma.VerbsConfig(timeout=14)))
+    config = Config(**VERBS, verbs=aiordma.VerbsConfig(timeout=14))
+    # Connections take turns at the cards, so one of these has its frames on the one that stays.
+    both = [await join(config) for _ in range(2)]
+    ((near, far),) = (ends for ends in both if ends[0].statistics().paths[0].device == "rxe0")
     source, destination = placed(256 * KIB, 1), placed(256 * KIB, 1)
     try:
         ip_addr("add", "203.0.113.1/24")
