@@ -1,7 +1,8 @@
 """The msgpack form of an item, which queues and RPC share.
 
 msgpack carries everything but arrays, tensors and `RemoteBuffer`s. Each of those is handed to a
-`Collector`, which sends it separately, and leaves an extension value in its place.
+`Collector`, which sends it separately, and leaves an extension value in its place. A value of any
+other class goes to the program's `enc_hook`, and what that returns is encoded instead.
 """
 
 from collections.abc import Callable
@@ -10,15 +11,17 @@ from typing import Any, Generic, Protocol, TypeVar
 import msgspec
 
 from .errors import MessageError, with_cause
+from .hooks import NO_HOOKS, Hooks, ItemMemory
 from .interruptions import raise_if_from_signal
 from .raw import check_views, is_array, is_tensor
 from .refusals import explain_refusal
 from .types import (
     NumpyScalar,
     accepted_classes,
-    array_libraries,
     check_custom,
+    needs_of,
     plain_scalar,
+    travels_separately,
     type_name,
 )
 
@@ -38,25 +41,57 @@ class Schema:
         TypeError, NameError: no message can have this type.
     """
 
-    def __init__(self, kind: Any, failure: str, ext_hook: Callable[[int, memoryview], Any]) -> None:
-        decoder = msgspec.msgpack.Decoder(kind, ext_hook=ext_hook, dec_hook=check_custom)
+    def __init__(
+        self,
+        kind: Any,
+        failure: str,
+        ext_hook: Callable[[int, memoryview], Any],
+        hooks: Hooks = NO_HOOKS,
+    ) -> None:
+        dec_hook = hooks.decode if hooks else check_custom
+        decoder = msgspec.msgpack.Decoder(kind, ext_hook=ext_hook, dec_hook=dec_hook)
         self.kind = kind
+        self.hooks = hooks
         self.decode: Callable[[Any], Any] = decoder.decode
-        self.libraries = array_libraries(kind)
-        self.accepted = accepted_classes(kind)
+        self.libraries, self._own_classes = needs_of(kind)
+        if self._own_classes and not hooks:
+            name = min(map(type_name, self._own_classes))
+            raise TypeError(
+                f"{name} is not a Struct, dataclass, array or tensor, "
+                "so it needs an enc_hook and a dec_hook"
+            )
+        self.accepted = accepted_classes(kind, self._own_classes)
         self.is_raw = kind in (bytes, memoryview)
         self._failure = failure
 
     def refusal(self, cause: str) -> MessageError:
         return with_cause(MessageError, self._failure, cause)
 
+    def is_for_hook(self, thing: Any) -> bool:
+        """A subclass of an array or tensor is for `enc_hook` only if the type names it."""
+        if not self._own_classes.isdisjoint(type(thing).__mro__):
+            return True
+        return not (travels_separately(thing) or isinstance(thing, NumpyScalar))
+
 
 class Collector(Protocol):
     def add(self, thing: Any) -> msgspec.msgpack.Ext:
         """Take a value that msgpack has no form for, or raise TypeError."""
 
+    def unshare(self, item_memory: ItemMemory) -> None:
+        """Copy what a hook could still change, of all that was added since the last call.
+
+        Memory that is added again afterwards may have other contents.
+        """
+
 
 C = TypeVar("C", bound=Collector)
+
+
+class _Hooked(ItemMemory):
+    """An item that is being encoded for a schema with an `enc_hook`."""
+
+    hook_has_run = False
 
 
 class Encoder(Generic[C]):
@@ -66,33 +101,43 @@ class Encoder(Generic[C]):
         self._new_collector = new_collector
         self._encode_plain = msgspec.msgpack.Encoder().encode
         self._encode = msgspec.msgpack.Encoder(enc_hook=self._encode_other).encode
-        self._current: tuple[C, Any, type] | None = None
+        self._current: tuple[C, Schema, type] | None = None
+        self._hooked: _Hooked | None = None
 
     def encode(self, item: Any, schema: Schema) -> tuple[bytes, C | None]:
         """The body, and a new collector if the item may have needed one."""
         if not isinstance(item, schema.accepted):
             raise schema.refusal(f"expected {type_name(schema.kind)}, got {type(item).__name__}")
-        outer = self._current  # encoding can run the program's code, which may send too
+        outer = self._current, self._hooked  # the program's code may run, and send too
         try:
             if check_views(item):
                 return self._encode_plain(item), None
             collector = self._new_collector()
-            self._current = collector, schema.kind, type(item)
-            return self._encode(item), collector
+            self._current = collector, schema, type(item)
+            self._hooked = None if schema.hooks.enc_hook is None else _Hooked(item)
+            body = self._encode(item)
+            if self._hooked is not None and self._hooked.hook_has_run:
+                collector.unshare(self._hooked)
+            return body, collector
         except (GiveUp, MemoryError):
             raise
         except Exception as error:  # any at all, since encoding can run the program's code
             raise_if_from_signal(error)
             raise schema.refusal(explain_refusal(error, item)) from None
         finally:
-            self._current = outer
+            self._current, self._hooked = outer
 
     def _encode_other(self, thing: Any) -> Any:
         assert self._current is not None
+        collector, schema, item_class = self._current
         try:
+            if self._hooked is not None and schema.is_for_hook(thing):
+                collector.unshare(self._hooked)  # the hook may refill what it returned before
+                self._hooked.hook_has_run = True
+                return schema.hooks.encode(thing)
             if is_array(thing) or is_tensor(thing) or not isinstance(thing, NumpyScalar):
-                return self._current[0].add(thing)
-            return plain_scalar(thing, *self._current[1:])
+                return collector.add(thing)
+            return plain_scalar(thing, schema.kind, item_class)
         except Exception as error:
             vars(error)["culprit"] = id(thing)
             raise

@@ -76,7 +76,7 @@ def _mentions(kind: Any, nodes: Any) -> bool:
         return False
 
 
-def accepted_classes(kind: Any) -> Any:
+def accepted_classes(kind: Any, own: set[Any]) -> Any:
     """Classes for a quick `isinstance` check before sending. The receiver checks every field."""
     if kind in (str, int, bool):
         return kind, NumpyScalar
@@ -85,7 +85,12 @@ def accepted_classes(kind: Any) -> Any:
     is_class = isinstance(kind, type) and not typing.is_typeddict(kind) and kind is not Any
     if is_class and (issubclass(kind, msgspec.Struct) or dataclasses.is_dataclass(kind)):
         return kind
-    return kind if is_class and _library_of(kind) else object
+    return kind if is_class and (kind in own or _library_of(kind)) else object
+
+
+def travels_separately(thing: Any) -> bool:
+    """Whether it is an array, a tensor or a `RemoteBuffer`."""
+    return any(map(_library_of, type(thing).__mro__))
 
 
 def _library_of(kind: Any) -> str | None:
@@ -95,28 +100,35 @@ def _library_of(kind: Any) -> str | None:
     return None
 
 
-def array_libraries(kind: Any) -> set[str]:
-    """The modules that a message of this type may need. Raises TypeError if it cannot work."""
+def is_own_type(custom: Any) -> bool:
+    """Whether only the program's hooks can deal with this type, which msgspec does not know."""
+    return custom is not object and _library_of(typing.get_origin(custom) or custom) is None
+
+
+def needs_of(kind: Any) -> tuple[set[str], set[Any]]:
+    """The modules that a message of this type may need, and its classes that need hooks."""
     try:
         hash(kind)
     except TypeError:
-        return _find_array_libraries.__wrapped__(kind)
-    return _find_array_libraries(kind)
+        return _find_needs.__wrapped__(kind)
+    return _find_needs(kind)
 
 
 @functools.lru_cache(256)  # it takes longer than all the rest of opening a queue
-def _find_array_libraries(kind: Any) -> set[str]:
-    found = set()
+def _find_needs(kind: Any) -> tuple[set[str], set[Any]]:
+    libraries, own = set(), set()
     for node in _walk(msgspec.inspect.type_info(kind), set()):
         custom = node.cls if isinstance(node, msgspec.inspect.CustomType) else None
         if isinstance(node, msgspec.inspect.AnyType) or custom is object:
-            found |= {"numpy", "torch"}
+            libraries |= {"numpy", "torch"}
         elif custom is not None:
-            library = _library_of(typing.get_origin(custom) or custom)
-            if library is None:
-                raise TypeError(f"{type_name(custom)} is not a Struct, dataclass, array or tensor")
-            found.add(library)
-    return found
+            custom = typing.get_origin(custom) or custom
+            if library := _library_of(custom):
+                libraries.add(library)
+            else:
+                own.add(custom)
+                libraries |= {"numpy", "torch"}  # a hook may return either
+    return libraries, own
 
 
 def _walk(node: Any, seen: set[int]) -> Iterator[Any]:

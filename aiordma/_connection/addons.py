@@ -8,11 +8,13 @@ from typing import Any
 
 from .._base import services
 from .._base.errors import Error, fresh
+from .._base.hooks import NO_HOOKS, Hooks
 from .._loop import Driver, protect_from_ctrl_c
 from .._memory.parts import flat_views as flat_views
 from .._memory.parts import is_in_parts as is_in_parts
 from .._memory.views import flat_view as flat_view
 from .._protocol.frames import Snapshot as Snapshot
+from .._queues.arrays import copy_of as copy_of
 from .._queues.codec import Codec
 from .._queues.queue import Queue
 from .._queues.snapshot import snapshot
@@ -37,12 +39,12 @@ def wrong_service(conn: Connection, wanted: str) -> str | None:
     return services.mismatch(conn._peer_service, wanted, conn.peer_address)
 
 
-def snapshots(conn: Connection, kind: Any) -> Callable[[Any], Snapshot]:
+def snapshots(conn: Connection, kind: Any, hooks: Hooks = NO_HOOKS) -> Callable[[Any], Snapshot]:
     """A function that encodes items for `conn`'s queues of that type, in any one thread.
 
     Drop every reference to an item before freezing its snapshot, and it may need no copy.
     """
-    codec = Codec("", kind, conn._session.same_long_double)
+    codec = Codec("", kind, conn._session.same_long_double, hooks)
     return lambda item: snapshot(codec.encode(item))
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, NoReturn, Self, TypeVar, overload
 import msgspec
 
 from .._base.address import Address
+from .._base.hooks import DecHook, EncHook, Hooks
 from .._loop import public_call
 from .._loop.opening import Opening
 from .._protocol.descriptor import RemoteBuffer
@@ -84,10 +85,34 @@ class Connection:
         return self._session.error is None
 
     @overload
-    def queue(self, name: str, type: type[T], *, capacity: int | None = None) -> Queue[T]: ...
+    def queue(
+        self,
+        name: str,
+        type: type[T],
+        *,
+        capacity: int | None = None,
+        enc_hook: EncHook | None = None,
+        dec_hook: DecHook | None = None,
+    ) -> Queue[T]: ...
     @overload
-    def queue(self, name: str, type: Any, *, capacity: int | None = None) -> Queue[Any]: ...
-    def queue(self, name: str, type: Any, *, capacity: int | None = None) -> Queue[Any]:
+    def queue(
+        self,
+        name: str,
+        type: Any,
+        *,
+        capacity: int | None = None,
+        enc_hook: EncHook | None = None,
+        dec_hook: DecHook | None = None,
+    ) -> Queue[Any]: ...
+    def queue(
+        self,
+        name: str,
+        type: Any,
+        *,
+        capacity: int | None = None,
+        enc_hook: EncHook | None = None,
+        dec_hook: DecHook | None = None,
+    ) -> Queue[Any]:
         """Open a queue, with no round trip. While it is open, the same name gives the same queue.
 
         Args:
@@ -95,12 +120,16 @@ class Connection:
             type: ``bytes``, ``memoryview``, ``numpy.ndarray``, ``torch.Tensor``, `RemoteBuffer`,
                 or anything msgspec reads, which may hold the last three.
             capacity: How many messages this side may have sent that the peer has not yet taken.
+            enc_hook: As in msgspec: given a value of any other class, it returns one to send
+                instead, which may hold arrays and tensors.
+            dec_hook: Given such a class in `type` and what was sent for it, it returns the value.
 
         Raises:
             TypeError: the type cannot work, or the queue is open with another.
+            ValueError: the queue is open with another capacity or hook.
             Error: `max_queues` are open.
         """
-        return self._queues.open(name, type, capacity)
+        return self._queues.open(name, type, capacity, Hooks(enc_hook, dec_hook))
 
     def expose(
         self, memory: Any, access: Literal["r", "w", "rw"], *, stream: Any = None

@@ -8,6 +8,7 @@ import msgspec
 import msgspec.inspect
 
 from .._base.errors import AccessError, MessageError, with_cause
+from .._base.hooks import NO_HOOKS, Hooks, ItemMemory
 from .._base.interruptions import raise_if_from_signal
 from .._base.log import printable
 from .._base.raw import encode_checked, is_array, is_tensor
@@ -15,10 +16,11 @@ from .._base.schema import Encoder, Schema
 from .._base.types import mentions, type_name
 from .._memory.gpu import GpuMemory
 from .._memory.parts import flat_views, is_in_parts
-from .._memory.views import Flat, flat_view
+from .._memory.views import Flat, allocation_of, flat_view
 from .._protocol.descriptor import RemoteBuffer
 from .._protocol.frames import MSGPACK, NUMBER, RAW, WITH_ARRAYS, Encoded, Part, Scattered
 from . import arrays
+from .snapshot import unshared
 
 # msgpack extension types. Those below are left to applications.
 _ARRAY, _REMOTE = 126, 127
@@ -35,6 +37,7 @@ class _ArrayParts:
     def __init__(self, same_long_double: bool) -> None:
         self.parts: list[Part | GpuMemory] = []
         self._nbytes = 0
+        self._unshared = 0  # how many of the parts no hook can change
         self._same_long_double = same_long_double
 
     def add(self, thing: Any) -> msgspec.msgpack.Ext:
@@ -51,6 +54,14 @@ class _ArrayParts:
             cause += "; send torch.from_dlpack or numpy.from_dlpack of it, or use a queue of bytes"
         raise TypeError(cause)
 
+    def unshare(self, item_memory: ItemMemory) -> None:
+        added: list[Any] = self.parts[self._unshared :]
+        for index, part in enumerate(added, self._unshared):
+            is_small = not isinstance(part, GpuMemory) and len(part) < _COPY_BELOW
+            if is_small or not item_memory.includes(allocation_of(part)):
+                self.parts[index] = unshared(part)
+        self._unshared = len(self.parts)
+
 
 class Codec:
     """Encodes and decodes the items of one queue, whose two flows call it.
@@ -62,11 +73,14 @@ class Codec:
     encode: Callable[[Any], Encoded]
     decoders: tuple[Callable[[Any], Any], ...]
 
-    def __init__(self, queue_name: str, kind: Any, same_long_double: bool = True) -> None:
+    def __init__(
+        self, queue_name: str, kind: Any, same_long_double: bool = True, hooks: Hooks = NO_HOOKS
+    ) -> None:
+        self.hooks = hooks
         self._where = f"queue {printable(queue_name)!r} of {type_name(kind)}"
         try:
             self._schema = schema = Schema(
-                kind, f"cannot send on {self._where}", self._decode_other
+                kind, f"cannot send on {self._where}", self._decode_other, hooks
             )
         except (TypeError, NameError) as error:
             raise TypeError(f"a queue cannot carry {type_name(kind)}: {error}") from None
@@ -122,11 +136,11 @@ class Codec:
         start = end - NUMBER.unpack_from(view, end)[0]
         if start < 0:
             raise ValueError("its body lies outside it")
-        self._payload = view[:start]
+        outer, self._payload = self._payload, view[:start]  # a dec_hook may receive too
         try:
             return self._schema.decode(view[start:end])
         finally:
-            self._payload = None
+            self._payload = outer
 
     def _decode_other(self, code: int, data: memoryview) -> Any:
         if code == _REMOTE:

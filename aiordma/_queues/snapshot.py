@@ -15,7 +15,13 @@ def snapshot(message: Encoded) -> Snapshot:
 
 def _unshare(parts: list[Any]) -> None:
     for index, part in enumerate(parts):
-        if isinstance(part, GpuMemory):
-            parts[index] = part.clone()
-        elif isinstance(part, memoryview) and (len(part) < _COPY_BELOW or not is_unshared(part)):
-            parts[index] = bytes(part)
+        parts[index] = unshared(part)
+
+
+def unshared(part: Any) -> Any:
+    """A part of a message, or a copy of it if the program could still change it."""
+    if isinstance(part, GpuMemory):
+        return part.clone()
+    if isinstance(part, memoryview) and (len(part) < _COPY_BELOW or not is_unshared(part)):
+        return bytes(part)
+    return part

@@ -9,6 +9,7 @@ from collections import deque
 from typing import Any
 
 from .._base.errors import BrokenError, EndOfQueue, Error, ProtocolError, with_cause
+from .._base.hooks import Hooks
 from .._base.log import printable
 from .._base.raw import keep_freed_memory
 from .._base.types import type_name
@@ -56,7 +57,7 @@ class QueueTable:
         session.on_fork.append(self._forked)
         session.when_freed(self._freed)
 
-    def open(self, name: str, kind: Any, capacity: int | None) -> Queue[Any]:
+    def open(self, name: str, kind: Any, capacity: int | None, hooks: Hooks) -> Queue[Any]:
         session = self._session
         if not isinstance(name, str):
             raise TypeError(f"a queue's name is a string, not {type(name).__name__}")
@@ -65,7 +66,7 @@ class QueueTable:
         if session.closed_here:
             session.check()
         if (queue := self._open_here.get(name)) is not None:
-            return _same_queue(queue, kind, capacity)
+            return _same_queue(queue, kind, capacity, hooks)
         session.driver.check_thread()
         encoded_name = name.encode(errors="surrogatepass")
         if len(encoded_name) > MAX_NAME_BYTES:
@@ -77,7 +78,7 @@ class QueueTable:
                 f"max_queues is {session.limits.max_queues}. "
                 "A queue counts until both sides have closed it",
             )
-        codec = Codec(name, kind, session.same_long_double)
+        codec = Codec(name, kind, session.same_long_double, hooks)
         with session.guard:
             return self._open(name, encoded_name, kind, capacity, codec)
 
@@ -191,7 +192,7 @@ class QueueTable:
         self.blocks.close()
 
 
-def _same_queue(queue: Queue[Any], kind: Any, capacity: int | None) -> Queue[Any]:
+def _same_queue(queue: Queue[Any], kind: Any, capacity: int | None, hooks: Hooks) -> Queue[Any]:
     if kind != queue._kind:
         raise TypeError(
             f"queue {queue._name!r} is open for {type_name(queue._kind)}, not {type_name(kind)}"
@@ -200,4 +201,7 @@ def _same_queue(queue: Queue[Any], kind: Any, capacity: int | None) -> Queue[Any
         raise ValueError(
             f"queue {queue._name!r} is open with capacity {queue.capacity}, not {capacity}"
         )
+    for name in ("enc_hook", "dec_hook"):
+        if getattr(hooks, name) not in (None, getattr(queue._codec.hooks, name)):
+            raise ValueError(f"queue {queue._name!r} is open, and not with this {name}")
     return queue

@@ -7,6 +7,7 @@ import msgspec
 
 import aiordma
 
+from .._base.hooks import DecHook, EncHook, Hooks
 from ._payload import PayloadType
 
 Request = TypeVar("Request")
@@ -21,11 +22,19 @@ class Method(Generic[Request, Reply]):
     Args:
         request: Any type that a queue can carry, or `None`. So is `reply`.
         idempotent: Running it twice does no harm, so a `Pool` may retry a call that may have run.
+        enc_hook: For types of your own in either, as in `Connection.queue`. So is `dec_hook`.
     """
 
     @overload
     def __init__(
-        self, name: str, request: type[Request], reply: type[Reply], *, idempotent: bool = False
+        self,
+        name: str,
+        request: type[Request],
+        reply: type[Reply],
+        *,
+        idempotent: bool = False,
+        enc_hook: EncHook | None = None,
+        dec_hook: DecHook | None = None,
     ) -> None: ...
     @overload
     def __init__(
@@ -35,6 +44,8 @@ class Method(Generic[Request, Reply]):
         reply: None,
         *,
         idempotent: bool = False,
+        enc_hook: EncHook | None = None,
+        dec_hook: DecHook | None = None,
     ) -> None: ...
     @overload
     def __init__(
@@ -44,20 +55,39 @@ class Method(Generic[Request, Reply]):
         reply: type[Reply],
         *,
         idempotent: bool = False,
+        enc_hook: EncHook | None = None,
+        dec_hook: DecHook | None = None,
     ) -> None: ...
     @overload
     def __init__(
-        self, name: str, request: Any, reply: Any, *, idempotent: bool = False
+        self,
+        name: str,
+        request: Any,
+        reply: Any,
+        *,
+        idempotent: bool = False,
+        enc_hook: EncHook | None = None,
+        dec_hook: DecHook | None = None,
     ) -> None: ...
-    def __init__(self, name: str, request: Any, reply: Any, *, idempotent: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        request: Any,
+        reply: Any,
+        *,
+        idempotent: bool = False,
+        enc_hook: EncHook | None = None,
+        dec_hook: DecHook | None = None,
+    ) -> None:
         if not isinstance(name, str):
             raise TypeError(f"a method's name is a string, not {type(name).__name__}")
         if not 0 < len(name) <= _MAX_NAME or not name.isprintable():
             raise ValueError(f"a method's name has 1 to {_MAX_NAME} printable characters")
         self.name = name
         self.idempotent = idempotent
-        self._request = PayloadType(request, f"the request of {name!r}")
-        self._reply = PayloadType(reply, f"the reply of {name!r}")
+        hooks = Hooks(enc_hook, dec_hook)
+        self._request = PayloadType(request, f"the request of {name!r}", hooks)
+        self._reply = PayloadType(reply, f"the reply of {name!r}", hooks)
 
     def __repr__(self) -> str:
         return f"<aiordma.rpc.Method {self.name!r}>"

@@ -7,10 +7,13 @@ import msgspec
 
 import aiordma
 
+from .._base.hooks import NO_HOOKS, Hooks, ItemMemory
 from .._base.interruptions import raise_if_from_signal
 from .._base.log import printable
+from .._base.raw import is_array, is_tensor
 from .._base.refusals import Attachments
 from .._base.schema import Encoder, GiveUp, Schema
+from .._connection import addons
 
 INLINE_BYTES = 64 << 10  # a larger payload gets a queue of its own
 _ATTACHMENT = 125  # a msgpack extension type: an index into the attachments
@@ -21,9 +24,9 @@ _attachments: ContextVar[list[Any]] = ContextVar("attachments")  # of the body b
 class PayloadType(Schema):
     """The type of one method's request or reply. `what` names it in errors."""
 
-    def __init__(self, kind: Any, what: str) -> None:
+    def __init__(self, kind: Any, what: str, hooks: Hooks = NO_HOOKS) -> None:
         try:
-            super().__init__(kind, f"cannot encode {what}", _attachment)
+            super().__init__(kind, f"cannot encode {what}", _attachment, hooks)
         except (TypeError, NameError) as error:
             raise TypeError(f"{what} cannot be of type {kind!r}: {error}") from None
         self.what = what
@@ -54,6 +57,7 @@ class _Attached(Attachments):
     """A payload's arrays, tensors and descriptors, which the queue encodes with the envelope."""
 
     nbytes = 0
+    _unshared = 0  # how many of them no hook can change
 
     def add(self, thing: Any) -> msgspec.msgpack.Ext:
         self.append(thing)
@@ -64,6 +68,17 @@ class _Attached(Attachments):
         if self.nbytes > INLINE_BYTES or getattr(thing, "is_cuda", False):  # it must be awaited
             raise GiveUp
         return msgspec.msgpack.Ext(_ATTACHMENT, (len(self) - 1).to_bytes(2))
+
+    def unshare(self, item_memory: ItemMemory) -> None:
+        """They are small, so copying all is quicker than finding out which need it."""
+        for index, thing in enumerate(self[self._unshared :], self._unshared):
+            if is_array(thing) or is_tensor(thing):
+                try:
+                    self[index] = addons.copy_of(thing)
+                except (TypeError, ValueError) as error:
+                    raise_if_from_signal(error)
+                    raise GiveUp from None  # a queue says why it cannot go, and where it lies
+        self._unshared = len(self)
 
 
 class InlineEncoder(Encoder[_Attached]):

@@ -52,7 +52,7 @@ class MessageSender:
     def snapshot(self, item: Any, payload: PayloadType, kind: Any) -> addons.Snapshot:
         """`item`, encoded for a queue of type `kind`. Sending it sends or copies it at once."""
         try:
-            return addons.snapshots(self._conn, kind)(item)
+            return addons.snapshots(self._conn, kind, payload.hooks)(item)
         except aiordma.MessageError as error:
             raise payload.refusal(cause_of(error)) from None
 
@@ -81,7 +81,7 @@ class MessageSender:
         """Returns early if the peer does not want it or has gone. The reader learns which."""
         envelope.queue = _tokens.getrandbits(62) + 1
         try:
-            async with own_queue(self._conn, envelope.queue, payload.kind) as queue:
+            async with own_queue(self._conn, envelope.queue, payload) as queue:
                 self.post(envelope)
                 announced()
                 await queue.send(item)

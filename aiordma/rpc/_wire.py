@@ -15,6 +15,7 @@ from ._payload import PayloadType
 VERSION = 1
 MAX_CALLS = 256  # in flight on one connection
 
+_UNWANTED = PayloadType(bytes, "a payload that is refused")
 _last_call_id: ContextVar[int | None] = ContextVar("last_call_id", default=None)
 
 
@@ -102,13 +103,16 @@ def answers(conn: aiordma.Connection) -> aiordma.Queue[Any]:
     return conn.queue("aiordma.rpc.answers", Reply | Failed | Refused | Stopped | Status | Goodbye)
 
 
-def own_queue(conn: aiordma.Connection, token: int, kind: Any) -> aiordma.Queue[Any]:
-    return conn.queue(f"aiordma.rpc.{token:x}", kind)
+def own_queue(conn: aiordma.Connection, token: int, payload: PayloadType) -> aiordma.Queue[Any]:
+    name, hooks = f"aiordma.rpc.{token:x}", payload.hooks
+    return conn.queue(name, payload.kind, enc_hook=hooks.enc_hook, dec_hook=hooks.dec_hook)
 
 
-def _open_announced(conn: aiordma.Connection, token: int, kind: Any) -> aiordma.Queue[Any]:
+def _open_announced(
+    conn: aiordma.Connection, token: int, payload: PayloadType
+) -> aiordma.Queue[Any]:
     try:
-        return own_queue(conn, token, kind)
+        return own_queue(conn, token, payload)
     except (aiordma.Error, TypeError) as error:
         if conn.is_connected:  # the sender would wait for ever
             log("error", "dropped a connection that cannot take a large payload", why=str(error))
@@ -117,7 +121,7 @@ def _open_announced(conn: aiordma.Connection, token: int, kind: Any) -> aiordma.
 
 
 async def receive_on_own_queue(conn: aiordma.Connection, token: int, payload: PayloadType) -> Any:
-    async with _open_announced(conn, token, payload.kind) as queue:
+    async with _open_announced(conn, token, payload) as queue:
         try:
             return await queue.recv()
         except aiordma.MessageError as error:
@@ -127,4 +131,4 @@ async def receive_on_own_queue(conn: aiordma.Connection, token: int, payload: Pa
 async def refuse_own_queue(conn: aiordma.Connection, token: int) -> None:
     """Stop the sender, and free the queue: it counts until both sides have closed it."""
     with suppress(aiordma.Error):
-        await _open_announced(conn, token, bytes).aclose()
+        await _open_announced(conn, token, _UNWANTED).aclose()
