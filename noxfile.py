@@ -299,7 +299,8 @@ def bench(session: nox.Session) -> None:
         listing = "python", "-m", "benchmarks", *session.posargs, *options, "--list"
         return session.run(*listing, silent=True, stderr=subprocess.DEVNULL) or ""
 
-    session.install("-e", ".[test]", TORCH, "grpcio", "matplotlib", "pyzmq", "ucxx-cu12")
+    peers = "grpcio", "iceoryx2==0.10.0", "pyzmq", "ucxx-cu12"
+    session.install("-e", ".[test]", TORCH, "matplotlib", *peers)
     session.install("--no-deps", *ENGINES)
     if environments.in_history(RELEASES[0]):
         site = environments.build_release(session, RELEASES[0]) / "site"

@@ -12,7 +12,7 @@ import numpy as np
 from . import calls, contenders, dask_cluster, kv_cache, memory, objects, stages, startup
 from .contenders import queue, streams
 from .engines import Engine, Work, bandwidth, mooncake, nixl
-from .harness import Contender, Job, rate, round_trip
+from .harness import Contender, Job, Side, rate, round_trip
 from .report import Comparison
 from .verbs_floors import Port, perftest, pingpong
 
@@ -38,6 +38,10 @@ def _has_routes() -> bool:
 def _peers() -> dict[str, Contender]:
     others = {"pyzmq": contenders.pyzmq, "grpc.aio": contenders.grpc_stream}
     return {"asyncio streams": streams(socket.AF_UNIX), **others, **_ucxx()}
+
+
+def _iceoryx2() -> dict[str, Contender]:
+    return {"iceoryx2 polled": contenders.iceoryx2} if _is_installed("iceoryx2", "iceoryx2") else {}
 
 
 @functools.cache
@@ -66,7 +70,8 @@ def _across_peers(title: str, size: int, kind: type) -> Comparison:
 
     # About a third of a second each.
     amounts = {"grpc.aio": (1500, 2e8), "pyzmq": (15_000, 1e9), "asyncio streams": (60_000, 4e8)}
-    peers = {name: flow(peer, *amounts.get(name, (40_000, 3e9))) for name, peer in _peers().items()}
+    others = _peers() | _iceoryx2()
+    peers = {name: flow(peer, *amounts.get(name, (40_000, 3e9))) for name, peer in others.items()}
     return Comparison(title, "GB/s", flow(queue("shm", kind), 600_000, 3e9), peers)
 
 
@@ -93,14 +98,16 @@ def message_comparisons() -> Iterator[Comparison]:
     sleeping = round_trip(queue("shm"), 64, 20000)
     floor = {"bare eventfd": round_trip(contenders.bare_eventfd, 64, 20000)}
     yield Comparison("shm round trip, 64 B", "µs", sleeping, floor)
+    polling = {name: peer for name, peer in _ucxx().items() if "polling" in name} | _iceoryx2()
     yield Comparison(
         "shm round trip with spin, 64 B",
         "µs",
         round_trip(queue("shm", spin=0.001), 64, 30000),
-        {name: round_trip(peer, 64, 3000) for name, peer in _ucxx().items() if "polling" in name},
+        {name: round_trip(peer, 64, 3000) for name, peer in polling.items()},
     )
     plain = rate(queue("shm"), 64, 1000000, 1e-3)
     peers = {n: rate(p, 64, 1500 if "grpc" in n else 30000, 1e-3) for n, p in _peers().items()}
+    peers |= {name: rate(peer, 64, 100000, 1e-3) for name, peer in _iceoryx2().items()}
     yield Comparison("shm rate, 64 B", "k/s", plain, peers)
     structs = rate(queue("shm", contenders.Point), 64, 1000000, 1e-3)
     yield Comparison("shm rate, Struct", "k/s", structs, {"bytes": plain})
@@ -128,6 +135,9 @@ def memory_comparisons() -> Iterator[Comparison]:
     yield Comparison("shm write, 64 MiB", "GB/s", write, floor)
     pages = memory.write_pages("shm", memory.scattered(4096), 20, median)
     yield Comparison("shm write_pages, 4096 of 16 KiB", "GB/s", pages, floor)
+    pages = memory.write_pages("tcp", memory.scattered(4096), 10, fmean)
+    whole = {"one write": memory.transfer("tcp", "write", 64 * MIB, 10)}
+    yield Comparison("TCP write_pages, 4096 of 16 KiB", "GB/s", pages, whole)
     yield Comparison(
         "TCP extra memory, 1 GiB",
         "MiB",
@@ -162,6 +172,19 @@ def engine_comparisons() -> Iterator[Comparison]:
         work = Work(transport, "write", memory.PAGE, memory.scattered(4096, stride=2), 4 * scale)
         ours = memory.write_pages(transport, work.pairs, work.count, fmean)
         yield Comparison(f"{title}, pages, 4096 of 16 KiB", "GB/s", ours, _engines(work))
+    work = Work("tcp", "write", 4096, [(0, 0)], 3000)
+    peers = {name: _time_each(job, work.size) for name, job in _engines(work).items()}
+    ours = _time_each(memory.transfer("tcp", "write", work.size, work.count), work.size)
+    yield Comparison("engines on tcp, write, 4 KiB", "µs", ours, peers)
+
+
+def _time_each(job: Job, size: int) -> Job:
+    """Microseconds for `size` bytes, from a job that gives GB/s."""
+
+    async def timed(side: Side) -> float:
+        return size / 1e3 / (await job(side) or 1)
+
+    return timed
 
 
 def rpc_comparisons() -> Iterator[Comparison]:

@@ -1,8 +1,10 @@
 """Ways to pass messages between two processes, each in its fastest settings."""
 
 import asyncio
+import ctypes
 import os
 import socket
+import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -203,6 +205,62 @@ async def grpc_stream(side: Side, size: int) -> AsyncIterator[Channel]:
     yield Channel(context.write, context.read, os.urandom(size))
     await asyncio.to_thread(side.swap)
     os._exit(0)  # stopping would log the stream's cancellation
+
+
+@asynccontextmanager
+async def iceoryx2(side: Side, size: int) -> AsyncIterator[Channel]:
+    """Publish and subscribe, polled, so it never yields. It copies from and into ordinary arrays."""
+    import iceoryx2 as iox
+
+    iox.set_log_level(iox.LogLevel.Error)
+    payload, depth = ctypes.c_uint8 * size, max(2, min(256, (2 << 20) // size))
+
+    class Message(ctypes.Structure):  # of a fixed size, which is quicker than a slice
+        _fields_ = (("bytes", payload),)
+
+    with tempfile.TemporaryDirectory() as folder:
+        config = iox.config.default()
+        config.global_cfg.root_path = iox.Path.new(max(folder, side.swap(folder)))
+        node = iox.NodeBuilder.new().config(config).create(iox.ServiceType.Ipc)
+        outgoing, incoming = (
+            node.service_builder(iox.ServiceName.new(f"from {leader}"))
+            .publish_subscribe(Message)
+            .max_publishers(1)
+            .max_subscribers(1)
+            .history_size(0)
+            .subscriber_max_buffer_size(depth)
+            .subscriber_max_borrowed_samples(1)
+            .enable_safe_overflow(False)  # or a slow reader would lose messages
+            .open_or_create()
+            for leader in (side.leads, not side.leads)
+        )
+        publisher = outgoing.publisher_builder().max_loaned_samples(1).create()
+        subscriber = incoming.subscriber_builder().create()
+        side.swap()
+        publisher.update_connections()
+        message, inbox = np.ones(size, "u1"), np.zeros(size, "u1")
+        source, destination, copy = message.ctypes.data, inbox.ctypes.data, ctypes.memmove
+        # The compiled methods, past the Python wrappers that check the payload's type each time.
+        loan, receive = getattr(publisher, "__loan_uninit"), subscriber.receive
+        filled = getattr(iox.SampleMutUninit, "__assume_init")
+
+        async def send(_: object) -> None:
+            sample = loan()
+            copy(sample.payload_ptr, source, size)
+            if not filled(sample).send():
+                raise RuntimeError("iceoryx2 dropped a message")
+
+        async def recv() -> None:
+            while (sample := receive()) is None:
+                pass
+            copy(destination, sample.payload_ptr, size)
+
+        yield Channel(send, recv, message)
+        side.swap()
+        publisher.delete()
+        subscriber.delete()
+        del publisher, subscriber, outgoing, incoming, node, loan, receive
+        side.swap()  # both have removed their shared memory, so the folder may go
 
 
 def ucxx(progress_mode: str) -> Contender:
