@@ -13,6 +13,7 @@ MODULES = [
     "_queues.sender",
     "_rdma.via_ibverbs",
     "_remote_memory.transfers",
+    "_remote_memory.write_frames",
     "_transports.shm.ring",
     "_transports.verbs.engine",
 ]

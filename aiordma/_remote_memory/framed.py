@@ -10,11 +10,12 @@ from .._memory import Loan
 from .._memory.spans import Spans
 from .._protocol import frames
 from .._protocol.flow import Parser
-from .._protocol.frames import RANGE, Kind, Part, around, pack
+from .._protocol.frames import RANGE, Kind, pack
 from .._session.outbox import PendingFrames
 from .._session.requests import DONE, Request
 from .._session.session import Session
 from .._transports.direct import Target, revoked_error
+from .write_frames import write_frames
 
 _FRAMES_AT_ONCE = 64
 _READ_REQUEST_BYTES = 32 << 20  # the most that the owner still sends for a cancelled read
@@ -48,22 +49,26 @@ class FramedTransfers:
         end = None
         try:
             while spans.remaining and not grant.revoked:
-                parts: list[Part] = []
-                for here, there, length in spans.take(room, _FRAMES_AT_ONCE, local.layout):
-                    parts += around(
-                        Kind.WRITE_DATA, grant.serial, there, *local.views(here, length)
-                    )
+                ranges = spans.take(room, _FRAMES_AT_ONCE, local.layout)
+                parts, last = write_frames(grant.serial, local, ranges), None
+                if not spans.remaining:  # along with the bytes, so that the owner wakes only once
+                    last = session.requests.new()
+                    parts.append(pack(Kind.WRITE_END, grant.serial, last.id))
                 pending = PendingFrames(tuple(parts))
                 try:
                     await session.outbox.deliver(pending)
                 finally:
-                    began |= pending.taken
-            end = self._end_write(grant)
+                    if pending.taken:
+                        began, end = True, last
+                    elif last is not None:
+                        session.requests.forget(last.id)
+            end = end or self._end_write(grant)
             if (await end.reply()).flag != DONE or spans.remaining:
                 raise revoked_error()
         finally:
-            if began and (end := end or self._end_write(grant)).outcome is None:
-                self.cancelled_write = max(end, self.cancelled_write or end, key=lambda r: r.id)
+            if began and (end is None or end.outcome is None):
+                # A new one, so that it is behind the bytes of every write cancelled so far.
+                self.cancelled_write = self._end_write(grant)
 
     def _end_write(self, grant: Target) -> Request:
         end = self._session.requests.new()

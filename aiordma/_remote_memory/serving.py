@@ -40,13 +40,15 @@ class FrameServer:
     def destination(self, offset: int, length: int) -> Destination:
         """Where the payload of a WRITE_DATA frame goes."""
         self._check(MAY_WRITE, offset, length)
+        loan = self._loan
+        gpu = loan.gpu
         # A chunk for a GPU is copied later, along with frames that came before.
-        intact = self._loan.is_intact() if self._loan.gpu else self._loan.is_intact(offset, length)
-        self._has_lost_memory |= not intact
+        if not (loan.is_intact(offset, length) if gpu is None else loan.is_intact()):
+            self._has_lost_memory = True
         if self._has_lost_memory:
             return None
-        if (gpu := self._loan.gpu) is None:
-            return self._loan.views(offset, length)
+        if gpu is None:
+            return loan.views(offset, length)
         self._gpu_writes = self._gpu_writes or IncomingWrites(gpu, self._session.link.max_piece)
         return self._gpu_writes.place(offset, length)
 

@@ -162,7 +162,11 @@ cdef class Transfers:
         failure = None
         try:
             with self.guard:
-                if spans.total:
+                if spans.total and self.direct is None and local.gpu is None:
+                    if grant.revoked:
+                        raise revoked_error()
+                    await (self.framed.write if write else self.framed.read)(grant, local, spans)
+                elif spans.total:
                     carrier = Carrier(self, grant, write, directly)
                     await move(self.session, carrier, local, spans, write=write)
         except Error as error:

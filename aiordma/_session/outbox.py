@@ -70,8 +70,10 @@ class Outbox:
         if len(self._waiting) == _MAX_POSTED:
             overrun = ProtocolError("it keeps asking and does not read the answers")
             self._driver.call_from_thread(lambda: self._on_overrun(overrun))
-        self.add(PendingFrames((frame,)))
-        self.flush()
+        frames = PendingFrames((frame,))
+        if self._link.all_or_nothing or not self._offer(frames):  # such a link has just refused it
+            self.add(frames)
+            self.flush()
 
     def send(self, *parts: Part) -> Awaitable[None]:
         """Send frames and wait until they have gone. However it ends, it is done with `parts`."""
@@ -87,21 +89,35 @@ class Outbox:
         try:
             if self._time_slice.is_over():
                 await self._time_slice.yield_now()
-            with self._guard:
-                if frames.parts and self.sent_at_once(*frames.parts):
-                    frames.taken = True
-                    return frames.finish()
+            if frames.parts and self._offer(frames) and frames not in self._partly_sent:
+                return
             if self._error is not None:
                 raise fresh(self._error)
             frames.done = Flag(self._driver)
-            self.add(frames)
-            self.flush()
+            if not frames.taken:
+                self.add(frames)
+                self.flush()
             await frames.done.wait()
         except BaseException:
             self.withdraw(frames)
             raise
         if frames.error is not None:
             raise fresh(frames.error)
+
+    def _offer(self, frames: PendingFrames) -> bool:
+        """Give them straight to the link, unless others wait. Returns whether it took them."""
+        if self.fast_path.is_open:
+            with self._guard:
+                if (outcome := self._link.try_send(*frames.parts)) != REFUSED:
+                    self._taken(frames, outcome)
+        return frames.taken
+
+    def _taken(self, frames: PendingFrames, outcome: int) -> None:
+        frames.taken = True
+        if outcome == SENT:
+            frames.finish()
+        else:
+            self._partly_sent[frames] = self._link.sends_accepted
 
     def add(self, frames: PendingFrames) -> None:
         """Append them, and leave `flush` to the caller, so that several can go as one batch."""
@@ -152,12 +168,7 @@ class Outbox:
         outcome = self._link.try_send(*parts) if parts else PARTLY if self._partly_sent else SENT
         self._link_is_full = outcome == REFUSED
         for _ in range(0 if self._link_is_full else count):
-            frames, _ = self._waiting.popitem(last=False)
-            frames.taken = True
-            if outcome == SENT:
-                frames.finish()
-            else:
-                self._partly_sent[frames] = self._link.sends_accepted
+            self._taken(self._waiting.popitem(last=False)[0], outcome)
 
     def _next_batch(self) -> tuple[int, list[Part]]:
         """Neighbours go together, as one system call or work request."""

@@ -18,8 +18,10 @@ from .handshake import Handshake
 from .link import PARTLY, REFUSED, SENT, Declined, Link, LinkStatistics, Sink
 from .stream_link import StreamLink
 
-_READ_BYTES = 1 << 16
-_DIRECT_READ = 1 << 14  # from this length, a payload is read straight into its destination
+# Bytes that are read into the buffer are copied again. So a read is short if it may run into a long
+# payload, and long once that has proved to be many short ones, such as pages.
+_SHORT_READ, _LONG_READ = 1 << 16, 1 << 18
+_DIRECT_READ = (1 << 14) + 1  # from this length, a payload is read straight into its destination
 _READ_PER_ITERATION = 4 << 20
 
 
@@ -27,7 +29,7 @@ class _ThreadState(threading.local):
     """A read buffer is empty again before any callback returns, so a thread's links share one."""
 
     def __init__(self) -> None:
-        self.read_buffer = memoryview(bytearray(_READ_BYTES))
+        self.read_buffer = memoryview(bytearray(_LONG_READ))
 
 
 _thread = _ThreadState()
@@ -121,19 +123,22 @@ class TcpLink(Link):
     def _read(self) -> bool:
         """Read what has arrived. Return True if it stopped only to let other tasks run."""
         parser, buffer = self._parser, _thread.read_buffer
-        budget = _READ_PER_ITERATION
+        budget, most = _READ_PER_ITERATION, _SHORT_READ
+        recv_into = self._socket.recv_into
         try:
             while budget > 0:
                 window = parser.window(_DIRECT_READ)
-                count = self._socket.recv_into(window or buffer)
+                count = recv_into(buffer, most) if window is None else recv_into(window)
                 if not count:
                     raise EOFError
                 if window is not None:
                     parser.advance(count)
+                    most = _SHORT_READ
                 else:
                     parser.feed(buffer[:count])
-                    if count < _READ_BYTES or self._closed:
+                    if count < most or self._closed:
                         return False
+                    most = min(2 * most, _LONG_READ)
                 budget -= count
         except BlockingIOError:
             return False
@@ -159,9 +164,9 @@ class TcpLink(Link):
         except OSError as error:
             self._write_failed(error)
             return REFUSED
-        self._backlog = _after(list(parts), sent)
-        if not self._backlog:
+        if sent == sum(map(len, parts)):
             return SENT
+        self._backlog = _after(list(parts), sent)
         self._wait_for_room()
         return PARTLY
 

@@ -40,6 +40,7 @@ cdef extern from *:
     #define store(p, v) __atomic_store_n((p), (v), __ATOMIC_RELEASE)
     #define swap(p, v) __atomic_exchange_n((p), (v), __ATOMIC_ACQ_REL)
     #define will_write(p) __builtin_prefetch((p), 1)
+    #define will_read(p) __builtin_prefetch((p), 0)
     #define fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 
     #include <errno.h>
@@ -72,6 +73,7 @@ cdef extern from *:
     void store(uint64_t *, uint64_t) nogil
     uint64_t swap(uint64_t *, uint64_t) nogil
     void will_write(char *) nogil
+    void will_read(char *) nogil
     void fence() nogil
 
 cdef enum:
@@ -223,6 +225,10 @@ cdef class Ring:
                 if waiting > SIZE:
                     raise ProtocolError("it corrupted the shared ring")
                 offset = self.read % SIZE
+                # These lines are in the writer's cache. Fetch them together, and during the call.
+                will_read(ring.data + offset)
+                will_read(ring.data + (offset + min(waiting - 1, 64u)) % SIZE)
+                will_read(ring.data + (offset + min(waiting - 1, 128u)) % SIZE)
                 size = min(waiting, SIZE - offset, <uint64_t>STRIDE)
                 feed(PyMemoryView_FromMemory(ring.data + offset, size, PyBUF_READ))
                 if self.segment is None:
