@@ -252,7 +252,8 @@ async def test_closing_delivers_across_a_fault(cards, join, lost):
     await near.queue("q", int).send_many(range(100))
     await near.aclose()
     assert [number async for number in back] == list(range(100))
-    assert failovers(near) == [1]
+    # The other end may get the frame, and close, before it has counted the move.
+    assert failovers(near if lost == "goodbye" else far) == [1]
 
 
 async def test_aborting_at_any_point_of_a_move_frees_everything(cards, join):
