@@ -129,7 +129,7 @@ cdef class Anchor:
     cdef object held
     cdef object export  # stops an mmap or a bytearray from being closed or resized
     cdef readonly object storage  # torch frees this on request, whoever refers to it
-    cdef object array  # and numpy this
+    cdef readonly object array  # and numpy this
     cdef readonly uintptr_t allocation  # the id of the memory's owner, or 0 if that is unknown
     cdef Extent extent  # of that owner's memory, when it was first seen
     cdef bint foreign  # not known to be ordinary memory, so only the kernel can tell

@@ -186,6 +186,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         transports: The first that both sides allow and that works, in the dialling side's order.
         secret: Both sides prove that they know it. It never crosses the wire.
         spin: Seconds that `recv` polls before it sleeps.
+        cross_memory: On shm, let each side copy straight to and from the other's ordinary memory,
+            where the kernel allows that. If false on either side, neither tries.
         connect_timeout: Seconds for dialling and the handshake together.
         close_timeout: Seconds that `aclose` and `revoke` wait for the peer.
         peer_timeout: Seconds until a silent host counts as dead. The kernel needs at least 2.
@@ -206,6 +208,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         "secret", None, _Rule("a non-empty str or bytes, or None", _secret)
     )
     spin: float = _setting("spin", 0.0, _seconds(0))
+    cross_memory: bool = _setting("cross_memory", True, _SWITCH)
     connect_timeout: float = _setting("connect_timeout", 10.0, _seconds(0.001))
     close_timeout: float = _setting("close_timeout", 10.0, _seconds(0.001))
     peer_timeout: float = _setting("peer_timeout", 10.0, _seconds(0.001))

@@ -82,6 +82,7 @@ async def negotiate(handshake: Handshake) -> Connection:
         FEATURES,
     )
     theirs = await handshake.swap(ours)
+    handshake.peer_features = frozenset(theirs.features)
     limits = Limits(*(min(getattr(ours, f), getattr(theirs, f)) for f in Limits._fields))
     declined: dict[str, str] = {}
     stream.notice_silence(config.peer_timeout, idle=True)
@@ -96,7 +97,7 @@ async def negotiate(handshake: Handshake) -> Connection:
     log("debug", "connected", id=id, peer=peer, transport=transport)
     session = Session(handshake.driver, link, config, limits, id, peer)
     session.same_long_double = ours.same_long_double(theirs)
-    session.peer_features = frozenset(theirs.features)
+    session.peer_features = handshake.peer_features
     addresses = stream.local_address, stream.peer_address
     return Connection(session, transport, declined, *addresses, theirs.service)
 

@@ -27,13 +27,15 @@ class Router:
         self._grants = grants
         self._transfers = transfers
         self.parser = Parser(queues.flows, self._locate, self._handle)
-        grants.parser = transfers.framed.parser = self.parser
+        session.parser = grants.parser = transfers.framed.parser = self.parser
         session.when_freed(self.parser.stop)
         self._handlers: dict[int, Callable[[Frame], object]] = {
             Kind.OPEN: queues.peer_opened,
             Kind.BEGIN: lambda frame: queues.of_peer(frame.id).receiver.begin(frame),
             Kind.COMMIT: lambda frame: queues.of_peer(frame.id).receiver.commit(),
             Kind.ABANDON: lambda frame: queues.of_peer(frame.id).receiver.abandon(),
+            Kind.PREFACE: session.prefaces.add,
+            Kind.OFFER: lambda frame: queues.of_peer(frame.id).receiver.offered(frame),
             Kind.CREDIT: queues.credited,
             Kind.BLOCKED: lambda frame: queues.of_peer(frame.id).receiver.flow.peer_blocked(),
             Kind.EOF: queues.peer_finished,

@@ -4,7 +4,8 @@
 - `views.py`: any array or tensor as flat bytes. `parts.py`: lists of them.
 - `directory.pxi`: which buffer an address lies in. `dlpack.py`: the arrays of other libraries.
 - `pins.py`: a buffer's registrations with devices. `shareable.py`: memory that shm can share.
-- `blocks.py`: reused memory for large incoming messages. `spans.pyx`: a transfer's byte ranges.
+- `blocks.py`: reused memory for large incoming messages. `reserve.pyx`: keeping it while idle.
+- `spans.pyx`: a transfer's byte ranges.
 - `gpu.py`: all calls to CUDA. `staging.py`: copying GPU memory through host buffers.
 """
 

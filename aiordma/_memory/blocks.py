@@ -2,10 +2,15 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 
 from .._base.raw import Memory
+from .._base.workers import run_in_thread
 from .._loop import Driver, Stop, nothing
+from .._rdma.regions import finish_unpinning
 from . import borrow, scratch
+from .reserve import Reserve
 
 _MAX_BYTES = 256 << 20
 _IDLE_SECONDS = 1.0
@@ -14,9 +19,11 @@ _IDLE_SECONDS = 1.0
 class Block:
     """Memory for one message at a time."""
 
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
-        self._buffer = scratch(nbytes)
+    def __init__(self, mapping: Memory, was_in_reserve: bool) -> None:
+        self.mapping = mapping
+        self.was_in_reserve = was_in_reserve  # so a card may write to it only after `reclaim`
+        self.nbytes = nbytes = len(mapping)
+        self._buffer = scratch(mapping)
         self.address = self._buffer._address
         self.loan = borrow(self._buffer, write=True)
         (self.view,) = self.loan.views(0, nbytes)
@@ -45,6 +52,7 @@ class BlockCache:
     A queue's receiver calls `take`, and then `lend` for a whole message or `give_back` for an
     abandoned one. A block is never reused while the program has a view of it. Blocks that are not
     being filled are dropped beyond `_MAX_BYTES`, and when none has been taken for `_IDLE_SECONDS`.
+    Their pages are then unpinned, and go to the `Reserve`.
     """
 
     def __init__(self, driver: Driver) -> None:
@@ -53,12 +61,12 @@ class BlockCache:
         self._blocks: dict[Block, None] = {}  # an ordered set
         self._free: defaultdict[int, list[Block]] = defaultdict(list)  # by size
         self._ended_leases: list[_Lease] = []
+        self.reserve = Reserve(_MAX_BYTES)
         self._used = False
         self._stop_timer: Stop = nothing
 
     def take(self, nbytes: int) -> Block:
-        step = 1 << nbytes.bit_length() - 4  # sizes are rounded up by at most an eighth
-        nbytes = -(-nbytes // step) * step
+        nbytes = _rounded_up(nbytes)
         self._used = True
         if self._stop_timer is nothing:
             self._stop_timer = self._driver.call_later(_IDLE_SECONDS, self._trim)
@@ -70,7 +78,7 @@ class BlockCache:
             if (block := free.pop()) in self._blocks:
                 block.filling = True
                 return block
-        self._blocks[block := Block(nbytes)] = None
+        self._blocks[block := Block(*self.reserve.take(nbytes))] = None
         self.nbytes += nbytes
         return block
 
@@ -82,6 +90,13 @@ class BlockCache:
         block.filling = False
         if self.nbytes > _MAX_BYTES:
             self._shrink(_MAX_BYTES)
+        return memory
+
+    def for_good(self, nbytes: int) -> Memory:
+        """Memory for the program that no peer writes to. It works even once the loop has ended."""
+        mapping, _ = self.reserve.take(_rounded_up(nbytes))
+        memory = Memory(mapping._address, nbytes, mapping)
+        self.reserve.keep_after(memory, mapping)
         return memory
 
     def give_back(self, block: Block) -> None:
@@ -99,7 +114,15 @@ class BlockCache:
     def _drop(self, block: Block) -> None:
         del self._blocks[block]
         self.nbytes -= block.nbytes
+        message = block.lease() if block.lease else None
+        was_pinned = block.loan.pins[0].pinned_bytes()
         block.close()
+        keep = self.reserve.keep if message is None else partial(self.reserve.keep_after, message)
+        if was_pinned:
+            run_in_thread(partial(_once_unpinned, keep, block.mapping))
+        else:
+            keep(block.mapping)
+        del block.mapping  # which would stay mapped for as long as a stale list names the block
 
     def _trim(self) -> None:
         self._stop_timer = nothing
@@ -116,5 +139,18 @@ class BlockCache:
 
     def close(self) -> None:
         self._stop_timer()
+        self.reserve.close()
         for block in list(self._blocks):
             self._drop(block)
+
+
+def _once_unpinned(keep: Callable[[Memory], None], mapping: Memory) -> None:
+    """Unpinning marks pages as written, which would undo what the reserve tells the kernel."""
+    finish_unpinning()
+    keep(mapping)
+
+
+def _rounded_up(nbytes: int) -> int:
+    """By at most an eighth, so that messages of about one size can use the same memory."""
+    step = 1 << max(0, nbytes.bit_length() - 4)
+    return -(-nbytes // step) * step

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from .._base.config import VerbsConfig
 from .._base.errors import InUseError
-from .._base.raw import Closable, anchor_of, empty_view, map_memory
+from .._base.raw import Closable, Memory, anchor_of, empty_view
 from .._loop import current_driver, off_loop
 from .._rdma.default_devices import acquire_default_devices
 from .._rdma.device import OpenDevice
@@ -166,6 +166,6 @@ def register(memory: Any) -> Buffer:
     return directory.add(_pinned_apart(view))
 
 
-def scratch(nbytes: int) -> Buffer:
+def scratch(mapping: Memory) -> Buffer:
     """Private pages for a peer to write a message into."""
-    return _pinned_apart(flat_view(map_memory(nbytes)))
+    return _pinned_apart(flat_view(mapping))

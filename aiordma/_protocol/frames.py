@@ -52,6 +52,8 @@ class Kind(IntEnum):
     NOTIFY_CREDIT = 21
     SYNC = 22
     GRANT_KEY = 23
+    PREFACE = 24
+    OFFER = 25
 
 
 class Frame(msgspec.Struct, frozen=True, gc=False):
@@ -64,7 +66,9 @@ class Frame(msgspec.Struct, frozen=True, gc=False):
 
 # How a message's payload is to be read: the flag of MESSAGE and BEGIN.
 RAW, MSGPACK, WITH_ARRAYS = range(3)
+LOST = 3  # never on the wire: it stands in an inbox for a message whose bytes are not there
 
+LEAST_GAP = 64 << 10  # between the pieces of a message, for an OFFER to fill
 MAX_OPEN_MESSAGES = 32  # on one queue, between BEGIN and their end; flow.pyx relies on it
 
 

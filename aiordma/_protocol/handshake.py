@@ -19,7 +19,10 @@ MAX_RECORD = 16384
 OPEN_MESSAGES = "open messages"  # several large messages at once on a queue
 PARTS = "parts"  # the key of a grant in several parts
 READ_TAGS = "read tags"  # a tag on a read-only grant
-FEATURES = OPEN_MESSAGES, PARTS, READ_TAGS
+CROSS_MEMORY = "cross memory"  # on shm, keys of ordinary memory, and OFFER frames
+PREFACES = "prefaces"  # a message's shapes ahead of its bytes, and keys of the program's own memory
+TIED_ARRAYS = "tied arrays"  # several arrays of a message over the same bytes
+FEATURES = OPEN_MESSAGES, PARTS, READ_TAGS, CROSS_MEMORY, PREFACES, TIED_ARRAYS
 
 _LENGTH = struct.Struct("<I")
 

@@ -165,6 +165,18 @@ cdef class Parser:
                 self.cursor = NULL
                 self.target = self.later_targets = None
 
+    def relocate(self, int kind, uint64_t id, locate):
+        """As `skip`, but the rest of the frame goes to the view that `locate(value, length)` gives.
+
+        The frame's value must be an offset.
+        """
+        cdef bint is_half_in = self.cursor != NULL and self.remaining
+        self.skip(kind, id)
+        if is_half_in and self.cursor == NULL:
+            offset = self.header.value + self.header.length - self.remaining
+            if (target := locate(offset, self.remaining)) is not None:
+                self.aim_at(target)
+
     def stop(self):
         self.stopped = True
         self.cursor = NULL

@@ -38,6 +38,7 @@ cdef class Inflow:
     cdef int64_t open_messages, open_cost  # of large ones that have begun and not ended
     cdef bint peer_is_blocked, peer_has_finished
     cdef readonly bint is_discarding
+    cdef public bint is_held  # by a call that is putting the next message into its own memory
     cdef readonly int64_t unread, unread_bytes
     cdef readonly Traffic traffic
 
@@ -121,7 +122,7 @@ cdef class Inflow:
     def take(self, bint can_wait):
         """The next message, decoded. EMPTY if there is none or, if `can_wait`, it must yield."""
         self.guard.check_thread()
-        if not self.unread:
+        if not self.unread or self.is_held:
             if can_wait:
                 self.time_slice.restart()  # the caller is about to wait
             return EMPTY
@@ -131,7 +132,31 @@ cdef class Inflow:
         payload = self.pop_oldest()
         if type(payload) is tuple:
             encoding, payload = <tuple>payload
-        cdef int64_t size = length_of(payload)
+        self.count_taken(length_of(payload))
+        decode = self.decoders[encoding]
+        if decode is type(payload):
+            return payload
+        try:
+            return decode(payload)
+        except Exception as error:
+            raise_if_from_signal(error)
+            raise self.explain(error) from None
+
+    def oldest(self):
+        """The encoding and payload of the next message, which stays."""
+        entry = self.inbox[len(self.inbox) - self.unread]
+        return entry if type(entry) is tuple else (self.encoding, entry)
+
+    def replace_oldest(self, int encoding, payload):
+        assert len(payload) == len(self.oldest()[1])
+        self.inbox[len(self.inbox) - self.unread] = encoding, payload
+
+    def drop_oldest(self):
+        size = len(self.oldest()[1])
+        self.pop_oldest()
+        self.count_taken(size)
+
+    cdef inline int count_taken(self, int64_t size) except -1:
         self.unread_bytes -= size
         self.taken += 1
         self.taken_cost += size + BOOKKEEPING
@@ -141,14 +166,7 @@ cdef class Inflow:
             or self.taken_cost >= self.window // 8
         ):
             self.give_credit()
-        decode = self.decoders[encoding]
-        if decode is type(payload):
-            return payload
-        try:
-            return decode(payload)
-        except Exception as error:
-            raise_if_from_signal(error)
-            raise self.explain(error) from None
+        return 0
 
     cdef inline pop_oldest(self):
         cdef Py_ssize_t oldest = len(self.inbox) - self.unread

@@ -3,7 +3,8 @@
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, Self, TypeVar
+from contextlib import nullcontext
+from typing import Any, Generic, Self, TypeVar, overload
 
 import msgspec
 from anyio.abc import ObjectStream
@@ -15,6 +16,8 @@ from .._protocol.flow import EMPTY
 from .._protocol.frames import Encoded
 from .._session.session import Session
 from .codec import Codec
+from .into import Into
+from .into_call import IntoCall
 from .receiver import Receiver
 from .sender import Sender
 from .snapshot import snapshot
@@ -133,21 +136,37 @@ class Queue(ObjectStream[T], Generic[T]):
         messages = map(self._codec.encode, itertools.islice(items, _ITEMS_PER_SLICE))
         return list(messages) if is_stored else [snapshot(each).freeze() for each in messages]
 
-    async def recv(self, *, stream: Any = None) -> T:
+    @overload
+    async def recv(self, *, into: None = None, stream: Any = None) -> T: ...
+    @overload
+    async def recv(self, *, into: object, stream: Any = None) -> Any: ...
+    async def recv(self, *, into: object = None, stream: Any = None) -> Any:
         """Wait for the next message and return it. It is the caller's for good.
 
         If cancelled, it takes nothing, so it is safe to put a timeout around it and call again.
 
         Args:
-            stream: The CUDA stream whose work must end first. A message arrives in new host memory,
-                which no kernel can be using, so it is only checked.
+            into: Memory for the message's bytes, on any device. On a `bytes` or `memoryview` queue
+                it is any memory that is long enough, and the result is a view of the part that was
+                filled. Otherwise it has the shape of the message: an array, a tensor, or a dict or
+                list of them. A cancelled call may have written to it, but is done with it.
+            stream: The CUDA stream whose work on `into` must end first. By default, the current one.
 
         Raises:
-            MessageError: the next message was not of the queue's type. The queue goes on.
+            MessageError: the next message was not of the queue's type, and the queue goes on. Or it
+                does not fit `into`, and stays in the queue.
+            AccessError: `into` is read-only, not contiguous, or has no memory.
             EndOfQueue: the peer finished, and all its messages were read.
             ClosedError: this side closed the queue.
             BrokenError: the connection failed, and all that had arrived whole was read.
         """
+        if into is not None:
+            try:
+                return await self._recv_into(into, stream)
+            except BaseException as error:
+                into = None
+                forget_locals(error)
+                raise
         if stream is not None:
             using_stream(stream)
         try:
@@ -157,7 +176,7 @@ class Queue(ObjectStream[T], Generic[T]):
                     await receiver.wait()
                 else:
                     await receiver.waiters.wait()
-            return item  # type: ignore[no-any-return]
+            return item
         except MessageError:
             raise  # with no pause, in which a cancellation could hide that a message was taken
         except BaseException as error:
@@ -167,6 +186,24 @@ class Queue(ObjectStream[T], Generic[T]):
             raise
 
     receive = recv
+
+    async def _recv_into(self, memory: object, stream: Any) -> Any:
+        self._session.guard.check_thread()
+        try:
+            with nullcontext() if stream is None else using_stream(stream):
+                into = Into(memory, self._codec)
+        except Exception:
+            await self._session.time_slice.yield_if_over()
+            raise
+        try:
+            return await IntoCall(self._session, self._receiver, self._codec, into).run()
+        except MessageError:
+            raise  # as in `recv`
+        except BaseException as error:
+            if not is_expected(error):
+                self._receiver.interrupted(error)
+            await self._driver.call_failed(error)
+            raise
 
     def recv_nowait(self) -> T:
         """As `recv`, but raises `QueueEmpty` rather than wait."""

@@ -10,8 +10,13 @@ from libc.stdint cimport int64_t
 
 from aiordma._base.errors import BrokenError, ProtocolError
 from aiordma._base.raw import blank_bytes
+from aiordma._loop import off_loop
+from aiordma._memory.reserve import reclaim
 from aiordma._protocol.flow import Inflow
-from aiordma._protocol.frames import NUMBER, Kind, pack
+from aiordma._protocol.frames import LEAST_GAP, LOST, NUMBER, Kind, pack
+from aiordma._protocol.handshake import PREFACES
+from aiordma._queues.own_key import OwnKey
+from aiordma._session.requests import DONE, NO_SPARES, REVOKED
 
 cdef enum:
     BLOCK_FROM = 128 << 10  # a smaller message gets fresh memory, and not a reused block
@@ -27,10 +32,41 @@ cdef class Assembly:
 
     cdef int encoding
     cdef int64_t size, filled
-    cdef object block, payload  # it has one or the other
-    cdef object view  # of either, and perhaps longer than the message
-    cdef bint is_direct  # the sender writes some ranges itself, so pieces leave gaps
-    cdef bint has_ended
+    cdef object block, payload, placement  # it has one of these
+    cdef object view  # of the first two, and perhaps longer than the message
+    cdef object call, key  # the placement's `IntoCall` while that lasts, and its `OwnKey`
+    cdef object request  # of its BEGIN, if it is direct
+    cdef object gaps  # the [start, end] that pieces have left for an offer to fill
+    cdef bint is_direct  # the sender writes some ranges itself, so pieces come in any order
+    cdef bint was_offered, is_being_pulled, has_ended
+
+    cdef bint admits(self, int64_t offset, int64_t length, bint may_skip) except -1:
+        """Count a piece, if it is in order. Those after an offer that failed must fill its gaps."""
+        if self.is_direct:
+            return True
+        if self.was_offered:
+            gap = self.gaps[0] if self.gaps and not self.is_being_pulled else None
+            if gap is None or offset != gap[0] or offset + length > gap[1]:
+                return False
+            gap[0] += length
+            if gap[0] == gap[1]:
+                self.gaps.popleft()
+            return True
+        if offset != self.filled and not (may_skip and offset - self.filled >= LEAST_GAP):
+            return False
+        self.leave_gap(offset)
+        self.filled += length
+        return True
+
+    cdef leave_gap(self, int64_t end):
+        if end > self.filled:
+            if self.gaps is None:
+                self.gaps = deque()
+            self.gaps.append([self.filled, end])
+            self.filled = end
+
+
+include "pull.pxi"
 
 
 @cython.final
@@ -41,12 +77,15 @@ cdef class Receiver:
     straight to the inbox in `flow`. What arrived whole is read before `error` is raised.
     """
 
-    cdef object session, blocks
+    cdef object session, prefaces, offers
     cdef object direct  # if the peer may write messages directly
     cdef object id  # this side's number for the queue, once it is open here
-    cdef object assemblies  # PIECE, COMMIT and ABANDON mean the oldest
+    cdef object peers_id
+    cdef object assemblies  # PIECE, OFFER, COMMIT and ABANDON mean the oldest
+    cdef dict calls  # an ordered set of those that have given their own memory
+    cdef bint has_had_calls, peer_takes_own_keys
     cdef double spin_slice_ends
-    cdef readonly object waiters, flow
+    cdef readonly object waiters, flow, blocks
     cdef readonly object error  # raised once the inbox is empty
 
     def __init__(self, session, blocks):
@@ -63,6 +102,8 @@ cdef class Receiver:
         self.session, self.blocks, self.id, self.assemblies = session, blocks, 0, deque()
         direct = session.link.direct
         self.direct = direct if direct and direct.suits_messages else None
+        self.prefaces, self.offers, self.calls = session.prefaces, session.link.offers, {}
+        self.peer_takes_own_keys = PREFACES in session.peer_features
 
     def open(self, id, codec):
         self.id = id
@@ -77,6 +118,8 @@ cdef class Receiver:
         cdef double deadline, now
         self.check()
         session, flow = self.session, self.flow
+        if flow.unread and flow.is_held:
+            return await self.waiters.wait()
         if flow.unread:  # so it is only the time slice that is over
             try:
                 await session.time_slice.yield_now()
@@ -120,14 +163,47 @@ cdef class Receiver:
     def send_credit(self, count, cost):
         self.session.outbox.post(pack(CREDIT, self.id, cost, NUMBER.pack(count)))
 
+    def add_call(self, call):
+        self.calls[call], self.has_had_calls = None, True
+
+    def remove_call(self, call):
+        self.calls.pop(call, None)
+        if self.flow.unread:
+            self.waiters.wake()  # it may have been woken for a message that it has left
+
     def begin(self, frame):
         """Find memory for a large message, and offer it if the sender asks to write directly."""
         cdef Assembly assembly = Assembly.__new__(Assembly)
         size = frame.value
+        tail = self.prefaces.take() if self.prefaces.collected else b""
         self.flow.begin_large_message(size, frame.flag)
         assembly.size, assembly.encoding, assembly.is_direct = size, frame.flag, len(frame.payload)
-        if assembly.is_direct and (self.direct is None or assembly.size < BLOCK_FROM):
-            raise ProtocolError("it asked to write a message directly where it cannot")
+        if assembly.is_direct:
+            if self.direct is None or assembly.size < BLOCK_FROM:
+                raise ProtocolError("it asked to write a message directly where it cannot")
+            (assembly.request,) = NUMBER.unpack(frame.payload)
+        is_next = self.calls and not (self.assemblies or self.flow.unread or self.flow.is_held)
+        self.assemblies.append(assembly)
+        self.peers_id = frame.id
+        if not (is_next and self.place(assembly, tail)):
+            self.find_memory(assembly)
+
+    cdef bint place(self, Assembly assembly, tail) except -1:
+        """Have it arrive in the memory of the call that has waited longest, if that can be."""
+        if assembly.size < BLOCK_FROM or (assembly.is_direct and not self.peer_takes_own_keys):
+            return False
+        call = next(iter(self.calls))
+        placement = call.place(assembly.encoding, assembly.size, tail, assembly.is_direct)
+        if placement is None:
+            return False
+        assembly.call, assembly.placement = call, placement
+        if assembly.is_direct:
+            otherwise = partial(self.use_a_block, assembly)
+            assembly.key = OwnKey(self.session, self.direct, placement, assembly.request, otherwise)
+        return True
+
+    cdef find_memory(self, Assembly assembly):
+        size = assembly.size
         if not (assembly.is_direct or self.flow.needs_writable(assembly.encoding)):
             assembly.payload, assembly.view = blank_bytes(size)
         elif assembly.size < BLOCK_FROM:
@@ -136,54 +212,152 @@ cdef class Receiver:
         else:
             assembly.block = self.blocks.take(size)
             assembly.view = assembly.block.view
-        self.assemblies.append(assembly)
-        if assembly.is_direct:
-            (request,) = NUMBER.unpack(frame.payload)
-            if key := assembly.block.key:
-                self.session.outbox.post(pack(REPLY, request, 0, key))
-            else:
-                self.session.driver.spawn(partial(self.send_new_key, assembly, request))
+        if not assembly.is_direct:
+            return
+        if key := assembly.block.key:
+            self.send_key(assembly, key)
+        else:
+            self.session.driver.spawn(partial(self.send_new_key, assembly))
 
-    async def send_new_key(self, Assembly assembly, request):
+    async def send_new_key(self, Assembly assembly):
         block, key = assembly.block, b""
         with suppress(BrokenError):  # the connection has ended
+            if not assembly.has_ended and block.was_in_reserve:
+                await off_loop(self.session.driver, partial(reclaim, block.mapping))
             if not assembly.has_ended:
                 await self.direct.pin(block.loan)
         if not assembly.has_ended:
             key = self.direct.export(block.loan, 0)
             block.key = key if self.direct.is_pinned(block.loan) else b""
-        self.session.outbox.post(pack(REPLY, request, 0, key))
+        self.send_key(assembly, key)
+
+    cdef send_key(self, Assembly assembly, key):
+        flag = NO_SPARES if self.has_had_calls and self.peer_takes_own_keys else 0
+        self.session.outbox.post(pack(REPLY, assembly.request, 0, key, flag))
+
+    def use_a_block(self, Assembly assembly):
+        """In place of its placement, whose key the sender has not been given."""
+        assembly.key.stop_pinning()
+        self.session.parser.skip(Kind.PIECE, self.peers_id)
+        assembly.call.drop_placement()
+        assembly.call = assembly.placement = assembly.key = None
+        self.find_memory(assembly)
+
+    def stop_placing(self, placement):
+        """Its call is ending, and `relocate` must follow if this says that the message lives on."""
+        cdef Assembly assembly = self.placed_by(placement)
+        if assembly is None:  # it has been committed, or the connection has ended
+            return self.flow.unread > 0
+        if assembly.key is not None and assembly.key.is_pinning:
+            self.use_a_block(assembly)
+            return False
+        if assembly.key is not None:
+            assembly.key.take_back(by_force=True)
+        if self.flow.is_discarding or self.session.error is not None:
+            self.session.parser.skip(Kind.PIECE, self.peers_id)
+            return False
+        return True
+
+    def relocate(self, placement):
+        if self.placed_by(placement) is not None:
+            self.session.parser.relocate(Kind.PIECE, self.peers_id, placement.locate)
+
+    def forget_call(self, placement):
+        cdef Assembly assembly = self.placed_by(placement)
+        if assembly is not None:
+            assembly.call = None
+
+    cdef Assembly placed_by(self, placement):
+        cdef Assembly oldest = self.assemblies[0] if self.assemblies else None
+        return oldest if oldest is not None and oldest.placement is placement else None
 
     def locate_piece(self, offset, length):
         cdef Assembly assembly = self.assemblies[0] if self.assemblies else None
-        if assembly is None or not (assembly.is_direct or offset == assembly.filled):
-            raise ProtocolError("it sent a piece of a message out of order")
-        if offset + length > assembly.size:
+        if assembly is not None and offset + length > assembly.size:
             raise ProtocolError("it sent data past the end of its destination")
-        assembly.filled = offset + length
-        return assembly.view[offset : assembly.filled]
+        if assembly is None or not assembly.admits(offset, length, self.offers is not None):
+            raise ProtocolError("it sent a piece of a message out of order")
+        if assembly.placement is not None:
+            return assembly.placement.locate(offset, length)
+        return assembly.view[offset : offset + length]
 
-    def commit(self):
-        cdef Assembly assembly = self.end_oldest()
-        if not assembly.is_direct and assembly.filled != assembly.size:
+    def offered(self, frame):
+        """The sender has left the large parts in its own memory, and waits for an answer."""
+        cdef Assembly assembly = self.assemblies[0] if self.assemblies else None
+        if assembly is None or self.offers is None or assembly.was_offered:
+            raise ProtocolError("it offered a message out of turn")
+        assembly.leave_gap(assembly.size)
+        if not assembly.gaps:
+            raise ProtocolError("it offered a message that lacks nothing")
+        assembly.was_offered = assembly.is_being_pulled = True
+        cdef Pull pull = Pull(assembly, self.offers.find_offer(self.prefaces.take()), frame.value)
+        if self.go_on(pull):  # most are done in one slice, and need no task
+            self.session.driver.spawn(partial(self.finish_pull, pull))
+
+    async def finish_pull(self, Pull pull):
+        while self.go_on(pull):
+            await self.session.driver.pause()
+
+    cdef bint go_on(self, Pull pull) except -1:
+        """Copy a slice, and return whether there is more. If not, the sender has its answer."""
+        cdef bint is_sound = self.session.error is None and pull.copy_some()
+        if is_sound and pull.spans.remaining:
+            return True
+        is_sound = is_sound and pull.offer.claim()
+        pull.assembly.is_being_pulled = False
+        self.session.outbox.post(pack(REPLY, pull.request, flag=DONE if is_sound else REVOKED))
+        if is_sound:
+            pull.assembly.gaps = None
+            self.commit()
+        return False
+
+    cpdef commit(self):
+        cdef Assembly assembly = self.oldest()
+        if not assembly.is_direct and (assembly.filled != assembly.size or assembly.gaps):
             raise ProtocolError("it committed a message with bytes missing")
-        if assembly.block is None:
+        self.end_oldest()
+        if assembly.placement is not None:
+            self.commit_placed(assembly)
+        elif assembly.block is None:
             self.flow.deliver(assembly.encoding, assembly.payload)
         else:
             self.flow.deliver(assembly.encoding, self.blocks.lend(assembly.block, assembly.size))
 
-    def abandon(self):
-        if (block := self.end_oldest().block) is not None:
-            self.blocks.give_back(block)
+    cdef commit_placed(self, Assembly assembly):
+        placement = assembly.placement
+        if assembly.key is not None:
+            assembly.key.take_back(by_force=False)
+        if assembly.call is None and not placement.is_lost:
+            self.flow.deliver(assembly.encoding, placement.moved_to)
+        else:  # a call that ends without it puts the bytes back
+            placement.all_may_be_written(by_card=False)
+            self.flow.deliver(LOST, range(assembly.size))
+            self.waiters.wake_all()
 
-    cdef Assembly end_oldest(self):
+    def abandon(self):
+        cdef Assembly assembly = self.end_oldest()
+        if assembly.block is not None:
+            self.blocks.give_back(assembly.block)
+        self.drop_placement(assembly)
+
+    cdef drop_placement(self, Assembly assembly):
+        if assembly.key is not None:
+            assembly.key.take_back(by_force=True)
+        if assembly.call is not None:
+            assembly.call.drop_placement()
+
+    cdef Assembly oldest(self):
         if not self.assemblies:
             raise ProtocolError("it ended a message that it had not begun")
-        cdef Assembly assembly = self.assemblies.popleft()
+        return self.assemblies[0]
+
+    cdef Assembly end_oldest(self):
+        cdef Assembly assembly = self.oldest()
+        self.assemblies.popleft()
         assembly.has_ended = True
         self.flow.end_large_message(assembly.size)
         return assembly
 
     def free(self):
         while self.assemblies:
-            self.end_oldest()
+            self.drop_placement(self.end_oldest())

@@ -19,7 +19,7 @@ from aiordma._loop import Flag, despite_cancellation
 from aiordma._memory.gpu import GpuMemory
 from aiordma._protocol.flow import Outflow
 from aiordma._protocol.frames import MAX_OPEN_MESSAGES, Kind, Scattered, pack
-from aiordma._protocol.handshake import OPEN_MESSAGES
+from aiordma._protocol.handshake import OPEN_MESSAGES, PREFACES
 
 cdef enum:
     JOIN_BELOW = 8192  # copying these into one run of frames is cheaper than passing them separately
@@ -85,7 +85,7 @@ cdef class Sender:
     cdef object emptied
     cdef int64_t max_message, direct_from, most_open
     cdef int encoding
-    cdef bint told_blocked
+    cdef bint told_blocked, sends_prefaces
     cdef readonly object flow
     cdef readonly set pending  # waiting for credit or in the outbox
     cdef public object error  # what a new message is refused with
@@ -105,6 +105,7 @@ cdef class Sender:
         self.targets, self.closing_frames, self.emptied = {}, [], session.driver.waiters()
         self.max_message, self.direct_from = limits.max_message, direct_from(session)
         self.most_open = MAX_OPEN_MESSAGES if OPEN_MESSAGES in session.peer_features else 1
+        self.sends_prefaces = PREFACES in session.peer_features
         self.spares = Spares(self)
 
     def open(self, id, bytes encoded_name, codec, capacity):
@@ -335,7 +336,7 @@ cdef class Sender:
             pending.parts = flow.frame(message)
             self.outbox.add(pending)
             return True
-        pending.large = self.spares.take(size, encoding)
+        pending.large = self.spares.take(size, encoding, (<tuple>message)[2])
         self.begun.append(pending.large)
         pending.large.fill((<tuple>message)[2], pending.done)
         if pending.is_posted:
@@ -381,8 +382,10 @@ cdef class Sender:
             if pending.large is None and not pending.done.is_set:
                 self.take_back(pending)
                 pending.finish(error)
-            elif pending.large is not None and not pending.large.is_committed:
-                pending.error = error
+            elif pending.large is not None:
+                pending.large.end_offer()
+                if not pending.large.is_committed:
+                    pending.error = error
         self.spares.drop()
         for large in reversed(list(self.begun)):
             large.cancel()

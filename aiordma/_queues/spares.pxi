@@ -32,13 +32,13 @@ cdef class Spares:
     cdef inline bint suit(self, int64_t size, int encoding) noexcept:
         return size == self.size and encoding == self.encoding
 
-    cdef LargeMessage take(self, int64_t size, int encoding):
+    cdef LargeMessage take(self, int64_t size, int encoding, list parts):
         """A spare, or else a message that begins now. Any spares must `suit`."""
         if size >= self.sender.direct_from and self.sender.most_open > 1:
             number = self.sender.flow.traffic.messages  # which counts those sent at once too
             self.repeats += self.suit(size, encoding) and number == self.number + 1
             self.size, self.encoding, self.number, self.was_used = size, encoding, number, True
-        return self.begun.pop(0) if self.begun else begin_message(self.sender, size, encoding)
+        return self.begun.pop(0) if self.begun else begin_message(self.sender, size, encoding, parts)
 
     cdef top_up(self):
         if self.repeats <= PATIENCE:
@@ -47,7 +47,7 @@ cdef class Spares:
         cdef int64_t places = sender.most_open - len(sender.begun)
         cdef int64_t most = min(self.repeats - PATIENCE, MOST_SPARES, places)
         while len(self.begun) < most and sender.flow.has_room(len(self.begun) + 1, self.size):
-            self.begun.append(begin_message(sender, self.size, self.encoding))
+            self.begun.append(begin_message(sender, self.size, self.encoding, None))
         if self.stop_timer is None:
             self.stop_timer = sender.driver.call_later(SPARE_SECONDS, self.expire)
 

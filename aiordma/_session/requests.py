@@ -7,7 +7,10 @@ from .._base.errors import Error, ProtocolError, fresh
 from .._loop import Driver, Flag
 from .._protocol.frames import Frame
 
-DONE, REVOKED = range(2)  # the flag of a REPLY
+# The flag of a REPLY. The last two answer a BEGIN on a queue whose reader gives its own memory.
+DONE, REVOKED = range(2)
+OWN_MEMORY = 2  # the key is of that memory, and a second REPLY will take it back
+NO_SPARES = 3  # the key is of a block this time
 
 
 Outcome = Frame | Error
@@ -62,6 +65,10 @@ class Requests:
         else:
             settle(self._error)
         return id
+
+    def expect_again(self, answered: int, settle: Callable[[Outcome], object]) -> None:
+        """Call it while handling a REPLY which says that another will follow."""
+        self._pending[answered] = settle
 
     def forget(self, never_sent: int) -> None:
         self._pending.pop(never_sent, None)

@@ -18,8 +18,9 @@ from .._base.interruptions import raise_if_from_signal
 from .._base.log import log
 from .._base.time_slice import TimeSlice
 from .._loop import Driver, Flag, Semaphore, Stop, nothing
-from .._protocol.flow import Traffic
+from .._protocol.flow import Parser, Traffic
 from .._protocol.frames import Kind, pack
+from .._protocol.prefaces import Prefaces
 from .._protocol.states import TRANSITIONS, Event, State
 from .._transports.link import Link
 from .outbox import Outbox
@@ -43,6 +44,8 @@ class Session:
     a clean close waits up to `close_timeout` for the peer's answer.
     """
 
+    parser: Parser
+
     def __init__(
         self, driver: Driver, link: Link, config: Config, limits: Limits, id: str, peer: str
     ) -> None:
@@ -58,6 +61,7 @@ class Session:
         self.outbox = Outbox(driver, link, self.time_slice, self.lost)
         self.sent, self.received = Traffic(), Traffic()
         self.requests = Requests(driver)
+        self.prefaces = Prefaces()
         self.state = State.OPEN
         self.error: Error | None = None  # what sending raises
         self.receive_error: Error | None = None  # what receiving raises, once all is read

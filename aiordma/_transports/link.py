@@ -10,6 +10,7 @@ import msgspec
 from .._protocol.flow import Parser
 from .._protocol.frames import Part
 from .direct import DirectAccess
+from .offers import Offers
 
 # What `Link.try_send` did. The .pyx files rely on these values.
 REFUSED, SENT, PARTLY = range(3)
@@ -53,6 +54,8 @@ class LinkStatistics(msgspec.Struct, frozen=True, kw_only=True):
     binding: str | None = None
     paths: tuple["PathStatistics", ...] = ()  # the first one carries the messages
     paths_declined: dict[str, str] = {}
+    cross_memory_bytes: int = 0  # that this side has copied to or from the peer's ordinary memory
+    cross_memory_declined: str | None = None  # on shm, why a side cannot
 
 
 class PathStatistics(msgspec.Struct, frozen=True, kw_only=True):
@@ -78,6 +81,7 @@ class Link(ABC):
     all_or_nothing = False  # `try_send` never returns PARTLY
     deferred = False  # sending needs further loop iterations, so nothing can be retracted
     direct: DirectAccess | None = None
+    offers: Offers | None = None
 
     # A link that can be partly through several calls of `try_send` at once counts them.
     sends_accepted = sends_finished = 0

@@ -1,40 +1,32 @@
-"""Direct access on shm: this process copies to or from the peer's memory, which it has mapped."""
+"""Direct access on shm: this process copies to or from the peer's memory.
+
+It has mapped what is from `allocate`, and attaches to the rest if the kernel lets it.
+"""
 
 import itertools
 import socket
-import struct
 import weakref
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable
 
-from ..._base.errors import TransferError
-from ..._base.raw import Memory
+from ..._base.errors import TransferError, UnusableMemoryError
 from ..._loop import Driver
 from ..._memory import Loan
 from ..._memory.spans import Layout, Spans
 from ..direct import DirectAccess, Target, revoked_error
+from . import keys
+from .attachment import Attachment
+from .copier import SLICE_BYTES, attached_part, mapped_part
+from .holds import LINK_ENDED, Holds
 from .mappings import Mappings
 from .ring import GRANT_SLOTS, SharedGrants
 
-_KEY = struct.Struct("<QQQQ")  # mapping, offset in it, slot in the shared grant table, serial
-# The key of memory in several parts: the slot and serial, and then each part.
-_GRANT = struct.Struct("<QQ")
-_PART = struct.Struct("<QQQ")  # mapping, offset in it, length
-_LINK_ENDED = (1 << 64) - 1  # in a slot, in place of a serial
+_FIRST_OFFER = 1 << 62  # above the serials of grants
+_CLAIMED = LINK_ENDED - 1  # in an offer's slot, in place of its serial
 _COPY_PER_SLICE = 4 << 20
 
 
-class _Mapped(NamedTuple):
-    """A grant of the peer's, as this process sees it."""
-
-    slot: int
-    serial: int
-    layout: Layout
-    mappings: list[Memory]  # held, so that they stay mapped
-
-
 class ShmAccess(DirectAccess):
-    """Serves only memory from `allocate`, since only that has a memfd to pass to the peer.
+    """The link's direct access, and its `Offers`.
 
     Before each copy of a few MiB, the copier checks the grant in the shared grant table and shows
     there that it is copying. So the owner can tell, without the copier's loop, that it has stopped.
@@ -45,93 +37,138 @@ class ShmAccess(DirectAccess):
         driver: Driver,
         sock: socket.socket,
         table: SharedGrants,
+        attachment: Attachment,
         peer_left: Callable[[], object],
     ) -> None:
         self._driver = driver
-        self._close_socket = weakref.finalize(self, sock.close)
+        self._holds = Holds(table, sock)
+        self._close_socket = weakref.finalize(self, _close, self._holds, sock)
         self._table: SharedGrants | None = table  # None once the peer can copy no more
+        self._attachment = attachment
         self._peer_left = peer_left
         self._mappings = Mappings(driver, sock)
         self._slots: dict[int, int] = {}  # by serial
         self._free_slots: list[int] = []
+        self._offers = itertools.count(_FIRST_OFFER)
         self._closed = False
 
     def watch(self) -> None:
         self._mappings.start()
 
     def export(self, memory: Loan, serial: int) -> bytes:
-        if self._closed or self._table is None or len(self._slots) >= GRANT_SLOTS:
+        if not memory.nbytes or memory.gpu is not None or not self._has_a_slot():
             return b""
-        parts = []
+        mapped = self._map(memory, may_share=True)
+        if None not in mapped:
+            return keys.plain(self._publish(serial), serial, [*filter(None, mapped)])
+        views = memory.views(0, memory.nbytes)
+        if (parts := self._describe(mapped, views)) is None:
+            return b""
+        return keys.mixed(self._publish(serial, views), serial, parts)
+
+    def _has_a_slot(self) -> bool:
+        return not self._closed and len(self._slots) < GRANT_SLOTS
+
+    def _map(self, memory: Loan, *, may_share: bool) -> list[keys.MappedPart | None]:
+        """Where the peer finds each part in its mappings, if it does."""
+        parts: list[keys.MappedPart | None] = []
         for pins, (address, nbytes) in zip(memory.pins, memory.layout.ranges(), strict=True):
-            if (number := self._mappings.share(pins)) is None:
-                return b""
-            parts.append((number, address - pins.address, nbytes))
-        if not parts:
-            return b""
+            is_allowed = may_share or self._mappings.has_shared(pins)
+            number = self._mappings.share(pins) if is_allowed else None
+            parts.append(None if number is None else (number, address - pins.address, nbytes))
+        return parts
+
+    def _describe(
+        self, mapped: list[keys.MappedPart | None], views: list[memoryview]
+    ) -> list[bytes] | None:
+        if None in mapped and self._attachment.peers_refusal:
+            return None
+        pairs = zip(mapped, views, strict=True)
+        parts = [mapped_part(*part) if part else attached_part(view) for part, view in pairs]
+        return None if None in parts else [*filter(None, parts)]
+
+    def _publish(self, serial: int, to_hold: list[memoryview] | None = None) -> int:
+        assert self._table is not None
         slot = self._free_slots.pop() if self._free_slots else len(self._slots)
         self._slots[serial] = slot
+        if to_hold:
+            self._holds.add(serial, slot, to_hold)
         self._table.publish(slot, serial)
-        if len(parts) == 1:
-            return _KEY.pack(*parts[0][:2], slot, serial)
-        return _GRANT.pack(slot, serial) + b"".join(itertools.starmap(_PART.pack, parts))
+        return slot
 
-    def _resolve(self, key: bytes) -> _Mapped | None:
-        """None if the key makes no sense, or not all of the memory could be mapped."""
-        parts: Iterable[tuple[int, int, int | None]]
-        if len(key) == _KEY.size:
-            number, offset, slot, serial = _KEY.unpack(key)
-            parts = [(number, offset, None)]
-        elif len(key) % _PART.size == _GRANT.size:
-            (slot, serial), parts = _GRANT.unpack_from(key), _PART.iter_unpack(key[_GRANT.size :])
-        else:
-            return None
-        mapped = _Mapped(slot, serial, Layout(), [])
-        for number, offset, nbytes in parts:
-            if (mapping := self._mappings.find(number)) is None:
-                return None
-            room = len(mapping) - offset
-            if not 0 < (nbytes := room if nbytes is None else nbytes) <= room:
-                raise _overreach()
-            mapped.layout.append(mapping._address + offset, nbytes)
-            mapped.mappings.append(mapping)
-        return mapped
+    def _unpublish(self, serial: int) -> int:
+        """Returns what its slot held."""
+        if self._table is None or (slot := self._slots.get(serial)) is None:
+            return 0
+        held = self._table.publish(slot, 0)  # first, so `close` finds it if this is interrupted
+        self._free_slots.append(self._slots.pop(serial))
+        return held
 
     def withdraw(self, serial: int, *, force: bool) -> bool:
-        if self._table is None:
-            return True
-        if (slot := self._slots.get(serial)) is not None:
-            self._table.publish(slot, 0)  # first, so that `close` finds it if this is interrupted
-            self._free_slots.append(self._slots.pop(serial))
-        if self._closed:
+        self._unpublish(serial)
+        if self._closed and self._table is not None:
             self._release_if_peer_is_out()
-        return self._table is None or self._table.peer_touches() != serial
+        if self._table is not None and self._table.peer_touches() == serial:
+            return False
+        self._holds.release(serial)
+        return True
 
     async def transfer(self, target: Target, local: Loan, spans: Spans, *, write: bool) -> bool:
         if local.gpu is not None:
             return False
-        mapped = target.resolved = target.resolved or self._resolve(target.key)
-        if mapped is None:
+        remote = target.resolved = target.resolved or keys.resolve(target.key, self._mappings)
+        if remote is None:
             return False
-        slot, serial, remote, _ = mapped
         while True:
             if self._closed or self._table is None:
                 raise TransferError("the connection ended")
             try:
-                held = self._table.enter(slot, serial)
-                if held == serial:
-                    spans.copy(local.layout, remote, write, _COPY_PER_SLICE)
+                held = self._table.enter(remote.slot, remote.serial)
+                is_copied = held == remote.serial and self._copy(local.layout, remote, spans, write)
             except IndexError:
-                raise _overreach() from None
+                raise keys.overreach() from None
             finally:
                 self._table.leave()
-            if held == _LINK_ENDED:
+            if held == LINK_ENDED:
                 self._peer_left()
-            if held != serial:
+            if held != remote.serial:
                 raise revoked_error()
+            if not is_copied:
+                if not local.is_intact():  # the kernel said so, where frames would crash
+                    raise UnusableMemoryError("the local memory was freed during the transfer")
+                spans.rewind()  # moving the same bytes again does no harm
+                return False
             if not spans.remaining:
                 return True
             await self._driver.pause()
+
+    def _copy(
+        self, local: Layout, remote: keys.Mapped | keys.Mixed, spans: Spans, write: bool
+    ) -> bool:
+        if isinstance(remote, keys.Mapped):
+            spans.copy(local, remote.layout, write, _COPY_PER_SLICE)
+        elif error := self._attachment.copier.copy(local, remote.memory, spans, write):
+            self._attachment.failed(error)
+            return False
+        return True
+
+    def offer(self, memory: Loan) -> tuple[int, bytes] | None:
+        if not self._has_a_slot():
+            return None
+        # A mapping shows all of a buffer for good, and the program has only sent a part of it. A
+        # process of the same user could open the memfd through /proc anyway.
+        mapped = self._map(memory, may_share=self._attachment.is_same_user)
+        if (parts := self._describe(mapped, memory.views(0, memory.nbytes))) is None:
+            return None
+        serial = next(self._offers)
+        return serial, keys.mixed(self._publish(serial), serial, parts)
+
+    def take_back(self, serial: int) -> bool:
+        return self._unpublish(serial) == _CLAIMED
+
+    def find_offer(self, key: bytes) -> "_Offer | None":
+        remote = keys.resolve_mixed(key, self._mappings)
+        return None if remote is None else _Offer(self, remote)
 
     def forked(self) -> None:
         self._closed = True
@@ -144,8 +181,9 @@ class ShmAccess(DirectAccess):
         if self._table is not None:
             self._table.leave()  # in case a copy was interrupted
             for slot in self._slots.values():
-                self._table.publish(slot, _LINK_ENDED)
+                self._table.publish(slot, LINK_ENDED)
             self._slots.clear()
+            self._holds.end()
             self._mappings.stop()
             self._release_if_peer_is_out()
 
@@ -158,5 +196,28 @@ class ShmAccess(DirectAccess):
             self._table = None
 
 
-def _overreach() -> TransferError:
-    return TransferError("the peer granted more than it shared")
+class _Offer:
+    """Reading does not show in the table, since its sender never waits for that to end."""
+
+    slice_bytes = SLICE_BYTES
+
+    def __init__(self, access: ShmAccess, remote: keys.Mixed) -> None:
+        self._access = access
+        self._remote = remote
+        self.nbytes = remote.memory.layout.nbytes
+
+    def copy(self, local: Layout, spans: Spans) -> bool:
+        table, remote = self._access._table, self._remote
+        if table is None or not table.peer_holds(remote.slot, remote.serial):
+            return False
+        return self._access._copy(local, remote, spans, False)
+
+    def claim(self) -> bool:
+        table, remote = self._access._table, self._remote
+        return table is not None and table.claim(remote.slot, remote.serial, _CLAIMED)
+
+
+def _close(holds: Holds, sock: socket.socket) -> None:
+    """Also for a link that was dropped without being closed, and when the interpreter exits."""
+    holds.end()
+    sock.close()

@@ -7,8 +7,10 @@ from ..._base import fork
 from ..._base.raw import Memory
 from ..._loop import Stop, nothing
 from ..._protocol.frames import Part
+from ..._protocol.handshake import CROSS_MEMORY
 from ..handshake import Handshake
 from ..link import Link, LinkStatistics, Sink
+from .attachment import Attachment
 from .direct import ShmAccess
 from .ring import Ring, SharedGrants
 
@@ -30,6 +32,7 @@ class ShmLink(Link):
         handshake: Handshake,
         sock: socket.socket,
         segment: Memory,
+        attachment: Attachment,
         own_wakeup_fd: fork.WithheldFd,
         peer_wakeup_fd: fork.WithheldFd,
     ) -> None:
@@ -43,7 +46,9 @@ class ShmLink(Link):
             SharedGrants(segment, handshake.initiator),
             partial(self._stream_ended, EOFError()),
         )
-        self.direct = ShmAccess(self._driver, sock, table, peer_left)
+        self.direct = ShmAccess(self._driver, sock, table, attachment, peer_left)
+        self.offers = self.direct if CROSS_MEMORY in handshake.peer_features else None
+        self._attachment = attachment
         self._stop_watching: Stop = nothing
         self._closed = False
         self.try_send = self._ring.try_send  # type: ignore[method-assign]
@@ -71,7 +76,11 @@ class ShmLink(Link):
             self._sink.link_lost(cause)
 
     def statistics(self) -> LinkStatistics:
-        return LinkStatistics(wakeups=self._ring.wakeups)
+        return LinkStatistics(
+            wakeups=self._ring.wakeups,
+            cross_memory_bytes=self._attachment.copier.attached_bytes,
+            cross_memory_declined=self._attachment.explain(),
+        )
 
     def abort(self) -> None:
         self._closed = True

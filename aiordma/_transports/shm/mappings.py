@@ -56,6 +56,9 @@ class Mappings:
     def start(self) -> None:
         self._stop_reading = self._driver.watch(self._socket.fileno(), self.catch_up)
 
+    def has_shared(self, pins: Pins) -> bool:
+        return pins in self._shared
+
     def share(self, pins: Pins) -> int | None:
         """The number by which the peer knows this memory, or None if it cannot be told now."""
         if pins not in self._shared:

@@ -9,14 +9,18 @@ import os
 import socket
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Annotated
+
+import msgspec
 
 from ..._base import fork
 from ..._base.raw import Memory
 from ..._memory import sealed_memfd
-from ..._protocol.handshake import Ready, Record
+from ..._protocol.handshake import CROSS_MEMORY, Ready, Record
 from .. import sockets
 from ..handshake import Handshake
 from ..link import Declined, Link
+from .attachment import Attachment
 from .link import ShmLink
 from .mappings import map_sealed, receive_fds
 from .ring import SEGMENT_BYTES
@@ -26,6 +30,13 @@ class Host(Record, frozen=True):
     """A handshake record. The sides are on one host only if their boot ids are equal."""
 
     boot_id: str
+    attach: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()  # as `Attachment.addresses`
+
+
+class Tried(Record, frozen=True, tag="ready"):
+    """The last `Ready`, with the sender's `Attachment.refusal`."""
+
+    attach_refusal: str | None = None
 
 
 def _boot_id() -> str:
@@ -44,8 +55,14 @@ async def open_link(handshake: Handshake) -> Link:
             if not handshake.initiator:
                 sock.bind(name)
                 sock.listen()
-        host = Host(_boot_id())
-        if await handshake.swap(host) != host:
+        attachment = Attachment(
+            handshake.keys,
+            initiator=handshake.initiator,
+            is_wanted=handshake.config.cross_memory,
+            is_known=CROSS_MEMORY in handshake.peer_features,
+        )
+        host = Host(_boot_id(), attachment.addresses)
+        if (peers := await handshake.swap(host)).boot_id != host.boot_id:
             raise Declined("the peer is on another host")
 
         if handshake.initiator:
@@ -58,11 +75,11 @@ async def open_link(handshake: Handshake) -> Link:
         if not handshake.initiator:
             with Declined.on_os_error("cannot take the peer's memory"):
                 sock, segment, wakeup_fds = _take(sock, handshake.keys.token("shm"), undo)
-        await handshake.swap(Ready())
+        attachment.try_peer(sock, peers.attach)
+        attachment.peer_tried((await handshake.swap(Tried(attachment.refusal))).attach_refusal)
         undo.pop_all()
-    return ShmLink(
-        handshake, sock, segment, *(wakeup_fds if handshake.initiator else wakeup_fds[::-1])
-    )
+    own_first = wakeup_fds if handshake.initiator else wakeup_fds[::-1]
+    return ShmLink(handshake, sock, segment, attachment, *own_first)
 
 
 def _held_fd(fd: int, undo: ExitStack) -> fork.WithheldFd:

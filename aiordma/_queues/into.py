@@ -1,0 +1,212 @@
+"""The memory that a program gives to `recv`, and where in it a message's bytes belong.
+
+`into` is matched with a message in their msgpack forms. So a dict, a list, a Struct and a dataclass
+all come down to maps and lists, and an error can name the place at fault, as in `$['layers'][2]`.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+
+from .._base.errors import MessageError, UnusableMemoryError
+from .._base.interruptions import raise_if_from_signal
+from .._base.log import printable
+from .._base.raw import address_of, check_views, is_array, is_tensor
+from .._memory import borrow
+from .._memory.gpu import GpuMemory, GpuParts
+from .._memory.parts import flat_views, is_in_parts
+from .._memory.views import Flat, flat_view, start_of
+from .._protocol.frames import NUMBER, RAW
+from . import arrays
+from .codec import ARRAY, Codec
+
+Path = tuple[Any, ...]  # keys and indexes, from the top of a message
+
+
+class Place(NamedTuple):
+    """The bytes of `view` are at `offset` in the message."""
+
+    offset: int
+    view: Flat
+    path: Path = ()
+
+
+class Clash(NamedTuple):
+    """Two ranges of the message that have the same memory in `into`, and so must be equal."""
+
+    first: int
+    second: int
+    nbytes: int
+    cause: str
+
+
+class Fit(NamedTuple):
+    places: list[Place]
+    clashes: list[Clash]
+    message: Callable[[], Any]  # to call once the bytes are in place
+
+
+class _Leaf:
+    """An array in a msgpack form. Not a tuple, which would count as a list."""
+
+    def __init__(self, data: memoryview) -> None:
+        self.data = data
+
+
+def _leaf_or_none(code: int, data: memoryview) -> _Leaf | None:
+    return _Leaf(data) if code == ARRAY else None
+
+
+_decode_outline = msgspec.msgpack.Decoder(ext_hook=_leaf_or_none).decode
+
+
+def _leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, memoryview]]:
+    if type(node) is _Leaf:
+        yield path, node.data
+    elif type(node) in (dict, list):
+        for key, child in node.items() if type(node) is dict else enumerate(node):
+            if type(child) in (_Leaf, dict, list):
+                yield from _leaves(child, (*path, key))
+
+
+def _name(path: Path) -> str:
+    return "`$" + printable("".join(f"[{key!r}]" for key in path)) + "`"
+
+
+class Into:
+    """One call's `into`, checked and kept alive. Making a `Fit` writes nothing to it.
+
+    Raises:
+        TypeError, UnusableMemoryError: no message could be received into it.
+    """
+
+    def __init__(self, memory: Any, codec: Codec) -> None:
+        self._codec = codec
+        self._is_list = is_in_parts(memory)
+        self._arrays: dict[Path, tuple[Any, Flat]] = {}
+        if codec.encoding == RAW:
+            borrow(memory, True).close()  # which refuses what cannot be written to
+            self._views = flat_views(memory) if self._is_list else [flat_view(memory)]
+        else:
+            self._find_arrays(memory)
+            self._views = [view for _, view in self._arrays.values()]
+
+    def _find_arrays(self, memory: Any) -> None:
+        found: list[Any] = []
+
+        def note(thing: Any) -> msgspec.msgpack.Ext | None:
+            if not (is_array(thing) or is_tensor(thing) or hasattr(thing, "__dlpack__")):
+                return None
+            found.append(thing)
+            return msgspec.msgpack.Ext(ARRAY, NUMBER.pack(len(found) - 1))
+
+        check_views(memory)
+        outline = _decode_outline(msgspec.msgpack.encode(memory, enc_hook=note))
+        if not found and outline not in ({}, []):
+            raise TypeError(
+                f"`into` must be an array or tensor, or a dict or list of them, and this "
+                f"{type(memory).__name__} has none. Plain memory suits only a queue of bytes or "
+                "memoryview"
+            )
+        for path, data in _leaves(outline):
+            array = found[NUMBER.unpack(data)[0]]
+            try:
+                if (view := flat_view(array, write=True)).readonly:
+                    raise UnusableMemoryError("the memory is read-only")
+            except UnusableMemoryError as error:
+                raise UnusableMemoryError(f"{error} - at {_name(path)} of `into`") from None
+            self._arrays[path] = array, view
+
+    async def settled(self) -> None:
+        """Wait for the kernels that could still be using it."""
+        if GpuMemory in map(type, self._views):
+            await GpuParts(self._views).settled()
+
+    def misfit(self, cause: str) -> MessageError:
+        return MessageError(f"the message does not fit `into`, and stays in the queue: {cause}")
+
+    def fit_bytes(self, size: int) -> Fit:
+        if self._codec.encoding != RAW:
+            raise self.misfit("the peer sent plain bytes")
+        places: list[Place] = []
+        filled = 0
+        for index, view in enumerate(self._views):
+            if nbytes := min(len(view), size - filled):
+                start = view.extended(nbytes) if isinstance(view, GpuMemory) else view[:nbytes]
+                places.append(Place(filled, start, (index,)))
+                filled += nbytes
+        if filled < size:
+            raise self.misfit(f"it has {size} bytes, and `into` {filled}")
+        return Fit(places, _clashes(places), partial(self._filled_part, places))
+
+    def _filled_part(self, places: list[Place]) -> Any:
+        views = [view.bytes if isinstance(view, GpuMemory) else view for _, view, _ in places]
+        return views if self._is_list else views[0] if views else memoryview(bytearray())
+
+    def fit_arrays(self, body: bytearray, room: int) -> Fit:
+        """`body` is the message's msgpack, and its arrays lie in the first `room` bytes."""
+        if self._codec.encoding == RAW:
+            raise self.misfit("it holds arrays, and not plain bytes")
+        places: list[Place] = []
+        given: dict[int, Callable[[], Any]] = {}
+        missing = dict(self._arrays)
+        try:
+            for path, data in _leaves(_decode_outline(body)):
+                if path not in missing:
+                    raise ValueError(f"it has an array at {_name(path)}, and `into` has none")
+                header, (array, view) = arrays.decode_header(data), missing.pop(path)
+                if cause := _mismatch(header, array, view, room):
+                    raise ValueError(f"{cause} - at {_name(path)}")
+                given[address_of(data)] = partial(_as_library, header, array, view)
+                if len(view):
+                    places.append(Place(header.offset, view, path))
+        except Exception as error:  # any at all, since the peer wrote the body
+            raise_if_from_signal(error)
+            raise self.misfit(printable(str(error))) from None
+        if missing:
+            raise self.misfit(f"`into` has an array at {_name(next(iter(missing)))}, and it has none")
+        # Tensors that are tied on both sides are filled once.
+        places = list({(p.offset, start_of(p.view), len(p.view)): p for p in places}.values())
+        return Fit(places, _clashes(places), partial(self._codec.decode_around, body, given))
+
+
+def _mismatch(header: arrays.Header, array: Any, view: Flat, room: int) -> str | None:
+    if (shape := tuple(header.shape)) != (own := tuple(array.shape)):
+        return f"its shape is {shape}, and that of `into` {own}"
+    dtype = header.dtype if header.library == "torch" else arrays.dtype_of(header)
+    if arrays.dtype_name(dtype) != arrays.dtype_name(array.dtype) and not (
+        is_array(array) and header.library == "numpy" and dtype == array.dtype
+    ):
+        names = arrays.dtype_name(dtype), arrays.dtype_name(array.dtype)
+        return "its dtype is {}, and that of `into` {}".format(*names)
+    if header.library == "numpy" and isinstance(view, GpuMemory):
+        return "it is a numpy array, which cannot be on a GPU; send a tensor"
+    return "an array lies outside its message" if header.offset + len(view) > room else None
+
+
+def _as_library(header: arrays.Header, array: Any, view: Flat) -> Any:
+    """`array` itself, unless the queue's type calls for another library's view of it."""
+    if is_tensor(array) if header.library == "torch" else is_array(array):
+        return array
+    if isinstance(view, GpuMemory):
+        return view.bytes.view(arrays.dtype_of(header)).reshape(header.shape)
+    return arrays.over(header, view)
+
+
+def _clashes(places: list[Place]) -> list[Clash]:
+    clashes = []
+    reach, earlier = 0, None
+    for place in sorted(places, key=lambda place: start_of(place.view)):
+        start = start_of(place.view)
+        if earlier is not None and start < reach:
+            first = earlier.offset + start - start_of(earlier.view)
+            cause = (
+                f"{_name(earlier.path)} and {_name(place.path)} share memory in `into`, "
+                "and differ in the message"
+            )
+            clashes.append(Clash(first, place.offset, min(reach - start, len(place.view)), cause))
+        if start + len(place.view) > reach:
+            reach, earlier = start + len(place.view), place
+    return clashes

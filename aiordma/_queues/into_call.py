@@ -1,0 +1,175 @@
+"""One call of `recv(into=...)`.
+
+A large message that begins while the call waits, and fits, is *placed*: its bytes arrive in `into`.
+Any other is copied there from the inbox. Either way the message stays first in the queue until all
+of it is in `into`, so a call that ends early takes nothing. Meanwhile the call *holds* the queue,
+and other calls wait.
+"""
+
+from typing import Any
+
+from .._base.errors import Error, MessageError
+from .._base.interruptions import raise_if_from_signal
+from .._loop import despite_cancellation
+from .._memory import borrow, copying
+from .._memory.blocks import BlockCache
+from .._memory.copying import STEP
+from .._memory.gpu import GpuMemory
+from .._protocol.frames import MSGPACK, NUMBER, RAW, WITH_ARRAYS
+from .._session.session import Session
+from .codec import Codec, body_of
+from .into import Clash, Fit, Into, Place
+from .placement import Placement, lay_out
+from .receiver import Receiver
+
+
+class IntoCall:
+    """`Queue.recv` awaits `run`. The `Receiver` calls `place` and `drop_placement`."""
+
+    def __init__(self, session: Session, receiver: Receiver, codec: Codec, into: Into) -> None:
+        self._session = session
+        self._receiver = receiver
+        self._flow = receiver.flow
+        self._blocks: BlockCache = receiver.blocks
+        self._codec = codec
+        self._into = into
+        self._holds = False
+        self._placed: tuple[Placement, Fit, list[Place], int] | None = None
+
+    async def run(self) -> Any:
+        session, receiver = self._session, self._receiver
+        await self._into.settled()
+        with session.guard:
+            try:
+                receiver.add_call(self)
+                await session.time_slice.yield_if_over()
+                while not self._flow.unread or (self._flow.is_held and not self._holds):
+                    await receiver.wait()
+                    session.time_slice.restart()
+                self._hold()
+                fit = await (self._finish_placed() if self._placed else self._copy_oldest())
+                receiver.check()  # it may have been closed meanwhile
+                self._flow.drop_oldest()
+                self.drop_placement()
+            except BaseException as error:
+                session.guard.notice(error)
+                await self._keep_message(may_wait=not isinstance(error, GeneratorExit))
+                raise
+            finally:
+                receiver.remove_call(self)
+                self.drop_placement()
+        return fit.message()
+
+    def _hold(self) -> None:
+        self._holds = self._flow.is_held = True
+
+    def place(self, encoding: int, size: int, tail: bytes, is_direct: bool) -> Placement | None:
+        """For a message that begins now, and is next. `tail` is the end of it, if that came ahead."""
+        try:
+            if encoding == RAW and not tail:
+                fit = self._into.fit_bytes(size)
+            elif encoding == WITH_ARRAYS and NUMBER.size <= len(tail) <= size:
+                fit = self._into.fit_arrays(bytearray(tail[: -NUMBER.size]), size - len(tail))
+            else:
+                return None
+            if fit.clashes or (layout := lay_out(fit.places, size, tail)) is None:
+                return None
+            on_gpu = GpuMemory in map(type, layout[0])
+            if is_direct and on_gpu and not self._session.config.verbs.gpudirect:
+                return None
+            placement = Placement(self._session, layout[0])
+        except Error:
+            return None  # the call will meet it again, once the message is in the inbox
+        self._placed = placement, fit, layout[1], encoding
+        if not placement.loan.is_intact():
+            return self.drop_placement()
+        self._hold()
+        return placement
+
+    def drop_placement(self) -> None:
+        """Let go of it, if there is one, and of the queue."""
+        if self._placed is not None:
+            self._receiver.forget_call(self._placed[0])
+            self._placed[0].close()
+            self._placed = None
+        if self._holds:
+            self._holds = self._flow.is_held = False
+            self._receiver.waiters.wake_all()
+
+    async def _finish_placed(self) -> Fit:
+        assert self._placed is not None
+        placement, fit, repeats, _ = self._placed
+        placement.finish_writing()
+        if placement.is_lost:
+            self._flow.drop_oldest()
+            self.drop_placement()
+            raise MessageError("a message was lost, since `into` was freed while it was arriving")
+        if repeats:
+            with borrow([place.view for place in repeats], True) as loan:
+                await copying.fill(loan, placement.contents(repeats), self._session.driver.pause)
+        return fit
+
+    async def _copy_oldest(self) -> Fit:
+        encoding, payload = self._flow.oldest()
+        fit, view = self._fit(encoding, payload)
+        for clash in fit.clashes:
+            await self._require_equal(view, clash)
+        ranges = ((place.offset, place.offset + len(place.view)) for place in fit.places)
+        steps = (
+            view[at : min(at + STEP, end)] for start, end in ranges for at in range(start, end, STEP)
+        )
+        with borrow([place.view for place in fit.places], True) as loan:
+            copying.require_intact(loan)
+            await copying.fill(loan, steps, self._session.driver.pause)
+            if loan.gpu:
+                self._session.gpu_path = "staged"
+        return fit
+
+    def _fit(self, encoding: int, payload: Any) -> tuple[Fit, memoryview]:
+        into = self._into
+        if encoding > WITH_ARRAYS:
+            self._flow.take(False)  # which raises, since the message was lost
+        if encoding == MSGPACK and self._codec.encoding != RAW:
+            return into.fit_arrays(bytearray(payload), 0), memoryview(b"")
+        try:
+            view = memoryview(self._codec.decode(MSGPACK, payload) if encoding == MSGPACK else payload)
+            body = body_of(view) if encoding == WITH_ARRAYS else None
+        except MessageError as error:
+            raise into.misfit(str(error)) from None
+        if body is None:
+            return into.fit_bytes(len(view)), view
+        return into.fit_arrays(bytearray(view[body]), body.start), view
+
+    async def _require_equal(self, view: memoryview, clash: Clash) -> None:
+        first, second = view[clash.first :][: clash.nbytes], view[clash.second :][: clash.nbytes]
+        for start in range(0, clash.nbytes, STEP):
+            if bytes(first[start : start + STEP]) != bytes(second[start : start + STEP]):
+                raise self._into.misfit(clash.cause)
+            await self._session.time_slice.yield_if_over()
+
+    async def _keep_message(self, *, may_wait: bool) -> None:
+        """The call is ending without its message. If that was placed, move it out of `into`."""
+        if self._placed is not None and not self._receiver.stop_placing(self._placed[0]):
+            self.drop_placement()
+        if self._placed is None:
+            return
+        placement, _, _, encoding = self._placed
+        try:
+            placement.finish_writing()
+            placement.moved_to = self._blocks.for_good(placement.size)
+        except (Error, OSError) as error:  # a GPU could not flush, or there is no memory
+            raise_if_from_signal(error)
+            placement.is_lost = True
+        self._receiver.relocate(placement)
+
+        async def move() -> None:
+            while placement.is_moving:
+                placement.move_some()
+                if may_wait and placement.is_moving:
+                    await self._session.driver.pause()
+
+        try:
+            await (despite_cancellation(move) if may_wait and placement.is_moving else move())
+        finally:
+            if self._placed and self._flow.unread and not (placement.is_moving or placement.is_lost):
+                self._flow.replace_oldest(encoding, placement.moved_to)
