@@ -42,7 +42,7 @@ def snapshots(conn: Connection, kind: Any) -> Callable[[Any], Snapshot]:
 
     Drop every reference to an item before freezing its snapshot, and it may need no copy.
     """
-    codec = Codec("", kind, conn._session.same_long_double)
+    codec = Codec("", kind, conn._session.same_long_double, ties=conn._queues.ties)
     return lambda item: snapshot(codec.encode(item))
 
 

@@ -41,7 +41,9 @@ async def fill(
     try:
         for source in sources:
             require_intact(loan, offset, len(source))
-            views = [writes.place(offset, len(source))] if writes else loan.views(offset, len(source))
+            views = (
+                [writes.place(offset, len(source))] if writes else loan.views(offset, len(source))
+            )
             offset += len(source)
             for view in views:
                 view[:], source = source[: len(view)], source[len(view) :]

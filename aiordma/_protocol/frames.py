@@ -66,6 +66,7 @@ class Frame(msgspec.Struct, frozen=True, gc=False):
 
 # How a message's payload is to be read: the flag of MESSAGE and BEGIN.
 RAW, MSGPACK, WITH_ARRAYS = range(3)
+HAS_TIES = 1 << 63  # added to the length of the body, which ends a message with arrays
 LOST = 3  # never on the wire: it stands in an inbox for a message whose bytes are not there
 
 LEAST_GAP = 64 << 10  # between the pieces of a message, for an OFFER to fill

@@ -27,11 +27,14 @@ class Header(msgspec.Struct, array_like=True):
     offset: _Size  # in the message's payload
 
 
+decode_header = msgspec.msgpack.Decoder(Header).decode
+
+
 def take_apart(array: Any, offset: int, same_long_double: bool = True) -> tuple[Header, Flat]:
     """Copies only what is not contiguous already."""
     if is_tensor(array):
         view = flat_view(array, copy=True)
-        return Header("torch", _torch_name(array.dtype), [*array.shape], offset), view
+        return Header("torch", dtype_name(array.dtype), [*array.shape], offset), view
     # Not `hasattr(array, ...)`, which a recarray's field of that name would satisfy.
     if hasattr(array, "mask") and (hasattr(type(array), "mask") or "mask" in vars(array)):
         raise TypeError("a masked array would lose its mask; send .data and .mask")
@@ -51,8 +54,9 @@ def _parts_of(dtype: Any) -> Iterator[Any]:
         yield from _parts_of(dtype.base[name])
 
 
-@functools.cache
-def _torch_name(dtype: Any) -> str:
+@functools.lru_cache(256)
+def dtype_name(dtype: Any) -> str:
+    """The same for the same type in every library."""
     return str(dtype).removeprefix("torch.")
 
 
@@ -112,15 +116,17 @@ def _library(name: str) -> Any:
         raise ValueError(f"the message needs {name}: pip install {name}") from None
 
 
-def put_together(header: Header, payload: memoryview) -> Any:
-    """An array over `payload`, with no copy. Raises ValueError or TypeError for a false header."""
-    library = _library(header.library)
+def dtype_of(header: Header) -> Any:
     if isinstance(header.dtype, str):
-        dtype = _named_dtype(header.library, header.dtype)
-    elif header.library == "numpy":
-        dtype = _numpy_dtype(header.dtype)
-    else:
-        raise ValueError("a tensor cannot have a structured dtype")
+        return _named_dtype(header.library, header.dtype)
+    if header.library == "numpy":
+        return _numpy_dtype(header.dtype)
+    raise ValueError("a tensor cannot have a structured dtype")
+
+
+def put_together(header: Header, payload: memoryview, *, is_ours: bool = True) -> Any:
+    """An array over `payload`, with no copy. Raises ValueError or TypeError for a false header."""
+    library, dtype = _library(header.library), dtype_of(header)
     count = math.prod(header.shape)
     nbytes = count * dtype.itemsize
     if header.offset + nbytes > len(payload) or header.offset % 16:
@@ -130,7 +136,7 @@ def put_together(header: Header, payload: memoryview) -> Any:
     if not nbytes:
         return library.empty(header.shape, dtype=dtype)
     data = payload[header.offset : header.offset + nbytes]
-    if header.library == "torch":
+    if header.library == "torch" and is_ours:
         remember_as_ours(data)  # so that passing the tensor on costs no system call
     flat = library.frombuffer(data, dtype=dtype)
     return flat if len(header.shape) == 1 else flat.reshape(header.shape)

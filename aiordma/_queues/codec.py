@@ -10,40 +10,51 @@ import msgspec.inspect
 from .._base.errors import AccessError, MessageError, with_cause
 from .._base.interruptions import raise_if_from_signal
 from .._base.log import printable
-from .._base.raw import encode_checked, is_array, is_tensor
+from .._base.raw import address_of, encode_checked, is_array, is_tensor, start_of
 from .._base.schema import Encoder, Schema
 from .._base.types import mentions, type_name
 from .._memory.gpu import GpuMemory
 from .._memory.parts import flat_views, is_in_parts
 from .._memory.views import Flat, flat_view
 from .._protocol.descriptor import RemoteBuffer
-from .._protocol.frames import MSGPACK, NUMBER, RAW, WITH_ARRAYS, Encoded, Part, Scattered
+from .._protocol.frames import HAS_TIES, MSGPACK, NUMBER, RAW, WITH_ARRAYS, Encoded, Part, Scattered
 from . import arrays
+from .outline import ARRAY, arrays_in
+from .ties import TieRules, Untier
 
-# msgpack extension types. Those below are left to applications.
-_ARRAY, _REMOTE = 126, 127
-_ALIGNMENT = 64
+_REMOTE = 127  # a msgpack extension type. Those below it and `ARRAY` are left to applications
+ALIGNMENT = 64
 _COPY_BELOW = 4096
 _MAX_PARTS = 256  # well within what one system call takes
 
-_decode_header = msgspec.msgpack.Decoder(arrays.Header).decode
+_NO_TIES = TieRules()
+
+# Makes an array, from its header and the view of the body that held that.
+_ArrayMaker = Callable[[arrays.Header, memoryview], Any]
 
 
 class _ArrayParts:
     """The bytes of one message's arrays, which travel ahead of its body and are not copied."""
 
-    def __init__(self, same_long_double: bool) -> None:
+    def __init__(self, same_long_double: bool, may_tie: bool) -> None:
         self.parts: list[Part | GpuMemory] = []
+        self.tied_bytes = 0  # that need not travel
+        self._offsets: dict[tuple[int, int], int] | None = {} if may_tie else None  # by memory
         self._nbytes = 0
         self._same_long_double = same_long_double
 
     def add(self, thing: Any) -> msgspec.msgpack.Ext:
         if is_array(thing) or is_tensor(thing):
             header, data = arrays.take_apart(thing, self._nbytes, self._same_long_double)
-            padding = bytes(-len(data) % _ALIGNMENT)
-            self.parts += (data, padding) if padding else (data,)
-            self._nbytes += len(data) + len(padding)
-            return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode(header))
+            if self._offsets is not None and len(data):
+                header.offset = self._offsets.setdefault((start_of(data), len(data)), self._nbytes)
+            if header.offset != self._nbytes:
+                self.tied_bytes += len(data)
+            else:
+                padding = bytes(-len(data) % ALIGNMENT)
+                self.parts += (data, padding) if padding else (data,)
+                self._nbytes += len(data) + len(padding)
+            return msgspec.msgpack.Ext(ARRAY, msgspec.msgpack.encode(header))
         if isinstance(thing, RemoteBuffer):
             return msgspec.msgpack.Ext(_REMOTE, str(thing).encode())
         cause = f"{type(thing).__name__} is not a type that a message can hold"
@@ -62,7 +73,9 @@ class Codec:
     encode: Callable[[Any], Encoded]
     decoders: tuple[Callable[[Any], Any], ...]
 
-    def __init__(self, queue_name: str, kind: Any, same_long_double: bool = True) -> None:
+    def __init__(
+        self, queue_name: str, kind: Any, same_long_double: bool = True, ties: TieRules = _NO_TIES
+    ) -> None:
         self._where = f"queue {printable(queue_name)!r} of {type_name(kind)}"
         try:
             self._schema = schema = Schema(
@@ -72,7 +85,8 @@ class Codec:
             raise TypeError(f"a queue cannot carry {type_name(kind)}: {error}") from None
         self.encoding = RAW if schema.is_raw else MSGPACK
         self.wants_views = kind is memoryview
-        self._encoder = Encoder(partial(_ArrayParts, same_long_double))
+        self._ties = ties
+        self._encoder = Encoder(partial(_ArrayParts, same_long_double, ties.may_send))
         self.encode = self._encode_raw if schema.is_raw else self._encode_msgpack
 
         # An item of exactly this class holds no array, so `Outflow` encodes it into its frame.
@@ -81,13 +95,14 @@ class Codec:
         if self.plain_class and mentions(kind, msgspec.inspect.MemoryViewType):
             self.encode_into = partial(encode_checked, self.encode_into)
 
-        self._payload: memoryview | None = None  # the arrays of the message being decoded
+        self._make_array: _ArrayMaker | None = None  # for the message being decoded
         from_raw: dict[Any, Any] = dict.fromkeys((bytes, Any, object), bytes)
         from_raw[memoryview] = _writable_view
         self.decoders = (
             from_raw.get(kind, _unexpected_bytes),
             self._decode_view if self.wants_views else schema.decode,
             self._decode_with_arrays,
+            _lost,
         )
 
     def _encode_raw(self, item: Any) -> Encoded:
@@ -108,25 +123,55 @@ class Codec:
         body, collected = self._encoder.encode(item, self._schema)
         if collected is None or not (parts := collected.parts):
             return body
-        parts.append(body + NUMBER.pack(len(body)))
+        parts.append(body + NUMBER.pack(len(body) | (HAS_TIES if collected.tied_bytes else 0)))
+        if collected.tied_bytes:
+            self._require_room(sum(map(len, parts)) + collected.tied_bytes)
         if len(parts) > _MAX_PARTS:
             parts = _join_small(parts)
         return Scattered(WITH_ARRAYS, sum(map(len, parts)), parts, GpuMemory in map(type, parts))
+
+    def _require_room(self, size: int) -> None:
+        if size > self._ties.max_message:
+            raise self._schema.refusal(
+                f"it is {size} bytes once its tied arrays have memory of their own, and "
+                f"max_message allows {self._ties.max_message}"
+            )
+
+    def decode(self, encoding: int, payload: Any) -> Any:
+        """As the queue's `Inflow` does."""
+        try:
+            return self.decoders[encoding](payload)
+        except Exception as error:
+            raise_if_from_signal(error)
+            raise self.explain(error) from None
+
+    def decode_around(self, body: bytearray, given: dict[int, Callable[[], Any]]) -> Any:
+        """Decode a body whose arrays are elsewhere. `given` has each by its header's address."""
+        try:
+            return self._decode_body(body, lambda _, data: given[address_of(data)]())
+        except Exception as error:
+            raise_if_from_signal(error)
+            raise self.explain(error) from None
 
     def _decode_view(self, payload: Any) -> memoryview:
         return _writable_view(self._schema.decode(payload))
 
     def _decode_with_arrays(self, payload: Any) -> Any:
         view = _writable_view(payload)
-        end = len(view) - NUMBER.size
-        start = end - NUMBER.unpack_from(view, end)[0]
-        if start < 0:
-            raise ValueError("its body lies outside it")
-        self._payload = view[:start]
+        where = body_of(view)
+        body, ahead = view[where], view[: where.start]
+        if view[-1] < 0x80:  # the top bit of the length is `HAS_TIES`
+            return self._decode_body(body, lambda header, _: arrays.put_together(header, ahead))
+        headers = [arrays.decode_header(data) for _, data in arrays_in(body)]
+        untier = Untier(headers, ahead, self._ties)
+        return self._decode_body(body, lambda header, _: untier.array(header))
+
+    def _decode_body(self, body: Any, make_array: _ArrayMaker) -> Any:
+        outer, self._make_array = self._make_array, make_array  # a dec_hook may receive too
         try:
-            return self._schema.decode(view[start:end])
+            return self._schema.decode(body)
         finally:
-            self._payload = None
+            self._make_array = outer
 
     def _decode_other(self, code: int, data: memoryview) -> Any:
         if code == _REMOTE:
@@ -134,16 +179,24 @@ class Codec:
                 return RemoteBuffer.parse(str(data, "ascii"))
             except AccessError as error:
                 raise ValueError(str(error)) from None
-        if code != _ARRAY:
+        if code != ARRAY:
             return msgspec.msgpack.Ext(code, bytes(data))
-        header = _decode_header(data)
-        if self._payload is None or header.library not in self._schema.libraries:
+        header = arrays.decode_header(data)
+        if self._make_array is None or header.library not in self._schema.libraries:
             raise ValueError(f"it holds a {header.library} array, and the type has no such field")
-        return arrays.put_together(header, self._payload)
+        return self._make_array(header, data)
 
     def explain(self, error: Exception) -> MessageError:
         cause = "it needs too much memory" if isinstance(error, MemoryError) else str(error)
         return with_cause(MessageError, f"a message does not fit {self._where}", printable(cause))
+
+
+def body_of(message: memoryview) -> slice:
+    """Where the msgpack is, in a message with arrays."""
+    end = len(message) - NUMBER.size
+    if end < 0 or (start := end - (NUMBER.unpack_from(message, end)[0] & ~HAS_TIES)) < 0:
+        raise ValueError("its body lies outside it")
+    return slice(start, end)
 
 
 def _laid_end_to_end(views: list[Flat]) -> Encoded:
@@ -169,6 +222,10 @@ def _join_small(parts: list[Part | GpuMemory]) -> list[Part | GpuMemory]:
 def _writable_view(payload: Any) -> memoryview:
     view = memoryview(payload)
     return memoryview(bytearray(view)) if view.readonly else view
+
+
+def _lost(payload: object) -> None:
+    raise ValueError("it is lost, since the memory that `recv` was filling with it was freed")
 
 
 def _unexpected_bytes(payload: object) -> None:

@@ -4,7 +4,7 @@
 all come down to maps and lists, and an error can name the place at fault, as in `$['layers'][2]`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,13 +16,12 @@ from .._base.log import printable
 from .._base.raw import address_of, check_views, is_array, is_tensor
 from .._memory import borrow
 from .._memory.gpu import GpuMemory, GpuParts
-from .._memory.parts import flat_views, is_in_parts
+from .._memory.parts import is_in_parts, parts_of
 from .._memory.views import Flat, flat_view, start_of
 from .._protocol.frames import NUMBER, RAW
 from . import arrays
-from .codec import ARRAY, Codec
-
-Path = tuple[Any, ...]  # keys and indexes, from the top of a message
+from .codec import Codec
+from .outline import ARRAY, Path, arrays_in
 
 
 class Place(NamedTuple):
@@ -48,29 +47,6 @@ class Fit(NamedTuple):
     message: Callable[[], Any]  # to call once the bytes are in place
 
 
-class _Leaf:
-    """An array in a msgpack form. Not a tuple, which would count as a list."""
-
-    def __init__(self, data: memoryview) -> None:
-        self.data = data
-
-
-def _leaf_or_none(code: int, data: memoryview) -> _Leaf | None:
-    return _Leaf(data) if code == ARRAY else None
-
-
-_decode_outline = msgspec.msgpack.Decoder(ext_hook=_leaf_or_none).decode
-
-
-def _leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, memoryview]]:
-    if type(node) is _Leaf:
-        yield path, node.data
-    elif type(node) in (dict, list):
-        for key, child in node.items() if type(node) is dict else enumerate(node):
-            if type(child) in (_Leaf, dict, list):
-                yield from _leaves(child, (*path, key))
-
-
 def _name(path: Path) -> str:
     return "`$" + printable("".join(f"[{key!r}]" for key in path)) + "`"
 
@@ -88,7 +64,8 @@ class Into:
         self._arrays: dict[Path, tuple[Any, Flat]] = {}
         if codec.encoding == RAW:
             borrow(memory, True).close()  # which refuses what cannot be written to
-            self._views = flat_views(memory) if self._is_list else [flat_view(memory)]
+            parts = parts_of(memory) if self._is_list else [memory]
+            self._views = [flat_view(part, write=True) for part in parts]
         else:
             self._find_arrays(memory)
             self._views = [view for _, view in self._arrays.values()]
@@ -103,14 +80,14 @@ class Into:
             return msgspec.msgpack.Ext(ARRAY, NUMBER.pack(len(found) - 1))
 
         check_views(memory)
-        outline = _decode_outline(msgspec.msgpack.encode(memory, enc_hook=note))
-        if not found and outline not in ({}, []):
+        body = msgspec.msgpack.encode(memory, enc_hook=note)
+        if not found and not (isinstance(memory, dict | list | tuple) and not memory):
             raise TypeError(
                 f"`into` must be an array or tensor, or a dict or list of them, and this "
                 f"{type(memory).__name__} has none. Plain memory suits only a queue of bytes or "
                 "memoryview"
             )
-        for path, data in _leaves(outline):
+        for path, data in arrays_in(body):
             array = found[NUMBER.unpack(data)[0]]
             try:
                 if (view := flat_view(array, write=True)).readonly:
@@ -153,7 +130,7 @@ class Into:
         given: dict[int, Callable[[], Any]] = {}
         missing = dict(self._arrays)
         try:
-            for path, data in _leaves(_decode_outline(body)):
+            for path, data in arrays_in(body):
                 if path not in missing:
                     raise ValueError(f"it has an array at {_name(path)}, and `into` has none")
                 header, (array, view) = arrays.decode_header(data), missing.pop(path)
@@ -166,7 +143,9 @@ class Into:
             raise_if_from_signal(error)
             raise self.misfit(printable(str(error))) from None
         if missing:
-            raise self.misfit(f"`into` has an array at {_name(next(iter(missing)))}, and it has none")
+            raise self.misfit(
+                f"`into` has an array at {_name(next(iter(missing)))}, and it has none"
+            )
         # Tensors that are tied on both sides are filled once.
         places = list({(p.offset, start_of(p.view), len(p.view)): p for p in places}.values())
         return Fit(places, _clashes(places), partial(self._codec.decode_around, body, given))
@@ -192,7 +171,7 @@ def _as_library(header: arrays.Header, array: Any, view: Flat) -> Any:
         return array
     if isinstance(view, GpuMemory):
         return view.bytes.view(arrays.dtype_of(header)).reshape(header.shape)
-    return arrays.over(header, view)
+    return arrays.put_together(msgspec.structs.replace(header, offset=0), view, is_ours=False)
 
 
 def _clashes(places: list[Place]) -> list[Clash]:

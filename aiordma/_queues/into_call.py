@@ -8,14 +8,14 @@ and other calls wait.
 
 from typing import Any
 
-from .._base.errors import Error, MessageError
+from .._base.errors import Error
 from .._base.interruptions import raise_if_from_signal
 from .._loop import despite_cancellation
 from .._memory import borrow, copying
 from .._memory.blocks import BlockCache
 from .._memory.copying import STEP
 from .._memory.gpu import GpuMemory
-from .._protocol.frames import MSGPACK, NUMBER, RAW, WITH_ARRAYS
+from .._protocol.frames import LOST, MSGPACK, NUMBER, RAW, WITH_ARRAYS
 from .._session.session import Session
 from .codec import Codec, body_of
 from .into import Clash, Fit, Into, Place
@@ -52,6 +52,7 @@ class IntoCall:
                 self._flow.drop_oldest()
                 self.drop_placement()
             except BaseException as error:
+                receiver.remove_call(self)  # first, or another message might be placed
                 session.guard.notice(error)
                 await self._keep_message(may_wait=not isinstance(error, GeneratorExit))
                 raise
@@ -101,9 +102,8 @@ class IntoCall:
         placement, fit, repeats, _ = self._placed
         placement.finish_writing()
         if placement.is_lost:
-            self._flow.drop_oldest()
             self.drop_placement()
-            raise MessageError("a message was lost, since `into` was freed while it was arriving")
+            return await self._copy_oldest()  # which finds it lost
         if repeats:
             with borrow([place.view for place in repeats], True) as loan:
                 await copying.fill(loan, placement.contents(repeats), self._session.driver.pause)
@@ -116,7 +116,9 @@ class IntoCall:
             await self._require_equal(view, clash)
         ranges = ((place.offset, place.offset + len(place.view)) for place in fit.places)
         steps = (
-            view[at : min(at + STEP, end)] for start, end in ranges for at in range(start, end, STEP)
+            view[at : min(at + STEP, end)]
+            for start, end in ranges
+            for at in range(start, end, STEP)
         )
         with borrow([place.view for place in fit.places], True) as loan:
             copying.require_intact(loan)
@@ -127,14 +129,18 @@ class IntoCall:
 
     def _fit(self, encoding: int, payload: Any) -> tuple[Fit, memoryview]:
         into = self._into
-        if encoding > WITH_ARRAYS:
-            self._flow.take(False)  # which raises, since the message was lost
+        if encoding == LOST:
+            self._flow.drop_oldest()
+            self._codec.decode(LOST, payload)  # which says so
         if encoding == MSGPACK and self._codec.encoding != RAW:
             return into.fit_arrays(bytearray(payload), 0), memoryview(b"")
         try:
-            view = memoryview(self._codec.decode(MSGPACK, payload) if encoding == MSGPACK else payload)
+            view = memoryview(
+                self._codec.decode(MSGPACK, payload) if encoding == MSGPACK else payload
+            )
             body = body_of(view) if encoding == WITH_ARRAYS else None
-        except MessageError as error:
+        except ValueError as error:
+            raise_if_from_signal(error)
             raise into.misfit(str(error)) from None
         if body is None:
             return into.fit_bytes(len(view)), view
@@ -171,5 +177,9 @@ class IntoCall:
         try:
             await (despite_cancellation(move) if may_wait and placement.is_moving else move())
         finally:
-            if self._placed and self._flow.unread and not (placement.is_moving or placement.is_lost):
+            if (
+                self._placed
+                and self._flow.unread
+                and not (placement.is_moving or placement.is_lost)
+            ):
                 self._flow.replace_oldest(encoding, placement.moved_to)

@@ -15,7 +15,7 @@ from aiordma._base.interruptions import raise_if_from_signal
 from aiordma._loop import within
 from aiordma._memory import borrow
 from aiordma._memory.pins import gpu_route
-from aiordma._protocol.frames import COUNTS, HEADER, NUMBER, WITH_ARRAYS, around
+from aiordma._protocol.frames import COUNTS, HAS_TIES, HEADER, NUMBER, WITH_ARRAYS, around
 from aiordma._protocol.prefaces import MAX_PREFACE, prefaced
 from aiordma._session.mover import move
 from aiordma._session.outbox import PendingFrames
@@ -43,7 +43,8 @@ cdef int64_t direct_from(session) except -1:
 cdef bytes shapes_of(list parts, int64_t size):
     """The end of a message with arrays, by which a receiver can tell where each one belongs."""
     last = parts[-1]
-    cdef int64_t nbytes = NUMBER.size + NUMBER.unpack_from(last, len(last) - NUMBER.size)[0]
+    (length,) = NUMBER.unpack_from(last, len(last) - NUMBER.size)
+    cdef int64_t nbytes = (length & ~HAS_TIES) + NUMBER.size
     if size < DIRECT_MESSAGE or nbytes > min(max(SHORT_BODY, size // 32), MAX_PREFACE):
         return b""
     return bytes(last[-nbytes:])

@@ -110,7 +110,9 @@ class Placement:
         if writes is not None:
             writes.finish(whole=not self.is_lost)
         if self.loan.gpu and not self.is_lost:
-            self._session.gpu_path = gpu_route(self.loan.pins) if self._has_card_writes else "staged"
+            self._session.gpu_path = (
+                gpu_route(self.loan.pins) if self._has_card_writes else "staged"
+            )
             if self._has_card_writes:
                 self.loan.gpu.show_card_writes()
 

@@ -15,12 +15,14 @@ from .._base.types import type_name
 from .._memory.blocks import BlockCache
 from .._protocol.flow import Inflow
 from .._protocol.frames import NUMBER, Frame
+from .._protocol.handshake import TIED_ARRAYS
 from .._protocol.states import State
 from .._session.session import Session
 from .codec import Codec
 from .queue import Queue
 from .receiver import Receiver
 from .sender import Sender
+from .ties import TieRules
 
 MAX_NAME_BYTES = 1024
 
@@ -52,6 +54,8 @@ class QueueTable:
         self.pairs: set[Pair] = set()
         self.flows: dict[int, Inflow] = {}  # by the peer's id, for the parser
         self.blocks = BlockCache(session.driver)
+        may_tie = TIED_ARRAYS in session.peer_features
+        self.ties = TieRules(may_tie, session.limits.max_message, self.blocks.for_good)
         session.on_stop.append(self._stopped)
         session.on_fork.append(self._forked)
         session.when_freed(self._freed)
@@ -77,7 +81,7 @@ class QueueTable:
                 f"max_queues is {session.limits.max_queues}. "
                 "A queue counts until both sides have closed it",
             )
-        codec = Codec(name, kind, session.same_long_double)
+        codec = Codec(name, kind, session.same_long_double, ties=self.ties)
         with session.guard:
             return self._open(name, encoded_name, kind, capacity, codec)
 

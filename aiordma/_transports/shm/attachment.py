@@ -13,7 +13,9 @@ from ..._base.raw import address_of
 from ..._protocol.handshake import Keys
 from .copier import Copier, own_gate
 
-_CREDENTIALS = struct.Struct("iII")  # process, user and group, as this process's namespaces see them
+_CREDENTIALS = struct.Struct(
+    "iII"
+)  # process, user and group, as this process's namespaces see them
 _TOKEN_BYTES = 16
 
 _CAUSES = {

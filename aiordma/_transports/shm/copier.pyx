@@ -237,7 +237,7 @@ cdef class Copier:
             for half in range(2 if witness else 0):
                 far[count] = iovec(<void *>witness.address[half], witness.nbytes[half])
                 count, size = count + 1, size + witness.nbytes[half]
-        job.near[0][1] = iovec(job.seen, size)
+        job.near[0][1] = iovec(&job.seen[0], size)
         error = attach(self.process, False, job.near[0], 2, far, count)
         if error or memcmp(job.seen, self.token, TOKEN_BYTES):
             return error or ESRCH
