@@ -7,6 +7,7 @@ MODULES = [
     "_base.time_slice",
     "_loop.signals",
     "_memory.loan",
+    "_memory.reserve",
     "_memory.spans",
     "_protocol.flow",
     "_queues.receiver",
@@ -14,6 +15,7 @@ MODULES = [
     "_rdma.via_ibverbs",
     "_remote_memory.transfers",
     "_remote_memory.write_frames",
+    "_transports.shm.copier",
     "_transports.shm.ring",
     "_transports.verbs.engine",
 ]

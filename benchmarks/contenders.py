@@ -209,7 +209,7 @@ async def grpc_stream(side: Side, size: int) -> AsyncIterator[Channel]:
 
 @asynccontextmanager
 async def iceoryx2(side: Side, size: int) -> AsyncIterator[Channel]:
-    """Publish and subscribe, polled, so it never yields. It copies from and into ordinary arrays."""
+    """Publish and subscribe, polled and never yielding. It copies from and into ordinary arrays."""
     import iceoryx2 as iox
 
     iox.set_log_level(iox.LogLevel.Error)
@@ -259,7 +259,7 @@ async def iceoryx2(side: Side, size: int) -> AsyncIterator[Channel]:
         side.swap()
         publisher.delete()
         subscriber.delete()
-        del publisher, subscriber, outgoing, incoming, node, loan, receive
+        publisher = subscriber = outgoing = incoming = node = loan = receive = None
         side.swap()  # both have removed their shared memory, so the folder may go
 
 

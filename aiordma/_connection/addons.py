@@ -44,7 +44,7 @@ def snapshots(conn: Connection, kind: Any, hooks: Hooks = NO_HOOKS) -> Callable[
 
     Drop every reference to an item before freezing its snapshot, and it may need no copy.
     """
-    codec = Codec("", kind, conn._session.same_long_double, hooks)
+    codec = Codec("", kind, conn._session.same_long_double, hooks, conn._queues.ties)
     return lambda item: snapshot(codec.encode(item))
 
 

@@ -21,7 +21,10 @@ PARTS = "parts"  # the key of a grant in several parts
 READ_TAGS = "read tags"  # a tag on a read-only grant
 FAILOVER = "failover"  # records after the handshake, which move the frames to another RDMA path
 CARDS = "cards"  # RDMA paths that are tested side by side, and keys and addresses that change
-FEATURES = OPEN_MESSAGES, PARTS, READ_TAGS, FAILOVER, CARDS
+CROSS_MEMORY = "cross memory"  # on shm, keys of ordinary memory, and OFFER frames
+PREFACES = "prefaces"  # a message's shapes ahead of its bytes, and keys of the program's own memory
+TIED_ARRAYS = "tied arrays"  # several arrays of a message over the same bytes
+FEATURES = OPEN_MESSAGES, PARTS, READ_TAGS, FAILOVER, CARDS, CROSS_MEMORY, PREFACES, TIED_ARRAYS
 
 _LENGTH = struct.Struct("<I")
 

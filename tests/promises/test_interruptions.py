@@ -37,6 +37,11 @@ async def test_an_ordinary_exception_is_not_taken_for_the_librarys_own(run, monk
     await run(programs.crowd)
 
 
+@pytest.mark.transports("shm", "strict")
+async def test_what_is_received_into_memory_is_whole(run):
+    await run(programs.receiving_into)
+
+
 async def test_many_senders_and_receivers_all_end(run):
     await run(programs.crowd)
 

@@ -103,6 +103,7 @@ def refilling(size):
 
 @pytest.mark.parametrize("size", [SMALL, LARGE])
 async def test_a_hook_may_refill_one_array_within_a_message(carry, size):
+    """Its address is then the same each time, as if the boxes were tied."""
     got = await carry([Box(1), Box(2), Box(3)], list[Box], **refilling(size))
     assert [box.inside for box in got] == [1, 2, 3]
 

@@ -10,7 +10,7 @@ import aiordma
 from aiordma import rpc
 from aiordma.pipeline import Pipeline, Stage
 
-from .helpers import KIB, noise
+from .helpers import KIB, MIB, noise
 from .tracing import Interruption, despite_interruption
 
 
@@ -64,6 +64,32 @@ async def messages(at_each_line):
             if endings != [aiordma.BrokenError]:
                 assert not missing
             assert all(number > max(numbers, default=-1) for number in missing)
+
+    await at_each_line(scenario)
+
+
+async def receiving_into(at_each_line):
+    async def scenario(near, far, lines):
+        size = 3 * MIB if near.transport == "shm" else 300 * KIB  # so that it is placed
+        out, back = near.queue("q", np.ndarray), far.queue("q", np.ndarray)
+        into, received = np.zeros(size, "u1"), []
+
+        async def send_all():
+            with suppress(Interruption, aiordma.Error):
+                for number in (1, 2):
+                    await out.send(np.full(size, number, "u1"))
+            await despite_interruption(out.send_eof)
+
+        async def receive_all():
+            with suppress(aiordma.Error):
+                while True:
+                    await despite_interruption(lambda: back.recv(into=into))
+                    assert into.min() == into.max()
+                    received.append(into[0])
+
+        with lines.next():
+            await side_by_side(receive_all, send_all)
+            assert received == [1, 2][: len(received)]
 
     await at_each_line(scenario)
 

@@ -75,13 +75,19 @@ class Mappings:
         which = memory.pins, memory.layout.ranges()
         if (last := self._last_described) and last[0] == which:
             return last[1]
-        parts = []
-        for pins, (address, nbytes) in zip(*which, strict=True):
-            if (number := self._share(pins)) is None:
-                return b""
-            parts.append(PART.pack(number, address - pins.address, nbytes))
-        self._last_described = which, (described := b"".join(parts))
+        if None in (parts := self.parts_of(memory, may_share=True)):
+            return b""
+        described = b"".join(PART.pack(*part) for part in parts if part)
+        self._last_described = which, described
         return described
+
+    def parts_of(self, memory: Loan, *, may_share: bool) -> list[tuple[int, int, int] | None]:
+        """The fields of a `PART` for each part of `memory` that the peer can map, or else None."""
+        parts: list[tuple[int, int, int] | None] = []
+        for pins, (address, nbytes) in zip(memory.pins, memory.layout.ranges(), strict=True):
+            number = self._share(pins) if may_share or pins in self._shared else None
+            parts.append(None if number is None else (number, address - pins.address, nbytes))
+        return parts
 
     def _share(self, pins: Pins) -> int | None:
         """The number by which the peer knows this memory, or None if it cannot be told now."""
@@ -128,7 +134,7 @@ class Mappings:
         """Where the parts are in this process, if all are mapped. No length means all the rest."""
         layout, mappings = Layout(), []
         for number, offset, nbytes in parts:
-            if (mapping := self._find(number)) is None:
+            if (mapping := self.find(number)) is None:
                 return None
             room = len(mapping) - offset
             if not 0 < (nbytes := room if nbytes is None else nbytes) <= room:
@@ -137,7 +143,7 @@ class Mappings:
             mappings.append(mapping)
         return layout, mappings
 
-    def _find(self, number: int) -> Memory | None:
+    def find(self, number: int) -> Memory | None:
         if number not in self._mapped:
             self.catch_up()
         return self._mapped.get(number)
