@@ -72,8 +72,9 @@ async def test_a_message_is_copied_once_by_its_receiver(pair):
 
 
 async def exchange(near, far):
-    await near.queue("q", bytes).send(noise(SIZE))
-    assert await far.queue("q", bytes).recv() == noise(SIZE)
+    out, back = near.queue("q", bytes), far.queue("q", bytes)
+    await out.send(noise(SIZE))
+    assert await back.recv() == noise(SIZE)
     async with far.expose(memory := bytearray(SIZE), "w") as grant:
         await near.write(grant.remote, noise(SIZE, 1))
     assert memory == noise(SIZE, 1)
