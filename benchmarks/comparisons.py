@@ -9,10 +9,10 @@ from statistics import fmean, median
 
 import numpy as np
 
-from . import calls, contenders, dask_cluster, kv_cache, memory, objects, stages, startup
+from . import calls, contenders, dask_cluster, kv_cache, memory, objects, pauses, stages, startup
 from .contenders import queue, streams
 from .engines import Engine, Work, bandwidth, mooncake, nixl
-from .harness import Contender, Job, Side, rate, round_trip
+from .harness import Contender, Job, Side, on_one_core, rate, round_trip
 from .report import Comparison
 from .verbs_floors import Port, perftest, pingpong
 
@@ -83,6 +83,7 @@ def sizes() -> Iterator[tuple[int, Comparison]]:
 
 def host_comparisons() -> Iterator[Comparison]:
     yield from message_comparisons()
+    yield from large_message_comparisons()
     yield from memory_comparisons()
     yield from kv_cache_comparisons()
     yield from engine_comparisons()
@@ -113,7 +114,6 @@ def message_comparisons() -> Iterator[Comparison]:
     yield Comparison("shm rate, Struct", "k/s", structs, {"bytes": plain})
     crowded = round_trip(queue("shm", idle=1000), 64, 20000)
     yield Comparison("shm, 1,000 idle connections and queues", "µs", crowded, {"none": sleeping})
-    yield _across_peers("shm, 16 MiB arrays", 16 * MIB, np.ndarray)
     yield Comparison(
         "TCP round trip, 64 B",
         "µs",
@@ -127,6 +127,22 @@ def message_comparisons() -> Iterator[Comparison]:
         rate(queue("tcp", np.ndarray), *large),
         {"bare socket": rate(contenders.bare_socket, *large)},
     )
+
+
+def large_message_comparisons() -> Iterator[Comparison]:
+    """Beside the peers that use shared memory. `sizes` shows that the others are far behind."""
+    for mib in (1, 4, 16, 64):
+        flow = functools.partial(rate, size=mib * MIB, count=2048 // mib, unit=mib * MIB / 1e9)
+        ours = flow(queue("shm", np.ndarray))
+        peers = {name: flow(peer) for name, peer in (_ucxx() | _iceoryx2()).items()}
+        yield Comparison(f"shm arrays on two cores, {mib} MiB", "GB/s", ours, peers)
+        # UCXX's polling would spin through the other process's turns.
+        peers = {name: on_one_core(job) for name, job in peers.items() if name != "UCXX polling"}
+        yield Comparison(f"shm arrays on one core, {mib} MiB", "GB/s", on_one_core(ours), peers)
+    for into in (False, True):
+        run = functools.partial(pauses.state_dict, into=into)
+        title = f"150 MiB of tensors after a pause{', with into' * into}"
+        yield Comparison(title, "ms", run(pause=pauses.PAUSE), {"back to back": run(pause=0)})
 
 
 def memory_comparisons() -> Iterator[Comparison]:
@@ -172,6 +188,10 @@ def engine_comparisons() -> Iterator[Comparison]:
         work = Work(transport, "write", memory.PAGE, memory.scattered(4096, stride=2), 4 * scale)
         ours = memory.write_pages(transport, work.pairs, work.count, fmean)
         yield Comparison(f"{title}, pages, 4096 of 16 KiB", "GB/s", ours, _engines(work))
+    for kind in ("write", "read"):
+        work = Work("shm", kind, 64 * MIB, [(0, 0)], 32)
+        ours = memory.between_ordinary_arrays(kind, work.size, work.count)
+        yield Comparison(f"engines on shm, ordinary arrays, {kind}", "GB/s", ours, _engines(work))
     work = Work("tcp", "write", 4096, [(0, 0)], 3000)
     peers = {name: _time_each(job, work.size) for name, job in _engines(work).items()}
     ours = _time_each(memory.transfer("tcp", "write", work.size, work.count), work.size)

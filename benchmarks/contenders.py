@@ -243,6 +243,7 @@ async def iceoryx2(side: Side, size: int) -> AsyncIterator[Channel]:
         # The compiled methods, past the Python wrappers that check the payload's type each time.
         loan, receive = getattr(publisher, "__loan_uninit"), subscriber.receive
         filled = getattr(iox.SampleMutUninit, "__assume_init")
+        shares_a_core = len(os.sched_getaffinity(0)) == 1
 
         async def send(_: object) -> None:
             sample = loan()
@@ -252,7 +253,8 @@ async def iceoryx2(side: Side, size: int) -> AsyncIterator[Channel]:
 
         async def recv() -> None:
             while (sample := receive()) is None:
-                pass
+                if shares_a_core:
+                    os.sched_yield()
             copy(destination, sample.payload_ptr, size)
 
         yield Channel(send, recv, message)

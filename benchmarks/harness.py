@@ -76,6 +76,16 @@ def run_pair(job: Job, loop: str, seconds: float = 180) -> Any:
             process.join()
 
 
+def on_one_core(job: Job) -> Job:
+    """With both processes held to the same core."""
+
+    async def held(side: Side) -> Any:
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        return await job(side)
+
+    return held
+
+
 def run_undisturbed(job: Job, loop: str) -> Any:
     """As `run_pair`, but again, up to a point, if a hypervisor took over 3% of the CPU time."""
     for _ in range(4):

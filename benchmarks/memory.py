@@ -85,6 +85,23 @@ def transfer(transport: str, kind: str, size: int, count: int, in_flight: int = 
     return _against_owner(transport, size, lead)
 
 
+def between_ordinary_arrays(kind: str, size: int, count: int) -> Job:
+    """On shm, while the owner's loop is blocked."""
+
+    async def job(side: Side) -> float:
+        memory, seconds = np.ones(size, "u1"), 1.0
+        async with connection(side, transports="shm") as conn:
+            if side.leads:
+                step = partial(getattr(conn, kind), side.swap(), memory)
+                seconds = await seconds_each(step, count, statistics.fmean)
+            else:
+                side.swap((await conn.expose(memory, "rw")).remote)
+            side.swap()
+        return size / seconds / 1e9
+
+    return job
+
+
 def scattered(count: int, stride: int = 1) -> Pairs:
     """Pages in random order at both ends. With a `stride` of 2, no two can be merged."""
     shuffled, places = random.Random(0).sample, range(0, count * stride, stride)

@@ -24,7 +24,12 @@ CARDS = "cards"  # RDMA paths that are tested side by side, and keys and address
 CROSS_MEMORY = "cross memory"  # on shm, keys of ordinary memory, and OFFER frames
 PREFACES = "prefaces"  # a message's shapes ahead of its bytes, and keys of the program's own memory
 TIED_ARRAYS = "tied arrays"  # several arrays of a message over the same bytes
-FEATURES = OPEN_MESSAGES, PARTS, READ_TAGS, FAILOVER, CARDS, CROSS_MEMORY, PREFACES, TIED_ARRAYS
+SCATTERING = "scattering"  # one WRITE_DATA frame for many ranges
+STREAMS = "streams"  # RPC calls that are answered with many items
+FEATURES = (
+    *(OPEN_MESSAGES, PARTS, READ_TAGS, FAILOVER, CARDS),
+    *(CROSS_MEMORY, PREFACES, TIED_ARRAYS, SCATTERING, STREAMS),
+)
 
 _LENGTH = struct.Struct("<I")
 

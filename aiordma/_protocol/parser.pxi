@@ -14,6 +14,7 @@ cdef extern from "copy.h":
 
 cdef enum:
     MAX_CONTROL_PAYLOAD = 32768
+    MAX_WINDOWS = 512  # a system call takes 1,024
 
 
 @cython.final
@@ -149,14 +150,19 @@ cdef class Parser:
         return 0
 
     def window(self, size_t least):
-        """The rest of this payload's destination, if that long, for a socket to fill directly."""
-        if self.cursor == NULL or self.room < least:
+        """Views of the rest of this payload's destination, if that long, for a socket to fill."""
+        if self.cursor == NULL or self.remaining < least:
             return None
-        return Memory(<uintptr_t>self.cursor, self.room, self.target)
+        views = [Memory(<uintptr_t>self.cursor, self.room, self.target)]
+        return views + self.later_targets[:-MAX_WINDOWS:-1] if self.later_targets else views
 
     def advance(self, size_t filled):
-        assert self.cursor != NULL and filled <= self.room
-        self.pass_over(filled)
+        cdef size_t step
+        while filled:
+            assert self.cursor != NULL
+            step = min(filled, self.room)
+            self.pass_over(step)
+            filled -= step
 
     def skip(self, int kind, uint64_t id):
         """If such a data frame is half way in, leave its destination alone from now on."""

@@ -1,6 +1,7 @@
-"""Prefaces: bytes that belong to a BEGIN, OFFER or REPLY frame, and go just ahead of it.
+"""Prefaces: bytes that belong to a BEGIN, OFFER, REPLY or WRITE_DATA frame, and go ahead of it.
 
-They are a message's shapes, or the key of memory in many parts. Either can outgrow one frame.
+They are a message's shapes, a write's ranges, or the key of memory in many parts, and can outgrow
+one frame.
 """
 
 from .._base.errors import ProtocolError

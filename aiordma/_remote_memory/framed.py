@@ -17,8 +17,14 @@ from .._session.session import Session
 from .._transports.direct import Target, revoked_error
 from .write_frames import write_frames
 
-_FRAMES_AT_ONCE = 64
+_RANGES_AT_ONCE = 64
 _READ_REQUEST_BYTES = 32 << 20  # the most that the owner still sends for a cancelled read
+
+
+class PeerGrant(Target):
+    """What this module needs of the class in `peer_grants.pxi`."""
+
+    rights: int
 
 
 class FramedTransfers:
@@ -42,15 +48,15 @@ class FramedTransfers:
         """Whether a cancelled write's frames are on their way, and could overwrite a direct one."""
         return self.cancelled_write is not None and self.cancelled_write.outcome is None
 
-    async def write(self, grant: Target, local: Loan, spans: Spans) -> None:
-        session = self._session
-        room = session.link.max_piece - _FRAMES_AT_ONCE * frames.OVERHEAD
+    async def write(self, grant: PeerGrant, local: Loan, spans: Spans) -> None:
+        session, may_scatter = self._session, bool(grant.rights & frames.MAY_SCATTER)
+        room = session.link.max_piece - (_RANGES_AT_ONCE + 1) * frames.OVERHEAD
         began = False
         end = None
         try:
             while spans.remaining and not grant.revoked:
-                ranges = spans.take(room, _FRAMES_AT_ONCE, local.layout)
-                parts, last = write_frames(grant.serial, local, ranges), None
+                ranges = spans.take(room, _RANGES_AT_ONCE, local.layout)
+                parts, last = write_frames(grant.serial, local, ranges, may_scatter), None
                 if not spans.remaining:  # along with the bytes, so that the owner wakes only once
                     last = session.requests.new()
                     parts.append(pack(Kind.WRITE_END, grant.serial, last.id))

@@ -9,8 +9,8 @@ cdef class PeerGrant:
     cdef object session, tag_credit
     cdef bytes secret
     cdef int64_t nbytes, unread_tags, direct_transfers
-    cdef int rights
     cdef object revoke_request  # the owner's, until it has been answered
+    cdef readonly int rights
     cdef readonly bytes key
     cdef readonly object serial
     cdef readonly bint revoked

@@ -8,8 +8,9 @@ from .._loop import Stop, nothing
 from .._memory import Loan
 from .._memory.gpu import Range
 from .._memory.staging import IncomingWrites, Staging
-from .._protocol.frames import MAY_READ, MAY_WRITE, Destination, Kind, Part, around
+from .._protocol.frames import MAY_READ, MAY_SCATTER, MAY_WRITE, Destination, Kind, Part, around
 from .._session.session import Session
+from .write_frames import scattered_views
 
 _MAX_PARTS = 256  # of a frame, well within what one system call takes
 
@@ -51,6 +52,14 @@ class FrameServer:
             return loan.views(offset, length)
         self._gpu_writes = self._gpu_writes or IncomingWrites(gpu, self._session.link.max_piece)
         return self._gpu_writes.place(offset, length)
+
+    def scattered_destination(self, ranges: bytes, length: int) -> Destination:
+        """The same, for a frame that is scattered over `ranges`."""
+        self._check(MAY_WRITE, 0, 0)
+        self._check(MAY_SCATTER, 0, 0)
+        views = None if self._has_lost_memory else scattered_views(self._loan, ranges, length)
+        self._has_lost_memory = views is None
+        return views
 
     def finish_write(self, *, whole: bool) -> bool:
         """Copy to the GPU what has been collected for it or, unless it is `whole`, drop that.

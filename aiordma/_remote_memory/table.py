@@ -9,7 +9,7 @@ from .._memory import Loan, borrow
 from .._protocol import frames
 from .._protocol.flow import Parser
 from .._protocol.frames import MAY_READ, MAY_WRITE, RANGE, Destination, Frame, Kind, pack
-from .._protocol.handshake import PARTS
+from .._protocol.handshake import PARTS, SCATTERING
 from .._session.requests import DONE, REVOKED
 from .._session.session import Session
 from .._transports.direct import DirectAccess
@@ -56,8 +56,10 @@ class GrantTable:
                 session.check()
                 if len(self.live) >= frames.MAX_GRANTS:
                     raise Error(f"a connection can have {frames.MAX_GRANTS} grants; revoke some")
-                serial = next(self._serials)
-                grant = Grant(self, serial, loan, _RIGHTS[access], self._export(loan, serial))
+                serial, rights = next(self._serials), _RIGHTS[access]
+                if loan.gpu is None and SCATTERING in session.peer_features:
+                    rights |= frames.MAY_SCATTER
+                grant = Grant(self, serial, loan, rights, self._export(loan, serial))
             except BaseException:
                 loan.close()
                 raise
@@ -103,6 +105,9 @@ class GrantTable:
 
     def locate_write(self, serial: int, offset: int, length: int) -> Destination:
         grant = self.live.get(serial)
+        if offset == frames.SCATTERED:
+            ranges = self.session.prefaces.take()
+            return grant._server.scattered_destination(ranges, length) if grant else None
         return grant._server.destination(offset, length) if grant else None
 
     def write_ended(self, frame: Frame) -> None:

@@ -1,40 +1,60 @@
-"""Cutting a write into WRITE_DATA frames. Compiled, since each scattered page is a frame."""
+"""Cutting a write into frames, and finding their places. Compiled, since pages are many."""
 
-from cpython.bytes cimport PyBytes_FromStringAndSize
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from libc.stdint cimport uint64_t
 
+from aiordma._base.errors import ProtocolError
 from aiordma._protocol import frames
+from aiordma._protocol.frames import SCATTERED, Kind, around, pack
 
 cdef extern from "<endian.h>":
-    uint32_t htole32(uint32_t)
     uint64_t htole64(uint64_t)
+    uint64_t le64toh(uint64_t)
 
-# The end byte of one frame and the header of the next, as in `_protocol/frames.py`.
-cdef packed struct Seam:
-    uint8_t counts
-    uint8_t kind
-    uint8_t flag
-    uint32_t length
-    uint64_t id
-    uint64_t value
+cdef packed struct Range:  # as `frames.RANGE`
+    uint64_t offset
+    uint64_t length
 
-cdef uint8_t WRITE_DATA = frames.Kind.WRITE_DATA
-cdef object COUNTS = frames.COUNTS
+cdef object WRITE_DATA = Kind.WRITE_DATA.value
+cdef Py_ssize_t MOST_RANGES = frames.MAX_SCATTERED_RANGES
 
 
-def write_frames(uint64_t serial, local, list ranges not None):
-    """The parts of a frame for each (local offset, remote offset, length), with no payload copied.
+def write_frames(serial, local, list ranges not None, bint may_scatter):
+    """The parts of the frames for each (local offset, remote offset, length). No payload is copied.
 
-    There must be a range, and each must lie in one part of the loan `local`.
+    If it `may_scatter`, all go in one frame, which the owner reads with one system call.
     """
     cdef list parts = []
-    cdef Seam seam = Seam(1, WRITE_DATA, 0, 0, htole64(serial), 0)
-    cdef Py_ssize_t skipped = 1  # no frame ends before the first
+    cdef Py_ssize_t index
     views = local.views
-    for here, there, length in ranges:
-        seam.length, seam.value = htole32(length), htole64(there)
-        parts.append(PyBytes_FromStringAndSize(<char *>&seam + skipped, sizeof(Seam) - skipped))
+    if len(ranges) == 1 or not may_scatter:
+        for here, there, length in ranges:
+            parts += around(WRITE_DATA, serial, there, *views(here, length))
+        return parts
+    table = PyBytes_FromStringAndSize(NULL, len(ranges) * sizeof(Range))
+    for index, (here, there, length) in enumerate(ranges):
+        (<Range *>PyBytes_AS_STRING(table))[index] = Range(htole64(there), htole64(length))
         parts += views(here, length)
-        skipped = 0
-    parts.append(COUNTS)
-    return parts
+    return [pack(Kind.PREFACE, payload=table), *around(WRITE_DATA, serial, SCATTERED, *parts)]
+
+
+def scattered_views(loan, bytes table not None, uint64_t nbytes):
+    """Where such a frame's `nbytes` go in `loan`. None if some of that memory has been freed."""
+    cdef Range *ranges = <Range *>PyBytes_AS_STRING(table)
+    cdef Py_ssize_t index, count = len(table) // sizeof(Range)
+    cdef uint64_t offset, length, size = loan.nbytes
+    cdef list views = []
+    if count > MOST_RANGES:
+        raise ProtocolError("it scattered a write over more ranges than it may")
+    is_intact, views_of = loan.is_intact, loan.views
+    for index in range(count):
+        offset, length = le64toh(ranges[index].offset), le64toh(ranges[index].length)
+        if offset > size or length > size - offset or length > nbytes:
+            raise ProtocolError("it reached beyond its grant")
+        if not is_intact(offset, length):
+            return None
+        views += views_of(offset, length)
+        nbytes -= length
+    if nbytes:
+        raise ProtocolError("it sent data past the end of its destination")
+    return views

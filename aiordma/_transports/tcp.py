@@ -19,7 +19,7 @@ from .link import PARTLY, REFUSED, SENT, Declined, Link, LinkStatistics, Sink
 from .stream_link import StreamLink
 
 # Bytes that are read into the buffer are copied again. So a read is short if it may run into a long
-# payload, and long once that has proved to be many short ones, such as pages.
+# payload, and long once that has proved to be many short ones.
 _SHORT_READ, _LONG_READ = 1 << 16, 1 << 18
 _DIRECT_READ = (1 << 14) + 1  # from this length, a payload is read straight into its destination
 _READ_PER_ITERATION = 4 << 20
@@ -124,11 +124,11 @@ class TcpLink(Link):
         """Read what has arrived. Return True if it stopped only to let other tasks run."""
         parser, buffer = self._parser, _thread.read_buffer
         budget, most = _READ_PER_ITERATION, _SHORT_READ
-        recv_into = self._socket.recv_into
+        recv_into, scatter = self._socket.recv_into, self._socket.recvmsg_into
         try:
             while budget > 0:
                 window = parser.window(_DIRECT_READ)
-                count = recv_into(buffer, most) if window is None else recv_into(window)
+                count = recv_into(buffer, most) if window is None else scatter(window)[0]
                 if not count:
                     raise EOFError
                 if window is not None:
