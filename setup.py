@@ -18,6 +18,7 @@ MODULES = [
     "_transports.shm.copier",
     "_transports.shm.ring",
     "_transports.verbs.engine",
+    "sync._call",
 ]
 
 setup(

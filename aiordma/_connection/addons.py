@@ -1,24 +1,36 @@
-"""What RPC, objects, pipelines, streams and Dask need of a connection beyond its public API.
+"""What the add-ons, such as RPC and the blocking calls, need of a connection beyond its public API.
 
 They import this module, `_base` and `_loop`, and nothing else that is private.
 """
 
-from collections.abc import Callable, Sized
-from typing import Any
+from collections.abc import Callable, Iterable, Sized
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 from .._base import services
 from .._base.errors import Error, fresh
 from .._base.hooks import NO_HOOKS, Hooks
 from .._loop import Driver, protect_from_ctrl_c
+from .._memory.gpu import keep_current_streams as keep_current_streams
+from .._memory.gpu import using_stream as using_stream
 from .._memory.parts import flat_views as flat_views
 from .._memory.parts import is_in_parts as is_in_parts
 from .._memory.views import flat_view as flat_view
+from .._protocol.flow import EMPTY as EMPTY
+from .._protocol.frames import Encoded
 from .._protocol.frames import Snapshot as Snapshot
+from .._protocol.handshake import STREAMS as STREAMS
 from .._queues.arrays import copy_of as copy_of
 from .._queues.codec import Codec
+from .._queues.into import Into
+from .._queues.into_call import IntoCall
 from .._queues.queue import Queue
+from .._queues.queue import QueueStatistics as QueueStatistics
+from .._queues.receiver import Receiver
 from .._queues.snapshot import snapshot
+from .._remote_memory.pages import Pages as Pages
 from .connection import Connection
+from .connection import ConnectionStatistics as ConnectionStatistics
 
 
 def driver_of(conn: Connection) -> Driver:
@@ -39,6 +51,14 @@ def wrong_service(conn: Connection, wanted: str) -> str | None:
     return services.mismatch(conn._peer_service, wanted, conn.peer_address)
 
 
+def peer_has(conn: Connection, feature: str) -> bool:
+    return feature in conn._session.peer_features
+
+
+def max_queues(conn: Connection) -> int:
+    return conn._session.limits.max_queues
+
+
 def snapshots(conn: Connection, kind: Any, hooks: Hooks = NO_HOOKS) -> Callable[[Any], Snapshot]:
     """A function that encodes items for `conn`'s queues of that type, in any one thread.
 
@@ -57,6 +77,21 @@ def post(queue: Queue[Any], item: Any) -> None:
         queue._sender.post(message if type(item) is Snapshot else snapshot(message).freeze())
 
 
+def unless_sent(queue: Queue[Any], item: Any) -> Snapshot | None:
+    """Send `item` if it can go at once. Otherwise drop it, and `send` what this returns."""
+    message = queue._outflow.offer(item)
+    return None if message is None else snapshot(message)
+
+
+def close_now(queue: Queue[Any]) -> None:
+    """`aclose`, for a caller that cannot await."""
+    queue._close(aborted=False)
+
+
+def is_open(queue: Queue[Any]) -> bool:
+    return not queue._inflow.is_discarding
+
+
 def pending_sends(queue: Queue[Any]) -> Sized:
     """A live collection, as long as the number of sends and posts that have not gone yet."""
     return queue._sender.pending
@@ -67,15 +102,58 @@ async def flushed(queue: Queue[Any]) -> None:
     await queue._sender.flushed()
 
 
-async def send_or_undo(queue: Queue[Any], item: Any, undo: Callable[[], object]) -> None:
+def encode_all(queue: Queue[Any], items: Iterable[Any]) -> list[Encoded]:
+    """The first half of `send_many`, in any thread. `send_encoded` is the second."""
+    conn = queue._session
+    codec = Codec(queue._name, queue._kind, conn.same_long_double, *queue._codec.options)
+    if type(items) in (list, tuple):
+        return list(map(codec.encode, items))
+    return [snapshot(message).freeze() for message in map(codec.encode, items)]
+
+
+async def send_encoded(
+    queue: Queue[Any], messages: list[Encoded], undo: Callable[[], object] | None = None
+) -> None:
+    await queue._sender.send(messages, undo)
+
+
+async def send_or_undo(
+    queue: Queue[Any], item: Any, undo: Callable[[], object], stream: Any = None
+) -> None:
     """As `send`. If it raises or is cancelled, `undo` is called unless `item` will arrive."""
     try:
-        message = queue._outflow.offer(item)
+        with nullcontext() if stream is None else using_stream(stream):
+            message = queue._outflow.offer(item)
     except BaseException:
         undo()
         raise
     if message is not None:
         await queue._sender.send([message], undo)
+
+
+async def copy_into(queue: Queue[Any], taken: tuple[int, Any], memory: Any, stream: Any) -> Any:
+    """As `recv(into=memory)`, of a message that was `taken` from the queue before."""
+    with nullcontext() if stream is None else using_stream(stream):
+        into = Into(memory, queue._codec)
+    await into.settled()
+    call = IntoCall(queue._session, queue._receiver, queue._codec, into)
+    return (await call.copy(*taken)).message()
+
+
+class QueueParts(NamedTuple):
+    """What the blocking calls use in a queue, so that most need no task."""
+
+    queue: Queue[Any]
+    receiver: Receiver
+    offer: Callable[[Any], Encoded | None]
+    poll: Callable[[], object]
+    restart_time_slice: Callable[[], None]
+    sends_compiled: bool  # so no signal handler can run once a message has begun to go
+
+
+def parts_of(queue: Queue[Any], transport: str) -> QueueParts:
+    calls = queue._outflow.offer, queue._session.link.poll, queue._session.time_slice.restart
+    return QueueParts(queue, queue._receiver, *calls, transport == "shm")
 
 
 def unread_messages(queue: Queue[Any]) -> int:

@@ -9,7 +9,7 @@ from anyio.abc import ByteStream
 
 from .._base.address import parse_peer_address
 from .._base.config import Config, config_or_default
-from .._base.errors import ConnectError
+from .._base.errors import AuthError, ConnectError
 from .._base.log import address_text
 from .._loop import Driver, current_driver
 from .._loop.opening import Opening
@@ -20,15 +20,22 @@ from .._transports.stream import adopt, over_socket
 from .connection import Connection
 from .negotiate import attempt, authenticate, negotiate
 
+_RETRY_SECONDS = 0.05
+
 
 def connect(
-    host: str, port: int | None = None, *, config: Config | None = None
+    host: str,
+    port: int | None = None,
+    *,
+    config: Config | None = None,
+    wait_for_ready: bool = False,
 ) -> Opening[Connection]:
     """Connect to a listener. `await` it, or use `async with` to have it closed as well.
 
     Args:
         host: It may hold the port: ``"node1:7471"``, ``"[::1]:7471"`` or ``"aiordma://node1"``.
         port: 7471 by default.
+        wait_for_ready: Keep trying until `connect_timeout`, for a peer that may not be up yet.
 
     Raises:
         ConnectError: no connection came about within `connect_timeout`.
@@ -37,10 +44,10 @@ def connect(
     address = parse_peer_address(host, port)
     settings = config_or_default(config)
 
-    async def open() -> Connection:
+    async def open(timeout: float) -> Connection:
         driver = current_driver()
-        with attempt(f"cannot connect to {address_text(address)}", settings.connect_timeout):
-            sock = await _dial(driver, *address, settings.connect_timeout)
+        with attempt(f"cannot connect to {address_text(address)}", timeout):
+            sock = await _dial(driver, *address, timeout)
             family, listener = sock.family, sock.getpeername()
 
             async def second_socket(token: bytes) -> socket.socket:
@@ -51,7 +58,21 @@ def connect(
                 Handshake(driver, stream, settings, initiator=True, second_socket=second_socket)
             )
 
-    return Opening("aiordma.connect", open())
+    async def keep_trying(timeout: float) -> Connection:
+        failure = f"cannot connect to {address_text(address)}: no answer"
+        with anyio.move_on_after(timeout):
+            while True:
+                try:
+                    return await open(timeout)
+                except AuthError:
+                    raise
+                except ConnectError as error:
+                    failure = str(error)
+                await anyio.sleep(_RETRY_SECONDS)
+        raise ConnectError(f"{failure} (it was tried for connect_timeout, {timeout:g} s)")
+
+    dial = keep_trying if wait_for_ready else open
+    return Opening("aiordma.connect", dial(settings.connect_timeout))
 
 
 def upgrade(

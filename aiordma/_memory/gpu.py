@@ -98,7 +98,24 @@ def _handle_of(stream: object) -> int:
     return handle
 
 
-_named_stream: ContextVar[_NamedStream | None] = ContextVar("stream", default=None)
+class _StreamsOfThread:
+    """The current stream of each GPU, in the thread that makes this."""
+
+    def __init__(self) -> None:
+        self._streams = [_cuda().current_stream(index) for index in range(_cuda().device_count())]
+
+    def on(self, device: Any) -> Any:
+        return self._streams[device.index or 0]
+
+
+_named_stream: ContextVar[_NamedStream | _StreamsOfThread | None]
+_named_stream = ContextVar("stream", default=None)
+
+
+def keep_current_streams() -> None:
+    """Have this context wait on this thread's streams, in whichever thread it runs later."""
+    is_ready = hasattr(sys.modules.get("torch"), "cuda") and _cuda().is_initialized()
+    _named_stream.set(_StreamsOfThread() if is_ready else None)
 
 
 def using_stream(stream: object) -> AbstractContextManager[None]:

@@ -142,6 +142,31 @@ cdef class Inflow:
             raise_if_from_signal(error)
             raise self.explain(error) from None
 
+    def take_quietly(self):
+        """As `take`, but EMPTY unless it can be done with no Python code run after the taking.
+
+        That is for the main thread, where a signal handler could raise in any.
+        """
+        cdef int64_t number = self.traffic.messages - self.unread
+        if not self.is_next_quiet():
+            return EMPTY
+        payload, decode = self.inbox[len(self.inbox) - self.unread], self.decoders[self.encoding]
+        try:
+            item = payload if decode is type(payload) else decode(payload)
+        except Exception as error:
+            raise_if_from_signal(error)
+            return EMPTY  # `take` explains it
+        if number != self.traffic.messages - self.unread or not self.is_next_quiet():
+            return EMPTY  # a signal handler has used the queue meanwhile
+        self.count_taken(length_of(self.pop_oldest()))
+        return item
+
+    cdef bint is_next_quiet(self) except -1:
+        if not self.unread or self.is_held:
+            return False
+        payload = self.inbox[len(self.inbox) - self.unread]
+        return type(payload) is not tuple and not self.owes_credit(1, length_of(payload))
+
     def oldest(self):
         """The encoding and payload of the next message, which stays."""
         entry = self.inbox[len(self.inbox) - self.unread]
@@ -160,13 +185,17 @@ cdef class Inflow:
         self.unread_bytes -= size
         self.taken += 1
         self.taken_cost += size + BOOKKEEPING
-        if (
-            self.peer_is_blocked
-            or self.taken >= self.credit_every
-            or self.taken_cost >= self.window // 8
-        ):
+        if self.owes_credit(0, 0):
             self.give_credit()
         return 0
+
+    cdef inline bint owes_credit(self, int64_t more, int64_t size) noexcept:
+        """Whether it is time to return credit, once `more` messages of `size` bytes are taken."""
+        return (
+            self.peer_is_blocked
+            or self.taken + more >= self.credit_every
+            or self.taken_cost + more * (size + BOOKKEEPING) >= self.window // 8
+        )
 
     cdef inline pop_oldest(self):
         cdef Py_ssize_t oldest = len(self.inbox) - self.unread

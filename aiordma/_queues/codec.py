@@ -95,6 +95,7 @@ class Codec:
         ties: TieRules = _NO_TIES,
     ) -> None:
         self.hooks = hooks
+        self.options = hooks, ties
         self._where = f"queue {printable(queue_name)!r} of {type_name(kind)}"
         try:
             self._schema = schema = Schema(

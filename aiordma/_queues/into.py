@@ -154,7 +154,7 @@ class Into:
 def _mismatch(header: arrays.Header, array: Any, view: Flat, room: int) -> str | None:
     if (shape := tuple(header.shape)) != (own := tuple(array.shape)):
         return f"its shape is {shape}, and that of `into` {own}"
-    dtype = header.dtype if header.library == "torch" else arrays.dtype_of(header)
+    dtype: Any = header.dtype if header.library == "torch" else arrays.dtype_of(header)
     if arrays.dtype_name(dtype) != arrays.dtype_name(array.dtype) and not (
         is_array(array) and header.library == "numpy" and dtype == array.dtype
     ):

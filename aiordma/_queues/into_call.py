@@ -83,7 +83,8 @@ class IntoCall:
             return None  # the call will meet it again, once the message is in the inbox
         self._placed = placement, fit, layout[1], encoding
         if not placement.loan.is_intact():
-            return self.drop_placement()
+            self.drop_placement()
+            return None
         self._hold()
         return placement
 
@@ -111,6 +112,12 @@ class IntoCall:
 
     async def _copy_oldest(self) -> Fit:
         encoding, payload = self._flow.oldest()
+        if encoding == LOST:
+            self._flow.drop_oldest()
+            self._codec.decode(LOST, payload)  # which says so
+        return await self.copy(encoding, payload)
+
+    async def copy(self, encoding: int, payload: Any) -> Fit:
         fit, view = self._fit(encoding, payload)
         for clash in fit.clashes:
             await self._require_equal(view, clash)
@@ -129,9 +136,6 @@ class IntoCall:
 
     def _fit(self, encoding: int, payload: Any) -> tuple[Fit, memoryview]:
         into = self._into
-        if encoding == LOST:
-            self._flow.drop_oldest()
-            self._codec.decode(LOST, payload)  # which says so
         if encoding == MSGPACK and self._codec.encoding != RAW:
             return into.fit_arrays(bytearray(payload), 0), memoryview(b"")
         try:

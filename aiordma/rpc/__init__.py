@@ -1,16 +1,18 @@
 """Typed remote calls, and pools of workers.
 
 - `_method.py`, `_errors.py`: what both sides share. `_observe.py`: the hook for telemetry.
-- `_client.py`: calling one worker. `_pool.py`, `_member.py`, `_backoff.py`: calling many.
+- `_client.py`, `_caller.py`: calling one worker. `_streams.py`: reading its streams.
+- `_pool.py`, `_member.py`, `_routing.py`, `_backoff.py`: calling many.
 - `_service.py`: a worker's methods. `_responder.py`, `_interrupter.py`: running and cancelling
-  them.
+  them. `_producing.py`: running generators. `_threads.py`: running plain handlers.
+- `_turns.py`: keeping busy streams from holding up the loop.
 - `_wire.py`: the messages. `_payload.py`, `_sending.py`: encoding and sending requests and replies.
 """
 
 from ._client import Client
 from ._errors import RemoteError, Unavailable
 from ._member import Worker
-from ._method import Context, Method, context
+from ._method import Context, Method, Stream, context
 from ._pool import Pool
 from ._service import Service
 
@@ -21,6 +23,7 @@ __all__ = [
     "Pool",
     "RemoteError",
     "Service",
+    "Stream",
     "Unavailable",
     "Worker",
     "context",

@@ -7,7 +7,7 @@ import msgspec
 
 import aiordma
 
-from ._client import Caller
+from ._caller import Caller
 
 State = Literal["connecting", "ready", "draining", "down"]
 

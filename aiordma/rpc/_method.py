@@ -1,7 +1,8 @@
-"""`Method`, and what a handler can learn about its call."""
+"""`Method` and `Stream`, and what a handler can learn about its call."""
 
+import math
 from contextvars import ContextVar
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 import msgspec
 
@@ -16,64 +17,21 @@ Reply = TypeVar("Reply")
 _MAX_NAME = 256
 
 
-class Method(Generic[Request, Reply]):
-    """A call's name and types, which caller and worker share.
+class _Options(TypedDict, total=False):
+    idempotent: bool
+    enc_hook: EncHook | None
+    dec_hook: DecHook | None
 
-    Args:
-        request: Any type that a queue can carry, or `None`. So is `reply`.
-        idempotent: Running it twice does no harm, so a `Pool` may retry a call that may have run.
-        enc_hook: For types of your own in either, as in `Connection.queue`. So is `dec_hook`.
-    """
 
-    @overload
-    def __init__(
-        self,
-        name: str,
-        request: type[Request],
-        reply: type[Reply],
-        *,
-        idempotent: bool = False,
-        enc_hook: EncHook | None = None,
-        dec_hook: DecHook | None = None,
-    ) -> None: ...
-    @overload
-    def __init__(
-        self: "Method[Request, None]",
-        name: str,
-        request: type[Request],
-        reply: None,
-        *,
-        idempotent: bool = False,
-        enc_hook: EncHook | None = None,
-        dec_hook: DecHook | None = None,
-    ) -> None: ...
-    @overload
-    def __init__(
-        self: "Method[None, Reply]",
-        name: str,
-        request: None,
-        reply: type[Reply],
-        *,
-        idempotent: bool = False,
-        enc_hook: EncHook | None = None,
-        dec_hook: DecHook | None = None,
-    ) -> None: ...
-    @overload
+class Signature:
+    """What a `Method` and a `Stream` have in common."""
+
     def __init__(
         self,
         name: str,
         request: Any,
         reply: Any,
-        *,
-        idempotent: bool = False,
-        enc_hook: EncHook | None = None,
-        dec_hook: DecHook | None = None,
-    ) -> None: ...
-    def __init__(
-        self,
-        name: str,
-        request: Any,
-        reply: Any,
+        what_is_sent_back: str,
         *,
         idempotent: bool = False,
         enc_hook: EncHook | None = None,
@@ -87,10 +45,84 @@ class Method(Generic[Request, Reply]):
         self.idempotent = idempotent
         hooks = Hooks(enc_hook, dec_hook)
         self._request = PayloadType(request, f"the request of {name!r}", hooks)
-        self._reply = PayloadType(reply, f"the reply of {name!r}", hooks)
+        self._reply = PayloadType(reply, f"{what_is_sent_back} of {name!r}", hooks)
 
     def __repr__(self) -> str:
-        return f"<aiordma.rpc.Method {self.name!r}>"
+        return f"<aiordma.rpc.{type(self).__name__} {self.name!r}>"
+
+
+class Method(Signature, Generic[Request, Reply]):
+    """A call's name and types, which caller and worker share.
+
+    Args:
+        request: Any type that a queue can carry, or `None`. So is `reply`.
+        **options: `idempotent` says that running it twice does no harm, so a `Pool` may retry a
+            call that may have run. `enc_hook` and `dec_hook` are those of `Connection.queue`.
+    """
+
+    @overload
+    def __init__(
+        self, name: str, request: type[Request], reply: type[Reply], **options: Unpack[_Options]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Method[Request, None]",
+        name: str,
+        request: type[Request],
+        reply: None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Method[None, Reply]",
+        name: str,
+        request: None,
+        reply: type[Reply],
+        **options: Unpack[_Options],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, name: str, request: Any, reply: Any, **options: Unpack[_Options]
+    ) -> None: ...
+    def __init__(self, name: str, request: Any, reply: Any, **options: Unpack[_Options]) -> None:
+        super().__init__(name, request, reply, "the reply", **options)
+
+
+class Stream(Signature, Generic[Request, Reply]):
+    """As `Method`, for a call that is answered with many items, which its handler yields."""
+
+    @overload
+    def __init__(
+        self, name: str, request: type[Request], item: type[Reply], **options: Unpack[_Options]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Stream[None, Reply]",
+        name: str,
+        request: None,
+        item: type[Reply],
+        **options: Unpack[_Options],
+    ) -> None: ...
+    @overload
+    def __init__(self, name: str, request: Any, item: Any, **options: Unpack[_Options]) -> None: ...
+    def __init__(self, name: str, request: Any, item: Any, **options: Unpack[_Options]) -> None:
+        super().__init__(name, request, item, "an item", **options)
+
+
+def check_method(method: object, kind: type[Signature]) -> None:
+    if not isinstance(method, kind):
+        call = "stream" if isinstance(method, Stream) else "call"
+        hint = f"; pass it to `{call}`" if isinstance(method, Signature) else ""
+        wanted = "Method or Stream" if kind is Signature else kind.__name__
+        raise TypeError(f"expected an aiordma.rpc.{wanted}, not {type(method).__name__}{hint}")
+
+
+def checked_timeout(seconds: float | None, name: str = "timeout") -> float | None:
+    if seconds is None or seconds == math.inf:
+        return None
+    if not isinstance(seconds, int | float) or math.isnan(seconds):
+        raise TypeError(f"{name} is a number of seconds or None, not {seconds!r}")
+    return seconds
 
 
 class Context(msgspec.Struct, frozen=True):

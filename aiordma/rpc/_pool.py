@@ -1,6 +1,5 @@
 """`Pool`: choosing a worker for each call, and keeping connections to all of them."""
 
-import itertools
 from collections.abc import Awaitable, Callable, Generator, Iterable
 from functools import partial
 from typing import Any, Self
@@ -12,14 +11,14 @@ import aiordma
 from .._base import services
 from .._base.address import parse_peer_address
 from .._base.config import config_or_default
-from .._base.log import address_text, log, printable
-from .._loop import Changes, Driver, current_driver, public_call
+from .._base.log import address_text, log
+from .._loop import Driver, current_driver, public_call
 from ._backoff import Backoff
-from ._client import Caller, check_method, checked_timeout
-from ._errors import Unavailable
+from ._caller import Caller
 from ._member import Member, Worker
-from ._method import Method, Reply, Request
-from ._observe import observed
+from ._method import Method, Reply, Request, Stream, check_method, checked_timeout
+from ._routing import Roster, Route
+from ._streams import Attempt, Items
 
 
 class _Underway:
@@ -56,9 +55,8 @@ class Pool:
             raise ValueError(f"attempt_timeout must be above 0, not {attempt_timeout}")
         self._config = config_or_default(config)
         self._first_addresses = [self._checked(address) for address in addresses]
-        self._members: list[Member] = []
-        self._choices = itertools.count(1)
-        self._changes = Changes()
+        self._roster = Roster(self._check_open, self._attempt_timeout)
+        self._members, self._changes = self._roster.members, self._roster.changes
         self._driver: Driver | None = None
         self._closed = False
 
@@ -124,78 +122,59 @@ class Pool:
         *,
         label: str | None = None,
         timeout: float | None = None,
+        wait_for_ready: bool = False,
     ) -> Reply:
         """As `Client.call`. `timeout` covers all attempts, and no connection is tried twice.
+
+        Args:
+            wait_for_ready: Rather than raise `Unavailable`, keep trying until `timeout`. Meanwhile
+                workers that are down are dialled ten times a second.
 
         Raises:
             Unavailable: no worker with `label` is ready, and none is still connecting.
         """
-        check_method(method)
-        if label is not None and not isinstance(label, str):
-            raise TypeError(f"a label is a string, not {type(label).__name__}")
-        timeout = checked_timeout(timeout)
-        deadline = None if timeout is None else anyio.current_time() + timeout
-        tried: list[Caller | None] = []
-        failure: Exception | None = None
-        while (member := await self._choose(label, tried, deadline)) is not None:
-            caller = member.caller
-            assert caller is not None
-            tried.append(caller)
-            member.calls += 1
+        check_method(method, Method)
+        route = Route(self._roster, method, label, timeout, wait_for_ready)
+        while True:
+            member, caller = await route.choose()
             try:
-                reply: Reply = await caller.call(method, request, self._allow(deadline), label)
+                reply: Reply = await caller.call(method, request, route.allowance(), label)
                 return reply
-            except Unavailable as error:
-                failure = failure or error  # it must not hide an attempt that may have run
-            except (aiordma.BrokenError, TimeoutError) as error:
-                if not method.idempotent or (deadline and anyio.current_time() >= deadline):
+            except Exception as error:
+                if not route.goes_on_after(error):
                     raise
-                failure = error
             finally:
-                member.calls -= 1
-                if member.leaving or caller.ended:
-                    self._changes.announce()
-        if failure is not None:
+                self._roster.release(member, caller)
+
+    def stream(
+        self,
+        method: Stream[Request, Reply],
+        request: Request,
+        *,
+        label: str | None = None,
+        timeout: float | None = None,
+        wait_for_ready: bool = False,
+    ) -> Items[Reply]:
+        """As `Client.stream`. It moves to another worker as `call` does, until its first item.
+
+        So `request` may be read again until then, and `attempt_timeout` is for that item.
+        """
+        check_method(method, Stream)
+        route = Route(self._roster, method, label, timeout, wait_for_ready)
+
+        async def start(failure: Exception | None) -> Attempt:
+            while failure is None or route.goes_on_after(failure):
+                member, caller = await route.choose()
+                attempt = Attempt(caller, method)
+                attempt.on_close.callback(self._roster.release, member, caller)
+                try:
+                    await attempt.start(request, route.allowance(), label, route.deadline)
+                    return attempt
+                except Exception as error:
+                    failure = error
             raise failure
-        with observed("client", method.name, None, {}):
-            raise self._nobody(label)
 
-    def _allow(self, deadline: float | None) -> float | None:
-        if deadline is None:
-            return self._attempt_timeout
-        left = deadline - anyio.current_time()
-        return min(left, self._attempt_timeout or left)
-
-    async def _choose(
-        self, label: str | None, tried: list[Caller | None], deadline: float | None
-    ) -> Member | None:
-        def candidates() -> list[Member]:
-            self._check_open()
-            return [m for m in self._members if m.serves(label) and m.caller not in tried]
-
-        def all_known() -> bool:
-            return all(member.state != "connecting" for member in self._members)
-
-        if not (able := candidates()):
-            with anyio.move_on_after(deadline and deadline - anyio.current_time()) as scope:
-                await self._until(lambda: candidates() or all_known())
-            if scope.cancelled_caught:
-                raise TimeoutError(f"the call timed out while waiting: {self._nobody(label)}")
-            if not (able := candidates()):
-                return None
-        member = min(able, key=lambda m: (m.in_flight, m.last_chosen))
-        member.last_chosen = next(self._choices)
-        return member
-
-    def _nobody(self, label: str | None) -> Unavailable:
-        shown = self._members[:8]
-        states = "; ".join(
-            f"{m.address} is {m.state}, with "
-            + (m.error or printable(f"labels {sorted(m.labels)}", 200))
-            for m in shown
-        )
-        which = "" if label is None else f" with the label {label!r}"
-        return Unavailable(f"no worker{which} is ready: {states or 'the pool is empty'}")
+        return Items(start)
 
     async def _keep_connected(self, member: Member) -> None:
         backoff = Backoff()
@@ -215,7 +194,7 @@ class Pool:
                     if before is None:
                         log("warning", "a worker is down", worker=member.address, why=member.error)
                     with anyio.CancelScope() as member.dialling:
-                        await anyio.sleep(backoff.next_delay(was_connected=conn is not None))
+                        await self._roster.rest(backoff.next_delay(was_connected=conn is not None))
         finally:
             self._members.remove(member)
             self._changes.announce()

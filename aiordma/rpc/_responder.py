@@ -7,7 +7,7 @@ spends its whole life in one task, in a context of its own.
 
 import contextvars
 import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
+from collections.abc import Callable, Coroutine, Generator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,9 +23,12 @@ from .._loop import Changes, is_cancellation
 from . import _wire
 from ._errors import RemoteError, Unavailable
 from ._interrupter import Interrupter
-from ._method import Context, Method, current
+from ._method import Context, Signature, Stream, current
 from ._observe import observed, observers
+from ._producing import produce, produce_in_thread
 from ._sending import MessageSender
+from ._threads import Threads
+from ._turns import Turns
 
 UNKNOWN = "(unknown)"  # what observers are told, in place of a name that the peer made up
 # A client counts a call as over a moment before we do, so an honest one can exceed its own limit.
@@ -33,9 +36,18 @@ _MAX_RUNNING = 2 * _wire.MAX_CALLS
 
 
 class Registered(NamedTuple):
-    method: Method[Any, Any]
+    method: Signature
     handler: Callable[[Any], Any]
-    in_thread: Callable[[Callable[[], Any]], Awaitable[Any]] | None  # for a plain function
+    threads: Threads | None  # for a plain function or generator
+
+
+class Admission:
+    """Holds a service to `max_calls`, over all its connections. Streams are counted apart."""
+
+    def __init__(self, most: int) -> None:
+        self.most = most
+        self.calls: set[object] = set()
+        self.streams: set[object] = set()
 
 
 class Responder:
@@ -45,11 +57,19 @@ class Responder:
     returns, raises, is cancelled or never starts, unless the connection ends first.
     """
 
-    def __init__(self, conn: aiordma.Connection, methods: Mapping[str, Registered]) -> None:
+    def __init__(
+        self,
+        conn: aiordma.Connection,
+        methods: Mapping[str, Registered],
+        admission: Admission | None,
+    ) -> None:
         self.driver = addons.driver_of(conn)
         self.driver.check_thread()
         self._conn = conn
         self._methods = methods
+        self._admission = admission
+        self._streams = 0
+        self._turns = Turns(self.driver)
         self._labels: frozenset[str] = frozenset()
         self._calls = _wire.calls(conn)
         self._sender = MessageSender(conn, _wire.answers(conn))
@@ -81,7 +101,8 @@ class Responder:
             self._conn.abort()
 
     def _post_status(self) -> None:
-        self._sender.post(_wire.Status(_wire.VERSION, self._labels, self._draining))
+        is_limited = self._admission is not None
+        self._sender.post(_wire.Status(_wire.VERSION, self._labels, self._draining, is_limited))
 
     async def run(self) -> None:
         """Serve until the connection ends, or until drained. `set_labels` comes first."""
@@ -112,7 +133,8 @@ class Responder:
             while (call := await self._next_call()) is not None and not self._ended:
                 deadline = None if call.timeout is None else self._arrival() + call.timeout
                 if deadline is not None and deadline <= anyio.current_time():
-                    await self._skip(call)
+                    self._refuse_queues(call)
+                    self._sender.post(_wire.Stopped(call.id))
                 elif await self._run_here(self._answer(call, deadline), call.id, scope, deadline):
                     return
                 del call
@@ -129,10 +151,9 @@ class Responder:
             self._seen_at = anyio.current_time()
         return self._seen_at
 
-    async def _skip(self, call: _wire.Call) -> None:
-        if call.queue:
-            await _wire.refuse_own_queue(self._conn, call.queue)
-        self._sender.post(_wire.Stopped(call.id))
+    def _refuse_queues(self, call: _wire.Call) -> None:
+        for token in filter(None, (call.queue, call.items)):
+            _wire.refuse_own_queue(self._conn, token)
 
     async def _next_call(self) -> _wire.Call | None:
         sender = self._sender
@@ -222,29 +243,39 @@ class Responder:
                 raise
 
     async def _run_call(self, call: _wire.Call, registered: Registered | None) -> None:
-        refusal = self._reason_to_refuse(call)
-        if refusal or registered is None:
-            if call.queue:
-                await _wire.refuse_own_queue(self._conn, call.queue)
-            if refusal:
-                raise Unavailable(refusal)
-            raise RemoteError("UnknownMethod", f"the worker has no method {call.method[:256]!r}")
-        method, handler, in_thread = registered
+        if refusal := self._reason_to_refuse(call):
+            self._refuse_queues(call)
+            raise Unavailable(refusal)
+        if registered is None or isinstance(registered.method, Stream) != bool(call.items):
+            self._refuse_queues(call)
+            missing = f"{'stream' if call.items else 'method'} {call.method[:256]!r}"
+            raise RemoteError("UnknownMethod", f"the worker has no {missing}")
+        if admission := self._admission:
+            (admitted := admission.streams if call.items else admission.calls).add(me := object())
         try:
-            if call.queue:
-                request = await _wire.receive_on_own_queue(self._conn, call.queue, method._request)
-            else:
-                request = method._request.decode_inline(
-                    call.body, call.attached and call.attached[1]
-                )
+            await (self._stream if call.items else self._reply)(call, *registered)
+        finally:
+            if admission:
+                admitted.discard(me)
+
+    async def _large_request(self, call: _wire.Call, method: Signature) -> Any:
+        try:
+            return await _wire.receive_on_own_queue(
+                self._conn, call.queue, method._request, was_asked=self._admission is not None
+            )
         except (aiordma.MessageError, TypeError) as error:
             raise RemoteError(type(error).__name__, str(error)) from None
         except aiordma.Error as error:
             raise Unavailable(f"its request did not arrive: {error}") from None
+
+    async def _reply(
+        self, call: _wire.Call, method: Signature, handler: Any, threads: Threads | None
+    ) -> None:
+        request = await self._large_request(call, method) if call.queue else _request(call, method)
         # A handler may reuse what it returns, so that is sent or copied before any runs again.
         sender, envelope, payload = self._sender, _wire.Reply(call.id), method._reply
         try:
-            if in_thread is None:
+            if threads is None:
                 reply = await self.driver.call_program(handler, request)
                 del request
                 if sender.post_inline(envelope, reply, payload):
@@ -252,23 +283,65 @@ class Responder:
                 reply = sender.snapshot(reply, payload, payload.kind)
             else:
                 take = partial(sender.take_in_thread, envelope, partial(handler, request), payload)
-                reply, is_inline = await in_thread(take)
+                reply, is_inline = await threads.run(take)
                 del request, take
                 if is_inline:
                     return sender.post(reply)
             await sender.send_on_own_queue(envelope, reply, payload, lambda: None)
         except Exception as error:
-            log("info", "a call failed", method=method.name, exc_info=error)
-            raise RemoteError(type(error).__name__, _text_of(error)) from error
+            raise _failure(method, error) from error
+
+    async def _stream(
+        self, call: _wire.Call, method: Signature, handler: Any, threads: Threads | None
+    ) -> None:
+        try:
+            queue = _wire.open_announced(self._conn, call.items, method._reply, _wire.ITEMS_AHEAD)
+        except (aiordma.Error, TypeError) as error:
+            raise Unavailable(f"it has no queue for the items: {error}") from None
+        self._streams += 1
+        try:
+            request = (
+                await self._large_request(call, method) if call.queue else _request(call, method)
+            )
+            try:
+                items, payload = handler(request), method._reply
+                del request
+                if threads is None:
+                    await produce(items, queue, payload, self._turns)
+                else:
+                    snapshot = addons.snapshots(self._conn, payload.kind, payload.hooks)
+                    with threads.least_used() as thread:
+                        await produce_in_thread(items, queue, payload, thread, snapshot)
+            except Exception as error:
+                raise _failure(method, error) from error
+        finally:
+            self._streams -= 1
+            addons.close_now(queue)
+        self._sender.post(_wire.Reply(call.id))
 
     def _reason_to_refuse(self, call: _wire.Call) -> str | None:
         if self._draining:
             return "it is shutting down"
         if call.label is not None and call.label not in self._labels:
             return f"it does not have the label {call.label[:256]!r}"
-        if len(self._running) >= _MAX_RUNNING or call.id in self._running:
+        if len(self._running) - self._streams >= _MAX_RUNNING or call.id in self._running:
             return "too many calls are in flight, or one with the same number"
-        return None
+        if (limit := self._admission) is None:
+            return None
+        is_full = len(limit.streams if call.items else limit.calls) >= limit.most
+        return f"it is at max_calls ({limit.most})" if is_full else None
+
+
+def _request(call: _wire.Call, method: Signature) -> Any:
+    try:
+        return method._request.decode_inline(call.body, call.attached and call.attached[1])
+    except aiordma.MessageError as error:
+        raise RemoteError(type(error).__name__, str(error)) from None
+
+
+def _failure(method: Signature, error: Exception) -> RemoteError:
+    log("info", "a call failed", method=method.name, exc_info=error)
+    return RemoteError(type(error).__name__, _text_of(error))
 
 
 def _is_exit(error: BaseException) -> bool:

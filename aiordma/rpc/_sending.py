@@ -1,7 +1,7 @@
 """Sending one side's messages: an envelope for each request or reply, and notices."""
 
-import random
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import aiordma
@@ -10,9 +10,7 @@ from .._base.errors import cause_of
 from .._connection import addons
 from ._errors import Unavailable
 from ._payload import InlineEncoder, PayloadType
-from ._wire import CallId, Envelope, Message, own_queue
-
-_tokens = random.SystemRandom()  # both ends may pick, and a program may seed `random`
+from ._wire import CallId, Envelope, Message, new_token, own_queue
 
 
 class MessageSender:
@@ -76,14 +74,23 @@ class MessageSender:
         return taken, is_inline
 
     async def send_on_own_queue(
-        self, envelope: Envelope, item: Any, payload: PayloadType, announced: Callable[[], object]
+        self,
+        envelope: Envelope,
+        item: Any,
+        payload: PayloadType,
+        announced: Callable[[], object],
+        *,
+        asks_first: bool = False,
     ) -> None:
         """Returns early if the peer does not want it or has gone. The reader learns which."""
-        envelope.queue = _tokens.getrandbits(62) + 1
+        envelope.queue = new_token()
         try:
             async with own_queue(self._conn, envelope.queue, payload) as queue:
                 self.post(envelope)
                 announced()
+                if asks_first:
+                    with suppress(aiordma.EndOfQueue):
+                        await queue.recv()
                 await queue.send(item)
         except aiordma.MessageError as error:
             raise payload.refusal(cause_of(error)) from None

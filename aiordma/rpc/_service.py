@@ -1,9 +1,8 @@
 """`Service`: a worker's handlers and labels. A `Responder` runs the calls of each connection."""
 
-import asyncio
-import inspect
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from functools import partial
+from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from typing import Any, Generic, overload
 
 import anyio
@@ -12,11 +11,11 @@ import aiordma
 
 from .._base import services
 from .._base.log import log
-from .._loop import Changes, current_driver, run_all
+from .._loop import Changes, current_driver
 from ._backoff import Backoff
-from ._client import check_method
-from ._method import Method, Reply, Request, current
-from ._responder import Registered, Responder
+from ._method import Method, Reply, Request, Signature, Stream, check_method, current
+from ._responder import Admission, Registered, Responder
+from ._threads import Threads
 
 
 class _Registration(Generic[Request, Reply]):
@@ -36,6 +35,25 @@ class _Registration(Generic[Request, Reply]):
         return handler
 
 
+class _StreamRegistration(Generic[Request, Reply]):
+    """The same, for a generator."""
+
+    def __init__(self, register: Callable[[Any], None]) -> None:
+        self._register = register
+
+    @overload
+    def __call__(
+        self, handler: Callable[[Request], AsyncIterator[Reply]]
+    ) -> Callable[[Request], AsyncIterator[Reply]]: ...
+    @overload
+    def __call__(
+        self, handler: Callable[[Request], Iterator[Reply]]
+    ) -> Callable[[Request], Iterator[Reply]]: ...
+    def __call__(self, handler: Any) -> Any:
+        self._register(handler)
+        return handler
+
+
 class Service:
     """A worker's methods. Pass it to `aiordma.serve`, or have it `join` a pool.
 
@@ -43,9 +61,14 @@ class Service:
 
     Args:
         labels: What this worker has to offer. A `Pool` picks workers by them.
+        max_calls: How many calls may be running or waiting, over all connections. One more gets
+            `Unavailable`. As many streams may run beside them.
     """
 
-    def __init__(self, labels: Iterable[str] = ()) -> None:
+    def __init__(self, labels: Iterable[str] = (), *, max_calls: int | None = None) -> None:
+        if max_calls is not None and (type(max_calls) is not int or max_calls < 1):
+            raise ValueError(f"max_calls must be a whole number from 1, or None, not {max_calls!r}")
+        self._admission = None if max_calls is None else Admission(max_calls)
         self._labels = _checked_labels(labels)
         self._methods: dict[str, Registered] = {}
         self._responders: set[Responder] = set()
@@ -68,42 +91,56 @@ class Service:
         with responder.driver.guard:
             responder.set_labels(self._labels)
 
+    @overload
     def handle(
-        self, method: Method[Request, Reply], *, threads: int = 0
-    ) -> _Registration[Request, Reply]:
-        """Decorate the function that takes `method`'s request and returns its reply.
+        self,
+        method: Method[Request, Reply],
+        *,
+        threads: int = 0,
+        initializer: Callable[[], object] | None = None,
+    ) -> _Registration[Request, Reply]: ...
+    @overload
+    def handle(
+        self,
+        method: Stream[Request, Reply],
+        *,
+        threads: int = 0,
+        initializer: Callable[[], object] | None = None,
+    ) -> _StreamRegistration[Request, Reply]: ...
+    def handle(
+        self,
+        method: Signature,
+        *,
+        threads: int = 0,
+        initializer: Callable[[], object] | None = None,
+    ) -> Any:
+        """Decorate the function that takes `method`'s request and returns or yields its answer.
 
-        An async function runs on the loop. A plain one runs in up to `threads` threads, and can
-        notice that its call was cancelled with `anyio.from_thread.check_cancelled`.
+        An async one runs on the loop. A plain one runs in up to `threads` threads, and can notice
+        that its call was cancelled with `anyio.from_thread.check_cancelled`.
+
+        Args:
+            initializer: Runs once in each of those threads, before the handler first does.
         """
-        check_method(method)
+        check_method(method, Signature)
         if type(threads) is not int or threads < 0:
             raise ValueError(f"threads must be a whole number from 0 up, not {threads!r}")
+        if initializer is not None and not (threads and callable(initializer)):
+            raise TypeError("initializer must be a function, and needs threads=1 or more")
 
         def register(handler: Any) -> None:
             if method.name in self._methods:
                 raise ValueError(f"the service already has a method {method.name!r}")
-            if _is(inspect.isasyncgenfunction, handler) or _is(
-                inspect.isgeneratorfunction, handler
-            ):
-                raise TypeError(
-                    f"the handler of {method.name!r} is a generator; it must return a reply"
-                )
-            if _is(inspect.iscoroutinefunction, handler) == bool(threads):
-                raise TypeError(
-                    f"the handler of {method.name!r} must be an async function with threads=0, "
-                    "or a plain function with threads=1 or more"
-                )
-            self._methods[method.name] = Registered(
-                method, handler, _threads(threads) if threads else None
-            )
+            _check_handler(handler, method, bool(threads))
+            pool = Threads(threads, initializer) if threads else None
+            self._methods[method.name] = Registered(method, handler, pool)
 
-        return _Registration(register)
+        return (_StreamRegistration if isinstance(method, Stream) else _Registration)(register)
 
     @services.provides(services.RPC)
     async def __call__(self, conn: aiordma.Connection) -> None:
         """Answer calls on `conn` until it ends, or the service or its server shuts down."""
-        responder = Responder(conn, self._methods)
+        responder = Responder(conn, self._methods, self._admission)
         self._responders.add(responder)
         try:
             self._share_labels(responder)  # only now, since another thread may be setting them
@@ -184,25 +221,19 @@ def _checked_labels(labels: Iterable[str]) -> frozenset[str]:
     return checked
 
 
+def _check_handler(handler: object, method: Signature, has_threads: bool) -> None:
+    whose, is_async_generator = f"the handler of {method.name!r}", _is(isasyncgenfunction, handler)
+    is_generator = is_async_generator or _is(isgeneratorfunction, handler)
+    if is_generator and not isinstance(method, Stream):
+        raise TypeError(f"{whose} is a generator; it must return a reply, or be a Stream's")
+    if isinstance(method, Stream) and not is_generator:
+        raise TypeError(f"{whose} must be a generator, which yields the stream's items")
+    if (is_async_generator or _is(iscoroutinefunction, handler)) == has_threads:
+        raise TypeError(
+            f"{whose} must be an async function with threads=0, "
+            "or a plain function with threads=1 or more"
+        )
+
+
 def _is(test: Callable[[object], bool], handler: object) -> bool:
     return test(handler) or test(type(handler).__call__)
-
-
-def _threads(count: int) -> Callable[[Callable[[], Any]], Awaitable[Any]]:
-    """A function that runs its argument in one of `count` threads."""
-    limiter: anyio.lowlevel.RunVar[anyio.CapacityLimiter] = anyio.lowlevel.RunVar("threads")
-
-    async def run(work: Callable[[], Any]) -> Any:
-        if limiter.get(None) is None:
-            limiter.set(anyio.CapacityLimiter(count))
-        results = []
-
-        async def in_a_thread() -> None:
-            results.append(await anyio.to_thread.run_sync(work, limiter=limiter.get()))
-
-        await run_all(in_a_thread)  # so that a cancelled call keeps its place until it returns
-        if not results:  # a task group takes the function's own CancelledError for a quiet end
-            raise asyncio.CancelledError
-        return results.pop()
-
-    return run

@@ -1,5 +1,6 @@
 """The messages of a call, and the queues that carry them. docs/wire-format.md has the rules."""
 
+import random
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Annotated, Any
@@ -10,11 +11,15 @@ import aiordma
 
 from .._base.errors import cause_of
 from .._base.log import log
+from .._connection import addons
 from ._payload import PayloadType
 
 VERSION = 1
 MAX_CALLS = 256  # in flight on one connection
 
+ITEMS_AHEAD = 256  # of its reader, for each stream
+
+_tokens = random.SystemRandom()  # both ends may pick, and a program may seed `random`
 _UNWANTED = PayloadType(bytes, "a payload that is refused")
 _last_call_id: ContextVar[int | None] = ContextVar("last_call_id", default=None)
 
@@ -54,6 +59,7 @@ class Call(Envelope, tag=0):
     timeout: Annotated[float, msgspec.Meta(ge=0)] | None = None
     label: str | None = None
     trace: dict[str, str] | None = None
+    items: int = 0  # the number of a stream's queue
 
 
 class Cancel(Message, tag=1):
@@ -89,6 +95,7 @@ class Status(Message, tag=6):
     version: int
     labels: frozenset[str]
     draining: bool
+    is_limited: bool = False  # so a large request waits for the worker to end its side of the queue
 
 
 class Goodbye(Message, tag=7):
@@ -103,32 +110,42 @@ def answers(conn: aiordma.Connection) -> aiordma.Queue[Any]:
     return conn.queue("aiordma.rpc.answers", Reply | Failed | Refused | Stopped | Status | Goodbye)
 
 
-def own_queue(conn: aiordma.Connection, token: int, payload: PayloadType) -> aiordma.Queue[Any]:
-    name, hooks = f"aiordma.rpc.{token:x}", payload.hooks
-    return conn.queue(name, payload.kind, enc_hook=hooks.enc_hook, dec_hook=hooks.dec_hook)
+def new_token() -> int:
+    return _tokens.getrandbits(62) + 1
 
 
-def _open_announced(
-    conn: aiordma.Connection, token: int, payload: PayloadType
+def own_queue(
+    conn: aiordma.Connection, token: int, payload: PayloadType, capacity: int | None = None
+) -> aiordma.Queue[Any]:
+    name, enc_hook, dec_hook = f"aiordma.rpc.{token:x}", *msgspec.structs.astuple(payload.hooks)
+    return conn.queue(name, payload.kind, capacity=capacity, enc_hook=enc_hook, dec_hook=dec_hook)
+
+
+def open_announced(
+    conn: aiordma.Connection, token: int, payload: PayloadType, capacity: int | None = None
 ) -> aiordma.Queue[Any]:
     try:
-        return own_queue(conn, token, payload)
+        return own_queue(conn, token, payload, capacity)
     except (aiordma.Error, TypeError) as error:
-        if conn.is_connected:  # the sender would wait for ever
+        if conn.is_connected:  # the peer would wait for ever
             log("error", "dropped a connection that cannot take a large payload", why=str(error))
             conn.abort()
         raise
 
 
-async def receive_on_own_queue(conn: aiordma.Connection, token: int, payload: PayloadType) -> Any:
-    async with _open_announced(conn, token, payload) as queue:
+async def receive_on_own_queue(
+    conn: aiordma.Connection, token: int, payload: PayloadType, *, was_asked: bool = False
+) -> Any:
+    async with open_announced(conn, token, payload) as queue:
+        if was_asked:
+            await queue.send_eof()
         try:
             return await queue.recv()
         except aiordma.MessageError as error:
             raise payload.misfit(cause_of(error)) from None
 
 
-async def refuse_own_queue(conn: aiordma.Connection, token: int) -> None:
-    """Stop the sender, and free the queue: it counts until both sides have closed it."""
+def refuse_own_queue(conn: aiordma.Connection, token: int) -> None:
+    """Stop the peer, and free the queue: it counts until both sides have closed it."""
     with suppress(aiordma.Error):
-        await _open_announced(conn, token, _UNWANTED).aclose()
+        addons.close_now(open_announced(conn, token, _UNWANTED))

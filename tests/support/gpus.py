@@ -177,6 +177,8 @@ class StandIn:
     def is_available(self):
         return True
 
+    is_initialized = device_count = is_available
+
     def init(self):
         pass
 

@@ -1,0 +1,107 @@
+"""The blocking twin of `objects.ObjectClient`."""
+
+import builtins
+import itertools
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing
+from functools import partial
+from typing import Any, Self
+
+import anyio
+
+from aiordma import objects
+
+from .._loop import run_all
+from ._call import ALL_OR_NOTHING, Call, Gate, Resource
+from ._connection import Connection, checked_connection
+
+
+class ObjectReader(Resource):
+    """As `objects.ObjectReader`. Get one from `ObjectClient.open`, and use it in a `with`."""
+
+    _reader: objects.ObjectReader | None = None
+
+    def __init__(self, gate: Gate, open: Callable[[], Any], timeout: float | None) -> None:
+        self._gate, self._inner, self._timeout = gate, open(), timeout
+
+    def __enter__(self) -> Self:
+        enter = self._inner.__aenter__
+        return Call(self._gate, enter, self._timeout, ALL_OR_NOTHING, then=self._opened).result
+
+    def _opened(self, reader: objects.ObjectReader) -> Self:
+        self._reader = reader
+        return self
+
+    def _entered(self) -> objects.ObjectReader:
+        if self._reader is None:
+            raise RuntimeError("a reader works only inside `with`")
+        return self._reader
+
+    @property
+    def size(self) -> int:
+        return self._entered().size
+
+    def readinto(self, into: Any, *, timeout: float | None = None) -> int:
+        """After an error, a timeout or Ctrl-C the position is unknown, so the reader is closed."""
+        read = partial(self._entered().readinto, into)
+        return Call(self._gate, read, timeout, ALL_OR_NOTHING, uses_memory=True).result
+
+
+class ObjectClient:
+    """As `objects.ObjectClient`, on a blocking `Connection`. Many threads may use it at once."""
+
+    def __init__(self, conn: Connection) -> None:
+        self._gate = checked_connection(conn)._gate
+        self._inner = Call(self._gate, partial(objects.ObjectClient, conn._inner)).result
+
+    def get(
+        self,
+        key: str,
+        *,
+        into: Any = None,
+        offset: int = 0,
+        length: int | None = None,
+        timeout: float | None = None,
+    ) -> memoryview:
+        get = partial(self._inner.get, key, into=into, offset=offset, length=length)
+        return Call(self._gate, get, timeout, uses_memory=True).result
+
+    def open(
+        self, key: str, *, offset: int = 0, length: int | None = None, timeout: float | None = None
+    ) -> ObjectReader:
+        open = partial(self._inner.open, key, offset=offset, length=length)
+        return ObjectReader(self._gate, open, timeout)
+
+    def put(self, key: str, data: Any, *, timeout: float | None = None) -> None:
+        """An iterator takes the place of an async iterable. It is advanced in a worker thread."""
+        if isinstance(data, Iterator):
+            return Call(self._gate, partial(self._put_chunks, key, data), timeout).result
+        put = partial(self._inner.put, key, data)
+        return Call(self._gate, put, timeout, uses_memory=True).result
+
+    async def _put_chunks(self, key: str, data: Iterator[Any]) -> None:
+        async with aclosing(_off_the_loop(data)) as chunks:
+            await self._inner.put(key, chunks)
+
+    def stat(self, key: str, *, timeout: float | None = None) -> objects.ObjectInfo:
+        return Call(self._gate, partial(self._inner.stat, key), timeout).result
+
+    def list(self, prefix: str = "", *, timeout: float | None = None) -> builtins.list[str]:
+        return Call(self._gate, partial(self._inner.list, prefix), timeout).result
+
+    def delete(self, key: str, *, timeout: float | None = None) -> None:
+        return Call(self._gate, partial(self._inner.delete, key), timeout).result
+
+
+async def _off_the_loop(data: Iterator[Any]) -> AsyncGenerator[Any, None]:
+    chunks: list[Any] = []
+
+    def advance() -> None:
+        chunks.extend(itertools.islice(data, 1))
+
+    while True:
+        # By `run_all`, so that a cancelled call does not end while the iterator is running.
+        await run_all(partial(anyio.to_thread.run_sync, advance))
+        if not chunks:
+            return
+        yield chunks.pop()

@@ -1,0 +1,126 @@
+"""The blocking twin of `aiordma.Queue`."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import Any, Generic, Self, TypeVar, overload
+
+import aiordma
+
+from .._connection import addons
+from .._loop import Semaphore
+from ._call import ALL_OR_NOTHING, CLOSE, Call, Gate, QueueEnds, Receive, Resource, Send
+
+T = TypeVar("T")
+
+
+class Queue(Resource, Generic[T]):
+    """As `aiordma.Queue`. Get one from `Connection.queue`. Many threads may use it at once."""
+
+    _inner: aiordma.Queue[T]
+
+    def __init__(self, gate: Gate, queue: aiordma.Queue[T], transport: str) -> None:
+        self._gate, self._inner = gate, queue
+        self._ends = QueueEnds(gate, addons.parts_of(queue, transport))
+        self._turn = Semaphore(1)  # keeps sends that wait in the order of their calls
+
+    @property
+    def capacity(self) -> int | None:
+        return self._inner.capacity
+
+    def send(self, item: T, *, stream: Any = None, timeout: float | None = None) -> None:
+        """If it raises `TimeoutError` or `KeyboardInterrupt`, it has sent nothing."""
+        if stream is None:
+            return Send(self._ends, item, timeout, self._send_later).result
+        send = partial(self._send_later, item, False, stream)
+        return Call(self._gate, send, timeout, ALL_OR_NOTHING).result
+
+    def _send_later(self, item: Any, is_encoded: bool, stream: Any = None) -> Awaitable[None]:
+        return self._in_turn(partial(self._send_whole, item, is_encoded, stream))
+
+    async def _send_whole(self, item: Any, is_encoded: bool, stream: Any) -> None:
+        unsent: list[None] = []
+        undo = partial(unsent.append, None)
+        try:
+            if is_encoded:
+                await addons.send_encoded(self._inner, [item], undo)
+            else:
+                await addons.send_or_undo(self._inner, item, undo, stream)
+        except asyncio.CancelledError:
+            if unsent:  # or else the cancellation came too late, and the caller must know
+                raise
+
+    def _in_turn(self, step: Callable[[], Awaitable[None]]) -> Awaitable[None]:
+        async def run() -> None:
+            try:
+                async with self._turn:
+                    await step()
+            finally:
+                self._ends.waiting_sends -= 1
+
+        self._ends.waiting_sends += 1  # now, since its task starts only later
+        return run()
+
+    def send_nowait(self, item: T) -> None:
+        send = partial(self._send_nowait, item)
+        return Call(self._gate, send, mode=ALL_OR_NOTHING, uses_memory=True).result
+
+    def _send_nowait(self, item: T) -> None:
+        if self._ends.waiting_sends:
+            raise aiordma.QueueFull("earlier sends are still waiting; `send` would wait too")
+        self._inner.send_nowait(item)
+
+    def send_many(self, items: Iterable[T], *, timeout: float | None = None) -> None:
+        """`items` is iterated in this thread, before any is sent and before `timeout` starts."""
+        messages = addons.encode_all(self._inner, items)
+        send = partial(addons.send_encoded, self._inner, messages)
+        return Call(self._gate, partial(self._in_turn, send), timeout).result
+
+    @overload
+    def recv(self, *, into: None = None, stream: Any = None, timeout: float | None = None) -> T: ...
+    @overload
+    def recv(self, *, into: object, stream: Any = None, timeout: float | None = None) -> Any: ...
+    def recv(self, *, into: object = None, stream: Any = None, timeout: float | None = None) -> Any:
+        """If it raises `TimeoutError` or `KeyboardInterrupt`, it has taken nothing."""
+        if into is not None:
+            fill = partial(self._recv_into, into, stream)
+            return Call(self._gate, fill, timeout, ALL_OR_NOTHING, uses_memory=True).result
+        if stream is not None:
+            addons.using_stream(stream)
+        return Receive(self._ends, timeout).result
+
+    receive = recv
+
+    async def _recv_into(self, into: object, stream: Any) -> Any:
+        if not (leftovers := self._ends.leftovers):
+            return await self._inner.recv(into=into, stream=stream)
+        leftover = leftovers.pop(0)
+        try:
+            return await addons.copy_into(self._inner, leftover[1], into, stream)
+        except BaseException:
+            leftovers.insert(0, leftover)
+            raise
+
+    def recv_nowait(self) -> T:
+        receive: Receive[T] = Receive(self._ends, None, False)
+        return receive.result
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        try:
+            return self.recv()
+        except aiordma.EndOfQueue:
+            raise StopIteration from None
+
+    def send_eof(self, *, timeout: float | None = None) -> None:
+        """It waits for sends that are under way, as from `submit`."""
+        send = partial(self._in_turn, self._inner.send_eof)
+        return Call(self._gate, send, timeout, ALL_OR_NOTHING).result
+
+    def close(self, *, timeout: float | None = None) -> None:
+        return Call(self._gate, self._inner.aclose, timeout, CLOSE).result
+
+    def statistics(self) -> addons.QueueStatistics:
+        return self._inner.statistics()

@@ -1,0 +1,43 @@
+"""Signals, forks and exits, each in an interpreter of its own."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.fixture
+def run(transport):
+    def run(*arguments):
+        ran = subprocess.run(
+            [sys.executable, "-m", "tests.support.blocking_programs", *arguments],
+            env=os.environ | {"AIORDMA_TRANSPORTS": transport},
+            capture_output=True,
+            text=True,
+            timeout=200,
+        )
+        assert (ran.returncode, ran.stdout + ran.stderr) == (0, "")
+
+    return run
+
+
+@pytest.mark.transports("shm", "tcp")
+@pytest.mark.parametrize("role", ["send", "recv"])
+def test_ctrl_c_at_any_moment_loses_and_doubles_nothing(run, role):
+    run("ctrl_c", role)
+
+
+@pytest.mark.transports("shm", "tcp")
+def test_exit_is_quiet_with_everything_open(run):
+    run("exits_with_everything_open")
+
+
+@pytest.mark.transports("shm", "tcp", "verbs")
+def test_a_forked_child_starts_afresh(run):
+    run("forks")
+
+
+@pytest.mark.transports("shm")
+def test_loaders_of_tensors_are_served_while_the_parent_computes(run):
+    run("trains")
