@@ -35,7 +35,9 @@ BUILT_ON_THE_CORE = {
     "pool",
     "rpc",
     "soak",
+    "streaming",
     "streams",
+    "weights",
 }
 HAS_GPU = os.path.exists("/dev/nvidiactl")
 LOOPS = {

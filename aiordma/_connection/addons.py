@@ -11,16 +11,20 @@ from .._base import services
 from .._base.errors import Error, fresh
 from .._base.hooks import NO_HOOKS, Hooks
 from .._loop import Driver, protect_from_ctrl_c
+from .._memory.gpu import gpus_settled as gpus_settled
 from .._memory.gpu import keep_current_streams as keep_current_streams
 from .._memory.gpu import using_stream as using_stream
 from .._memory.parts import flat_views as flat_views
 from .._memory.parts import is_in_parts as is_in_parts
 from .._memory.views import flat_view as flat_view
+from .._memory.views import is_flat as is_flat
+from .._protocol.descriptor import RemoteBuffer
 from .._protocol.flow import EMPTY as EMPTY
 from .._protocol.frames import Encoded
 from .._protocol.frames import Snapshot as Snapshot
 from .._protocol.handshake import STREAMS as STREAMS
 from .._queues.arrays import copy_of as copy_of
+from .._queues.arrays import dtype_name as dtype_name
 from .._queues.codec import Codec
 from .._queues.into import Into
 from .._queues.into_call import IntoCall
@@ -28,9 +32,11 @@ from .._queues.queue import Queue
 from .._queues.queue import QueueStatistics as QueueStatistics
 from .._queues.receiver import Receiver
 from .._queues.snapshot import snapshot
+from .._remote_memory.grants import Grant
 from .._remote_memory.pages import Pages as Pages
 from .connection import Connection
 from .connection import ConnectionStatistics as ConnectionStatistics
+from .listener import address_to_listen_on as address_to_listen_on
 
 
 def driver_of(conn: Connection) -> Driver:
@@ -57,6 +63,18 @@ def peer_has(conn: Connection, feature: str) -> bool:
 
 def max_queues(conn: Connection) -> int:
     return conn._session.limits.max_queues
+
+
+async def read_runs(
+    conn: Connection, remote: RemoteBuffer, into: Any, runs: list[tuple[int, int, int, int]]
+) -> None:
+    """Fill `into` from runs of `remote`: each an offset, a length, a count and a step."""
+    await conn._transfers.run(remote, into, False, None, None, runs)
+
+
+async def stop_reads(conn: Connection, grant: Grant) -> None:
+    """Revoke a read-only grant, so that its memory may be changed, however stuck the peer is."""
+    await grant._stop_reads(is_on_shm=conn.transport == "shm")
 
 
 def snapshots(conn: Connection, kind: Any, hooks: Hooks = NO_HOOKS) -> Callable[[Any], Snapshot]:

@@ -20,7 +20,7 @@ from typing import Any
 import anyio
 
 from .._base.errors import TransferError, UnusableMemoryError
-from .._base.raw import Anchor, Memory, anchor_storage
+from .._base.raw import Anchor, Memory, anchor_storage, is_tensor
 from . import cuda_driver
 
 Range = tuple[int, int]  # offset and length
@@ -161,6 +161,12 @@ async def _settled(streams: Iterable[Any]) -> None:
     for event in [_work_so_far(stream) for stream in streams]:
         if not event.query():
             await anyio.to_thread.run_sync(event.synchronize, abandon_on_cancel=True)
+
+
+async def gpus_settled(values: Iterable[Any]) -> None:
+    """Wait for the caller's stream on each GPU that has one of `values`, whatever its layout."""
+    devices = {each.device for each in values if is_tensor(each) and is_on_gpu(each)}
+    await _settled(map(_callers_stream, devices))
 
 
 class GpuMemory:

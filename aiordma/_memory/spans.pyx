@@ -147,6 +147,16 @@ cdef class Spans:
         finally:
             PyBuffer_Release(&view)
 
+    def add_runs(self, list runs not None, int64_t base, int64_t remote_bytes):
+        """Append remote (offset, length, count, step), which lie end to end on this side."""
+        cdef int64_t offset, length, count, step, index
+        for run in runs:
+            if min(run) < 0 or run[0] + (run[2] - 1) * run[3] + run[1] > remote_bytes:
+                raise UnusableMemoryError("a range lies outside the remote memory")
+            offset, length, count, step = run
+            for index in range(count):
+                self.add(self.total, base + offset + index * step, length)
+
     def rewind(self):
         self.cursor = Cursor(0, 0)
         self.remaining = self.total

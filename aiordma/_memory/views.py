@@ -60,10 +60,7 @@ def flat_view(memory: Any, write: bool = False, in_place: bool = False, copy: bo
         if (view := checked_view(memory, write)) is not None:
             return view
         return _other_view(memory, write, write or in_place, copy)
-    try:
-        found = tensor_view(memory, write, gpu.is_on_gpu)
-    except (RuntimeError, ValueError, OverflowError) as error:
-        raise UnusableMemoryError(_why_no_memory(memory, error, write or in_place)) from None
+    found = _checked_tensor(memory, write, write or in_place)
     if isinstance(found, Anchor):
         return GpuMemory(memory, found)
     if found is not None:
@@ -74,6 +71,20 @@ def flat_view(memory: Any, write: bool = False, in_place: bool = False, copy: bo
     if memory.is_contiguous():
         cause, remedy = "the tensor is a lazy view", "tensor.resolve_conj().resolve_neg()"
     raise UnusableMemoryError(_advice(cause, (remedy, _NEW_TENSOR), write or in_place))
+
+
+def is_flat(array: Any, write: bool) -> bool:
+    """Whether `flat_view` needs no copy of an array or tensor. It raises as that does."""
+    if is_tensor(array):
+        return _checked_tensor(array, write, write) is not None
+    return checked_view(array, write) is not None
+
+
+def _checked_tensor(tensor: Any, write: bool, in_place: bool) -> memoryview | Anchor | None:
+    try:
+        return tensor_view(tensor, write, gpu.is_on_gpu)
+    except (RuntimeError, ValueError, OverflowError) as error:
+        raise UnusableMemoryError(_why_no_memory(tensor, error, in_place)) from None
 
 
 def _other_view(memory: Any, write: bool, in_place: bool, copy: bool) -> Flat:

@@ -143,6 +143,24 @@ class Grant:
                 self._released = True
                 self._release()
 
+    async def _stop_reads(self, *, is_on_shm: bool) -> None:
+        """`revoke`, for a read-only grant whose peer checks it again after each read.
+
+        No read that succeeds can then see a later change, so a stopped peer need not be waited for.
+        """
+
+        async def revoke() -> None:
+            with suppress(RevokeError):
+                await self._revoke()
+
+        if is_on_shm and not self._server.reads:
+            with self._session.guard:
+                self._announce_revoking()
+                if not self._withdraw(force=False):
+                    self._driver.spawn(revoke)
+                    return
+        await revoke()
+
     def _exit_at_once(self) -> None:
         """`revoke`, for when nothing can be awaited. It blocks while an shm peer ends one copy."""
         if self._session.inherited:

@@ -1,14 +1,23 @@
 """Serving the peer's reads and writes of one grant, when they come as frames from `framed.py`."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from .._base.errors import BrokenError, Error, ProtocolError
 from .._loop import Stop, nothing
 from .._memory import Loan
 from .._memory.gpu import Range
 from .._memory.staging import IncomingWrites, Staging
-from .._protocol.frames import MAY_READ, MAY_SCATTER, MAY_WRITE, Destination, Kind, Part, around
+from .._protocol.frames import (
+    MAY_READ,
+    MAY_SCATTER,
+    MAY_WRITE,
+    OVERHEAD,
+    Destination,
+    Kind,
+    Part,
+    around,
+)
 from .._session.session import Session
 from .write_frames import scattered_views
 
@@ -96,22 +105,37 @@ class FrameServer:
         self.reads.add(stop := self._session.driver.spawn(serve))
 
     async def _send(self, request: int, ranges: list[Range]) -> bool:
-        gpu, sources = self._loan.gpu, None
-        with ExitStack() as stack:
-            if gpu and not self._stopped:
-                await gpu.settled()
-                staging = stack.enter_context(Staging(gpu, self._session.link.max_piece))
-                sources = staging.download([each] for each in ranges)
+        if (gpu := self._loan.gpu) is None:
+            return await self._send_from_host(request, ranges)
+        if not self._stopped:
+            await gpu.settled()
+        if self._stopped:
+            return False
+        with Staging(gpu, self._session.link.max_piece) as staging:
+            sources = staging.download([each] for each in ranges)
             for offset, length in ranges:
                 if self._stopped or not self._loan.is_intact(offset, length):
                     return False
-                data: Sequence[Part]
-                data = (
-                    [next(sources).view[:length]] if sources else self._loan.views(offset, length)
-                )
-                if len(data) > _MAX_PARTS:
-                    data = [b"".join(data)]
-                await self._session.outbox.send(*around(Kind.READ_DATA, request, 0, *data))
+                data = next(sources).view[:length]
+                await self._session.outbox.send(*around(Kind.READ_DATA, request, 0, data))
+        return True
+
+    async def _send_from_host(self, request: int, ranges: list[Range]) -> bool:
+        """Short ranges go many to a system call."""
+        session, loan, sent = self._session, self._loan, 0
+        while sent < len(ranges):
+            parts: list[Part] = []
+            room = session.link.max_piece
+            for offset, length in ranges[sent : sent + _MAX_PARTS]:
+                if parts and (length + OVERHEAD > room or len(parts) > _MAX_PARTS):
+                    break
+                if self._stopped or not loan.is_intact(offset, length):
+                    return False
+                data: Sequence[Part] = loan.views(offset, length)
+                data = [b"".join(data)] if len(data) > _MAX_PARTS else data
+                parts += around(Kind.READ_DATA, request, 0, *data)
+                sent, room = sent + 1, room - length - OVERHEAD
+            await session.outbox.send(*parts)
         return True
 
     def stop(self) -> None:

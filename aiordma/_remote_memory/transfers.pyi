@@ -25,5 +25,5 @@ class Transfers:
         write: bool,
         notify: int | None,
         stream: object,
-        paging: tuple[Pages, int] | None = None,
+        paging: list[tuple[int, int, int, int]] | tuple[Pages, int] | None = None,
     ) -> Any: ...

@@ -56,8 +56,11 @@ cdef class Transfers:
         self.direct = session.link.direct
         self.start = self.direct.start if self.direct and self.direct.suits_messages else None
 
-    async def run(self, remote, memory, bint write, notify, stream, tuple paging=None):
-        """Return `memory`, which for a plain read may be None, and is then made here."""
+    async def run(self, remote, memory, bint write, notify, stream, paging=None):
+        """Return `memory`, which for a plain read may be None, and is then made here.
+
+        `paging` is a tuple of the page pairs and their size, or a list for `Spans.add_runs`.
+        """
         cdef int right = MAY_WRITE if write else MAY_READ
         cdef PeerGrant grant
         cdef RemoteParts parts = None
@@ -84,6 +87,10 @@ cdef class Transfers:
         try:
             if paging is None:
                 spans.add(0, base, length_to_move(local.nbytes, nbytes, write))
+            elif type(paging) is list:
+                spans.add_runs(paging, base, nbytes)
+                if spans.total != local.nbytes:
+                    raise UnusableMemoryError("the ranges are not as long as the local memory")
             else:
                 await add_pages(self.session, spans, *paging, local.nbytes, base, nbytes)
             if parts is not None:

@@ -4,6 +4,7 @@ import contextvars
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import aclosing
 from functools import partial
+from inspect import GEN_SUSPENDED, getgeneratorstate
 from typing import Any
 
 import anyio
@@ -67,11 +68,11 @@ async def produce_in_thread(
         except aiordma.MessageError as error:
             raise payload.refusal(cause_of(error)) from None
         item.freeze()
-        return item  # type: ignore[no-any-return]
+        return item
 
     try:
         while (item := await thread.run(partial(in_context, step))) is not None:
             await _send(queue, item, payload)
     finally:
-        if items.gi_suspended:
+        if getgeneratorstate(items) == GEN_SUSPENDED:
             await despite_cancellation(lambda: thread.run(partial(in_context, items.close)))

@@ -35,6 +35,7 @@ class Attempt:
         self._pending: Pending | None = None
         self._is_late = False
         self._stop_timer: Stop = nothing
+        self.first_item_came: Stop = nothing
         self._context = contextvars.copy_context()  # another task may close it
 
     async def start(
@@ -52,8 +53,10 @@ class Attempt:
             if timeout is None or timeout > 0:
                 with anyio.move_on_after(timeout) as scope:
                     await self._send(request)
-                    due = None if timeout is None else scope.deadline
-                    return self._call_at(due, self._first_item_is_due)
+                    self._stop_timer = self._call_at(deadline, self._expire)
+                    if timeout is not None:
+                        self.first_item_came = self._call_at(scope.deadline, self._check_first)
+                    return
             raise caller.late(self.method)
         except BaseException as error:
             self.close(error)
@@ -69,19 +72,14 @@ class Attempt:
             raise Unavailable(f"no queue is free for a stream: {cause_of(error)}") from None
         await caller.send(call, self.method, request, self._deadline, pending)
 
-    def first_item_came(self) -> None:
-        self._call_at(self._deadline, self._expire)
+    def _call_at(self, deadline: float | None, callback: Callable[[], None]) -> Stop:
+        if deadline is None:
+            return nothing
+        return self.caller.driver.call_later(max(0.0, deadline - anyio.current_time()), callback)
 
-    def _call_at(self, deadline: float | None, callback: Callable[[], None]) -> None:
-        self._stop_timer()
-        if deadline is not None and self._pending is not None:
-            delay = max(0.0, deadline - anyio.current_time())
-            self._stop_timer = self.caller.driver.call_later(delay, callback)
-
-    def _first_item_is_due(self) -> None:
-        if addons.unread_messages(self.queue) or (self._pending and self._pending.answer):
-            self.first_item_came()  # and only the reader is slow
-        else:
+    def _check_first(self) -> None:
+        """If it has come, only the reader is slow."""
+        if not (addons.unread_messages(self.queue) or (self._pending and self._pending.answer)):
             self._expire()
 
     def _expire(self) -> None:
@@ -102,6 +100,7 @@ class Attempt:
     def close(self, error: BaseException | None) -> None:
         """Cancel the handler, unless it has ended. It never waits, and may be repeated."""
         self._stop_timer()
+        self.first_item_came()
         pending, self._pending = self._pending, None
         with self.caller.driver.guard:
             if pending is not None:

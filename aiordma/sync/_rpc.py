@@ -2,48 +2,18 @@
 
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import Any, Generic, Self, TypeVar
+from typing import TypeVar
 
 import aiordma
 from aiordma import rpc
 
-from ._call import ALL_OR_NOTHING, Call, Gate, Resource
+from ._call import Call
 from ._connection import Connection, checked_connection
+from ._entered import Entered, Items
 from ._thread import loop_thread
 
 Request = TypeVar("Request")
 Reply = TypeVar("Reply")
-
-
-class Items(Resource, Generic[Reply]):
-    """A stream's items, for `with` and then `for`. Ctrl-C loses none."""
-
-    def __init__(self, gate: Gate, open: Callable[[], Any]) -> None:
-        self._gate, self._open = gate, open
-        self._leftovers: list[Reply] = []
-
-    def __enter__(self) -> Self:
-        return Call(self._gate, self._enter, None, ALL_OR_NOTHING, uses_memory=True).result
-
-    async def _enter(self) -> Self:
-        if self._inner is not None:
-            raise RuntimeError("a stream can be entered only once")
-        self._inner = self._open()
-        del self._open  # which holds the request
-        await self._inner.__aenter__()
-        return self
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Reply:
-        if self._inner is None:
-            raise RuntimeError("a stream works only inside `with`")
-        take: Callable[[], Awaitable[Reply]] = self._inner.__anext__
-        try:
-            return Call(self._gate, take, leftovers=self._leftovers, uses_memory=True).result
-        except StopAsyncIteration:
-            raise StopIteration from None
 
 
 class Client:
@@ -65,7 +35,7 @@ class Client:
         return Items(self._gate, partial(self._inner.stream, method, request, timeout=timeout))
 
 
-class Pool(Resource):
+class Pool(Entered):
     """As `rpc.Pool`. Use it in a `with`. Many threads may use it at once."""
 
     _inner: rpc.Pool
@@ -79,12 +49,6 @@ class Pool(Resource):
     ) -> None:
         self._inner = rpc.Pool(addresses, attempt_timeout=attempt_timeout, config=config)
         self._gate = loop_thread()
-
-    def __enter__(self) -> Self:
-        if self._gate.inherited:  # it may have been made before a fork, for the child to enter
-            self._gate = loop_thread()
-        enter = self._inner.__aenter__
-        return Call(self._gate, enter, None, ALL_OR_NOTHING, then=lambda _: self).result
 
     @property
     def workers(self) -> list[rpc.Worker]:

@@ -43,13 +43,13 @@ class LoopThread(Gate):
                 log("error", "a handler tried to stop the loop thread", exc_info=error)
 
     def start_task(
-        self, call: Call[Any], awaitable: Awaitable[Any], context: Context
+        self, call: "Call[Any]", awaitable: Awaitable[Any], context: Context
     ) -> asyncio.Task[None]:
         task = asyncio.Task(self._attend(call, [awaitable]), loop=self.loop, context=context)
         self._tasks.add(task)
         return task
 
-    async def _attend(self, call: Call[Any], awaitable: list[Awaitable[Any]]) -> None:
+    async def _attend(self, call: "Call[Any]", awaitable: list[Awaitable[Any]]) -> None:
         """`awaitable` holds the caller's memory, so nothing here may outlast it."""
         try:
             call.succeed(await awaitable.pop())

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import aiordma
-from aiordma import objects, rpc, sync
+from aiordma import objects, rpc, sync, weights
 
 from ..support import gpus
 from ..support.helpers import KIB, LARGE, noise, scaled
@@ -104,7 +104,7 @@ def test_a_cancelled_future_has_had_no_effect(ends):
     assert first.result(60) is None and second.cancel() and not first.cancel()
     assert [back.recv(), back.recv(), third.result(60)] == [0, 2, None]
     assert isinstance(sync.submit(back.recv, timeout=0.01).exception(60), TimeoutError)
-    with pytest.raises(TypeError, match="a call of aiordma.sync that can wait"):
+    with pytest.raises(TypeError, match="that can wait"):
         sync.submit(print)
 
 
@@ -203,6 +203,8 @@ def test_objects(configure):
         (sync.Server, aiordma.Server),
         (sync.Client, rpc.Client),
         (sync.Pool, rpc.Pool),
+        (sync.Publisher, weights.Publisher),
+        (sync.Subscriber, weights.Subscriber),
         (sync.ObjectClient, objects.ObjectClient),
     ],
 )

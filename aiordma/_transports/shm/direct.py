@@ -119,6 +119,9 @@ class ShmAccess(DirectAccess):
             try:
                 held = self._table.enter(remote.slot, remote.serial)
                 is_copied = held == remote.serial and self._copy(local.layout, remote, spans, write)
+                if is_copied and not (write or spans.remaining):
+                    # An owner that could not wait for this copy may have changed the bytes since.
+                    held = self._table.enter(remote.slot, remote.serial)
             except IndexError:
                 raise overreach() from None
             finally:

@@ -1,0 +1,97 @@
+"""The blocking twins of `weights.Publisher` and `weights.Subscriber`."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import aiordma
+from aiordma import weights
+
+from .._base.address import DEFAULT_PORT
+from ._call import ALL_OR_NOTHING, Call
+from ._entered import Entered, Items
+from ._thread import loop_thread
+
+
+class Publisher(Entered):
+    """As `weights.Publisher`. Use it in a `with`. It serves while the program trains."""
+
+    _inner: weights.Publisher
+
+    def __init__(
+        self,
+        host: str = "127.0.0.1",
+        port: int = DEFAULT_PORT,
+        *,
+        config: aiordma.Config | None = None,
+    ) -> None:
+        self._gate, self._inner = loop_thread(), weights.Publisher(host, port, config=config)
+
+    @property
+    def port(self) -> int:
+        return self._inner.port
+
+    @property
+    def subscribers(self) -> list[weights.Replica]:
+        return self._inner.subscribers
+
+    def publish(
+        self,
+        state: Mapping[str, Any],
+        version: int,
+        *,
+        dtype: Any = None,
+        timeout: float | None = None,
+    ) -> None:
+        publish = partial(self._inner.publish, state, version, dtype=dtype)
+        return Call(self._gate, publish, timeout, ALL_OR_NOTHING, uses_memory=True).result
+
+
+class Parts(Items[tuple[str, Any]]):
+    """One version's tensors, for `with` and then `for`."""
+
+    @property
+    def version(self) -> int:
+        version: int = self._entered().version
+        return version
+
+
+class Subscriber(Entered):
+    """As `weights.Subscriber`. Use it in a `with`."""
+
+    _inner: weights.Subscriber
+
+    def __init__(
+        self,
+        addresses: str | Iterable[str],
+        *,
+        relay: bool | str = True,
+        config: aiordma.Config | None = None,
+    ) -> None:
+        self._inner = weights.Subscriber(addresses, relay=relay, config=config)
+        self._gate = loop_thread()
+
+    @property
+    def version(self) -> int | None:
+        return self._inner.version
+
+    def update(
+        self, state: Mapping[str, Any], *, version: int | None = None, timeout: float | None = None
+    ) -> int:
+        """After a timeout or Ctrl-C, `.version` says whether `state` is still whole."""
+        update = partial(self._inner.update, state, version=version)
+        return Call(self._gate, update, timeout, ALL_OR_NOTHING, uses_memory=True).result
+
+    def fetch(
+        self,
+        like: Mapping[str, Any] | None = None,
+        *,
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> tuple[int, dict[str, Any]]:
+        fetch = partial(self._inner.fetch, like, version=version)
+        return Call(self._gate, fetch, timeout, ALL_OR_NOTHING, uses_memory=True).result
+
+    def tensors(self, *, version: int | None = None, timeout: float | None = None) -> Parts:
+        """`timeout` is for the wait for a version, and again for each tensor."""
+        return Parts(self._gate, partial(self._inner.tensors, version=version), timeout)

@@ -1,0 +1,103 @@
+"""Trainers and replicas that need processes of their own. `python -m` runs one by name."""
+
+import os
+import sys
+
+import anyio
+import numpy as np
+
+from aiordma import sync
+from aiordma.weights import _download, _plan
+
+from . import fabric
+from .helpers import KIB, noise
+
+CHUNKS = 12
+
+
+def model(version):
+    return {"w": np.frombuffer(noise(CHUNKS * 32 * KIB, version), "u1")}
+
+
+def stuck_half_way(address):
+    """It relays its first chunks, and says so. It reads the rest once it is told to."""
+    original, told = _download.Download._read_chunk, None
+
+    async def read_chunk(self, index, *rest):
+        nonlocal told
+        if index == CHUNKS // 2 and told is None:
+            print("stuck", flush=True)
+            told = await anyio.to_thread.run_sync(input)
+        await original(self, index, *rest)
+
+    _plan.chunk_bytes = lambda transport, total: 32 * KIB
+    _download.Download._read_chunk = read_chunk
+    with sync.Subscriber(address) as subscriber:
+        version = subscriber.update(state := {"w": np.zeros_like(model(0)["w"])})
+    print(version, np.array_equal(state["w"], model(version)["w"]), flush=True)
+
+
+def _group(folder, rank, size):
+    import torch
+
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{folder}", rank=rank, world_size=size)
+    layers = torch.nn.Linear(7, 11), torch.nn.Linear(11, 5), torch.nn.Linear(5, 1)
+    return torch.nn.Sequential(*layers), torch.distributed.init_device_mesh("cpu", (size,))
+
+
+def _fsdp(folder, rank, addresses):
+    from torch.distributed.fsdp import fully_shard
+
+    net, mesh = _group(f"{folder}/trainers", rank, 2)
+    with sync.Publisher(port=0) as publisher:
+        publisher.publish(fully_shard(net, mesh=mesh).state_dict(), 1)
+        addresses.put(f"127.0.0.1:{publisher.port}")
+        addresses.join()
+
+
+def _tensor_parallel(folder, rank, addresses):
+    import torch
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+    from torch.distributed.tensor.parallel import parallelize_module as parallelize
+
+    net, mesh = _group(f"{folder}/replicas", rank, 3)
+    wanted = {name: tensor.clone() for name, tensor in net.state_dict().items()}
+    state = parallelize(net, mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()}).state_dict()
+    shards = [getattr(tensor, "_local_tensor", tensor).zero_() for tensor in state.values()]
+    with sync.Subscriber(addresses) as subscriber:
+        assert subscriber.update(state) == 1
+        read = sum(link.contact.conn.statistics().bytes_read for link in subscriber._inner._links)
+        assert read <= sum(shard.nbytes for shard in shards)
+        torch.testing.assert_close(subscriber.fetch(version=1)[1], wanted, rtol=0, atol=0)
+        for got in (state, subscriber.fetch(state, version=1)[1]):
+            whole = {name: getattr(t, "full_tensor", t.clone)() for name, t in got.items()}
+            torch.testing.assert_close(whole, wanted, rtol=0, atol=0)
+    torch.distributed.barrier()
+
+
+def resharding(folder):
+    """FSDP2 on two ranks to tensor parallelism on three. All are forked, to import torch once."""
+    import multiprocessing
+
+    import torch.distributed.fsdp
+    import torch.distributed.tensor.parallel  # noqa: F401
+
+    def start(target, *arguments):
+        (process := context.Process(target=target, args=arguments, daemon=True)).start()
+        return process
+
+    context = multiprocessing.get_context("fork")
+    queue = context.JoinableQueue()
+    trainers = [start(_fsdp, folder, rank, queue) for rank in range(2)]
+    addresses = [queue.get(timeout=600) for _ in trainers]
+    for replica in [start(_tensor_parallel, folder, rank, addresses) for rank in range(3)]:
+        replica.join()
+        assert replica.exitcode == 0
+
+
+if __name__ == "__main__":
+    fabric.install_from_environment()
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,78 @@
+"""The parts that need no connection: geometry, choosing a version, and the chain."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from aiordma.weights._boxes import Box
+from aiordma.weights._chain import TICK_SECONDS, Chain, Member, Pace
+from aiordma.weights._versions import Versions
+from aiordma.weights._wire import Offer
+
+boxes = st.lists(st.tuples(*[st.integers(0, 4)] * 4), max_size=4).map(
+    lambda axes: [Box(*(tuple(axis[n + k] for axis in axes) for k in (0, 1))) for n in (0, 2)]
+)
+
+
+@given(boxes, st.integers(1, 30))
+def test_the_runs_of_an_overlap_are_its_elements_in_order(pair, most):
+    held, wanted = pair
+    array = np.arange(held.volume, dtype="u2").reshape(held.size)
+    if not (box := held.overlap(wanted)).volume:
+        return
+    runs = [run for part in box.split(most) for run in part.runs_in(held, 0, 2)]
+    data = [
+        array.tobytes()[at + n * step :][:size]
+        for at, size, count, step in runs
+        for n in range(count)
+    ]
+    assert b"".join(data) == array[box.slices_in(held)].tobytes()
+    assert all(part.volume <= most for part in box.split(most))
+
+
+def test_ranks_of_two_runs_do_not_make_one_version():
+    def newest(*offers):
+        versions.update([run and Offer(run, dict.fromkeys(held, b"")) for run, *held in offers])
+        return versions.newest and versions.newest.version
+
+    versions = Versions()
+    assert newest((b"a", 4, 5), (b"b", 3, 4)) == 4
+    assert newest((None,), (b"b", 3, 4)) is None
+    assert newest((b"A", 4), (b"b", 3, 4)) is None
+    assert newest((b"A", 1), (b"B", 1)) == 1
+    assert newest((b"A", 1, 2), (b"c", 2)) == 2
+
+
+def finishing_times(down, up=None, frozen=()):
+    """Members that can take in `down` and send `up` chunks a tick, of 4,000."""
+    chain, members = Chain(Pace()), [Member(4000, True, lambda: None) for _ in down]
+    up = dict(zip(members, up or [100] * len(down), strict=True)) | {None: 100}
+    times = {}
+    for member in members:
+        chain.join(member)
+    for tick in itertools.takewhile(lambda _: len(times) < len(down), range(1, 200)):
+        for member in list(chain.members):
+            if members.index(member) not in frozen or tick < 10:
+                source = member.source
+                rate = min(down[members.index(member)], up[source])
+                chain.heard(member, min(member.done + rate, source.done if source else 4000))
+            if member.has_finished:
+                times.setdefault(members.index(member), tick)
+        chain.tick(tick * TICK_SECONDS)
+    return [times.get(index, 200) for index in range(len(down))]
+
+
+@pytest.mark.parametrize("culprit", [0, 2])
+@pytest.mark.parametrize("fault", ["slow to receive", "slow to send", "frozen"])
+def test_one_bad_member_hardly_delays_the_others(culprit, fault):
+    rates = [5 if index == culprit else 100 for index in range(6)]
+    times = finishing_times(
+        rates if fault == "slow to receive" else [100] * 6,
+        rates if fault == "slow to send" else None,
+        [culprit] if fault == "frozen" else [],
+    )
+    del times[culprit]
+    assert max(times) <= 1.5 * max(finishing_times([100] * 6)) == 60
