@@ -101,6 +101,6 @@ def test_distilgpt2s_tensors_go_from_a_training_loop_to_replicas(publisher):
     assert len(publisher._inner._snapshots[0].buffer) < 2.01 * trained.num_parameters()
 
 
-@pytest.mark.transports("shm", "tcp")
+@pytest.mark.transports("strict")
 def test_fsdps_tensors_are_resharded_for_tensor_parallelism(transport, tmp_path):
     run(*REPLICAS, "resharding", tmp_path, AIORDMA_TRANSPORTS=transport)

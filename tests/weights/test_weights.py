@@ -180,7 +180,8 @@ async def test_a_relay_lets_in_no_stranger_and_lends_nothing_after_its_update(
             await aiordma.connect(relay.address, config=configure())
         conn = await subscriber._relays.dial(relay)
         async with rpc.Client(conn).stream(_wire.LEND, (relay.ticket, 0)) as remotes:
-            assert await conn.read(remote := await anext(remotes)) == noise(32 * KIB, 1)
+            remote = await anext(remotes)
+            assert await conn.read(remote) == noise(32 * KIB, 1)
             gate.open()
             await updating()
             with pytest.raises(aiordma.AccessError):
@@ -217,7 +218,8 @@ async def test_a_reader_that_stalls_loses_its_snapshot_and_starts_again(
         gate.open()
         with pytest.raises(aiordma.TransferError, match="version 1 was replaced"):
             await anext(parts)
-        assert (version := await updating()) > 1
+        version = await updating()
+        assert version > 1
     np.testing.assert_equal(state, model(version))
 
 
