@@ -37,6 +37,7 @@ BUILT_ON_THE_CORE = {
     "soak",
     "streaming",
     "streams",
+    "versions",
     "weights",
 }
 HAS_GPU = os.path.exists("/dev/nvidiactl")

@@ -22,6 +22,7 @@ from .._protocol.descriptor import RemoteBuffer
 from .._protocol.flow import EMPTY as EMPTY
 from .._protocol.frames import Encoded
 from .._protocol.frames import Snapshot as Snapshot
+from .._protocol.handshake import OBJECT_VERSIONS as OBJECT_VERSIONS
 from .._protocol.handshake import STREAMS as STREAMS
 from .._queues.arrays import copy_of as copy_of
 from .._queues.arrays import dtype_name as dtype_name
@@ -59,6 +60,10 @@ def wrong_service(conn: Connection, wanted: str) -> str | None:
 
 def peer_has(conn: Connection, feature: str) -> bool:
     return feature in conn._session.peer_features
+
+
+def max_message(conn: Connection) -> int:
+    return conn._session.limits.max_message
 
 
 def max_queues(conn: Connection) -> int:

@@ -26,9 +26,10 @@ PREFACES = "prefaces"  # a message's shapes ahead of its bytes, and keys of the 
 TIED_ARRAYS = "tied arrays"  # several arrays of a message over the same bytes
 SCATTERING = "scattering"  # one WRITE_DATA frame for many ranges
 STREAMS = "streams"  # RPC calls that are answered with many items
+OBJECT_VERSIONS = "object versions"  # and with them scans, copies, exclusive puts and short gets
 FEATURES = (
     *(OPEN_MESSAGES, PARTS, READ_TAGS, FAILOVER, CARDS),
-    *(CROSS_MEMORY, PREFACES, TIED_ARRAYS, SCATTERING, STREAMS),
+    *(CROSS_MEMORY, PREFACES, TIED_ARRAYS, SCATTERING, STREAMS, OBJECT_VERSIONS),
 )
 
 _LENGTH = struct.Struct("<I")

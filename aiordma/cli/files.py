@@ -6,9 +6,9 @@ import os
 import re
 import secrets
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -51,6 +51,14 @@ def write_all(fd: int, name: str, data: memoryview) -> None:
             data = data[os.write(fd, data) :]
     except BrokenPipeError:
         raise click.exceptions.Exit(1) from None  # the reader has all that it wants
+    except OSError as error:
+        raise _cannot_write(name, error) from None
+
+
+@contextmanager
+def writing(name: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise _cannot_write(name, error) from None
 

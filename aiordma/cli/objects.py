@@ -12,7 +12,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any
 
 import click
 
@@ -21,7 +20,7 @@ from aiordma.objects import DirectoryStore, ObjectClient, ObjectService, StoreEr
 
 from .._base.log import printable, size_text
 from .._loop import run_all
-from . import files
+from . import files, folders
 from .common import load_config, run, transport_option, where
 
 _WINDOW = 16 << 20
@@ -30,6 +29,12 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 server_option = click.option(
     "--server", "-s", default="127.0.0.1", show_default=True, metavar="HOST[:PORT]"
+)
+recursive_option = click.option(
+    "--recursive",
+    "-r",
+    is_flag=True,
+    help="A whole folder: every key that begins with KEY and a /.",
 )
 
 
@@ -112,11 +117,19 @@ def _progress(key: str, size: int | None) -> Iterator[Callable[[int], None]]:
 
 @objects.command()
 @click.argument("key")
-@click.argument("file", default=".")
+@click.argument("file", required=False)
+@recursive_option
 @server_option
 @transport_option
-def get(key: str, file: str, server: str, transport: str | None) -> None:
-    """Fetch KEY into FILE. That may be a folder, or - for standard output."""
+def get(key: str, file: str | None, recursive: bool, server: str, transport: str | None) -> None:
+    """Fetch KEY into FILE. That may be a folder, or - for standard output.
+
+    With -r, FILE is the folder that gets what is under KEY. By default it has KEY's last name.
+    """
+    if recursive:
+        folder = file or PurePosixPath(folders.prefix_of(key)).name or "."
+        return _as_client(server, transport, partial(folders.get, key, folder))
+    file = file or "."
     if file != "-" and os.path.isdir(file):
         file = os.path.join(file, PurePosixPath(key).name)
 
@@ -140,11 +153,19 @@ def get(key: str, file: str, server: str, transport: str | None) -> None:
 
 @objects.command()
 @click.argument("key")
-@click.argument("file", type=click.File("rb"))
+@click.argument("name", metavar="FILE")
+@recursive_option
 @server_option
 @transport_option
-def put(key: str, file: Any, server: str, transport: str | None) -> None:
-    """Store FILE, or standard input if it is -, as KEY."""
+@click.pass_context
+def put(
+    context: click.Context, key: str, name: str, recursive: bool, server: str, transport: str | None
+) -> None:
+    """Store FILE, or standard input if it is -, as KEY. With -r, store a folder under KEY."""
+    if recursive:
+        folder = click.Path(exists=True, file_okay=False).convert(name, None, context)
+        return _as_client(server, transport, partial(folders.put, key, os.fsdecode(folder)))
+    file = click.File("rb").convert(name, None, context)
     status = os.fstat(file.fileno())
     size = status.st_size if stat.S_ISREG(status.st_mode) else None
 
@@ -188,13 +209,14 @@ def ls(prefix: str, long: bool, server: str, transport: str | None) -> None:
 
 @objects.command()
 @click.argument("keys", nargs=-1, required=True, metavar="KEY...")
+@recursive_option
 @server_option
 @transport_option
-def rm(keys: tuple[str, ...], server: str, transport: str | None) -> None:
+def rm(keys: tuple[str, ...], recursive: bool, server: str, transport: str | None) -> None:
     """Delete objects."""
 
     async def work(client: ObjectClient) -> None:
         for key in keys:
-            await client.delete(key)
+            await (folders.remove(key, client) if recursive else client.delete(key))
 
     _as_client(server, transport, work)

@@ -4,17 +4,19 @@
 - `_store.py`: what a store must do. `_memory.py` and `_directory.py` are the two stores.
 - `_folder.py`: safe access to a tree of files. `_fd_budget.py`: staying within the limit on open
   files.
+- `_peeks.py`: short gets. `_scanning.py`, `_paging.py`: listing in bounded memory.
 - `_mover.py`, `_buffers.py`: moving bytes between disk and client. `_blank.py`: fresh memory.
 """
 
 from ._client import ObjectClient, ObjectReader
 from ._directory import DirectoryStore
-from ._errors import RangeError, StoreError
+from ._errors import ChangedError, RangeError, StoreError
 from ._memory import MemoryStore
 from ._service import ObjectService
 from ._store import ObjectInfo
 
 __all__ = [
+    "ChangedError",
     "DirectoryStore",
     "MemoryStore",
     "ObjectClient",
@@ -25,4 +27,4 @@ __all__ = [
     "StoreError",
 ]
 
-RangeError.__module__ = StoreError.__module__ = __name__
+ChangedError.__module__ = RangeError.__module__ = StoreError.__module__ = __name__

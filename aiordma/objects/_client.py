@@ -1,9 +1,11 @@
 """`ObjectClient`: each operation exposes the caller's memory, for the server to read or write."""
 
 import builtins
+import errno
 import heapq
 import operator
-from collections.abc import AsyncIterable, AsyncIterator
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
@@ -16,8 +18,9 @@ from .._connection import addons
 from .._loop import Driver, Semaphore, public_call
 from . import _wire
 from ._blank import blank
-from ._errors import RangeError, TooShort
-from ._store import ObjectInfo, checked_key
+from ._errors import RangeError, StoreError, TooShort
+from ._peeks import Peeker
+from ._store import ObjectInfo, Page, checked_key, flaw_of
 
 M = TypeVar("M")
 
@@ -31,6 +34,7 @@ class _Channels:
         # These run the caller's code, which may begin another operation and wait for it.
         self.readers = Semaphore(_wire.CHANNELS // 2)
         self.streaming_puts = Semaphore(_wire.CHANNELS // 4)
+        self.peeker: Peeker | None = None
 
 
 _channels: WeakKeyDictionary[aiordma.Connection, _Channels] = WeakKeyDictionary()
@@ -76,12 +80,13 @@ class ObjectReader:
 
     Attributes:
         size: Of the object, or of the range that was asked for.
+        version: As in `ObjectInfo`.
     """
 
-    def __init__(self, driver: Driver, operation: _Operation, size: int) -> None:
+    def __init__(self, driver: Driver, operation: _Operation, opened: _wire.Done) -> None:
         self._driver = driver
-        self.size = size
-        self._left = size
+        self.size = self._left = opened.size
+        self.version = opened.version
         self._operation = operation
         self._reading = Semaphore(1)
 
@@ -106,6 +111,26 @@ class ObjectReader:
                 raise
 
 
+class _Scan:
+    """Unlike a generator, it needs no closing when the caller stops early."""
+
+    def __init__(self, page_after: Callable[[str], Awaitable[Page]]) -> None:
+        self._page_after = page_after
+        self._resume: str | None = ""
+        self._left: deque[ObjectInfo] = deque()
+
+    def __aiter__(self) -> "_Scan":
+        return self
+
+    async def __anext__(self) -> ObjectInfo:
+        while not self._left:
+            if self._resume is None:
+                raise StopAsyncIteration
+            infos, self._resume = await self._page_after(self._resume)
+            self._left += infos
+        return self._left.popleft()
+
+
 class ObjectClient:
     """Talks to the `ObjectService` at the other end of `conn`. Many tasks may use it at once.
 
@@ -119,10 +144,18 @@ class ObjectClient:
         self._conn = conn
         self._driver = addons.driver_of(conn)
         self._channels = _channels.get(conn) or _channels.setdefault(conn, _Channels())
+        self._has_versions = addons.peer_has(conn, addons.OBJECT_VERSIONS)
+        self._may_peek = self._has_versions and not addons.wrong_service(conn, services.OBJECTS)
 
     @public_call
     async def get(
-        self, key: str, *, into: Any = None, offset: int = 0, length: int | None = None
+        self,
+        key: str,
+        *,
+        into: Any = None,
+        offset: int = 0,
+        length: int | None = None,
+        version: str | None = None,
     ) -> memoryview:
         """Read an object or a range of it, and return a view of the bytes read.
 
@@ -134,11 +167,15 @@ class ObjectClient:
                 view, so they are returned themselves.
 
         Raises:
+            ChangedError: `version` was given, and the object is no longer that, or is gone.
             RangeError: the range goes past the end of the object.
             ValueError: `into` is too short. Nothing was written to it.
         """
         memory = None if into is None else _flat(into)
-        async with self._open(key, offset, length) as reader:
+        request = self._checked_get(key, offset, length, version)
+        if (peeked := await self._peek(memory, *request)) is not None:
+            return peeked
+        async with self._open(*request) as reader:
             memory = blank(reader.size) if memory is None else memory
             if len(memory) < reader.size:
                 raise TooShort(
@@ -151,29 +188,65 @@ class ObjectClient:
 
     @asynccontextmanager
     async def open(
-        self, key: str, *, offset: int = 0, length: int | None = None
+        self, key: str, *, offset: int = 0, length: int | None = None, version: str | None = None
     ) -> AsyncIterator[ObjectReader]:
         """Read an object in parts, in an `async with`. A `put` meanwhile does not show."""
         async with AsyncExitStack() as stack:
-            yield await self._enter_reader(stack, key, offset, length)
+            yield await self._enter_reader(stack, key, offset, length, version)
 
     @public_call
-    async def _enter_reader(
-        self, stack: AsyncExitStack, key: str, offset: int, length: int | None
-    ) -> ObjectReader:
+    async def _enter_reader(self, stack: AsyncExitStack, *request: Any) -> ObjectReader:
+        checked = self._checked_get(*request)
         await stack.enter_async_context(self._channels.readers)
-        return await stack.enter_async_context(self._open(key, offset, length))
+        return await stack.enter_async_context(self._open(*checked))
 
-    @asynccontextmanager
-    async def _open(self, key: str, offset: int, length: int | None) -> AsyncIterator[ObjectReader]:
+    def _checked_get(
+        self, key: str, offset: int, length: int | None, version: str | None
+    ) -> tuple[str, int, int | None, str | None]:
         offset, length = operator.index(offset), None if length is None else operator.index(length)
         if not (0 <= offset < 1 << 63 and 0 <= (length or 0) < 1 << 63):
             raise RangeError(f"offset {offset} and length {length} are not a range of bytes")
-        async with self._begin("get", checked_key(key), offset, length) as operation:
-            yield ObjectReader(self._driver, operation, (await operation.hear(_wire.Done)).size)
+        if version is not None:
+            if not isinstance(version, str):
+                raise TypeError(f"a version is text from `stat`, not {type(version).__name__}")
+            self._require_versions("versions")
+        return checked_key(key), offset, length, version
+
+    def _require_versions(self, feature: str) -> None:
+        if not self._has_versions:
+            lack = f"the server runs an older aiordma, which lacks {feature}; upgrade it"
+            raise StoreError(errno.ENOSYS, lack)
+
+    async def _peek(
+        self, memory: Any, key: str, offset: int, length: int | None, version: str | None
+    ) -> memoryview | None:
+        if not self._may_peek or not self._conn.is_connected:
+            return None
+        if not (memory is None or (type(memory) is memoryview and not memory.readonly)):
+            return None
+        peeker = self._channels.peeker = self._channels.peeker or Peeker(self._conn)
+        most = peeker.most if memory is None else min(peeker.most, len(memory))
+        if (length or 0) > most or (
+            data := await peeker.peek(key, offset, length, version, most)
+        ) is None:
+            return None
+        if len(data) > most or length not in (None, len(data)):
+            raise aiordma.TransferError("the server sent more or less than was asked for")
+        if memory is None:
+            return memoryview(data)
+        addons.flat_view(memory, True)  # which raises if it has been freed meanwhile
+        memory[: len(data)] = data
+        return cast(memoryview, memory[: len(data)])
+
+    @asynccontextmanager
+    async def _open(
+        self, key: str, offset: int, length: int | None, version: str | None
+    ) -> AsyncIterator[ObjectReader]:
+        async with self._begin("get", key, offset, length, version) as operation:
+            yield ObjectReader(self._driver, operation, await operation.hear(_wire.Done))
 
     @public_call
-    async def put(self, key: str, data: Any) -> None:
+    async def put(self, key: str, data: Any, *, exclusive: bool = False) -> None:
         """Store `data`, atomically. In a `DirectoryStore` it is durable when this returns.
 
         If cancelled, or if the connection breaks, the key has the old object or the new one.
@@ -181,11 +254,14 @@ class ObjectClient:
         Args:
             data: A contiguous buffer, array or tensor, or a list of them. Or an async iterable of
                 those, each of which may be reused as soon as the next is asked for.
+            exclusive: Raise `FileExistsError` if there is such an object. Of two at once, one does.
         """
+        if exclusive:
+            self._require_versions("exclusive puts")
         streaming = isinstance(data, AsyncIterable)
         async with (
             self._channels.streaming_puts if streaming else nullcontext(),
-            self._begin("put", checked_key(key)) as operation,
+            self._begin("put", checked_key(key), flag=bool(exclusive)) as operation,
         ):
             await operation.hear(_wire.Done)
             if streaming:
@@ -200,21 +276,50 @@ class ObjectClient:
 
     @public_call
     async def stat(self, key: str) -> ObjectInfo:
-        """An object's size, and when it was stored."""
+        """An object's size and version, and when it was stored."""
         async with self._begin("stat", checked_key(key)) as operation:
             return (await operation.hear(_wire.Info)).info
 
     @public_call
     async def list(self, prefix: str = "") -> builtins.list[str]:
         """The keys that begin with `prefix`, sorted."""
-        if not isinstance(prefix, str):
-            raise TypeError(f"a prefix is a string, not {type(prefix).__name__}")
-        prefix.encode()  # raises for a lone surrogate
         keys: builtins.list[str] = []
-        async with self._begin("list", prefix) as operation:
+        async with self._begin("list", _checked_prefix(prefix)) as operation:
             while more := (await operation.hear(_wire.Keys)).keys:
                 keys += more
         return keys
+
+    def scan(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[ObjectInfo]:
+        """The objects whose keys begin with `prefix`, in order, in bounded memory on both sides.
+
+        What is put or deleted meanwhile may or may not show.
+
+        Args:
+            recursive: If false, it goes no further than the next ``/``. A folder is then listed
+                once, with a key that ends in that.
+        """
+        return _Scan(lambda after: self._scan_page(prefix, after, bool(recursive)))
+
+    @public_call
+    async def _scan_page(self, prefix: str, after: str, recursive: bool) -> Page:
+        self._require_versions("`scan`")
+        infos: builtins.list[ObjectInfo] = []
+        async with self._begin(
+            "scan", _checked_prefix(prefix), other=after, flag=recursive
+        ) as operation:
+            while (more := await operation.hear(_wire.Infos)).infos:
+                infos += more.infos
+        for key in (info.key for info in infos):  # a program may well make a path of it
+            if not key.startswith(prefix) or flaw_of(key.removesuffix("/")):
+                raise aiordma.MessageError(f"the server listed {key[:200]!r}, which it must not")
+        return Page(infos, more.resume)
+
+    @public_call
+    async def copy(self, source: str, key: str) -> None:
+        """Store the object `source` as `key` too, as `put` would. The server makes the copy."""
+        self._require_versions("`copy`")
+        async with self._begin("copy", checked_key(key), other=checked_key(source)) as operation:
+            await operation.hear(_wire.Done)
 
     @public_call
     async def delete(self, key: str) -> None:
@@ -223,8 +328,9 @@ class ObjectClient:
             await operation.hear(_wire.Done)
 
     @asynccontextmanager
-    async def _begin(self, name: str, *arguments: Any) -> AsyncIterator[_Operation]:
-        channels, request = self._channels, _wire.Request(_wire.VERSION, name, *arguments)
+    async def _begin(self, name: str, *arguments: Any, **options: Any) -> AsyncIterator[_Operation]:
+        channels = self._channels
+        request = _wire.Request(_wire.VERSION, name, *arguments, **options)
         if reason := addons.wrong_service(self._conn, services.OBJECTS):
             raise aiordma.ConnectError(reason)
         async with channels.places:
@@ -239,6 +345,13 @@ class ObjectClient:
                 # If closing it was interrupted, the next operation would read this one's answers.
                 await queue.aclose()
                 heapq.heappush(channels.free, number)
+
+
+def _checked_prefix(prefix: str) -> str:
+    if not isinstance(prefix, str):
+        raise TypeError(f"a prefix is a string, not {type(prefix).__name__}")
+    prefix.encode()  # raises for a lone surrogate
+    return prefix
 
 
 def _flat(memory: Any) -> Any:

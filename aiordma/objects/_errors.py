@@ -1,5 +1,7 @@
 """What can be wrong with a request. Each is also the built-in error that a caller would expect."""
 
+import errno
+
 import aiordma
 
 
@@ -9,6 +11,10 @@ class RangeError(aiordma.Error, ValueError):
 
 class StoreError(aiordma.Error, OSError):
     """The store could not do it. `errno` says why: `ENOSPC` for a full disk, for example."""
+
+
+class ChangedError(StoreError):
+    """The object is no longer the version that was being read, or was asked for."""
 
 
 class NoSuchKey(aiordma.Error, KeyError):
@@ -26,3 +32,15 @@ class TooShort(aiordma.AccessError, ValueError):
 
 class Forbidden(StoreError, PermissionError):
     pass
+
+
+class Exists(StoreError, FileExistsError):
+    pass
+
+
+def exists_error() -> Exists:
+    return Exists(errno.EEXIST, "there is such an object already")
+
+
+def changed_error() -> ChangedError:
+    return ChangedError(errno.ESTALE, "it is no longer the version that was asked for")

@@ -1,4 +1,4 @@
-"""A tree of files that no key can reach out of. Every call blocks.
+"""A tree of files that no key can reach out of. Every call but `open_cached` blocks.
 
 A key is followed one name at a time, with O_PATH, which touches nothing. After each step the kernel
 is asked where the file descriptor really is, so a symbolic link that is swapped meanwhile changes
@@ -8,21 +8,30 @@ However deep the key, a call has at most three file descriptors open. A call tha
 one can be made again.
 """
 
+import ctypes
 import errno
 import fcntl
+import hashlib
 import os
 import secrets
 import stat
+import struct
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ._errors import BadKey, NoSuchKey
+from ._errors import BadKey, NoSuchKey, exists_error
 from ._fd_budget import is_shortage
-from ._store import PARTIAL, flaw_of
+from ._store import PARTIAL, ObjectInfo, flaw_of
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+
+_OPENAT2 = 437  # on every architecture
+_RESOLVE_BENEATH, _RESOLVE_CACHED = 0x08, 0x20
+_FROM_CACHE = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_BENEATH | _RESOLVE_CACHED)
+_syscall = ctypes.PyDLL(None).syscall
+_syscall.argtypes = ctypes.c_long, ctypes.c_long, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t
 
 
 def _path_of(fd: int) -> str:
@@ -46,6 +55,12 @@ def _absent_as_no_key(key: str) -> Iterator[None]:
         if error.errno in _ABSENT:
             raise NoSuchKey(key) from None
         raise
+
+
+def info_of(key: str, status: os.stat_result) -> ObjectInfo:
+    fields = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    version = hashlib.blake2b(repr(fields).encode(), digest_size=12).hexdigest()
+    return ObjectInfo(key, status.st_size, status.st_mtime, version)
 
 
 def _sync(folder: int) -> None:
@@ -98,6 +113,21 @@ class Folder:
         with self._find(key) as fd:
             return os.open(_path_of(fd), os.O_RDONLY)
 
+    def open_cached(self, key: str) -> tuple[int, os.stat_result] | None:
+        """As `open`, if the kernel can find it inside the folder without waiting for a disk."""
+        if (
+            found := _syscall(_OPENAT2, self._root, key.encode(), _FROM_CACHE, len(_FROM_CACHE))
+        ) < 0:
+            return None
+        try:
+            if not stat.S_ISREG((status := os.fstat(found)).st_mode):
+                return None
+            return os.open(_path_of(found), os.O_RDONLY | os.O_NONBLOCK), status
+        except OSError:
+            return None
+        finally:
+            os.close(found)
+
     def stat(self, key: str) -> os.stat_result:
         with self._find(key) as fd:
             return os.fstat(fd)
@@ -107,7 +137,7 @@ class Folder:
         found, folders = [], [prefix[: prefix.rfind("/") + 1]]
         while folders:
             base = folders.pop()
-            for name, is_folder, is_file in self._entries(base):
+            for name, is_folder, is_file in list(self.entries(base)):
                 key = base + name
                 if not key.startswith(prefix) or flaw_of(key):
                     continue
@@ -117,18 +147,25 @@ class Folder:
                     found.append(key)
         return sorted(found)
 
-    def _entries(self, base: str) -> list[tuple[str, bool, bool]]:
+    @contextmanager
+    def opened_folder(self, base: str) -> Iterator[int]:
+        """`base` is empty, or ends in a slash."""
         if base and flaw_of(base[:-1]):
-            return []
+            raise NoSuchKey(base)
+        with self._find(base[:-1], stat.S_ISDIR) as folder, _opened(".", os.O_RDONLY, folder) as fd:
+            yield fd
+
+    def entries(self, base: str) -> Iterator[tuple[str, bool, bool]]:
+        """Each name, and whether it is a folder or a plain file."""
+        plain = {"follow_symlinks": False}
         with (
             suppress(NoSuchKey, BadKey, PermissionError),
-            self._find(base[:-1], stat.S_ISDIR) as folder,
-            _opened(".", os.O_RDONLY, folder) as fd,
+            self.opened_folder(base) as fd,
             os.scandir(fd) as entries,
         ):
-            plain = {"follow_symlinks": False}
-            return [(each.name, each.is_dir(**plain), each.is_file(**plain)) for each in entries]
-        return []
+            yield from (
+                (each.name, each.is_dir(**plain), each.is_file(**plain)) for each in entries
+            )
 
     def _holds(self, key: str) -> bool:
         with suppress(NoSuchKey, BadKey, PermissionError), self._find(key):
@@ -178,7 +215,7 @@ class Folder:
                 os.fchmod(fd, mode)
         return fd, name
 
-    def publish(self, partial: str, key: str) -> None:
+    def publish(self, partial: str, key: str, *, exclusive: bool = False) -> None:
         """Rename a partial file into place. `sync_folders` must follow."""
         *folders, name = key.split("/")
         reached: list[str] = []
@@ -193,11 +230,16 @@ class Folder:
                 with self._walk(folders, key, make) as folder:
                     with suppress(OSError):
                         os.rmdir(name, dir_fd=folder)  # an empty folder is no key
-                    os.rename(partial, name, src_dir_fd=self._root, dst_dir_fd=folder)
+                    place = os.link if exclusive else os.rename
+                    place(partial, name, src_dir_fd=self._root, dst_dir_fd=folder)
+                    if exclusive:
+                        self.discard(partial)
             except BaseException as error:
                 with suppress(OSError, BadKey):
                     while reached and self._remove_if_empty(reached, key):
                         reached.pop()
+                if isinstance(error, FileExistsError):
+                    raise exists_error() from None
                 if isinstance(error, NotADirectoryError | IsADirectoryError):
                     raise BadKey(
                         f"{key!r} clashes with another key: "

@@ -3,6 +3,7 @@
 import errno
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -12,12 +13,14 @@ import aiordma
 
 from .._base import services
 from .._base.log import log, printable
+from .._connection import addons
 from .._loop import Changes, run_all
 from . import _wire
 from ._buffers import DiskBuffers
-from ._errors import Forbidden, RangeError, StoreError, TooShort
+from ._errors import Forbidden, NoSuchKey, StoreError, TooShort, changed_error, exists_error
 from ._mover import Mover
-from ._store import OpenObject, Store, Upload, checked_key
+from ._peeks import answer_peeks
+from ._store import Store, Upload, checked_key, length_of_range
 
 M = TypeVar("M")
 
@@ -59,7 +62,7 @@ class ObjectService:
         """Serve an `ObjectClient` on `conn`, until the connection ends."""
         mover = self._movers[conn] = Mover(conn, self._disk_buffers)
         try:
-            await _Visit(conn, lambda queue, request: self._operate(queue, mover, request)).run()
+            await _Visit(conn, self._store, partial(self._operate, mover)).run()
         finally:
             del self._movers[conn]
 
@@ -77,7 +80,7 @@ class ObjectService:
 
         async def send() -> None:
             async with self._store.open(checked_key(key)) as opened:
-                lengths.append(nbytes := _length_of_range(opened, key, offset, length))
+                lengths.append(nbytes := length_of_range(opened.info, offset, length))
                 if nbytes > len(remote):
                     raise TooShort(f"{nbytes} bytes do not fit a descriptor of {len(remote)}")
                 await conn.write(remote, b"")  # checks it, even for an empty object
@@ -94,7 +97,7 @@ class ObjectService:
                 await conn.read(remote[:0])  # checks it, even for an empty object
                 await upload.append(self._mover(conn), remote)
                 async with self._key_lock(key):
-                    await upload.commit()
+                    await upload.commit(exclusive=False)
 
         await run_all(receive)
 
@@ -116,14 +119,33 @@ class ObjectService:
             yield upload
 
     async def _operate(
-        self, queue: aiordma.Queue[Any], mover: Mover, request: _wire.Request
+        self, mover: Mover, queue: aiordma.Queue[Any], request: _wire.Request
     ) -> None:
         key = request.key
         match request.operation:
             case "get":
-                await self._answer_get(queue, mover, request)
+                try:
+                    await self._answer_get(queue, mover, request)
+                except NoSuchKey:
+                    if request.other is None:
+                        raise
+                    raise changed_error() from None
             case "put":
-                await self._answer_put(queue, mover, key)
+                await self._answer_put(queue, mover, key, exclusive=request.flag)
+            case "copy":
+                async with (
+                    self._store.open(checked_key(request.other or "")) as source,
+                    self._creating(key) as upload,
+                ):
+                    await upload.copy(source)
+                    async with self._key_lock(key):
+                        await upload.commit(exclusive=False)
+                await queue.send(_wire.Done())
+            case "scan":
+                infos, resume = await self._store.scan(key, request.other or "", request.flag)
+                for start in range(0, len(infos), _KEYS_PER_MESSAGE):
+                    await queue.send(_wire.Infos(infos[start : start + _KEYS_PER_MESSAGE]))
+                await queue.send(_wire.Infos([], resume))
             case "stat":
                 await queue.send(_wire.Info(await self._store.stat(checked_key(key))))
             case "list":
@@ -143,23 +165,31 @@ class ObjectService:
         self, queue: aiordma.Queue[Any], mover: Mover, request: _wire.Request
     ) -> None:
         async with self._store.open(checked_key(request.key)) as opened:
+            if request.other not in (None, opened.info.version):
+                raise changed_error()
             offset = request.offset
-            left = _length_of_range(opened, request.key, offset, request.length)
-            await queue.send(_wire.Done(left))
+            left = length_of_range(opened.info, offset, request.length)
+            await queue.send(_wire.Done(left, opened.info.version))
             while left:
                 remote = _expect(await queue.recv(), _wire.Window).remote[:left]
                 await opened.send(mover, offset, remote)
                 offset, left = offset + len(remote), left - len(remote)
                 await queue.send(_wire.Done(len(remote)))
 
-    async def _answer_put(self, queue: aiordma.Queue[Any], mover: Mover, key: str) -> None:
+    async def _answer_put(
+        self, queue: aiordma.Queue[Any], mover: Mover, key: str, *, exclusive: bool
+    ) -> None:
         async with self._creating(key) as upload:
+            if exclusive:
+                with suppress(NoSuchKey):  # now too, so that no byte moves in vain
+                    await self._store.stat(key)
+                    raise exists_error()
             await queue.send(_wire.Done())
             while not isinstance(message := await queue.recv(), _wire.Commit):
                 await upload.append(mover, _expect(message, _wire.Window).remote)
                 await queue.send(_wire.Done())
             async with self._key_lock(key):
-                await upload.commit()
+                await upload.commit(exclusive=exclusive)
         await queue.send(_wire.Done())
 
 
@@ -169,9 +199,11 @@ class _Visit:
     def __init__(
         self,
         conn: aiordma.Connection,
+        store: Store,
         operate: Callable[[aiordma.Queue[Any], _wire.Request], Awaitable[None]],
     ) -> None:
         self._conn = conn
+        self._store = store
         self._operate = operate
         self._tasks = anyio.create_task_group()
         self._changes = Changes()
@@ -181,6 +213,8 @@ class _Visit:
     async def run(self) -> None:
         async with self._tasks as tasks:
             tasks.start_soon(self._attend, 0)
+            if addons.peer_has(self._conn, addons.OBJECT_VERSIONS):
+                tasks.start_soon(answer_peeks, self._conn, self._store, lambda: not self._closing)
             if (server := aiordma.Server.of(self._conn)) is not None:
                 tasks.start_soon(self._drain_with, server)
             await self._conn.wait_closed()
@@ -234,11 +268,3 @@ def _expect(message: object, kind: type[M]) -> M:
     if not isinstance(message, kind):
         raise aiordma.MessageError(f"expected {kind.__name__}, not {type(message).__name__}")
     return message
-
-
-def _length_of_range(opened: OpenObject, key: str, offset: int, length: int | None) -> int:
-    end = max(opened.size, offset) if length is None else offset + length
-    if not 0 <= offset <= end <= opened.size:
-        asked = f"offset {offset}" if length is None else f"the range {offset} to {end}"
-        raise RangeError(f"{asked} goes past the end of {key!r}, which has {opened.size} bytes")
-    return end - offset

@@ -12,11 +12,12 @@ import msgspec
 import aiordma
 
 from .._base.log import printable
-from ._errors import BadKey, Forbidden, NoSuchKey, RangeError, StoreError
+from ._errors import BadKey, ChangedError, Exists, Forbidden, NoSuchKey, RangeError, StoreError
 from ._store import ObjectInfo
 
 VERSION = 1
 CHANNELS = 128  # operations at once on one connection
+MOST_PEEKED = 256 << 10
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -31,6 +32,8 @@ class Request(Message, tag=0):
     key: str
     offset: _Size = 0
     length: _Size | None = None
+    other: str | None = None  # for a get the version, a copy the source, and a scan where to resume
+    flag: bool = False  # a put is exclusive, or a scan is recursive
 
 
 class Window(Message, tag=1):
@@ -45,6 +48,7 @@ class Commit(Message, tag=2):
 
 class Done(Message, tag=3):
     size: _Size = 0
+    version: str | None = None
 
 
 class Info(Message, tag=4):
@@ -61,8 +65,37 @@ class Failure(Message, tag=6):
     errno: int = 0
 
 
+class Infos(Message, tag=7):
+    """A page of a scan takes several. Its last is empty, and says where to resume, if anywhere."""
+
+    infos: list[ObjectInfo]
+    resume: str | None = None
+
+
+class Peek(Message, tag=8, gc=False):
+    """A get that is answered with the bytes themselves, if there are at most `most`."""
+
+    id: int
+    key: str
+    offset: _Size
+    length: _Size | None
+    version: str | None
+    most: _Size
+
+
+class Peeked(Message, tag=9, gc=False):
+    """With no `data`, the client makes an ordinary get, which also reports any failure."""
+
+    id: int
+    data: bytearray | None
+
+
+def peeks(conn: aiordma.Connection) -> aiordma.Queue[Any]:
+    return conn.queue("aiordma.objects.peeks", Peek | Peeked)
+
+
 def channel(conn: aiordma.Connection, number: int) -> aiordma.Queue[Any]:
-    kinds = Request | Window | Commit | Done | Info | Keys | Failure
+    kinds = Request | Window | Commit | Done | Info | Keys | Failure | Infos
     return conn.queue(f"aiordma.objects.{number}", kinds)
 
 
@@ -72,6 +105,11 @@ _PLAIN: dict[str, type[Exception]] = {
     "access": aiordma.AccessError,
     "transfer": aiordma.TransferError,
     "message": aiordma.MessageError,
+}
+_BY_ERRNO: dict[int, type[StoreError]] = {
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), Forbidden),
+    errno.EEXIST: Exists,
+    errno.ESTALE: ChangedError,
 }
 
 
@@ -86,9 +124,9 @@ def failure_of(error: Exception) -> Failure:
 
 def error_of(failure: Failure, request: Request) -> Exception:
     if failure.kind == "missing":
-        return NoSuchKey(request.key)
+        return NoSuchKey(request.other if request.operation == "copy" else request.key)
     if failure.kind in _PLAIN:
         return _PLAIN[failure.kind](printable(failure.text))
-    kind = Forbidden if failure.errno in (errno.EACCES, errno.EPERM, errno.EROFS) else StoreError
+    kind = _BY_ERRNO.get(failure.errno, StoreError)
     text = f"the server cannot {request.operation} {request.key!r}: {printable(failure.text)}"
     return kind(failure.errno, text)

@@ -62,7 +62,11 @@ def submit(call: Any, /, *args: Any, **kwargs: Any) -> Any:
         Call(loop_thread(), partial(call, *args, **kwargs), submission).result  # noqa: B018
         return future
     is_ours = str(getattr(call, "__module__", "")).startswith(f"{__package__}.")
-    if is_ours and "timeout" in (getattr(call, "__kwdefaults__", None) or ()):
+    if (
+        is_ours
+        and "timeout" in (getattr(call, "__kwdefaults__", None) or ())
+        and not inspect.isgeneratorfunction(call)
+    ):
         kwargs["timeout"] = Submission(future, kwargs.get("timeout"))
         if call(*args, **kwargs) is future:
             return future

@@ -41,6 +41,10 @@ class ObjectReader(Resource):
     def size(self) -> int:
         return self._entered().size
 
+    @property
+    def version(self) -> str | None:
+        return self._entered().version
+
     def readinto(self, into: Any, *, timeout: float | None = None) -> int:
         """After an error, a timeout or Ctrl-C the position is unknown, so the reader is closed."""
         read = partial(self._entered().readinto, into)
@@ -61,33 +65,57 @@ class ObjectClient:
         into: Any = None,
         offset: int = 0,
         length: int | None = None,
+        version: str | None = None,
         timeout: float | None = None,
     ) -> memoryview:
-        get = partial(self._inner.get, key, into=into, offset=offset, length=length)
+        get = partial(
+            self._inner.get, key, into=into, offset=offset, length=length, version=version
+        )
         return Call(self._gate, get, timeout, uses_memory=True).result
 
     def open(
-        self, key: str, *, offset: int = 0, length: int | None = None, timeout: float | None = None
+        self,
+        key: str,
+        *,
+        offset: int = 0,
+        length: int | None = None,
+        version: str | None = None,
+        timeout: float | None = None,
     ) -> ObjectReader:
-        open = partial(self._inner.open, key, offset=offset, length=length)
+        open = partial(self._inner.open, key, offset=offset, length=length, version=version)
         return ObjectReader(self._gate, open, timeout)
 
-    def put(self, key: str, data: Any, *, timeout: float | None = None) -> None:
+    def put(
+        self, key: str, data: Any, *, exclusive: bool = False, timeout: float | None = None
+    ) -> None:
         """An iterator takes the place of an async iterable. It is advanced in a worker thread."""
         if isinstance(data, Iterator):
-            return Call(self._gate, partial(self._put_chunks, key, data), timeout).result
-        put = partial(self._inner.put, key, data)
+            return Call(self._gate, partial(self._put_chunks, key, data, exclusive), timeout).result
+        put = partial(self._inner.put, key, data, exclusive=exclusive)
         return Call(self._gate, put, timeout, uses_memory=True).result
 
-    async def _put_chunks(self, key: str, data: Iterator[Any]) -> None:
+    async def _put_chunks(self, key: str, data: Iterator[Any], exclusive: bool) -> None:
         async with aclosing(_off_the_loop(data)) as chunks:
-            await self._inner.put(key, chunks)
+            await self._inner.put(key, chunks, exclusive=exclusive)
 
     def stat(self, key: str, *, timeout: float | None = None) -> objects.ObjectInfo:
         return Call(self._gate, partial(self._inner.stat, key), timeout).result
 
     def list(self, prefix: str = "", *, timeout: float | None = None) -> builtins.list[str]:
         return Call(self._gate, partial(self._inner.list, prefix), timeout).result
+
+    def scan(
+        self, prefix: str = "", *, recursive: bool = True, timeout: float | None = None
+    ) -> Iterator[objects.ObjectInfo]:
+        """`timeout` is for each page of the answer."""
+        resume: str | None = ""
+        while resume is not None:
+            page = partial(self._inner._scan_page, prefix, resume, bool(recursive))
+            infos, resume = Call(self._gate, page, timeout).result
+            yield from infos
+
+    def copy(self, source: str, key: str, *, timeout: float | None = None) -> None:
+        return Call(self._gate, partial(self._inner.copy, source, key), timeout).result
 
     def delete(self, key: str, *, timeout: float | None = None) -> None:
         return Call(self._gate, partial(self._inner.delete, key), timeout).result

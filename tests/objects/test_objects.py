@@ -5,7 +5,7 @@ import gc
 import os
 import signal
 import threading
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing
 from functools import partial
 
 import anyio
@@ -24,37 +24,9 @@ from aiordma.objects import (
 
 from ..support import roles
 from ..support.helpers import KIB, LARGE, SLOW, background, cancellers, noise, scaled, until
+from .conftest import CHUNK
 
 pytestmark = pytest.mark.anyio
-CHUNK = LARGE // 24
-
-
-@pytest.fixture
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("objects")
-
-
-@pytest.fixture(params=["memory", "directory"])
-def store(request, folder, monkeypatch):
-    monkeypatch.setattr("aiordma.objects._memory._SEGMENT", 5 * CHUNK)
-    return MemoryStore() if request.param == "memory" else DirectoryStore(folder)
-
-
-@pytest.fixture
-def served(configure):
-    @asynccontextmanager
-    async def served(store, **options):
-        config = configure(max_message=128 * KIB)
-        service = ObjectService(store, **{"buffer_size": CHUNK} | options)
-        async with (
-            aiordma.serve(service, port=0, config=config) as server,
-            aiordma.connect("127.0.0.1", server.port, config=config) as conn,
-        ):
-            client = ObjectClient(conn)
-            client.conn, client.server, client.service = conn, server, service
-            yield client
-
-    return served
 
 
 async def test_objects_in_lists(served):

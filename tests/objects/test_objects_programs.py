@@ -9,8 +9,7 @@ import pty
 import resource
 import signal
 import subprocess
-import sys
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import anyio
@@ -20,16 +19,7 @@ import aiordma
 from aiordma.objects import DirectoryStore, ObjectClient, ObjectService, _fd_budget
 
 from ..support.helpers import MIB, background, noise, until
-from ..support.programs import cli, expect, run, started
-
-OBJECTS = sys.executable, "-m", "aiordma", "objects"
-
-
-@contextmanager
-def serving(folder, *options):
-    with started(*OBJECTS[1:], "serve", folder, "--listen=127.0.0.1:0", *options) as server:
-        server.option = "--server=127.0.0.1:" + expect(server, r"port (\d+)")[1]
-        yield server
+from ..support.programs import OBJECTS, cli, expect, run, serving, started
 
 
 def test_files_and_pipes_go_there_and_back(tmp_path):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent.parent
+OBJECTS = sys.executable, "-m", "aiordma", "objects"
 
 
 def run(*arguments, status=0, **variables):
@@ -42,3 +43,12 @@ def expect(process, pattern):
         if match := re.search(pattern, line):
             return match
     raise AssertionError(f"the output ended without {pattern!r}")
+
+
+@contextmanager
+def serving(folder, *options, port=0):
+    """`aiordma objects serve`, with its `address`, and the `option` that names it to a client."""
+    with started(*OBJECTS[1:], "serve", folder, f"--listen=127.0.0.1:{port}", *options) as server:
+        server.address = "127.0.0.1:" + expect(server, r"port (\d+)")[1]
+        server.option = f"--server={server.address}"
+        yield server
