@@ -20,7 +20,7 @@ from .support import fabric, strict_card
 from .support.helpers import SLOW
 from .support.processes import Peer
 
-collect_ignore = ["release"]  # `nox -s release` runs those
+collect_ignore = ["release", "vllm"]  # which have nox sessions of their own
 
 ONLY_VERBS = bool(os.environ.get("AIORDMA_TEST_ONLY_VERBS"))
 FEWER_LOOPS = os.environ.get("AIORDMA_TEST_LOOPS", "").replace(",", " ").split()

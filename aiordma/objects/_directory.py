@@ -88,7 +88,7 @@ class _Upload:
         os.utime(self._fd, ns=(now := time.time_ns(), now))
         os.fsync(self._fd)
 
-    async def commit(self, *, exclusive: bool) -> None:
+    async def commit(self, *, exclusive: bool = False) -> None:
         await run_sync(self._seal)
         publish = partial(self._folder.publish, self._name, self._key, exclusive=exclusive)
         await _change(publish, partial(self._folder.sync_folders, self._key))

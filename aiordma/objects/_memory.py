@@ -38,7 +38,7 @@ class _Object:
     async def copy(self, source: "_Object") -> None:
         self.size, self._starts, self._segments = source.size, source._starts, source._segments
 
-    async def commit(self, *, exclusive: bool) -> None:
+    async def commit(self, *, exclusive: bool = False) -> None:
         if exclusive and self._key in self._objects:
             raise exists_error()
         self.info = ObjectInfo(self._key, self.size, time.time(), secrets.token_hex(12))

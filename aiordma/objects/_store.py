@@ -54,7 +54,7 @@ class Upload(Protocol):
     async def copy(self, source: Any) -> None:
         """Take all of an open object of the same store."""
 
-    async def commit(self, *, exclusive: bool) -> None: ...
+    async def commit(self, *, exclusive: bool = False) -> None: ...
 
 
 class Store(Protocol):

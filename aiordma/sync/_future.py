@@ -59,7 +59,8 @@ def submit(call: Any, /, *args: Any, **kwargs: Any) -> Any:
     future = _Future()
     if inspect.iscoroutinefunction(call):
         submission: Any = Submission(future, None)
-        Call(loop_thread(), partial(call, *args, **kwargs), submission).result  # noqa: B018
+        call = partial(call, *args, **kwargs)
+        Call(loop_thread(), call, submission, uses_memory=True).result  # noqa: B018
         return future
     is_ours = str(getattr(call, "__module__", "")).startswith(f"{__package__}.")
     if (

@@ -327,7 +327,7 @@ async def test_a_server_killed_during_a_put_leaves_no_litter_after_a_start(spawn
 async def test_a_stopped_client_cannot_keep_the_disk_buffers(spawn, served, folder, monkeypatch):
     monkeypatch.setattr("aiordma.objects._mover._PATIENCE", 0.05)
     (folder / "k").write_bytes(data := noise(LARGE))
-    peer = await spawn(roles.get_but_block, LARGE)
+    peer = await spawn(roles.get_but_block, LARGE, cross_memory=False)
     async with served(DirectoryStore(folder), buffers=1) as client:
         async with background(client.service, peer.conn):
             await peer.said()

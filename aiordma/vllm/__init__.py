@@ -1,0 +1,19 @@
+"""aiordma inside vLLM, which loads this package as a plugin. A program imports nothing from it.
+
+- `_connector.py`: the KV connector, whose halves are `_scheduling.py` and `_moving.py`.
+- `_cache.py`: a KV cache as pages. `_messages.py`: what the halves and the servers tell each other.
+- `_weights.py`: the weight engine.
+"""
+
+from contextlib import suppress
+
+
+def _register() -> None:
+    """vLLM calls this in each of its processes, and perhaps more than once."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+
+    with suppress(ValueError):  # they are known already
+        name = "AiordmaConnector"
+        KVConnectorFactory.register_connector(name, f"{__name__}._connector", name)
+        WeightTransferEngineFactory.register_engine("aiordma", f"{__name__}._weights", "Engine")

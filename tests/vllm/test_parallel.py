@@ -1,0 +1,93 @@
+"""Two servers of two ranks each, over TCP, with a small random model. They run in order."""
+
+import pytest
+import torch
+import transformers
+
+import aiordma
+from aiordma import sync
+
+from .servers import LEASE, MODEL, VARIABLES, Server, running, until
+
+PROMPTS = [list(range(length, 2 * length)) for length in (5, 64, 150)]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """By name, a folder and its tensors."""
+    tokenizer, models = transformers.AutoTokenizer.from_pretrained(MODEL), {}
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": len(tokenizer)}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(**sizes, **heads, initializer_range=0.2)
+    for seed, name in enumerate(("old", "new")):
+        torch.manual_seed(seed)
+        model, folder = transformers.LlamaForCausalLM(config), tmp_path_factory.mktemp(name)
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        models[name] = folder, model.state_dict()
+    return models
+
+
+@pytest.fixture(scope="module")
+def start(models, tmp_path_factory):
+    def start(name, *options):
+        settings = {"policy": "fail", "extra": {"model": "small"}, "AIORDMA_TRANSPORTS": "tcp"}
+        return Server(tmp_path_factory.mktemp("server"), models[name][0], *options, **settings)
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def servers(start):
+    engine = "--weight-transfer-config", '{"backend": "aiordma"}'
+    with running(start("new", "-tp=2"), start("old", "-tp=2", *engine)) as servers:
+        yield servers
+
+
+def test_after_an_update_a_server_equals_a_fresh_one(servers, models):
+    def update(**info):
+        live.post("/start_weight_update").raise_for_status()
+        if (answer := live.post("/update_weights", update_info=info)).is_success:
+            live.post("/finish_weight_update").raise_for_status()
+        return answer
+
+    fresh, live = servers
+    expected, before = ([*map(server.alone, PROMPTS)] for server in servers)
+    assert before != expected
+    config = aiordma.Config(secret=VARIABLES["AIORDMA_SECRET"])
+    with sync.Publisher(port=0, config=config) as publisher:
+        info = {"addresses": f"127.0.0.1:{publisher.port}"}
+        live.post("/init_weight_transfer_engine", init_info=info).raise_for_status()
+        assert not update(version=1, timeout=0.5).is_success
+        publisher.publish(models["new"][1], 2)
+        assert "version 1 is gone" in update(version=1).text
+        assert [*map(live.alone, PROMPTS)] == before
+        update(version=2).raise_for_status()
+        live.post("/shutdown_weight_transfer_engine").raise_for_status()
+    assert [*map(live.alone, PROMPTS)] == expected
+
+
+def test_tensor_parallelism_of_equal_size(servers):
+    prefill, decode = servers
+    for tokens in PROMPTS:
+        assert decode.text(tokens, prefill.prefill(tokens)) == prefill.alone(tokens)
+    until(lambda: decode.metric("external_prefix_cache_hits_total") == sum(map(len, PROMPTS)))
+    until(lambda: not prefill.holds_blocks())
+    assert "ran out" not in prefill.log.read_text()
+
+
+def test_unequal_servers_are_refused_with_the_reason(servers, start):
+    with running(start("new")) as (single,):
+        for prefill, decode in ((servers[0], single), (single, servers[1])):
+            assert decode.ask(tokens := [7] * 40, prefill.prefill(tokens)).is_server_error
+            assert "the prefill server's tensor parallel size is" in decode.log.read_text()
+            until(lambda: not prefill.holds_blocks(), LEASE + 10)  # noqa: B023
+
+
+def test_a_prefill_server_that_dies_fails_that_request_alone(servers):
+    prefill, decode = servers
+    expected, params = prefill.alone(tokens := [9] * 70), prefill.prefill(tokens)
+    prefill.kill()
+    assert decode.ask(tokens, params).is_server_error
+    until(lambda: not decode.holds_blocks())
+    assert decode.text(tokens) == expected
