@@ -28,7 +28,7 @@ _PATIENCE = 10.0  # seconds; `lend` is submitted before its ticket leaves the pr
 
 
 def register() -> None:
-    """Make the transport known to Ray. Call it in the driver, before making any actor.
+    """Make the transport known to Ray. Call it in the driver, before the actors' classes.
 
     Each process takes its settings from ``AIORDMA_*``, and listens on its node's address.
     """

@@ -8,7 +8,7 @@ import resource
 import statistics
 import sys
 
-from . import crowd, host_cost, model_link, plot
+from . import crowd, host_cost, model_link, plot, weights_simulation
 from .comparisons import host_comparisons, sizes, verbs_comparisons
 from .harness import LOOPS
 from .report import Comparison, measure, show
@@ -50,7 +50,7 @@ def main() -> None:
         rows = {size: report(each) for size, each in sizes() if chosen(each.title)}
         if args.plot and rows:
             plot.draw(rows, args.plot)
-        for module in (host_cost, model_link):
+        for module in (host_cost, model_link, weights_simulation):
             if chosen(module.TITLE):
                 module.report(rounds)
     if failures:

@@ -80,7 +80,7 @@ async def grpc_aio(side: Side, size: int) -> AsyncIterator[Call | None]:
         yield None
 
 
-async def _repeat(call: Call, count: int, in_flight: int) -> None:
+async def repeat(call: Call, count: int, in_flight: int) -> None:
     async def one_at_a_time() -> None:
         for _ in range(count // in_flight):
             await call()
@@ -95,9 +95,9 @@ def rate(library: Library, size: int, count: int, in_flight: int, unit: float) -
         async with library(side, size) as call:
             if call is None:
                 return 0
-            await _repeat(call, count // 5, in_flight)
+            await repeat(call, count // 5, in_flight)
             began = time.perf_counter()
-            await _repeat(call, count, in_flight)
+            await repeat(call, count, in_flight)
             return unit * (count - count % in_flight) / (time.perf_counter() - began)
 
     return job
@@ -148,7 +148,7 @@ def growth(count: int) -> Job:
                 return 0
             client, sizes = rpc.Client(conn), []
             for calls in (count // 5, count):
-                await _repeat(ten_calls, calls // 10, 50)
+                await repeat(ten_calls, calls // 10, 50)
                 sizes.append(resident_kib() + await client.call(size, None))
             return sizes[1] - sizes[0]
 

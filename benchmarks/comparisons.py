@@ -1,4 +1,4 @@
-"""What is compared with what."""
+"""What messages and transfers are compared with."""
 
 import functools
 import importlib.util
@@ -9,7 +9,8 @@ from statistics import fmean, median
 
 import numpy as np
 
-from . import calls, contenders, dask_cluster, kv_cache, memory, objects, pauses, stages, startup
+from . import contenders, kv_cache, memory, pauses, startup
+from .addon_comparisons import addon_comparisons
 from .contenders import queue, streams
 from .engines import Engine, Work, bandwidth, mooncake, nixl
 from .harness import Contender, Job, Side, on_one_core, rate, round_trip
@@ -87,10 +88,7 @@ def host_comparisons() -> Iterator[Comparison]:
     yield from memory_comparisons()
     yield from kv_cache_comparisons()
     yield from engine_comparisons()
-    yield from rpc_comparisons()
-    yield from object_comparisons()
-    yield from pipeline_comparisons()
-    yield from dask_comparisons() if not _has_routes() else ()
+    yield from addon_comparisons(is_isolated=not _has_routes())
     base = {"its libraries": startup.importing("anyio, msgspec, structlog")}
     yield Comparison("import", "ms", startup.importing("aiordma"), base)
 
@@ -205,60 +203,6 @@ def _time_each(job: Job, size: int) -> Job:
         return size / 1e3 / (await job(side) or 1)
 
     return timed
-
-
-def rpc_comparisons() -> Iterator[Comparison]:
-    ours, grpc = calls.aiordma_rpc, calls.grpc_aio
-    yield Comparison(
-        "RPC rate, 64 in flight",
-        "k/s",
-        calls.rate(ours, 64, 100000, 64, 1e-3),
-        {"grpc.aio": calls.rate(grpc, 64, 10000, 64, 1e-3)},
-    )
-    yield Comparison(
-        "RPC round trip",
-        "µs",
-        calls.round_trip(ours, 5000),
-        {"grpc.aio": calls.round_trip(grpc, 2000)},
-    )
-    tensors = MIB, 1000, 4, 2 * MIB / 1e9
-    yield Comparison(
-        "RPC, 1 MiB tensors each way",
-        "GB/s",
-        calls.rate(ours, *tensors),
-        {"grpc.aio": calls.rate(grpc, *tensors)},
-    )
-    yield Comparison("RPC memory growth, a million calls", "KiB", calls.growth(10**6), {})
-
-
-def object_comparisons() -> Iterator[Comparison]:
-    size = 1024 * MIB
-    in_memory, on_disk = objects.get(size, from_disk=False), objects.get(size, from_disk=True)
-    floor = {"memcpy": memory.memcpy(size, 5)}
-    yield Comparison("objects, MemoryStore", "GB/s", in_memory, floor)
-    floor = {"readinto": objects.readinto(size)}
-    yield Comparison("objects, DirectoryStore", "GB/s", on_disk, floor)
-    peer = {"nginx, aiohttp": objects.nginx(size)}
-    yield Comparison("objects, DirectoryStore beside HTTP", "GB/s", on_disk, peer)
-    smaller = {"400 MiB": objects.server_memory(400 * MIB)}
-    yield Comparison(
-        "objects, server's memory, 4 GiB", "MiB", objects.server_memory(4 * size), smaller
-    )
-
-
-def pipeline_comparisons() -> Iterator[Comparison]:
-    whole = {"unsplit": stages.token_time(split=False)}
-    yield Comparison("pipeline, a token", "ms", stages.token_time(split=True), whole)
-    ours, whole = stages.generation(4, split=True), {"unsplit": stages.generation(4, split=False)}
-    yield Comparison("pipeline, four in flight", "tokens/s", ours, whole)
-    gloo = {"gloo": round_trip(stages.gloo, 768, 3000)}
-    yield Comparison("pipeline hop and back", "µs", stages.through_a_stage(3000), gloo)
-
-
-def dask_comparisons() -> Iterator[Comparison]:
-    for title, work in ("1 GiB of arrays", "move_arrays"), ("10,000 tiny tasks", "tiny_tasks"):
-        ours, tcp = (dask_cluster.on_cluster(work, scheme) for scheme in ("aiordma", "tcp"))
-        yield Comparison(f"Dask, {title}", "s", ours, {"tcp://": tcp})
 
 
 def verbs_comparisons(port: Port) -> Iterator[Comparison]:

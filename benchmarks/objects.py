@@ -5,8 +5,8 @@ import resource
 import socket
 import subprocess
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 import anyio
@@ -21,7 +21,7 @@ NGINX = """
 daemon off; master_process off; pid {folder}/pid; error_log stderr;
 events {{}}
 http {{
-    access_log off; sendfile on; sendfile_max_chunk 0; tcp_nopush on;
+    access_log off; sendfile on; sendfile_max_chunk 0; tcp_nopush on; keepalive_requests 1000000;
     client_body_temp_path {folder}; proxy_temp_path {folder}; fastcgi_temp_path {folder};
     uwsgi_temp_path {folder}; scgi_temp_path {folder};
     server {{ listen 127.0.0.1:{port}; root {folder}; }}
@@ -71,6 +71,20 @@ def readinto(size: int) -> Job:
     return job
 
 
+@asynccontextmanager
+async def running_nginx(folder: Path) -> AsyncIterator[int]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    (folder / "conf").write_text(NGINX.format(folder=folder, port=port))
+    with subprocess.Popen(["nginx", "-e", "stderr", "-c", folder / "conf"]) as server:
+        try:
+            while not (folder / "pid").exists() and server.poll() is None:
+                await anyio.sleep(0.01)
+            yield port
+        finally:
+            server.terminate()
+
+
 def nginx(size: int) -> Job:
     async def job(side: Side) -> float:
         import aiohttp
@@ -87,19 +101,9 @@ def nginx(size: int) -> Job:
             return 0
         into = memoryview(touched(size))
         with _warm_file(size) as path:
-            with socket.create_server(("127.0.0.1", 0)) as probe:
-                port = probe.getsockname()[1]
-            (settings := path.with_name("conf")).write_text(
-                NGINX.format(folder=path.parent, port=port)
-            )
-            with subprocess.Popen(["nginx", "-e", "stderr", "-c", settings]) as server:
-                try:
-                    while not path.with_name("pid").exists() and server.poll() is None:
-                        await anyio.sleep(0.01)
-                    async with aiohttp.ClientSession(read_bufsize=4 << 20) as http:
-                        return size / await seconds_each(fetch, 3) / 1e9
-                finally:
-                    server.terminate()
+            session = aiohttp.ClientSession(read_bufsize=4 << 20)
+            async with running_nginx(path.parent) as port, session as http:
+                return size / await seconds_each(fetch, 3) / 1e9
 
     return job
 

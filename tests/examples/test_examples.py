@@ -64,3 +64,27 @@ def test_the_fastapi_example_under_uvicorn():
             refusal.value.close()
             app.terminate()
             expect(app, "Application shutdown complete")
+
+
+def test_replicas_tensors_follow_the_trainers():
+    lines = run("examples/weights.py", "--steps=120").stdout.splitlines()
+    (last,) = (line for line in lines if line.startswith("trainer: step 120,"))
+    assert lines.count(last.replace("trainer", "replica")) == 2
+
+
+def test_distilgpt2s_tensors_stop_when_the_web_client_leaves():
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with started("examples/token_stream.py", "127.0.0.1:0") as worker:
+        variables = os.environ | {"WORKERS": "127.0.0.1:" + expect(worker, r"port (\d+)")[1]}
+        uvicorn = "-m", "uvicorn", "examples.token_stream:app", "--port=0"
+        with started(*uvicorn, env=variables, stderr=subprocess.STDOUT) as app:
+            url = expect(app, r"http://[\d.:]+")[0] + "/generate?prompt=Once+upon+a&tokens="
+            with direct.open(url + "3") as response:
+                assert (text := response.read()).startswith(b" time")
+            expect(worker, "Made 3 of 3")
+            with direct.open(url + "1000") as response:
+                assert response.read(len(text)) == text
+            assert int(expect(worker, r"Made (\d+) of 1000")[1]) < 1000
+            with pytest.raises(urllib.error.HTTPError, match="422") as refusal:
+                direct.open(url + "2000")
+            refusal.value.close()

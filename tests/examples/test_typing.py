@@ -5,10 +5,13 @@ import re
 from ..support.programs import run
 
 PROGRAM = """
-from aiordma import rpc
+from collections.abc import AsyncIterator
+
+from aiordma import rpc, sync
 
 LENGTH = rpc.Method("length", str, int)
 PING = rpc.Method("ping", None, str)
+WORDS = rpc.Stream("words", str, str)
 service = rpc.Service()
 
 @service.handle(LENGTH)
@@ -28,6 +31,21 @@ async def main(client: rpc.Client, pool: rpc.Pool) -> None:
     also: str = await pool.call(PING, None)
     reply: str = await pool.call(LENGTH, "abc")  # wrong
     await client.call(LENGTH, 5)  # wrong
+    async with pool.stream(WORDS, "a b") as items:
+        async for word in items:
+            word + 1  # wrong
+
+@service.handle(WORDS)
+async def words(text: str) -> AsyncIterator[str]:
+    yield text
+
+def blocking(conn: sync.Connection, client: sync.Client) -> None:
+    right: int = conn.queue("numbers", int).recv(timeout=1) + client.call(LENGTH, "abc")
+    conn.queue("numbers", int).send("text")  # wrong
+    sync.submit(client.call, LENGTH, "abc").result().upper()  # wrong
+    with client.stream(WORDS, "a b") as items:
+        for word in items:
+            word + 1  # wrong
 """
 
 

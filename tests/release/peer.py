@@ -6,12 +6,14 @@ directions. It prints each scenario that passed, and then where its aiordma modu
 """
 
 import asyncio
+import errno
 import itertools
 import os
 import random
 import sys
 import tempfile
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -255,6 +257,43 @@ async def concurrent_messages(conn, listens):
         for seed, size in enumerate(sizes):
             assert bytes(await queue.recv()) == noise(size, seed), seed
         await sends
+
+
+async def into_and_ties(conn, listens):
+    """A release sends no preface and takes no ties."""
+    queue, array = conn.queue("tied", list[np.ndarray]), np.frombuffer(noise(LARGE), "u1")
+    options = {"into": [np.zeros_like(array), np.zeros_like(array)]} if IS_NEW else {}
+    _, received = await asyncio.gather(queue.send([array, array]), queue.recv(**options))
+    assert all(same(each, array) for each in [*received, *options.get("into", ())])
+    assert len(received) == 2 and not np.shares_memory(*received)
+
+
+async def newer_calls(conn, listens):
+    """The release serves, and is asked for what it lacks."""
+    for service in (_service(), ObjectService(MemoryStore())):
+        if not IS_NEW:
+            async with offering(conn, service):
+                continue
+        async with aiordma.connect(await offered(conn)) as to_service:
+            if isinstance(service, rpc.Service):
+                with raises(rpc.RemoteError, kind="UnknownMethod"):
+                    async with rpc.Client(to_service).stream(
+                        rpc.Stream("fail", None, int), None
+                    ) as items:
+                        await anext(items)
+            else:
+                await (client := ObjectClient(to_service)).put("key", b"old")
+                assert (await client.stat("key")).version is None
+                for call in (
+                    lambda: anext(client.scan()),
+                    partial(client.copy, "key", "other"),
+                    partial(client.get, "key", version="1"),
+                    partial(client.put, "key", b"new", exclusive=True),
+                ):
+                    with raises(OSError, errno=errno.ENOSYS):
+                        await call()
+                assert await client.get("key") == b"old"
+        await meet(conn)
 
 
 async def descriptors(conn, listens):

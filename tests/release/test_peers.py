@@ -33,7 +33,8 @@ def test_old_and_new_work_together(server_and_client, over, scenario):
 
 @pytest.mark.parametrize("over", ["shm", "tcp"])
 def test_what_the_release_lacks_goes_a_slower_way_or_is_refused(server_and_client, over):
-    connect(*server_and_client, ["parts", "concurrent_messages"], AIORDMA_TRANSPORTS=over)
+    scenarios = ["parts", "concurrent_messages", "into_and_ties", "newer_calls"]
+    connect(*server_and_client, scenarios, AIORDMA_TRANSPORTS=over)
 
 
 def test_tensors_cross(server_and_client):
@@ -47,4 +48,5 @@ def test_old_and_new_work_together_on_verbs(server_and_client):
     verbs = {name: value for name, value in os.environ.items() if name.startswith("AIORDMA_VERBS_")}
     verbs |= {"AIORDMA_TRANSPORTS": "verbs", "AIORDMA_QUEUE_BYTES": "384KiB"}
     verbs.pop("AIORDMA_VERBS_DEVICES", None)  # so that each side offers all that it has
-    connect(*server_and_client, ["queues", "transfers", "parts", "concurrent_messages"], **verbs)
+    scenarios = ["queues", "transfers", "parts", "concurrent_messages", "into_and_ties"]
+    connect(*server_and_client, scenarios, **verbs)

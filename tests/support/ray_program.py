@@ -16,6 +16,7 @@ from ray.experimental import set_target_for_ref
 
 import aiordma.ray
 
+aiordma.ray.register()
 NEAR, FAR = "192.0.2.101", "192.0.2.102"
 
 
@@ -92,8 +93,7 @@ def start_two_nodes():
 
 def main():
     far_node = start_two_nodes()
-    aiordma.ray.register()
-    aiordma.ray.register()
+    aiordma.ray.register()  # again
     source, near, far = (
         Actor.options(resources={node: 0.1}).remote() for node in ("near", "near", "far")
     )

@@ -1,4 +1,4 @@
-"""Two servers of two ranks each, over TCP, with a small random model. They run in order."""
+"""Servers of one or two ranks, over TCP, with a small random model. The tests run in order."""
 
 import pytest
 import torch
@@ -29,46 +29,49 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def start(models, tmp_path_factory):
+def servers(models, tmp_path_factory):
     def start(name, *options):
         settings = {"policy": "fail", "extra": {"model": "small"}, "AIORDMA_TRANSPORTS": "tcp"}
         return Server(tmp_path_factory.mktemp("server"), models[name][0], *options, **settings)
 
-    return start
-
-
-@pytest.fixture(scope="module")
-def servers(start):
     engine = "--weight-transfer-config", '{"backend": "aiordma"}'
-    with running(start("new", "-tp=2"), start("old", "-tp=2", *engine)) as servers:
+    started = start("new", "-tp=2"), start("old", "-tp=2", *engine), start("old", *engine)
+    with running(*started) as servers:
         yield servers
 
 
 def test_after_an_update_a_server_equals_a_fresh_one(servers, models):
-    def update(**info):
-        live.post("/start_weight_update").raise_for_status()
-        if (answer := live.post("/update_weights", update_info=info)).is_success:
-            live.post("/finish_weight_update").raise_for_status()
+    def update(server, **info):
+        server.post("/start_weight_update").raise_for_status()
+        if (answer := server.post("/update_weights", update_info=info)).is_success:
+            server.post("/finish_weight_update").raise_for_status()
         return answer
 
-    fresh, live = servers
-    expected, before = ([*map(server.alone, PROMPTS)] for server in servers)
-    assert before != expected
+    def texts(server):
+        return [*map(server.alone, PROMPTS)]
+
+    fresh, double, single = servers
+    assert (before := texts(single)) == texts(double) != texts(fresh)
     config = aiordma.Config(secret=VARIABLES["AIORDMA_SECRET"])
     with sync.Publisher(port=0, config=config) as publisher:
-        info = {"addresses": f"127.0.0.1:{publisher.port}"}
-        live.post("/init_weight_transfer_engine", init_info=info).raise_for_status()
-        assert not update(version=1, timeout=0.5).is_success
-        publisher.publish(models["new"][1], 2)
-        assert "version 1 is gone" in update(version=1).text
-        assert [*map(live.alone, PROMPTS)] == before
-        update(version=2).raise_for_status()
-        live.post("/shutdown_weight_transfer_engine").raise_for_status()
-    assert [*map(live.alone, PROMPTS)] == expected
+        for server in (double, single):
+            info = {"addresses": f"127.0.0.1:{publisher.port}"}
+            server.post("/init_weight_transfer_engine", init_info=info).raise_for_status()
+        # With several ranks, vLLM itself does not outlive an error in its workers.
+        assert "timeout" in update(single, version=1, timeout=0.5).text
+        publisher.publish({"unknown.weight": torch.ones(1)}, 2)
+        assert "version 1 is gone" in update(single, version=1).text
+        assert "unknown" in update(single, version=2).text
+        assert texts(single) == before
+        publisher.publish(models["new"][1], 3)
+        for server in (double, single):
+            update(server, version=3).raise_for_status()
+            server.post("/shutdown_weight_transfer_engine").raise_for_status()
+    assert texts(single) == texts(double) == texts(fresh)
 
 
 def test_tensor_parallelism_of_equal_size(servers):
-    prefill, decode = servers
+    prefill, decode, _ = servers
     for tokens in PROMPTS:
         assert decode.text(tokens, prefill.prefill(tokens)) == prefill.alone(tokens)
     until(lambda: decode.metric("external_prefix_cache_hits_total") == sum(map(len, PROMPTS)))
@@ -76,16 +79,16 @@ def test_tensor_parallelism_of_equal_size(servers):
     assert "ran out" not in prefill.log.read_text()
 
 
-def test_unequal_servers_are_refused_with_the_reason(servers, start):
-    with running(start("new")) as (single,):
-        for prefill, decode in ((servers[0], single), (single, servers[1])):
-            assert decode.ask(tokens := [7] * 40, prefill.prefill(tokens)).is_server_error
-            assert "the prefill server's tensor parallel size is" in decode.log.read_text()
-            until(lambda: not prefill.holds_blocks(), LEASE + 10)  # noqa: B023
+def test_unequal_servers_are_refused_with_the_reason(servers):
+    tokens = [7] * 40
+    for prefill, decode in ((servers[0], servers[2]), (servers[2], servers[1])):
+        assert decode.ask(tokens, prefill.prefill(tokens)).is_server_error
+        assert "the prefill server's tensor parallel size is" in decode.log.read_text()
+    until(lambda: not any(server.holds_blocks() for server in servers), LEASE + 10)
 
 
 def test_a_prefill_server_that_dies_fails_that_request_alone(servers):
-    prefill, decode = servers
+    prefill, decode, _ = servers
     expected, params = prefill.alone(tokens := [9] * 70), prefill.prefill(tokens)
     prefill.kill()
     assert decode.ask(tokens, params).is_server_error
