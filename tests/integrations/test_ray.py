@@ -1,6 +1,7 @@
 """The tensor transport, in the real Ray."""
 
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ def test_tensors_pass_between_actors_on_two_nodes():
     command = *CONTAINED, sys.executable, "-m", "tests.support.ray_program"
     with tempfile.TemporaryDirectory() as home:  # short, since Ray's sockets go there
         variables = os.environ | {"AIORDMA_SECRET": "on both", "HOME": home, "RAY_TMPDIR": home}
+        variables["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
         result = subprocess.run(
             command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=200
         )

@@ -276,7 +276,7 @@ async def newer_calls(conn, listens):
                 continue
         async with aiordma.connect(await offered(conn)) as to_service:
             if isinstance(service, rpc.Service):
-                with raises(rpc.RemoteError, kind="UnknownMethod"):
+                with raises(rpc.Unavailable):
                     async with rpc.Client(to_service).stream(
                         rpc.Stream("fail", None, int), None
                     ) as items:
