@@ -24,6 +24,8 @@ nav:
   - choosing.md
   - guide.md
   - glossary.md
+  - weights.md
+  - frameworks.md
   - rpc.md
   - objects.md
   - pipeline.md

@@ -1,7 +1,8 @@
 """RDMA for async Python: typed queues and remote memory over verbs, shared memory or TCP.
 
-This module exports the core. `rpc`, `objects`, `pipeline`, `streams`, `dask`, `telemetry` and `cli`
-are built on it. The core's folders, from the top, each importing only those below it:
+This module exports the core. Built on it are `sync`, `weights`, `rpc`, `objects`, `pipeline`,
+`streams`, `telemetry` and `cli`, and the adapters `vllm`, `ray`, `dask` and `fsspec`. The core's
+folders, from the top, each importing only those below it:
 
 - `_connection`: connecting, listening and serving.
 - `_queues`, `_remote_memory`: messages; and grants, reads and writes.

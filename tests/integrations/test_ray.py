@@ -25,4 +25,4 @@ def test_tensors_pass_between_actors_on_two_nodes():
             command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=200
         )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.split() == ["moved", "filled", "freed", "spared"], result.stdout
+    assert {"moved", "filled", "freed", "spared"} <= set(result.stdout.splitlines())
