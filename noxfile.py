@@ -5,8 +5,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,12 +14,17 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent / "tools"))
 import environments
 import guest
+import packaging_steps
 
-nox.options.sessions = ["lint", "types", "docs", "package", "tests", "release", "verbs", "hosts"]
+nox.options.sessions = ["lint", "types", "docs", f"package({environments.VERSIONS[0]})"]
+nox.options.sessions += ["tests", "release", "verbs", "hosts"]
 nox.options.reuse_existing_virtualenvs = True
 
 RELEASES = ["18abc16"]  # commits whose programs, folders and peers must go on working
 TORCH = "torch==2.13.0"
+VLLM = "vllm==0.33.0"
+ONLY_FOR_GPUS = "PyNv", "apache-tvm", "fastsafe", "flashinfer", "humming", "instantt", "nvidia"
+ONLY_FOR_GPUS += "nvtx", "quack", "tilelang", "tokenspeed", "torch"  # among vLLM's requirements
 # For the benchmarks. They are installed without their dependencies, which would bring in CUDA.
 ENGINES = "nixl-cu12==1.5.2", "mooncake-transfer-engine-non-cuda==0.3.13.post1"
 SYSTEM_PYTHON = "/usr/bin/python3"  # the only one that the distribution's pyverbs is built for
@@ -70,23 +73,47 @@ def docs(session: nox.Session) -> None:
 
 
 @nox.session
-def package(session: nox.Session) -> None:
-    """Build a wheel and a source package into dist, and run the demo from each and from git."""
-    session.install("build")
-    shutil.rmtree("dist", ignore_errors=True)
-    session.run("python", "-m", "build", silent=True)
-    (wheel,), (source,) = (Path("dist").resolve().glob(kind) for kind in ("*.whl", "*.tar.gz"))
-    names = zipfile.ZipFile(wheel).namelist()
-    stubs = [name.partition(".")[0] + ".pyi" for name in names if name.endswith(".so")]
-    if missing := {"aiordma/py.typed", *stubs} - set(names):
-        session.error(f"the wheel lacks {missing}")
-    for origin in (wheel, source, f"git+{Path.cwd().as_uri()}"):
-        with tempfile.TemporaryDirectory() as elsewhere, session.chdir(elsewhere):
-            session.run("python", "-m", "venv", ".")
-            for command in (("pip", "install", "-q", origin), ("aiordma", "demo")):
-                session.run(
-                    f"{elsewhere}/bin/{command[0]}", *command[1:], external=True, silent=True
-                )
+@nox.parametrize("version", [nox.param(each, id=each) for each in environments.VERSIONS])
+def package(session: nox.Session, version: str) -> None:
+    """Build a source package and a manylinux wheel into dist, and run the demo from each."""
+    session.install("auditwheel", "build", "patchelf")
+    python = environments.python_of(session, version)
+    session.run("python", "-m", "build", "--sdist", silent=True)
+    source = max(Path("dist").resolve().glob("*.tar.gz"), key=os.path.getmtime)
+    wheel = packaging_steps.manylinux_wheel(session, python, source)
+    packaging_steps.run_demo(session, python, wheel, with_compiler=False)
+    if version == environments.VERSIONS[0]:
+        for origin in (source, f"git+{Path.cwd().as_uri()}"):
+            packaging_steps.run_demo(session, python, origin, with_compiler=True)
+
+
+@nox.session(python=environments.VERSIONS[0])
+def aarch64(session: nox.Session) -> None:
+    """Cross-compile, and run the core's tests under qemu-user. It needs micromamba."""
+    with packaging_steps.emulated_aarch64(session) as python:
+        session.run(python, "-m", "aiordma", "demo", external=True)
+        folders = "base", "protocol", "queues", "remote_memory", "rpc/test_streaming.py"
+        chosen = session.posargs or [f"tests/{folder}" for folder in folders]
+        options = "-q", "-n", "2", "-m", "not device", "-k", "not (tensors or strict)"
+        variables = {"AIORDMA_TEST_EMULATED": "1", "AIORDMA_TEST_LOOPS": "asyncio"}
+        session.run(python, "-m", "pytest", *options, *chosen, env=variables, external=True)
+
+
+@nox.session
+def vllm(session: nox.Session) -> None:
+    """Real vLLM servers on the CPU, in namespaces of their own."""
+    session.install("--no-compile", "--no-deps", VLLM)
+    listing = "import importlib.metadata as m; print(*m.requires('vllm'), sep='\\n')"
+    listed = (session.run("python", "-c", listing, silent=True) or "").splitlines()
+    needed = [x for x in listed if "extra ==" not in x and not x.startswith(ONLY_FOR_GPUS)]
+    session.install("--no-compile", "-e", ".", TORCH, "pytest", "pytest-timeout", *needed)
+    kinds = (f"--include=*.{kind}" for kind in ("json", "safetensors", "txt"))
+    session.run("hf", "download", "HuggingFaceTB/SmolLM2-135M-Instruct", *kinds, silent=True)
+    contained = "unshare", "-rnpf", "--mount-proc", "--kill-child", "sh", "-c"
+    pytest = "pytest -q --timeout=900 --confcutdir=tests/vllm"
+    command = f"ip link set lo up; {pytest} {shlex.join(session.posargs or ['tests/vllm'])}"
+    variables = {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": ""}
+    session.run(*contained, command, env=variables, external=True)
 
 
 def _has_device() -> bool:

@@ -50,7 +50,7 @@ def in_a_copy(session: nox.Session) -> Iterator[Path]:
             yield Path(folder)
 
 
-def _from_conda(session: nox.Session, name: str, *packages: str) -> Path:
+def from_conda(session: nox.Session, name: str, *packages: str) -> Path:
     """The `bin` folder of a conda-forge environment, which is kept for the next run."""
     prefix = (session.cache_dir / name).resolve()
     if not (prefix / "bin").exists():
@@ -61,7 +61,7 @@ def _from_conda(session: nox.Session, name: str, *packages: str) -> Path:
     return prefix / "bin"
 
 
-def _python(session: nox.Session, version: str, *, conda: bool = False) -> str:
+def python_of(session: nox.Session, version: str, *, conda: bool = False) -> str:
     found = None if conda else shutil.which(f"python{version}")
     # A version manager's shim is on PATH even for a version that is not active.
     if (
@@ -69,7 +69,14 @@ def _python(session: nox.Session, version: str, *, conda: bool = False) -> str:
         and not subprocess.run([found, "-c", "import ensurepip"], capture_output=True).returncode
     ):
         return found
-    return str(_from_conda(session, f"python{version}", f"python={version}") / "python")
+    return str(from_conda(session, f"python{version}", f"python={version}") / "python")
+
+
+def old_compiler(session: nox.Session) -> dict[str, str]:
+    gcc = from_conda(session, "gcc8", *GCC8) / "x86_64-conda-linux-gnu-gcc"
+    # A function that the old glibc lacks would otherwise be found in this machine's.
+    strict = "-Werror=implicit-function-declaration"
+    return {"CC": f"{gcc} {strict}", "LDSHARED": f"{gcc} -shared"}
 
 
 def _at_minimum(requirements: list[str]) -> list[str]:
@@ -84,15 +91,12 @@ def installed(session: nox.Session, kind: str) -> Iterator[str]:
     """Install a copy of the tree as one of KINDS says, and give its Python."""
     compiler = {}
     if kind == "conda":
-        base = _python(session, VERSIONS[1], conda=True)
+        base = python_of(session, VERSIONS[1], conda=True)
     elif kind == "gcc8":
-        gcc = _from_conda(session, kind, *GCC8) / "x86_64-conda-linux-gnu-gcc"
-        # A function that the old glibc lacks would otherwise be found in this machine's.
-        strict = "-Werror=implicit-function-declaration"
-        compiler = {"CC": f"{gcc} {strict}", "LDSHARED": f"{gcc} -shared"}
-        base = _python(session, VERSIONS[0], conda=True)
+        compiler = old_compiler(session)
+        base = python_of(session, VERSIONS[0], conda=True)
     else:
-        base = _python(session, kind.removeprefix("minimum-"))
+        base = python_of(session, kind.removeprefix("minimum-"))
     with in_a_copy(session) as folder:
         session.run(base, "-m", "venv", ".venv", external=True)
         python = str(folder / ".venv/bin/python")
@@ -103,7 +107,7 @@ def installed(session: nox.Session, kind: str) -> Iterator[str]:
             tools = _at_minimum(settings["build-system"]["requires"])
             session.run(*install, "wheel", *tools, external=True)
             extras = settings["project"]["optional-dependencies"]
-            declared = [text for name in extras.keys() - {"test"} for text in extras[name]]
+            declared = [text for name in extras.keys() - {"test", "vllm"} for text in extras[name]]
             declared += settings["project"]["dependencies"]
             requirements = ["--no-build-isolation", *_at_minimum(declared)]
         session.run(*install, "-e", ".[test]", *requirements, env=compiler, external=True)
