@@ -61,9 +61,11 @@ cdef LargeMessage begin_message(Sender sender, int64_t size, int encoding, list 
         message.request = sender.session.requests.expect(message.key_arrived)
         frame = pack_with_request(BEGIN, encoding, 8, sender.flow.id, size, message.request, COUNTS)
     if encoding == WITH_ARRAYS and parts is not None and sender.sends_prefaces:
-        *earlier, frame = prefaced(shapes_of(parts, size), frame)
-        if earlier:  # then the BEGIN cannot be withdrawn, or they would go with another
-            for run in (*earlier, frame):
+        runs = prefaced(shapes_of(parts, size), frame)
+        if len(runs) == 1:
+            frame = runs[0]
+        elif sender.outbox.fast_path.is_open:  # they cannot be withdrawn, so must not pile up
+            for run in runs:
                 sender.outbox.post(run)
             return message
     if not sender.outbox.sent_at_once(frame):
@@ -279,6 +281,8 @@ cdef class LargeMessage:
             nbytes += len(each[1]) if is_large else 0
         if nbytes < OFFERED_MESSAGE:
             return rest
+        # An OFFER cannot be withdrawn, so its BEGIN must be past that too.
+        await self.sender.outbox.drained()
         try:
             loan = borrow(large[0][1] if len(large) == 1 else [part for _, part in large], False)
         except UnusableMemoryError:

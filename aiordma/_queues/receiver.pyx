@@ -239,6 +239,8 @@ cdef class Receiver:
 
     def use_a_block(self, Assembly assembly):
         """In place of its placement, whose key the sender has not been given."""
+        if assembly.key is None:  # an interruption came before it was kept, and broke the link
+            return
         assembly.key.stop_pinning()
         self.session.parser.skip(Kind.PIECE, self.peers_id)
         assembly.call.drop_placement()

@@ -3,6 +3,7 @@
 import itertools
 
 import anyio
+import numpy as np
 import pytest
 
 import aiordma
@@ -182,3 +183,8 @@ async def test_sends_that_time_out_on_a_full_link_leave_nothing_behind(spawn, lo
     for _ in range(50):
         await cancellers(loop_name)[0](lambda: queue.send(message), 4)
     assert len(peer.conn._session.outbox._waiting) <= 2
+    arrays = peer.conn.queue("arrays", dict[str, np.ndarray])
+    with_long_shapes = {"x" * 20_000: np.zeros(LARGE, "u1")}
+    for _ in range(5):
+        await cancellers(loop_name)[0](lambda: arrays.send(with_long_shapes), 4)
+    assert len(peer.conn._session.outbox._waiting) <= 3
