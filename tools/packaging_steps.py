@@ -67,6 +67,8 @@ def emulated_aarch64(session: nox.Session) -> Iterator[str]:
         "LDSHARED": f"{CROSS_GCC} -shared",
         "SETUPTOOLS_EXT_SUFFIX": ".so",
     }
-    with environments.in_a_copy(session):
+    with environments.in_a_copy(session) as copy:
+        session.env["PYTHONPATH"] = str(copy)
+        session.env["PYTHONDONTWRITEBYTECODE"] = ""
         session.run("python", "setup.py", "build_ext", "--inplace", env=cross, silent=True)
         yield str(python)

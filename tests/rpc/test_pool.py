@@ -97,10 +97,10 @@ async def test_a_call_that_may_have_run_is_retried_only_if_idempotent(
     async with pool_of(a) as pool:
         await pool.wait_ready()
         await pool.add(b.address)
-        pool._attempt_timeout = 0.05 if fault == "hang" else None
+        pool._roster.attempt_timeout = 0.05 if fault == "hang" else None
         async with background(pool.call, method, "k") as outcome:
             await until(lambda: a.started)
-            pool._attempt_timeout = None  # so that a slow machine cannot fail the second attempt
+            pool._roster.attempt_timeout = None  # so that a slow machine cannot fail the second attempt
             if fault == "crash":
                 crash(a)
             result = await outcome()
@@ -117,7 +117,7 @@ async def test_the_error_of_a_call_that_may_have_run_is_never_unavailable(start,
         with pytest.raises(TimeoutError):
             await pool.call(HOLD_AGAIN, "k")
         with pytest.raises(rpc.RemoteError, match="UnknownMethod"):
-            pool._attempt_timeout = None
+            pool._roster.attempt_timeout = None
             await pool.call(rpc.Method("gone", None, None, idempotent=True), None)
 
 
