@@ -18,6 +18,7 @@ from .harness import Job, Side
 from .memory import seconds_each, touched
 
 NGINX = """
+user root root;  # the default, nobody, does not exist in a user namespace
 daemon off; master_process off; pid {folder}/pid; error_log stderr;
 events {{}}
 http {{

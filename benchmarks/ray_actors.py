@@ -42,6 +42,7 @@ def _main(way: str) -> float:
     @ray.remote(enable_tensor_transport=True)
     class Actor:
         def __init__(self, value: float) -> None:
+            aiordma.ray.register()
             self.tensor = torch.full((16 << 20,), value)
 
         def get(self) -> Any:
