@@ -83,7 +83,10 @@ async def grpc_aio(side: Side) -> AsyncIterator[Client | None]:
             "items": grpc.unary_stream_rpc_method_handler(_items, int),
             "size": grpc.unary_unary_rpc_method_handler(_size, None, pack),
         }
-        server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("bench", handlers)])
+        # Under 1,000 streams the server is slow to take calls, and would cancel those that wait.
+        patience = [("grpc.server_max_unrequested_time_in_server", 3600)]
+        server = grpc.aio.server(options=patience)
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("bench", handlers)])
         server.add_insecure_port(address := f"unix-abstract:aiordma-bench-{os.getpid()}")
         await server.start()
         side.swap(address)

@@ -12,6 +12,7 @@ from aiordma.objects import ObjectClient
 
 from .._base.log import printable
 from .._loop import run_all
+from ..objects._errors import TooShort
 from ..objects._store import PARTIAL, checked_key, flaw_of
 from . import files
 
@@ -65,6 +66,7 @@ async def remove(key: str, client: ObjectClient) -> None:
 
 async def get(key: str, folder: str, client: ObjectClient) -> None:
     top, made, skipped = os.path.realpath(folder), set(), len(prefix_of(key))
+    windows: list[memoryview] = []  # those that no download is using
 
     async def fetch(key: str) -> None:
         parent = os.path.dirname(path := os.path.join(top, key[skipped:]))
@@ -77,8 +79,9 @@ async def get(key: str, folder: str, client: ObjectClient) -> None:
         unfinished = f"{parent}/{PARTIAL}{secrets.token_hex(8)}"
         with files.writing(path):
             fd = os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        window = windows.pop() if windows else memoryview(bytearray(_WINDOW))
         try:
-            await _download(client, key, lambda data: files.write_all(fd, path, data))
+            await _download(client, key, window, lambda data: files.write_all(fd, path, data))
             with files.writing(path):
                 os.replace(unfinished, path)  # which replaces a link, and does not follow it
         except BaseException:
@@ -86,25 +89,22 @@ async def get(key: str, folder: str, client: ObjectClient) -> None:
             raise
         finally:
             os.close(fd)
+            windows.append(window)
 
     if not (keys := await _keys_under(key, client)):
         raise _nothing_under(key)
     await _each(key, keys, fetch)
 
 
-async def _download(client: ObjectClient, key: str, write: Callable[[memoryview], None]) -> None:
-    window = _windows.pop() if _windows else memoryview(bytearray(_WINDOW))
+async def _download(
+    client: ObjectClient, key: str, window: memoryview, write: Callable[[memoryview], None]
+) -> None:
     try:
-        return write(await client.get(key, into=window[:_SHORT]))
-    except ValueError:  # it is longer
+        write(await client.get(key, into=window[:_SHORT]))
+    except TooShort:
         async with client.open(key) as reader:
             while count := await reader.readinto(window):
                 write(window[:count])
-    finally:
-        _windows.append(window)
-
-
-_windows: list[memoryview] = []
 
 
 async def put(key: str, folder: str, client: ObjectClient) -> None:
