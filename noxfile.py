@@ -95,7 +95,8 @@ def aarch64(session: nox.Session) -> None:
         folders = "base", "protocol", "queues", "remote_memory", "rpc/test_streaming.py"
         chosen = session.posargs or [f"tests/{folder}" for folder in folders]
         options = "-q", "-n", "2", "-m", "not device", "-k", "not (tensors or strict)"
-        variables = {"AIORDMA_TEST_EMULATED": "1", "AIORDMA_TEST_LOOPS": "asyncio"}
+        options += ("--timeout=600",)
+        variables = {"AIORDMA_TEST_LOOPS": "asyncio"}
         session.run(python, "-m", "pytest", *options, *chosen, env=variables, external=True)
 
 
