@@ -4,7 +4,7 @@
 - `_store.py`: what a store must do. `_memory.py` and `_directory.py` are the two stores.
 - `_folder.py`: safe access to a tree of files. `_fd_budget.py`: staying within the limit on open
   files.
-- `_peeks.py`: short gets. `_scanning.py`, `_paging.py`: listing in bounded memory.
+- `_peeks.py`: short gets. `_scanning.py`, `_paging.py`: listing a page at a time.
 - `_mover.py`, `_buffers.py`: moving bytes between disk and client. `_blank.py`: fresh memory.
 """
 

@@ -290,7 +290,7 @@ class ObjectClient:
         return keys
 
     def scan(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[ObjectInfo]:
-        """The objects whose keys begin with `prefix`, in order, in bounded memory on both sides.
+        """The objects whose keys begin with `prefix`, in order, fetched a page at a time.
 
         What is put or deleted meanwhile may or may not show.
 
