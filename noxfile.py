@@ -42,7 +42,8 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Strict mypy on the package."""
-    session.install("mypy", "trio", *nox.project.load_toml()["project"]["dependencies"])
+    dependencies = nox.project.load_toml()["project"]["dependencies"]
+    session.install("mypy", "numpy", "trio", *dependencies)
     session.run("mypy")
 
 
