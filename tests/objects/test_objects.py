@@ -63,7 +63,9 @@ async def test_objects_of_every_size_and_their_ranges(served, store):
             assert await client.get("k", offset=size) == b""
         for offset, length in [(0, 0), (1, 1), (CHUNK - 1, 2), (5, 11 * CHUNK), (LARGE, None)]:
             assert await client.get("k", offset=offset, length=length) == data[offset:][:length]
-        assert client.conn.statistics().bytes_received < 4 * KIB, "the data is not in messages"
+        before = client.conn.statistics().bytes_received
+        assert await client.get("k") == data
+        assert client.conn.statistics().bytes_received - before < KIB, "a long get uses a grant"
 
 
 async def test_get_writes_only_the_start_of_the_callers_memory(served, store):

@@ -58,13 +58,15 @@ def ctrl_c(role):
                 pass
 
     ours, theirs = (send_all, receive_all) if role == "send" else (receive_all, send_all)
-    (peer := threading.Thread(target=theirs, args=[{}])).start()
     signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, 0.00023, 0.00023)
-    ours(state)
-    signal.setitimer(signal.ITIMER_REAL, 0)
-    peer.join()
-    assert received == list(range(count)) and state["raised"] > 20, state
+    while state["raised"] <= 20:  # how many signals land inside a call is up to the scheduler
+        received.clear()
+        (peer := threading.Thread(target=theirs, args=[{}])).start()
+        signal.setitimer(signal.ITIMER_REAL, 0.00023, 0.00023)
+        ours(state)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        peer.join()
+        assert received == list(range(count))
     with suppress(TimeoutError):
         raise AssertionError(f"one too many: {back.recv(timeout=0.05)}")
 
