@@ -6,7 +6,9 @@ groups. A connection needs a standing watch, and must outlive the task that open
 
 import asyncio
 import operator
+import os
 import sys
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Sized
 from contextvars import Context
@@ -127,6 +129,25 @@ class Driver(ABC):
             callback()
         else:
             self.call_from_thread(callback)
+
+    def call_from_thread_or(self, callback: Callback, instead: Callback) -> None:
+        """If the loop ends before it has called back, `instead` is called, in any thread.
+
+        No loop tells of its end, but each lets go of the callbacks that it has not run.
+        """
+        process = os.getpid()
+
+        def deliver() -> None:
+            undelivered.detach()
+            callback()
+
+        def dropped() -> None:
+            if os.getpid() == process and not self._is_running():
+                instead()
+
+        undelivered = weakref.finalize(deliver, dropped)
+        undelivered.atexit = False
+        self.call_from_thread(deliver)
 
     def _remember_watch(self, end: Callback) -> Stop:
         self._watches.add(end)

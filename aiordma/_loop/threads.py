@@ -12,9 +12,15 @@ T = TypeVar("T")
 
 
 def call_off_loop(
-    driver: Driver, job: Callable[[], T], done: Callable[[T | Exception], object]
+    driver: Driver,
+    job: Callable[[], T],
+    done: Callable[[T | Exception], object],
+    abandon: Callable[[T | Exception], object] | None = None,
 ) -> None:
-    """Start `job`. `done` is called on the loop with its result, or with what it raised."""
+    """Start `job`. `done` is called on the loop with its result, or with what it raised.
+
+    If the loop has ended by then, `abandon` is given that instead, in any thread.
+    """
 
     def run() -> None:
         outcome: T | Exception
@@ -22,7 +28,10 @@ def call_off_loop(
             outcome = job()
         except Exception as error:
             outcome = error
-        driver.call_from_thread(partial(done, outcome))
+        if abandon is None:
+            driver.call_from_thread(partial(done, outcome))
+        else:
+            driver.call_from_thread_or(partial(done, outcome), partial(abandon, outcome))
 
     run_in_thread(run)
 
@@ -34,14 +43,18 @@ async def off_loop(
     outcomes: list[T | Exception] = []
     finished, wanted = Flag(driver), True
 
+    def abandon(outcome: T | Exception) -> None:
+        if undo is not None and not isinstance(outcome, Exception):
+            undo(outcome)
+
     def done(outcome: T | Exception) -> None:
         if wanted:
             outcomes.append(outcome)
             finished.set()
-        elif undo is not None and not isinstance(outcome, Exception):
-            undo(outcome)
+        else:
+            abandon(outcome)
 
-    call_off_loop(driver, job, done)
+    call_off_loop(driver, job, done, abandon if undo else None)
     try:
         await finished.wait()
     except BaseException:

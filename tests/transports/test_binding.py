@@ -14,8 +14,10 @@ import aiordma
 from aiordma import Config, VerbsConfig
 from aiordma._rdma import binding, device
 
+from ..conftest import LOOPS
 from ..support import strict_card
 from ..support.helpers import KIB, background, filled, noise, round_trip, until
+from ..support.processes import run_on
 
 pytestmark = pytest.mark.anyio
 on_strict = pytest.mark.transports("strict")
@@ -241,6 +243,47 @@ async def test_slow_calls_leave_the_loop_running(make_pair, monkeypatch, owner, 
             await until(lambda: threads)
             await round_trip(near, far)
         assert await outcome() is None
+
+
+@on_strict
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (strict_card.Context, "__init__"),
+        (strict_card.Context, "register"),
+        (strict_card.QP, "connect"),
+    ],
+    ids=["opening", "registering", "connecting"],
+)
+def test_a_loop_that_ends_during_a_slow_call_leaves_no_device_open(
+    configure, monkeypatch, loop, owner, name
+):
+    entered, released, closed = (threading.Event() for _ in range(3))
+    method, close = getattr(owner, name), strict_card.Context.close
+
+    def slow(*args):
+        entered.set()
+        released.wait(PATIENCE)
+        return method(*args)
+
+    def closing(context):
+        close(context)
+        closed.set()
+
+    async def main():
+        async with aiordma.listen(port=0, config=configure()) as listener:
+            async with background(
+                lambda: aiordma.connect("127.0.0.1", listener.port, config=configure())
+            ):
+                await until(entered.is_set)
+
+    monkeypatch.setattr(owner, name, slow)
+    monkeypatch.setattr(strict_card.Context, "close", closing)
+    run_on(loop, main)
+    closed.clear()
+    released.set()
+    assert closed.wait(PATIENCE)
 
 
 def queues_on(cq):

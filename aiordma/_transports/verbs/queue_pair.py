@@ -61,8 +61,13 @@ class QueuePair:
             else:
                 raise failure
 
+        def abandon(_: Exception | None) -> None:
+            with event_lock():
+                self._connecting = False
+                self.close()
+
         self._connecting = True
-        call_off_loop(self._driver, connect, ended)
+        call_off_loop(self._driver, connect, ended, abandon)
 
     def has_failed(self) -> bool:
         try:
