@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import nox
@@ -81,11 +83,13 @@ def package(session: nox.Session, version: str) -> None:
     python = environments.python_of(session, version)
     session.run("python", "-m", "build", "--sdist", silent=True)
     source = max(Path("dist").resolve().glob("*.tar.gz"), key=os.path.getmtime)
-    wheel = packaging_steps.manylinux_wheel(session, python, source)
-    packaging_steps.run_demo(session, python, wheel, with_compiler=False)
-    if version == environments.VERSIONS[0]:
-        for origin in (source, f"git+{Path.cwd().as_uri()}"):
-            packaging_steps.run_demo(session, python, origin, with_compiler=True)
+    origins = (source, f"git+{Path.cwd().as_uri()}") if version == environments.VERSIONS[0] else ()
+    demo = partial(packaging_steps.run_demo, session, python)
+    with ThreadPoolExecutor() as beside:
+        from_source = [beside.submit(demo, origin, with_compiler=True) for origin in origins]
+        demo(packaging_steps.manylinux_wheel(session, python, source), with_compiler=False)
+    for each in from_source:
+        each.result()
 
 
 @nox.session(python=environments.VERSIONS[0])
@@ -149,10 +153,13 @@ def _stop_for_lack_of_verbs(session: nox.Session) -> None:
 def _prepare_for_verbs(session: nox.Session, *extra: str, guests: bool = False) -> None:
     if not _can_run_verbs(guests):
         _stop_for_lack_of_verbs(session)
-    session.install("-e", ".[test]", *extra)
-    # The test VM would compile every module anew on each boot, slowly.
+    session.install("--no-compile", "-e", ".[test]", *extra)
+    # The test VM would compile every module anew on each boot, slowly. pip would do it on one
+    # core, and for the libraries' own tests too. A few files are meant for a newer Python.
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
-    session.run("python", "-m", "compileall", "-q", "aiordma", "benchmarks")
+    folders = "aiordma", "benchmarks", Path(session.virtualenv.location, "lib")
+    compile_all = "python", "-m", "compileall", "-qq", "-j0", "-x", "/tests/"
+    session.run(*compile_all, *folders, success_codes=[0, 1])
 
 
 def _on_verbs(session: nox.Session, binding: str, command: str, *options: str) -> list[str]:

@@ -7,6 +7,7 @@ AIORDMA_TEST_LOOPS names the loops to use where time is short. The top layer get
 
 import gc
 import os
+import sys
 import zlib
 
 import anyio
@@ -87,9 +88,22 @@ def pytest_collection_modifyitems(config, items):
         and (_on_a_chosen_loop(item) or item.function not in on_chosen_loops)
     ]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
-    # torch goes last, since every later garbage collection would have to walk through it.
+    # torch goes last, so that the other tests run in a process that has not imported it.
     items[:] = sorted(kept, key=lambda item: "tensors" in item.name)
-    gc.freeze()  # so that the collection after each test is quick
+    gc.freeze()
+
+
+_frozen_at = None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Keeps collections quick, by sparing them what imports and earlier files have left alive."""
+    global _frozen_at
+    if _frozen_at != (now := (item.path, len(sys.modules))):
+        _frozen_at = now
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

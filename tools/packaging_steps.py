@@ -37,11 +37,11 @@ def manylinux_wheel(session: nox.Session, python: str, source: Path) -> Path:
 
 def run_demo(session: nox.Session, python: str, origin: Path | str, *, with_compiler: bool) -> None:
     options, variables = ((), {}) if with_compiler else (("--only-binary=:all:",), {"CC": "false"})
-    with tempfile.TemporaryDirectory() as elsewhere, session.chdir(elsewhere):
-        session.run(python, "-m", "venv", ".", external=True)
+    with tempfile.TemporaryDirectory() as elsewhere:
+        session.run(python, "-m", "venv", elsewhere, external=True)
         for name, *arguments in (("pip", "install", "-q", *options, origin), ("aiordma", "demo")):
-            program = f"{elsewhere}/bin/{name}"
-            session.run(program, *arguments, env=variables, external=True, silent=True)
+            program = "env", "-C", elsewhere, f"{elsewhere}/bin/{name}"  # away from this tree
+            session.run(*program, *arguments, env=variables, external=True, silent=True)
 
 
 @contextmanager
