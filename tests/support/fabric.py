@@ -4,7 +4,7 @@ import ipaddress
 import os
 from pathlib import Path
 
-from aiordma._rdma import binding, memlock, sysfs
+from aiordma._rdma import binding, device, memlock, sysfs
 from aiordma._transports.verbs import turn
 
 from . import strict_card
@@ -32,6 +32,9 @@ def add_device(root, name, gids=USUAL_GIDS, state="4: ACTIVE", link_layer="Ether
 def install(monkeypatch, root):
     monkeypatch.setenv("AIORDMA_TEST_SYSFS", str(root))
     monkeypatch.setenv("AIORDMA_TEST_FABRIC", str(os.getpid()))
+    # An earlier test's card may still be open: a thread is closing it, or memory is pinned on it.
+    monkeypatch.setattr(device, "_open", {})
+    monkeypatch.setattr(strict_card, "contexts", set())
     install_from_environment(monkeypatch.setattr)
 
 

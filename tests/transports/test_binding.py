@@ -276,7 +276,8 @@ def test_a_loop_that_ends_during_a_slow_call_leaves_no_device_open(
             async with background(
                 lambda: aiordma.connect("127.0.0.1", listener.port, config=configure())
             ):
-                await until(entered.is_set)
+                with anyio.fail_after(PATIENCE):
+                    await until(entered.is_set)
 
     monkeypatch.setattr(owner, name, slow)
     monkeypatch.setattr(strict_card.Context, "close", closing)

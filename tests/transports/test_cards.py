@@ -17,7 +17,7 @@ from aiordma._base.errors import ProtocolError
 from aiordma._connection import negotiate
 from aiordma._memory import place
 from aiordma._protocol.handshake import CARDS, FEATURES
-from aiordma._rdma import device, memlock, topology
+from aiordma._rdma import memlock, topology
 from aiordma._rdma import sysfs as real_sysfs
 from aiordma._transports.verbs import history, side_by_side
 from aiordma._transports.verbs.rail import Readdress
@@ -57,9 +57,6 @@ on_trio_too = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 def be(sysfs, monkeypatch):
     """Makes this process that host."""
     monkeypatch.setattr(strict_card, "PATIENCE_IF_UNPLUGGED", 0.2)
-    # Memory that an earlier test left pinned keeps a card of another host open.
-    monkeypatch.setattr(device, "_open", {})
-    monkeypatch.setattr(strict_card, "contexts", set())
 
     def be(host):
         monkeypatch.setattr(real_sysfs, "ROOT", host.root)
