@@ -7,6 +7,7 @@ import os
 import random
 import socket
 import subprocess
+import threading
 import time
 import warnings
 from contextlib import suppress
@@ -379,10 +380,20 @@ async def test_a_transfer_is_not_blamed_for_cards_that_it_does_not_use(cards, jo
     refuse(strict_card.Context, "register")
     refuse(strict_card.QP, "connect")
     only_on_a = (await far.expose(memory := aiordma.allocate(20 * MIB), "w")).remote
+
+    # If the large write filled the lanes first, the small one would get no turn to open others.
+    def connect_later(*arguments, connect=strict_card.QP.connect):
+        both_are_waiting.wait(60)
+        connect(*arguments)
+
+    both_are_waiting = threading.Event()
+    monkeypatch.setattr(strict_card.QP, "connect", connect_later)
     strict_card.held.set()
     async with background(near.write, only_on_a, noise(20 * MIB)) as large_write:
         await until(lambda: near.statistics().lanes)
         async with background(near.write, everywhere, small) as small_write:
+            await until(lambda: len(near._session.link._lanes.scheduler.waiting) == 2)
+            both_are_waiting.set()
             await until(lambda: near.statistics().lane_resets >= 2 * VerbsConfig().lanes)
             strict_card.held.clear()
             assert [await large_write(), await small_write()] == [None, None]
