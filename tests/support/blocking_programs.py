@@ -22,6 +22,10 @@ def connected():
         return sync.connect("127.0.0.1", listener.port), listener.accept()
 
 
+def let_signals_in():
+    """A Ctrl-C that came too late to stop a send is raised where Python next looks for signals."""
+
+
 def ctrl_c(role):
     """The main thread sends or receives under a hail of signals. Another is its peer."""
     count, dice = 1500, random.Random(0)
@@ -44,6 +48,7 @@ def ctrl_c(role):
                 out.send(item)
                 number += 1
                 state["armed"] = False
+                let_signals_in()
             except KeyboardInterrupt:
                 pass
 
@@ -61,7 +66,7 @@ def ctrl_c(role):
     signal.signal(signal.SIGALRM, interrupt)
     while state["raised"] <= 20:  # how many signals land inside a call is up to the scheduler
         received.clear()
-        (peer := threading.Thread(target=theirs, args=[{}])).start()
+        (peer := threading.Thread(target=theirs, args=[{}], daemon=True)).start()
         signal.setitimer(signal.ITIMER_REAL, 0.00023, 0.00023)
         ours(state)
         signal.setitimer(signal.ITIMER_REAL, 0)
@@ -69,6 +74,29 @@ def ctrl_c(role):
         assert received == list(range(count))
     with suppress(TimeoutError):
         raise AssertionError(f"one too many: {back.recv(timeout=0.05)}")
+
+
+def ctrl_c_as_a_send_ends():
+    out, back = (conn.queue("q", int, capacity=1) for conn in connected())
+    handled = []
+
+    def interrupt(*_):
+        if out._ends.waiting_sends and not handled:
+            handled.append(True)
+            assert [back.recv(), back.recv()] == [0, 1]
+            raise KeyboardInterrupt
+
+    out.send(0)
+    signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, 0.005, 0.005)
+    stage = "sending"
+    with suppress(KeyboardInterrupt):
+        out.send(1)
+        stage = "sent"
+        let_signals_in()
+        stage = "never interrupted"
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    assert stage == "sent", stage
 
 
 def exits_with_everything_open():

@@ -29,6 +29,11 @@ def test_ctrl_c_at_any_moment_loses_and_doubles_nothing(run, role):
 
 
 @pytest.mark.transports("shm", "tcp")
+def test_a_send_that_ctrl_c_is_too_late_to_stop_returns_before_it_is_raised(run):
+    run("ctrl_c_as_a_send_ends")
+
+
+@pytest.mark.transports("shm", "tcp")
 def test_exit_is_quiet_with_everything_open(run):
     run("exits_with_everything_open")
 
