@@ -18,7 +18,7 @@ import structlog.testing
 import aiordma
 
 from .support import fabric, strict_card
-from .support.helpers import SLOW
+from .support.helpers import SLOW, reserved_port
 from .support.processes import Peer
 
 collect_ignore = ["release", "vllm"]  # which have nox sessions of their own
@@ -175,6 +175,13 @@ def transport(request):
 @pytest.fixture
 def configure(transport):
     return lambda **settings: aiordma.Config(transports=transport, **settings)
+
+
+@pytest.fixture
+def port():
+    """For a test whose server is absent, late or restarted."""
+    with reserved_port() as port:
+        yield port
 
 
 @pytest.fixture

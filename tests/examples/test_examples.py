@@ -26,15 +26,16 @@ def test_kv_cache(transport):
 
 
 @real_transports
-def test_the_worker_finds_a_restarted_controller(transport, monkeypatch):
+def test_the_worker_finds_a_restarted_controller(transport, monkeypatch, port):
     monkeypatch.setenv("AIORDMA_TRANSPORTS", transport)
 
     def submit(controller, job):
         print(job, file=controller.stdin, flush=True)
         assert controller.stdout.readline() == f"done: {job}\n"
 
-    with started("examples/controller.py", "127.0.0.1:0") as first:
-        address = "127.0.0.1:" + first.stdout.readline().split()[-1]
+    address = f"127.0.0.1:{port}"
+    with started("examples/controller.py", address) as first:
+        assert first.stdout.readline().split()[-1] == str(port)
         with started("examples/worker.py", address) as worker:
             submit(first, "one")
             first.kill()

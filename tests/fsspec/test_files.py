@@ -103,12 +103,12 @@ async def test_async_calls_on_each_transport(configure, tmp_path):
             assert await file.read() == data[1:]
 
 
-def test_an_open_file_survives_a_restart_of_the_server(fs, tmp_path):
+def test_an_open_file_survives_a_restart_of_the_server(fs, tmp_path, port):
     (tmp_path / "key").write_bytes(data := noise(MIB))
-    with serving(tmp_path) as server:
+    with serving(tmp_path, port=port) as server:
         file = fs.open(f"{server.address}/key")
         assert file.read(4) == data[:4]
-    with serving(tmp_path, port=server.address.partition(":")[2]), file:
+    with serving(tmp_path, port=port), file:
         assert file.read() == data[4:]
 
 

@@ -154,9 +154,8 @@ async def test_a_stage_that_dies_is_named(line, drive, spawn, configure, before)
     assert str(error).startswith(f"stage {before + 1} at {address} failed")
 
 
-async def test_what_cannot_start_is_refused_on_entering(line, drive):
-    async with aiordma.listen(port=0) as listener:
-        nobody = f"127.0.0.1:{listener.port}"
+async def test_what_cannot_start_is_refused_on_entering(line, drive, port):
+    nobody = f"127.0.0.1:{port}"
     for addresses, text in [
         (await line(unchanged, then=nobody), f"stage 2 at {nobody} failed: ConnectError.*refused"),
         (await line(unchanged, lambda: {}["weights"]), "stage 2 .* KeyError: 'weights'"),
@@ -212,9 +211,8 @@ async def test_the_tensors_of_a_tiny_model_cross_intact(line, drive):
             assert torch.equal(await pipeline.run(layers[0](batch)), expected)
 
 
-async def test_a_pipeline_that_could_not_connect_can_try_again():
-    async with aiordma.listen(port=0) as listener:
-        pipeline = Pipeline(f"127.0.0.1:{listener.port}", int)
+async def test_a_pipeline_that_could_not_connect_can_try_again(port):
+    pipeline = Pipeline(f"127.0.0.1:{port}", int)
     for _ in range(2):
         with pytest.raises(aiordma.ConnectError):
             await pipeline.__aenter__()

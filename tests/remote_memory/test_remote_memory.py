@@ -133,11 +133,10 @@ async def test_bad_descriptors_move_nothing_and_the_connection_goes_on(make_pair
     assert await near.read(good) == noise(KIB)
 
 
-async def test_a_descriptor_is_stale_after_its_owner_restarts_on_the_same_port(configure):
-    port, remotes = 0, []
+async def test_a_descriptor_is_stale_after_its_owner_restarts_on_the_same_port(configure, port):
+    remotes = []
     for _ in range(2):
         async with aiordma.listen(port=port, config=configure()) as listener:
-            port = listener.port
             async with aiordma.connect("127.0.0.1", port, config=configure()) as conn:
                 owner, buffer = await listener.accept(), aiordma.allocate(KIB)
                 remotes.append((await owner.expose(buffer, "w")).remote)

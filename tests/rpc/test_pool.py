@@ -13,7 +13,7 @@ from aiordma import rpc
 from aiordma.rpc._backoff import Backoff
 
 from ..support import workers
-from ..support.helpers import background, noise, scaled, until
+from ..support.helpers import background, noise, reserved_port, scaled, until
 from ..support.workers import BYTES, HOLD, HOLD_AGAIN, WHO, Stall
 
 pytestmark = pytest.mark.anyio
@@ -24,7 +24,8 @@ async def start(configure):
     """Serves a `Stall`, which gets `.server` and `.address`."""
     async with AsyncExitStack() as stack:
 
-        async def start(name, labels=(), port=0):
+        async def start(name, labels=(), port=None):
+            port = port or stack.enter_context(reserved_port())  # pools dial it after a shutdown
             stall = Stall(name, labels)
             serving = aiordma.serve(stall.service, port=port, config=configure())
             stall.server = await stack.enter_async_context(serving)
@@ -192,10 +193,8 @@ async def test_leaving_a_pool_ends_its_calls_and_wraps_no_error(start, pool_of):
         await pool.call(WHO, None)
 
 
-async def test_a_worker_joins_and_rejoins_a_restarted_controller(configure):
+async def test_a_worker_joins_and_rejoins_a_restarted_controller(configure, port):
     stall, config = Stall("joiner", ["x"]), configure()
-    async with aiordma.listen(port=0) as listener:
-        port = listener.port
     async with background(partial(stall.service.join, f"127.0.0.1:{port}", config=config)) as join:
         for last in (False, True):
             async with rpc.Pool() as pool, aiordma.serve(pool.admit, port=port, config=config):

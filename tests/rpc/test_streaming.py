@@ -269,9 +269,8 @@ async def test_attempt_timeout_is_for_the_first_item(serve, configure):
 
 
 @on_one_transport
-async def test_waiting_for_a_worker_that_is_not_up_yet(serve, configure):
-    async with aiordma.listen(port=0) as listener:
-        address = f"127.0.0.1:{listener.port}"
+async def test_waiting_for_a_worker_that_is_not_up_yet(serve, configure, port):
+    address = f"127.0.0.1:{port}"
     with pytest.raises(aiordma.ConnectError, match=r"refused.*tried for connect_timeout"):
         await aiordma.connect(address, config=configure(connect_timeout=0.2), wait_for_ready=True)
     async with rpc.Pool([address], config=configure()) as pool:
@@ -284,7 +283,7 @@ async def test_waiting_for_a_worker_that_is_not_up_yet(serve, configure):
             background(dial) as dialling,
         ):
             await anyio.wait_all_tasks_blocked()
-            await serve(Counter(), listener.port)
+            await serve(Counter(), port)
             assert (await calling(), await reading()) == ("pong", [0, 1])
             await (await dialling()).aclose()
 

@@ -3,7 +3,8 @@
 import asyncio
 import os
 import random
-from contextlib import asynccontextmanager, suppress
+import socket
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import anyio
 import pytest
@@ -32,6 +33,19 @@ def filled(data):
 
 def open_fds():
     return len(os.listdir("/proc/self/fd"))
+
+
+@contextmanager
+def reserved_port():
+    """A loopback port that refuses connections, except while a listener has asked for it by number.
+
+    A port that was merely closed will not do: the kernel may give it to the next listener on port
+    0, in this test or in one that runs beside it.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 async def until(condition):

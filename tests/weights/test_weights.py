@@ -223,10 +223,9 @@ async def test_a_reader_that_stalls_loses_its_snapshot_and_starts_again(
     np.testing.assert_equal(state, model(version))
 
 
-async def test_a_trainer_that_is_late_dies_and_restarts(configure, opened, gate):
-    async with aiordma.listen(port=0) as listener:
-        start = partial(weights.Publisher, port=listener.port, config=configure())
-    subscriber = await opened(weights.Subscriber(f"127.0.0.1:{listener.port}", config=configure()))
+async def test_a_trainer_that_is_late_dies_and_restarts(configure, port, opened, gate):
+    start = partial(weights.Publisher, port=port, config=configure())
+    subscriber = await opened(weights.Subscriber(f"127.0.0.1:{port}", config=configure()))
     async with background(subscriber.update, state := blank()) as updating:
         with pytest.raises(KeyError):
             async with start() as publisher:
