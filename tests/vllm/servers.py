@@ -4,14 +4,15 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
+
+from ..support.helpers import reserved_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEASE = 6
@@ -45,8 +46,8 @@ class Server:
         (plugin / "METADATA").write_text("Name: stand-ins\nVersion: 1\n")
         entry = "[vllm.general_plugins]\nstand_ins = tests.vllm.kernels:install\n"
         (plugin / "entry_points.txt").write_text(entry)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self._reservation = ExitStack()
+        self.port = self._reservation.enter_context(reserved_port())
         connector = {
             "kv_connector": "AiordmaConnector",
             "kv_role": "kv_both",
@@ -111,6 +112,7 @@ class Server:
     def kill(self):
         self.signal(signal.SIGKILL)
         self.process.wait()
+        self._reservation.close()
 
     @contextmanager
     def frozen(self):
