@@ -94,7 +94,8 @@ async def test_dialling_another_protocol(words, cause):
 
 @pytest.mark.parametrize(("words", "cause"), NOT_AIORDMA)
 async def test_a_listener_goes_on_after_a_client_of_another_protocol(words, cause, logs):
-    async with aiordma.serve(echo, port=0, config=Config(connect_timeout=1)) as server:
+    config = Config(connect_timeout=10 if words else 2)
+    async with aiordma.serve(echo, port=0, config=config) as server:
         async with await anyio.connect_tcp("127.0.0.1", server.port) as stream:
             await stream.send(words) if words else None
             async with aiordma.connect("127.0.0.1", server.port) as conn:

@@ -100,7 +100,7 @@ async def test_a_call_that_may_have_run_is_retried_only_if_idempotent(
         await pool.add(b.address)
         pool._roster.attempt_timeout = 0.05 if fault == "hang" else None
         async with background(pool.call, method, "k") as outcome:
-            await until(lambda: a.started)
+            await until(lambda: a.started or outcome.done())  # it may expire on the way
             pool._roster.attempt_timeout = None  # a slow machine must not fail the second attempt
             if fault == "crash":
                 crash(a)

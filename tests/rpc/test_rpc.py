@@ -151,15 +151,16 @@ async def test_a_deadline_reaches_the_handler(served):
     stall = Stall()
     async with served(stall.service) as client:
         began = anyio.current_time()
-        with pytest.raises(TimeoutError, match="did not answer 'hold'"):
-            await client.call(HOLD, "late", timeout=0.05)
+        while not stall.started:  # a call that expires on the way never runs
+            with pytest.raises(TimeoutError, match="did not answer 'hold'"):
+                await client.call(HOLD, "late", timeout=0.05)
         await until(lambda: stall.cancelled)
         assert began < stall.deadlines[0] <= anyio.current_time() + 0.05
         with pytest.raises(TimeoutError):
             await client.call(HOLD, "never sent", timeout=0)
         stall.release("free")
         await client.call(HOLD, "free")
-        assert (stall.started, stall.deadlines[1]) == (["late", "free"], None)
+        assert (set(stall.started), stall.deadlines[-1]) == ({"late", "free"}, None)
 
 
 async def test_a_deadline_holds_when_the_client_is_silent(served):

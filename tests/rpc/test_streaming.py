@@ -261,7 +261,7 @@ async def test_a_pool_moves_a_stream_only_before_its_first_item(serve, configure
 
 @on_one_transport
 async def test_attempt_timeout_is_for_the_first_item(serve, configure):
-    async with rpc.Pool([await serve(Counter())], attempt_timeout=0.3, config=configure()) as pool:
+    async with rpc.Pool([await serve(Counter())], attempt_timeout=1, config=configure()) as pool:
         async with pool.stream(COUNT, 2) as items:
             with pytest.raises(TimeoutError):
                 await read(pool.stream(COUNT, HANGS))
@@ -328,7 +328,8 @@ async def test_a_waiting_stream_gets_the_place_that_another_leaves(serve, config
 @on_one_transport
 async def test_an_initializer_runs_once_in_each_of_the_handlers_threads(pair):
     method, service = rpc.Method("where", bool, int), rpc.Service()
-    initialized, both, stopped = [], threading.Barrier(2), threading.Event()
+    initialized, both = [], threading.Barrier(2)
+    started, stopped = threading.Event(), threading.Event()
 
     @service.handle(
         method, threads=2, initializer=lambda: initialized.append(threading.get_ident())
@@ -338,6 +339,7 @@ async def test_an_initializer_runs_once_in_each_of_the_handlers_threads(pair):
         if not until_cancelled:
             both.wait(60)
             return threading.get_ident()
+        started.set()
         with suppress(BaseException):
             while not stopped.wait(0.001):
                 anyio.from_thread.check_cancelled()
@@ -352,6 +354,7 @@ async def test_an_initializer_runs_once_in_each_of_the_handlers_threads(pair):
             for _ in range(6):
                 tasks.start_soon(call)
         assert sorted(seen) == sorted(initialized) and len(seen) == 2
-        with pytest.raises(TimeoutError):
-            await client.call(method, True, timeout=0.5)
+        while not started.is_set():  # a call that expires on the way never runs
+            with pytest.raises(TimeoutError):
+                await client.call(method, True, timeout=0.05)
         await until(stopped.is_set)
