@@ -29,6 +29,11 @@ def loss_of(model: torch.nn.Module) -> torch.Tensor:
     return torch.nn.functional.mse_loss(model(x), x.sin())
 
 
+def report(role: str, step: int, model: torch.nn.Module) -> None:
+    # The processes share one output, and an unbuffered print writes its `end` separately.
+    print(f"{role}: step {step}, loss {loss_of(model).item():.6f}\n", end="", flush=True)
+
+
 def train(publisher: sync.Publisher, steps: int) -> None:
     model = make_model()
     optimizer = torch.optim.Adam(model.parameters())
@@ -38,7 +43,7 @@ def train(publisher: sync.Publisher, steps: int) -> None:
         optimizer.step()
         if step % EVERY == 0 or step == steps:
             publisher.publish(model.state_dict(), step)
-            print(f"trainer: step {step}, loss {loss_of(model).item():.6f}", flush=True)
+            report("trainer", step, model)
 
 
 def follow(address: str, steps: int) -> None:
@@ -46,7 +51,7 @@ def follow(address: str, steps: int) -> None:
     with sync.Subscriber(address) as subscriber:
         while step < steps:
             step = subscriber.update(model.state_dict())  # the newest, so a slow one skips some
-            print(f"replica: step {step}, loss {loss_of(model).item():.6f}", flush=True)
+            report("replica", step, model)
 
 
 def main() -> None:
