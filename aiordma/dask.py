@@ -21,6 +21,7 @@ from typing import Any
 
 import aiordma
 
+from ._base.errors import VersionError
 from ._connection import addons
 
 try:
@@ -249,7 +250,7 @@ class _Comm(Comm):
 async def _dial(host: str, port: int, config: aiordma.Config) -> aiordma.Connection:
     try:
         return await aiordma.connect(host, port, config=config)
-    except aiordma.AuthError as error:
+    except (aiordma.AuthError, VersionError) as error:
         raise FatalCommClosedError(str(error)) from error  # trying again cannot help
 
 

@@ -1,7 +1,7 @@
 """Running a measurement over the simulated RDMA card, in a process of its own.
 
 The card is a stand-in for libibverbs (see `card.h`), so aiordma and its binding run unchanged. The
-one patch is where aiordma looks for sysfs. Nothing here imports aiordma until its tree is chosen.
+one patch is where aiordma looks for sysfs.
 """
 
 import ctypes
@@ -15,8 +15,9 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from subprocess import PIPE, Popen
 from typing import Any, NamedTuple
+
+from aiordma._rdma import sysfs
 
 _HERE = Path(__file__).parent
 _LIBRARY = "libibverbs.so.1"
@@ -58,8 +59,8 @@ def built() -> Iterator[Path]:
         yield Path(folder)
 
 
-def run(folder: Path, card: Card, tree: Path, function: str, *arguments: object) -> Iterator[Any]:
-    """Call `function(card, *arguments)` with aiordma from `tree`, and yield what it hands back.
+def run(folder: Path, card: Card, function: str, *arguments: object) -> Any:
+    """Call `function(card, *arguments)`, and return what it hands back.
 
     `folder` is from `built`, and `function` is "module.name" in this package. Arguments and results
     travel as JSON. The function may fork, for a process at each end of the cables.
@@ -68,25 +69,14 @@ def run(folder: Path, card: Card, tree: Path, function: str, *arguments: object)
     variables = {k: v for k, v in os.environ.items() if not k.startswith("AIORDMA_")}
     search = [str(folder), *filter(None, [variables.get("LD_LIBRARY_PATH")])]
     variables["LD_LIBRARY_PATH"] = os.pathsep.join(search)
-    order = json.dumps([card, str(tree.resolve()), function, arguments])
+    order = json.dumps([card, function, arguments])
     command = [sys.executable, "-m", __name__, order]
-    with Popen(command, stdin=PIPE, stdout=PIPE, cwd=_HERE.parent, env=variables) as child:
-        assert child.stdin and child.stdout
-        try:
-            for line in child.stdout:
-                yield json.loads(line)
-                os.write(child.stdin.fileno(), b"\n")
-        except BaseException:
-            child.kill()
-            raise
-    if child.returncode:
-        raise subprocess.CalledProcessError(child.returncode, function)
+    return json.loads(subprocess.check_output(command, cwd=_HERE.parent, env=variables))
 
 
 def hand_back(result: object) -> None:
-    """Give `run` a result, and block until the next is asked for, so processes can take turns."""
+    """Give `run` its result, from any one of the function's processes."""
     print(json.dumps(result), flush=True)
-    input()
 
 
 def _write_sysfs(root: Path, card: Card) -> None:
@@ -105,15 +95,10 @@ def _write_sysfs(root: Path, card: Card) -> None:
             path.write_text(text)
 
 
-def _child(settings: list[int], tree: str, function: str, arguments: list[object]) -> None:
+def _child(settings: list[int], function: str, arguments: list[object]) -> None:
     signal.alarm(_PATIENCE_SECONDS)
     card = Card(*settings)
     ctypes.CDLL(_LIBRARY).card_start(*card)
-    sys.path.insert(0, tree)
-    from aiordma._rdma import sysfs
-
-    if Path(sysfs.__file__).parents[2] != Path(tree):
-        sys.exit(f"{tree} does not hold the aiordma package")
     module, name = function.split(".")
     measure = getattr(importlib.import_module(f"{__package__}.{module}"), name)
     with tempfile.TemporaryDirectory(prefix="aiordma-sysfs-") as root:

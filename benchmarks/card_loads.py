@@ -1,7 +1,6 @@
 """The settings and data that both benchmarks over the simulated card use."""
 
 import random
-from pathlib import Path
 
 import aiordma
 
@@ -9,7 +8,6 @@ from .card import Card
 
 KIB, MIB = 1 << 10, 1 << 20
 PAGES = 1024  # in one call of `write_pages`
-TREE = Path(aiordma.__file__).parents[1]
 
 
 def config(card: Card, queue_bytes: int) -> aiordma.Config:

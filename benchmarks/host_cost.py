@@ -1,10 +1,8 @@
 """The CPU time of the verbs path, binding included, over a card that does nothing.
 
 Both ends of a connection run on one uvloop, and a figure is the CPU time of that whole process. It
-includes the card's bookkeeping and its eventfd, and no real driver's work. The package is compared
-with an earlier release, whose built tree AIORDMA_BENCH_RELEASE names. The two run the same code,
-through the public API. They take short turns on one CPU, since a shared machine's speed drifts, and
-each round has fresh processes.
+includes the card's bookkeeping and its eventfd, and no real driver's work. Each round has a fresh
+process, held to one CPU.
 
 Each thing is measured first as a program that cares about throughput would use it, with several in
 flight and `queue_bytes` of 32 MiB. The last line for each has one in flight at a time.
@@ -16,7 +14,6 @@ import statistics
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import uvloop
@@ -24,10 +21,9 @@ import uvloop
 import aiordma
 
 from . import card
-from .card_loads import KIB, MIB, PAGES, TREE, config, scattered_pages, slab
+from .card_loads import KIB, MIB, PAGES, config, scattered_pages, slab
 
 TITLE = "verbs, cost on the host"
-_RELEASE = "AIORDMA_BENCH_RELEASE"
 _TURNS, _TURN_SECONDS = 6, 0.02  # for each line in each round, after one turn of warm-up
 
 Step = Callable[[], Awaitable[int]]  # returns how many pages, writes or messages it moved
@@ -90,7 +86,7 @@ async def _cpu_seconds_each(step: Step) -> float:
     return (time.process_time() - began) / count
 
 
-async def _measure(settings: aiordma.Config) -> None:
+async def _measure(settings: aiordma.Config) -> dict[str, float]:
     async with (
         aiordma.listen("127.0.0.1", 0, config=settings) as listener,
         aiordma.connect("127.0.0.1", listener.port, config=settings) as near,
@@ -101,52 +97,33 @@ async def _measure(settings: aiordma.Config) -> None:
         steps = await _transfers(near, far)
         steps |= _messages("a message of 1 MiB", *large, aiordma.allocate(MIB), 128)
         steps |= _messages("a message of 64 B", *small, bytes(64), 1024)
+        medians = {}
         for what, step in steps.items():
             await _cpu_seconds_each(step)
-            for _ in range(_TURNS):
-                card.hand_back((what, await _cpu_seconds_each(step)))
+            medians[what] = statistics.median(
+                [await _cpu_seconds_each(step) for _ in range(_TURNS)]
+            )
+        return medians
 
 
 def measure(idle: card.Card) -> None:
     """One round, in a process that `card.run` has made."""
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    uvloop.run(_measure(config(idle, 32 * MIB)))
-
-
-def _round(folder: Path, trees: list[Path]) -> dict[str, list[float]]:
-    """For each line, the median microseconds of each tree's turns."""
-    runs = [card.run(folder, card.Card(), tree, "host_cost.measure") for tree in trees]
-    turns: dict[str, list[list[float]]] = {}
-    for results in zip(*runs, strict=True):
-        turns.setdefault(results[0][0], []).append([seconds * 1e6 for _, seconds in results])
-    return {
-        what: [statistics.median(of_tree) for of_tree in zip(*costs, strict=True)]
-        for what, costs in turns.items()
-    }
+    card.hand_back(uvloop.run(_measure(config(idle, 32 * MIB))))
 
 
 def report(rounds: int = 5) -> None:
-    release = os.environ.get(_RELEASE)
-    trees = [TREE, Path(release)] if release else [TREE]
     try:
         with card.built() as folder:
-            samples = [_round(folder, trees) for _ in range(rounds)]
+            samples = [card.run(folder, card.Card(), "host_cost.measure") for _ in range(rounds)]
     except card.Unavailable as error:
         print(f"{TITLE}: skipped, as {error}")
         return
     print(f"{TITLE}: CPU time of both ends over a card that does nothing, uvloop")
-    if not release:
-        print(f"    the comparison with a release is skipped, as {_RELEASE} is not set")
     for what in samples[0]:
-        ours, *theirs = zip(*(sample[what] for sample in samples), strict=True)
-        line = f"    {what:44}{statistics.median(ours):8.3g} µs"
-        if release:
-            ratios = [old / new for old, new in zip(theirs[0], ours, strict=True)]
-            line += f", release {statistics.median(theirs[0]):6.3g} µs: release / this "
-            line += f"{statistics.median(ratios):.3g} ({min(ratios):.3g} to {max(ratios):.3g})"
-        else:
-            line += f" ({min(ours):.3g} to {max(ours):.3g})"
-        print(line, flush=True)
+        costs = [sample[what] * 1e6 for sample in samples]
+        spread = f"({min(costs):.3g} to {max(costs):.3g})"
+        print(f"    {what:44}{statistics.median(costs):8.3g} µs {spread}", flush=True)
 
 
 if __name__ == "__main__":

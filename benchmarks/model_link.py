@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import aiordma
 
 from . import card
-from .card_loads import KIB, MIB, PAGES, TREE, config, scattered_pages, slab
+from .card_loads import KIB, MIB, PAGES, config, scattered_pages, slab
 from .harness import Side, run_pair
 
 TITLE = "verbs, a model link (a simulation)"
@@ -155,7 +155,7 @@ def report(rounds: int = 5) -> None:
             print(f"{TITLE}: {_GIGABITS} Gb/s, {_LATENCY_NS / 1000:g} µs, one core at each end")
             for index, load in enumerate(_LOADS):
                 model = card.Card(load.devices, _GIGABITS, _LATENCY_NS)
-                (samples,) = card.run(folder, model, TREE, "model_link.measure", index, rounds)
+                samples = card.run(folder, model, "model_link.measure", index, rounds)
                 busy, gigabits = zip(*samples, strict=True)
                 print(
                     f"    {load.title:58}{statistics.median(busy):7.1%} full "

@@ -2,7 +2,8 @@
 
 Error
 ├── ConnectError        also ConnectionError
-│   └── AuthError
+│   ├── AuthError
+│   └── VersionError    not public
 ├── EndOfQueue          also anyio.EndOfStream
 ├── ClosedError         also anyio.ClosedResourceError
 ├── BrokenError         also anyio.BrokenResourceError and ConnectionError
@@ -32,6 +33,10 @@ class ConnectError(Error, ConnectionError):
 
 class AuthError(ConnectError):
     """The two sides do not hold the same secret."""
+
+
+class VersionError(ConnectError):
+    """The two sides speak different versions of the protocol, so dialling again cannot help."""
 
 
 class EndOfQueue(Error, anyio.EndOfStream):

@@ -22,8 +22,6 @@ from .._protocol.descriptor import RemoteBuffer
 from .._protocol.flow import EMPTY as EMPTY
 from .._protocol.frames import Encoded
 from .._protocol.frames import Snapshot as Snapshot
-from .._protocol.handshake import OBJECT_VERSIONS as OBJECT_VERSIONS
-from .._protocol.handshake import STREAMS as STREAMS
 from .._queues.arrays import copy_of as copy_of
 from .._queues.arrays import dtype_name as dtype_name
 from .._queues.codec import Codec
@@ -56,10 +54,6 @@ def close_reason(conn: Connection) -> Error | None:
 def wrong_service(conn: Connection, wanted: str) -> str | None:
     """Why the peer will never answer a client of the `wanted` kind, if that is known."""
     return services.mismatch(conn._peer_service, wanted, conn.peer_address)
-
-
-def peer_has(conn: Connection, feature: str) -> bool:
-    return feature in conn._session.peer_features
 
 
 def max_message(conn: Connection) -> int:

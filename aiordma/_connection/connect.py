@@ -9,7 +9,7 @@ from anyio.abc import ByteStream
 
 from .._base.address import parse_peer_address
 from .._base.config import Config, config_or_default
-from .._base.errors import AuthError, ConnectError
+from .._base.errors import AuthError, ConnectError, VersionError
 from .._base.log import address_text
 from .._loop import Driver, current_driver
 from .._loop.opening import Opening
@@ -38,7 +38,8 @@ def connect(
         wait_for_ready: Keep trying until `connect_timeout`, for a peer that may not be up yet.
 
     Raises:
-        ConnectError: no connection came about within `connect_timeout`.
+        ConnectError: no connection came about within `connect_timeout`, or the peer speaks
+            another version of the protocol.
         AuthError: the two sides do not hold the same secret.
     """
     address = parse_peer_address(host, port)
@@ -64,7 +65,7 @@ def connect(
             while True:
                 try:
                     return await open(timeout)
-                except AuthError:
+                except (AuthError, VersionError):
                     raise
                 except ConnectError as error:
                     failure = str(error)

@@ -12,7 +12,7 @@ from typing import Any, Self
 from .._base import fork
 from .._base.address import DEFAULT_PORT, Address, is_loopback, parse_address
 from .._base.config import Config, config_or_default
-from .._base.errors import ClosedError, ConnectError, ProtocolError
+from .._base.errors import ClosedError, ConnectError, ProtocolError, VersionError
 from .._base.log import address_text, log
 from .._loop import Stop, current_driver, public_call
 from .._loop.opening import Opening
@@ -174,7 +174,7 @@ class Listener:
         either: Any = Hello | Attach
         try:
             first = await handshake.receive(either)
-        except ProtocolError:
+        except (ProtocolError, VersionError):
             with suppress(OSError):
                 await handshake.send(None)  # our preamble, so that another version can say which
             raise

@@ -13,7 +13,7 @@ import anyio
 from .._base.errors import AuthError, ConnectError, ProtocolError
 from .._base.log import address_text, log, printable
 from .._base.raw import LONG_DOUBLE_DIGITS
-from .._protocol.handshake import FEATURES, Hello, Keys, Proof, Terms
+from .._protocol.handshake import Hello, Keys, Proof, Terms
 from .._session.session import Limits, Session
 from .._transports.handshake import Handshake, PeerDeclined
 from .._transports.link import Declined, Link
@@ -79,10 +79,8 @@ async def negotiate(handshake: Handshake) -> Connection:
         config.max_queues,
         LONG_DOUBLE_DIGITS,
         handshake.service,
-        FEATURES,
     )
     theirs = await handshake.swap(ours)
-    handshake.peer_features = frozenset(theirs.features)
     handshake.peer_transports = frozenset(theirs.transports)
     limits = Limits(*(min(getattr(ours, f), getattr(theirs, f)) for f in Limits._fields))
     declined: dict[str, str] = {}
@@ -97,8 +95,7 @@ async def negotiate(handshake: Handshake) -> Connection:
         log("warning", "falling back to TCP", peer=peer, reasons=_listed(declined))
     log("debug", "connected", id=id, peer=peer, transport=transport)
     session = Session(handshake.driver, link, config, limits, id, peer)
-    session.same_long_double = ours.same_long_double(theirs)
-    session.peer_features = handshake.peer_features
+    session.same_long_double = ours.long_double == theirs.long_double
     addresses = stream.local_address, stream.peer_address
     return Connection(session, transport, declined, *addresses, theirs.service)
 

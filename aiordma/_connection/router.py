@@ -45,7 +45,6 @@ class Router:
             Kind.REPLY: session.requests.replied,
             Kind.LINK: self._link_signalled,
             Kind.GRANT: transfers.grants.granted,
-            Kind.GRANT_KEY: transfers.grants.key_continued,
             Kind.REVOKE: transfers.grants.revoked,
             Kind.WRITE_END: grants.write_ended,
             Kind.READ: grants.read_asked,

@@ -51,9 +51,8 @@ class Kind(IntEnum):
     NOTIFY = 20
     NOTIFY_CREDIT = 21
     SYNC = 22
-    GRANT_KEY = 23
-    PREFACE = 24
-    OFFER = 25
+    PREFACE = 23
+    OFFER = 24
 
 
 class Frame(msgspec.Struct, frozen=True, gc=False):
@@ -121,6 +120,5 @@ MAX_UNREAD_TAGS = 1024  # for each grant
 MAX_READS = 64
 MAX_READ_RANGES = 1024
 SECRET_BYTES = 16
-MAX_GRANT_PAYLOAD = 512  # the rest of a key goes ahead, in GRANT_KEY frames
 MAX_GRANTED_PARTS = 1 << 18  # of live grants in several parts; further ones have no key
 MAX_KEY_BYTES = 128 << 20  # of all live grants, which those limits stay within

@@ -7,30 +7,13 @@ from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
-from .._base.errors import ProtocolError
+from .._base.errors import ProtocolError, VersionError
 from .._base.log import printable
 
-VERSION = 1
+VERSION = 2  # of all that goes over the wire, the add-ons' messages too; raise it with any change
 MAGIC = b"aiordma\n"  # ends a line, so that a line-based server answers at once
 PREAMBLE = MAGIC + struct.pack("<H", VERSION)
 MAX_RECORD = 16384
-
-# What a side can be sent beyond version 1, as its `Terms` list them.
-OPEN_MESSAGES = "open messages"  # several large messages at once on a queue
-PARTS = "parts"  # the key of a grant in several parts
-READ_TAGS = "read tags"  # a tag on a read-only grant
-FAILOVER = "failover"  # records after the handshake, which move the frames to another RDMA path
-CARDS = "cards"  # RDMA paths that are tested side by side, and keys and addresses that change
-CROSS_MEMORY = "cross memory"  # on shm, keys of ordinary memory, and OFFER frames
-PREFACES = "prefaces"  # a message's shapes ahead of its bytes, and keys of the program's own memory
-TIED_ARRAYS = "tied arrays"  # several arrays of a message over the same bytes
-SCATTERING = "scattering"  # one WRITE_DATA frame for many ranges
-STREAMS = "streams"  # RPC calls that are answered with many items
-OBJECT_VERSIONS = "object versions"  # and with them scans, copies, exclusive puts and short gets
-FEATURES = (
-    *(OPEN_MESSAGES, PARTS, READ_TAGS, FAILOVER, CARDS),
-    *(CROSS_MEMORY, PREFACES, TIED_ARRAYS, SCATTERING, STREAMS, OBJECT_VERSIONS),
-)
 
 _LENGTH = struct.Struct("<I")
 
@@ -40,7 +23,7 @@ Limit = Annotated[int, msgspec.Meta(ge=1, lt=1 << 62)]
 
 
 class Record(msgspec.Struct, tag=str.lower, frozen=True):
-    """A message of the handshake. Unknown fields are ignored, so later releases can add some."""
+    """A message of the handshake."""
 
 
 class Hello(Record, frozen=True):
@@ -70,12 +53,8 @@ class Terms(Record, frozen=True):
     queue_bytes: Limit
     max_message: Limit
     max_queues: Limit
-    long_double: int = 0  # the binary digits in a C `long double`, or 0 if the peer does not say
-    service: str = ""  # the kind that a server runs on every connection, if it is one of ours
-    features: tuple[str, ...] = ()
-
-    def same_long_double(self, other: "Terms") -> bool:
-        return self.long_double == other.long_double or not (self.long_double and other.long_double)
+    long_double: int  # the binary digits in a C `long double`
+    service: str  # the kind that a server runs on every connection, if it is one of ours
 
 
 class Ready(Record, frozen=True):
@@ -137,9 +116,9 @@ class RecordReader:
             return False
         version = int.from_bytes(self.unread[len(MAGIC) : len(PREAMBLE)], "little")
         if version != VERSION:
-            raise ProtocolError(
+            raise VersionError(
                 f"the peer speaks aiordma protocol version {version} and this side version "
-                f"{VERSION}; install the same release on both"
+                f"{VERSION}; upgrade both to the same release"
             )
         del self.unread[: len(PREAMBLE)]
         self._greeted = True

@@ -1,13 +1,12 @@
-"""Prefaces: bytes that belong to a BEGIN, OFFER, REPLY or WRITE_DATA frame, and go ahead of it.
+"""Prefaces: bytes that belong to the next BEGIN, GRANT, OFFER, REPLY or WRITE_DATA frame.
 
-They are a message's shapes, a write's ranges, or the key of memory in many parts, and can outgrow
-one frame.
+They are a message's shapes, a write's ranges, or the key of some memory, and can outgrow one frame.
 """
 
 from .._base.errors import ProtocolError
-from .frames import Frame, Kind, pack
+from .frames import MAX_KEY_BYTES, Frame, Kind, pack
 
-MAX_PREFACE = 4 << 20
+MAX_PREFACE = 4 << 20  # but for that of a GRANT
 _PER_FRAME = 16 << 10
 
 
@@ -26,10 +25,14 @@ class Prefaces:
 
     def add(self, frame: Frame) -> None:
         self.collected += frame.payload
-        if len(self.collected) > MAX_PREFACE:
-            raise ProtocolError("it sent a longer preface than it may")
+        self._require_at_most(MAX_KEY_BYTES)
 
-    def take(self) -> bytes:
+    def take(self, most: int = MAX_PREFACE) -> bytes:
+        self._require_at_most(most)
         preface = bytes(self.collected)
         self.collected.clear()
         return preface
+
+    def _require_at_most(self, nbytes: int) -> None:
+        if len(self.collected) > nbytes:
+            raise ProtocolError("it sent a longer preface than it may")

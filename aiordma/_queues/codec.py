@@ -29,7 +29,7 @@ ALIGNMENT = 64
 _COPY_BELOW = 4096
 _MAX_PARTS = 256  # well within what one system call takes
 
-_NO_TIES = TieRules()
+_DEFAULT_TIES = TieRules()
 
 # Makes an array, from its header and the view of the body that held that.
 _ArrayMaker = Callable[[arrays.Header, memoryview], Any]
@@ -38,10 +38,10 @@ _ArrayMaker = Callable[[arrays.Header, memoryview], Any]
 class _ArrayParts:
     """The bytes of one message's arrays, which travel ahead of its body and are not copied."""
 
-    def __init__(self, same_long_double: bool, may_tie: bool) -> None:
+    def __init__(self, same_long_double: bool) -> None:
         self.parts: list[Part | GpuMemory] = []
         self.tied_bytes = 0  # that need not travel
-        self._offsets: dict[tuple[int, int], int] | None = {} if may_tie else None  # by memory
+        self._offsets: dict[tuple[int, int], int] = {}  # by memory
         self._nbytes = 0
         self._unshared = 0  # how many of the parts no hook can change
         self._same_long_double = same_long_double
@@ -49,7 +49,7 @@ class _ArrayParts:
     def add(self, thing: Any) -> msgspec.msgpack.Ext:
         if is_array(thing) or is_tensor(thing):
             header, data = arrays.take_apart(thing, self._nbytes, self._same_long_double)
-            if self._offsets is not None and len(data):
+            if len(data):
                 header.offset = self._offsets.setdefault((start_of(data), len(data)), self._nbytes)
             if header.offset != self._nbytes:
                 self.tied_bytes += len(data)
@@ -71,7 +71,7 @@ class _ArrayParts:
             is_small = not isinstance(part, GpuMemory) and len(part) < _COPY_BELOW
             if is_small or not item_memory.includes(allocation_of(part)):
                 self.parts[index] = unshared(part)
-                if self._offsets and self.parts[index] is not part:  # so it may come back refilled
+                if self.parts[index] is not part:  # so it may come back refilled
                     self._offsets.pop((start_of(part), len(part)), None)
         self._unshared = len(self.parts)
 
@@ -92,7 +92,7 @@ class Codec:
         kind: Any,
         same_long_double: bool = True,
         hooks: Hooks = NO_HOOKS,
-        ties: TieRules = _NO_TIES,
+        ties: TieRules = _DEFAULT_TIES,
     ) -> None:
         self.hooks = hooks
         self.options = hooks, ties
@@ -106,7 +106,7 @@ class Codec:
         self.encoding = RAW if schema.is_raw else MSGPACK
         self.wants_views = kind is memoryview
         self._ties = ties
-        self._encoder = Encoder(partial(_ArrayParts, same_long_double, ties.may_send))
+        self._encoder = Encoder(partial(_ArrayParts, same_long_double))
         self.encode = self._encode_raw if schema.is_raw else self._encode_msgpack
 
         # An item of exactly this class holds no array, so `Outflow` encodes it into its frame.

@@ -60,7 +60,7 @@ cdef LargeMessage begin_message(Sender sender, int64_t size, int encoding, list 
         message.awaits_key = True
         message.request = sender.session.requests.expect(message.key_arrived)
         frame = pack_with_request(BEGIN, encoding, 8, sender.flow.id, size, message.request, COUNTS)
-    if encoding == WITH_ARRAYS and parts is not None and sender.sends_prefaces:
+    if encoding == WITH_ARRAYS and parts is not None:
         runs = prefaced(shapes_of(parts, size), frame)
         if len(runs) == 1:
             frame = runs[0]

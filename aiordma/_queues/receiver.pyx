@@ -14,7 +14,6 @@ from aiordma._loop import off_loop
 from aiordma._memory.reserve import reclaim
 from aiordma._protocol.flow import Inflow
 from aiordma._protocol.frames import LEAST_GAP, LOST, NUMBER, Kind, pack
-from aiordma._protocol.handshake import PREFACES
 from aiordma._queues.own_key import OwnKey
 from aiordma._session.requests import DONE, NO_SPARES, REVOKED
 
@@ -83,7 +82,7 @@ cdef class Receiver:
     cdef object peers_id
     cdef object assemblies  # PIECE, OFFER, COMMIT and ABANDON mean the oldest
     cdef dict calls  # an ordered set of those that have given their own memory
-    cdef bint has_had_calls, peer_takes_own_keys
+    cdef bint has_had_calls
     cdef double spin_slice_ends
     cdef readonly object waiters, flow, blocks
     cdef readonly object error  # raised once the inbox is empty
@@ -103,7 +102,6 @@ cdef class Receiver:
         direct = session.link.direct
         self.direct = direct if direct and direct.suits_messages else None
         self.prefaces, self.offers, self.calls = session.prefaces, session.link.offers, {}
-        self.peer_takes_own_keys = PREFACES in session.peer_features
 
     def open(self, id, codec):
         self.id = id
@@ -190,7 +188,7 @@ cdef class Receiver:
 
     cdef bint place(self, Assembly assembly, tail) except -1:
         """Have it arrive in the memory of the call that has waited longest, if that can be."""
-        if assembly.size < BLOCK_FROM or (assembly.is_direct and not self.peer_takes_own_keys):
+        if assembly.size < BLOCK_FROM:
             return False
         call = next(iter(self.calls))
         placement = call.place(assembly.encoding, assembly.size, tail, assembly.is_direct)
@@ -234,7 +232,7 @@ cdef class Receiver:
         self.send_key(assembly, key)
 
     cdef send_key(self, Assembly assembly, key):
-        flag = NO_SPARES if self.has_had_calls and self.peer_takes_own_keys else 0
+        flag = NO_SPARES if self.has_had_calls else 0
         self.session.outbox.post(pack(REPLY, assembly.request, 0, key, flag))
 
     def use_a_block(self, Assembly assembly):

@@ -19,10 +19,11 @@ from aiordma._loop import Flag, despite_cancellation
 from aiordma._memory.gpu import GpuMemory
 from aiordma._protocol.flow import Outflow
 from aiordma._protocol.frames import MAX_OPEN_MESSAGES, Kind, Scattered, pack
-from aiordma._protocol.handshake import OPEN_MESSAGES, PREFACES
 
 cdef enum:
     JOIN_BELOW = 8192  # copying these into one run of frames is cheaper than passing them separately
+
+cdef Py_ssize_t MOST_OPEN = MAX_OPEN_MESSAGES
 
 include "large_message.pxi"
 include "spares.pxi"
@@ -83,9 +84,9 @@ cdef class Sender:
     cdef list closing_frames  # EOF or CLOSE, to follow all messages
     cdef bytes commit_frame
     cdef object emptied
-    cdef int64_t max_message, direct_from, most_open
+    cdef int64_t max_message, direct_from
     cdef int encoding
-    cdef bint told_blocked, sends_prefaces
+    cdef bint told_blocked
     cdef readonly object flow
     cdef readonly set pending  # waiting for credit or in the outbox
     cdef public object error  # what a new message is refused with
@@ -104,8 +105,6 @@ cdef class Sender:
         self.pending, self.waiting, self.begun = set(), OrderedDict(), deque()
         self.targets, self.closing_frames, self.emptied = {}, [], session.driver.waiters()
         self.max_message, self.direct_from = limits.max_message, direct_from(session)
-        self.most_open = MAX_OPEN_MESSAGES if OPEN_MESSAGES in session.peer_features else 1
-        self.sends_prefaces = PREFACES in session.peer_features
         self.spares = Spares(self)
 
     def open(self, id, bytes encoded_name, codec, capacity):
@@ -165,7 +164,7 @@ cdef class Sender:
         cdef Py_ssize_t start, before = len(under_way)
         if not under_way:
             self.check(0)
-        for start in range(sent + before, min(sent + self.most_open, len(messages))):
+        for start in range(sent + before, min(sent + MOST_OPEN, len(messages))):
             if under_way:
                 smaller = min(size_of(messages[start - 1]), size_of(messages[start]))
                 if smaller < self.direct_from or self.error is not None:
@@ -314,7 +313,7 @@ cdef class Sender:
         if not self.spares.suit(size, encoding):
             self.spares.drop()
             self.end_oldest()
-        if self.begun and (size < self.direct_from or len(self.begun) >= self.most_open):
+        if self.begun and (size < self.direct_from or len(self.begun) >= MOST_OPEN):
             return False
         if not flow.has_credit(size):
             if not self.begun:

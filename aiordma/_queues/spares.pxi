@@ -34,7 +34,7 @@ cdef class Spares:
 
     cdef LargeMessage take(self, int64_t size, int encoding, list parts):
         """A spare, or else a message that begins now. Any spares must `suit`."""
-        if size >= self.sender.direct_from and self.sender.most_open > 1:
+        if size >= self.sender.direct_from:
             number = self.sender.flow.traffic.messages  # which counts those sent at once too
             self.repeats += self.suit(size, encoding) and number == self.number + 1
             self.size, self.encoding, self.number, self.was_used = size, encoding, number, True
@@ -44,7 +44,7 @@ cdef class Spares:
         if self.repeats <= PATIENCE:
             return
         cdef Sender sender = self.sender
-        cdef int64_t places = sender.most_open - len(sender.begun)
+        cdef int64_t places = MOST_OPEN - len(sender.begun)
         cdef int64_t most = min(self.repeats - PATIENCE, MOST_SPARES, places)
         while len(self.begun) < most and sender.flow.has_room(len(self.begun) + 1, self.size):
             self.begun.append(begin_message(sender, self.size, self.encoding, None))

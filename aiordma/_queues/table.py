@@ -16,7 +16,6 @@ from .._base.types import type_name
 from .._memory.blocks import BlockCache
 from .._protocol.flow import Inflow
 from .._protocol.frames import NUMBER, Frame
-from .._protocol.handshake import TIED_ARRAYS
 from .._protocol.states import State
 from .._session.session import Session
 from .codec import Codec
@@ -55,8 +54,7 @@ class QueueTable:
         self.pairs: set[Pair] = set()
         self.flows: dict[int, Inflow] = {}  # by the peer's id, for the parser
         self.blocks = BlockCache(session.driver)
-        may_tie = TIED_ARRAYS in session.peer_features
-        self.ties = TieRules(may_tie, session.limits.max_message, self.blocks.for_good)
+        self.ties = TieRules(session.limits.max_message, self.blocks.for_good)
         session.on_stop.append(self._stopped)
         session.on_fork.append(self._forked)
         session.when_freed(self._freed)

@@ -19,7 +19,6 @@ _REUSED_FROM = 128 << 10
 class TieRules(NamedTuple):
     """One connection's. `max_message` bounds a message as it is once its ties are undone."""
 
-    may_send: bool = False
     max_message: int = 1 << 30
     large_memory: Callable[[int], Any] = bytearray
 

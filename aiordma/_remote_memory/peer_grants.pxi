@@ -16,11 +16,10 @@ cdef class PeerGrant:
     cdef readonly bint revoked
     cdef public object resolved
 
-    def __init__(self, session, frame, bytes start_of_key):
+    def __init__(self, session, frame, bytes key):
         self.session, self.tag_credit = session, session.driver.waiters()
         self.serial, self.nbytes, self.rights = frame.id, frame.value, frame.flag
-        self.secret = frame.payload[: frames.SECRET_BYTES]
-        self.key = start_of_key + frame.payload[frames.SECRET_BYTES :]
+        self.secret, self.key = frame.payload, key
 
     cdef end(self):
         self.revoked = True
@@ -61,12 +60,11 @@ cdef class PeerGrants:
 
     cdef object session, connection_id, last_serial, grant_arrived
     cdef dict grants
-    cdef bytearray next_key  # from GRANT_KEY frames
     cdef int64_t key_bytes
 
     def __init__(self, session):
         self.session, self.connection_id, self.grants = session, session.id, {}
-        self.last_serial, self.next_key = 0, bytearray()
+        self.last_serial = 0
         self.grant_arrived = session.driver.waiters()
         session.on_stop.append(self.stopped)
 
@@ -126,20 +124,15 @@ cdef class PeerGrants:
         parts.only_grant = every.pop() if len(every) == 1 else None
         return parts
 
-    def key_continued(self, frame):
-        self.next_key += frame.payload
-        if self.key_bytes + len(self.next_key) > frames.MAX_KEY_BYTES:
-            raise ProtocolError("it sent longer keys than it may")
-
     def granted(self, frame):
         if frame.id <= self.last_serial or frame.value >= 1 << 62:
             raise ProtocolError("it sent a grant out of order, or of an impossible size")
-        if len(self.grants) >= frames.MAX_GRANTS or len(frame.payload) > frames.MAX_GRANT_PAYLOAD:
-            raise ProtocolError("it sent too many grants, or too long a key")
+        if len(self.grants) >= frames.MAX_GRANTS or len(frame.payload) != frames.SECRET_BYTES:
+            raise ProtocolError("it sent too many grants, or one with a malformed secret")
+        key = self.session.prefaces.take(frames.MAX_KEY_BYTES - self.key_bytes)
         self.last_serial = frame.id
-        self.grants[frame.id] = grant = PeerGrant(self.session, frame, bytes(self.next_key))
-        self.next_key.clear()
-        self.key_bytes += len(grant.key)
+        self.grants[frame.id] = PeerGrant(self.session, frame, key)
+        self.key_bytes += len(key)
         self.grant_arrived.wake_all()
 
     def revoked(self, frame):

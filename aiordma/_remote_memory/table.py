@@ -9,14 +9,13 @@ from .._memory import Loan, borrow
 from .._protocol import frames
 from .._protocol.flow import Parser
 from .._protocol.frames import MAY_READ, MAY_WRITE, RANGE, Destination, Frame, Kind, pack
-from .._protocol.handshake import PARTS, SCATTERING
+from .._protocol.prefaces import prefaced
 from .._session.requests import DONE, REVOKED
 from .._session.session import Session
 from .._transports.direct import DirectAccess
 from .grants import Grant
 
 _RIGHTS = {"r": MAY_READ, "w": MAY_WRITE, "rw": MAY_READ | MAY_WRITE}
-_KEY_PER_FRAME = 16 << 10
 
 
 class GrantTable:
@@ -57,7 +56,7 @@ class GrantTable:
                 if len(self.live) >= frames.MAX_GRANTS:
                     raise Error(f"a connection can have {frames.MAX_GRANTS} grants; revoke some")
                 serial, rights = next(self._serials), _RIGHTS[access]
-                if loan.gpu is None and SCATTERING in session.peer_features:
+                if loan.gpu is None:
                     rights |= frames.MAY_SCATTER
                 grant = Grant(self, serial, loan, rights, self._export(loan, serial))
             except BaseException:
@@ -75,9 +74,7 @@ class GrantTable:
     def _export(self, loan: Loan, serial: int) -> bytes:
         """The key for direct access. If it is empty, the peer's transfers come as frames."""
         direct, parts = self._direct_access(loan), _parts_in_key(loan)
-        if direct is None or (parts and PARTS not in self.session.peer_features):
-            return b""
-        if self._parts + parts > frames.MAX_GRANTED_PARTS:
+        if direct is None or self._parts + parts > frames.MAX_GRANTED_PARTS:
             return b""
         key = direct.export(loan, serial)
         self._parts += parts if key else 0
@@ -90,13 +87,10 @@ class GrantTable:
     async def _announce(self, grant: Grant, nbytes: int) -> None:
         # Posted at once, so that serials arrive in order. The wait after it makes sure that the
         # frame has left, since the descriptor may travel another way.
-        outbox, key = self.session.outbox, grant._key
-        if frames.SECRET_BYTES + len(key) > frames.MAX_GRANT_PAYLOAD:
-            for start in range(0, len(key), _KEY_PER_FRAME):
-                outbox.post(pack(Kind.GRANT_KEY, payload=key[start : start + _KEY_PER_FRAME]))
-            key = b""
-        payload = grant.remote._secret + key
-        outbox.post(pack(Kind.GRANT, grant._serial, nbytes, payload, grant._rights))
+        outbox = self.session.outbox
+        frame = pack(Kind.GRANT, grant._serial, nbytes, grant.remote._secret, grant._rights)
+        for run in prefaced(grant._key, frame):
+            outbox.post(run)
         try:
             await outbox.drained()
         except BaseException:

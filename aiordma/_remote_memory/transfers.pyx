@@ -24,7 +24,6 @@ from aiordma._memory import borrow
 from aiordma._protocol import frames
 from aiordma._protocol.descriptor import RemoteBuffer
 from aiordma._protocol.frames import Kind, pack
-from aiordma._protocol.handshake import READ_TAGS
 from aiordma._remote_memory.framed import FramedTransfers
 from aiordma._remote_memory.pages import add_pages
 from aiordma._session.mover import move
@@ -122,11 +121,6 @@ cdef class Transfers:
             raise ValueError(f"notify must be a number from 0 to 2**32 - 1, not {notify}")
         if grant is None:
             raise UnusableMemoryError("`notify` needs all the remote parts to be of one grant")
-        if not grant.rights & MAY_WRITE and READ_TAGS not in self.session.peer_features:
-            raise AccessError(
-                f"{self.session.peer} runs an older aiordma, which lacks `notify` on a read-only "
-                'grant; upgrade it, or have it expose the memory with "rw"'
-            )
         return tag
 
     cdef bint may_go_directly(self, PeerGrant grant) except -1:

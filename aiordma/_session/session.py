@@ -68,7 +68,6 @@ class Session:
         self.stagings = Semaphore(2)  # bounds page-locked memory
         self.gpu_path: str | None = None  # the way that GPU memory last took
         self.same_long_double = True  # or else the peer would misread numpy's longdouble
-        self.peer_features: frozenset[str] = frozenset()
         self.closed_here = False
         self.inherited = False
         self.outlived_its_loop = False

@@ -32,8 +32,7 @@ class Handshake:
     """
 
     keys: Keys  # known once the hellos have been swapped
-    peer_features: frozenset[str] = frozenset()  # known once the terms have been
-    peer_transports: frozenset[str] = frozenset()
+    peer_transports: frozenset[str] = frozenset()  # known once the terms have been
 
     def __init__(
         self,

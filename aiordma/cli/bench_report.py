@@ -25,11 +25,11 @@ def report(results: dict[str, Any]) -> str:
 
 
 def _hosts(results: dict[str, Any]) -> list[list[str]]:
-    here, there = results["here"], results["there"] or {}  # an older far end does not say
+    here, there = results["here"], results["there"]
     rows = [["", "Here", "There"]]
     for key in ("software", "machine", "memory"):
-        rows.append([key.capitalize(), here[key], there.get(key, "unknown")])
-    pairs = zip_longest(here["cards"], there.get("cards", ()), fillvalue="unknown")
+        rows.append([key.capitalize(), here[key], there[key]])
+    pairs = zip_longest(here["cards"], there["cards"], fillvalue="unknown")
     return rows + [["Card", *pair] for pair in pairs]
 
 

@@ -13,6 +13,7 @@ import click
 import msgspec
 
 import aiordma
+from aiordma._base.errors import VersionError
 from aiordma._rdma import binding, inventory, memlock, sysfs, topology
 from aiordma._rdma.device import FORK_REMEDY, fork_is_safe
 
@@ -249,6 +250,8 @@ async def _path_to(address: str, config: aiordma.Config) -> tuple[list[Finding],
         return [
             Finding("FAIL", "listener", str(error), "set the same AIORDMA_SECRET on both")
         ], None
+    except VersionError as error:
+        return [Finding("FAIL", "listener", str(error), "install one release on both hosts")], None
     except aiordma.ConnectError as error:
         remedy = "run `aiordma bench --listen 0.0.0.0` there, and open its TCP port"
         return [Finding("FAIL", "listener", str(error), remedy)], None

@@ -13,7 +13,7 @@ import aiordma
 
 from . import perftest
 from .host import Host, buffer_of
-from .partner import GREETING, Order, data_queue
+from .partner import Order, data_queue
 
 
 class Meter:
@@ -36,15 +36,12 @@ class Meter:
                 return count / elapsed
             count = max(2, min(count * 16, int(count * self._seconds / elapsed)))
 
-    async def expect_partner(self, timeout: float) -> Host | None:
-        """What it says of itself, which an older one does not."""
-        await self._orders.send(GREETING)
+    async def expect_partner(self, timeout: float) -> Host:
+        """What it says of itself."""
+        await self._orders.send(Order("describe"))
         with anyio.move_on_after(timeout):
             await self._answers.recv()
-            try:
-                return self._conn.queue("host", Host).recv_nowait()
-            except aiordma.QueueEmpty:
-                return None
+            return await self._conn.queue("host", Host).recv()
         raise ValueError("the other end is aiordma, but it is not `aiordma bench --listen`")
 
     async def _far_memory(self, size: int) -> aiordma.RemoteBuffer:

@@ -22,14 +22,11 @@ MAX_SIZE = 1 << 30
 
 
 class Order(msgspec.Struct):
-    """Echo or swallow `count` messages, or until the next order expose memory or run perftest."""
+    """Exposed memory, and perftest, last until the next order. `count` is of messages."""
 
-    task: Literal["echo", "swallow", "expose", perftest.Program]
-    size: Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)]
+    task: Literal["describe", "echo", "swallow", "expose", perftest.Program]
+    size: Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)] = 0
     count: int = 0
-
-
-GREETING = Order("echo", 0)  # the far end describes its host before it answers
 
 
 def data_queue(conn: aiordma.Connection, size: int) -> aiordma.Queue[bytes | memoryview]:
@@ -45,7 +42,7 @@ async def follow_orders(conn: aiordma.Connection, gpu: int | None = None) -> Non
         async for order in conn.queue("orders", Order):
             await standing.aclose()
             data, remote = data_queue(conn, order.size), None
-            if order == GREETING:
+            if order.task == "describe":
                 await conn.queue("host", Host).send(describe(conn, gpu))
             elif order.task == "echo":
                 for _ in range(order.count):

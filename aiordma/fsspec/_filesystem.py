@@ -226,8 +226,5 @@ def _details(path: str, info: objects.ObjectInfo) -> Details:
     name = f"{path.partition('/')[0]}/{info.key}"
     if name.endswith("/"):
         return {"name": name[:-1], "size": 0, "type": "directory"}
-    if info.version is None:
-        lack = "the server runs an older aiordma, which lacks the versions that files need"
-        raise objects.StoreError(errno.ENOSYS, lack)
     fields = {"size": info.size, "mtime": info.modified, "version": info.version}
     return {"name": name, "type": "file", **fields}

@@ -1,7 +1,6 @@
 """`ObjectClient`: each operation exposes the caller's memory, for the server to read or write."""
 
 import builtins
-import errno
 import heapq
 import operator
 from collections import deque
@@ -18,7 +17,7 @@ from .._connection import addons
 from .._loop import Driver, Semaphore, public_call
 from . import _wire
 from ._blank import blank
-from ._errors import RangeError, StoreError, TooShort
+from ._errors import RangeError, TooShort
 from ._peeks import Peeker
 from ._store import ObjectInfo, Page, checked_key, flaw_of
 
@@ -83,7 +82,7 @@ class ObjectReader:
         version: As in `ObjectInfo`.
     """
 
-    def __init__(self, driver: Driver, operation: _Operation, opened: _wire.Done) -> None:
+    def __init__(self, driver: Driver, operation: _Operation, opened: _wire.Opened) -> None:
         self._driver = driver
         self.size = self._left = opened.size
         self.version = opened.version
@@ -144,8 +143,7 @@ class ObjectClient:
         self._conn = conn
         self._driver = addons.driver_of(conn)
         self._channels = _channels.get(conn) or _channels.setdefault(conn, _Channels())
-        self._has_versions = addons.peer_has(conn, addons.OBJECT_VERSIONS)
-        self._may_peek = self._has_versions and not addons.wrong_service(conn, services.OBJECTS)
+        self._may_peek = not addons.wrong_service(conn, services.OBJECTS)
 
     @public_call
     async def get(
@@ -173,9 +171,9 @@ class ObjectClient:
         """
         memory = None if into is None else _flat(into)
         request = self._checked_get(key, offset, length, version)
-        if (peeked := await self._peek(memory, *request)) is not None:
+        if (peeked := await self._peek(memory, request)) is not None:
             return peeked
-        async with self._open(*request) as reader:
+        async with self._open(request) as reader:
             memory = blank(reader.size) if memory is None else memory
             if len(memory) < reader.size:
                 raise TooShort(
@@ -198,39 +196,28 @@ class ObjectClient:
     async def _enter_reader(self, stack: AsyncExitStack, *request: Any) -> ObjectReader:
         checked = self._checked_get(*request)
         await stack.enter_async_context(self._channels.readers)
-        return await stack.enter_async_context(self._open(*checked))
+        return await stack.enter_async_context(self._open(checked))
 
     def _checked_get(
         self, key: str, offset: int, length: int | None, version: str | None
-    ) -> tuple[str, int, int | None, str | None]:
+    ) -> _wire.Get:
         offset, length = operator.index(offset), None if length is None else operator.index(length)
         if not (0 <= offset < 1 << 63 and 0 <= (length or 0) < 1 << 63):
             raise RangeError(f"offset {offset} and length {length} are not a range of bytes")
-        if version is not None:
-            if not isinstance(version, str):
-                raise TypeError(f"a version is text from `stat`, not {type(version).__name__}")
-            self._require_versions("versions")
-        return checked_key(key), offset, length, version
+        if not isinstance(version, str | None):
+            raise TypeError(f"a version is text from `stat`, not {type(version).__name__}")
+        return _wire.Get(checked_key(key), offset, length, version)
 
-    def _require_versions(self, feature: str) -> None:
-        if not self._has_versions:
-            lack = f"the server runs an older aiordma, which lacks {feature}; upgrade it"
-            raise StoreError(errno.ENOSYS, lack)
-
-    async def _peek(
-        self, memory: Any, key: str, offset: int, length: int | None, version: str | None
-    ) -> memoryview | None:
+    async def _peek(self, memory: Any, get: _wire.Get) -> memoryview | None:
         if not self._may_peek or not self._conn.is_connected:
             return None
         if not (memory is None or (type(memory) is memoryview and not memory.readonly)):
             return None
         peeker = self._channels.peeker = self._channels.peeker or Peeker(self._conn)
         most = peeker.most if memory is None else min(peeker.most, len(memory))
-        if (length or 0) > most or (
-            data := await peeker.peek(key, offset, length, version, most)
-        ) is None:
+        if (get.length or 0) > most or (data := await peeker.peek(get, most)) is None:
             return None
-        if len(data) > most or length not in (None, len(data)):
+        if len(data) > most or get.length not in (None, len(data)):
             raise aiordma.TransferError("the server sent more or less than was asked for")
         if memory is None:
             return memoryview(data)
@@ -239,11 +226,9 @@ class ObjectClient:
         return cast(memoryview, memory[: len(data)])
 
     @asynccontextmanager
-    async def _open(
-        self, key: str, offset: int, length: int | None, version: str | None
-    ) -> AsyncIterator[ObjectReader]:
-        async with self._begin("get", key, offset, length, version) as operation:
-            yield ObjectReader(self._driver, operation, await operation.hear(_wire.Done))
+    async def _open(self, get: _wire.Get) -> AsyncIterator[ObjectReader]:
+        async with self._begin(get) as operation:
+            yield ObjectReader(self._driver, operation, await operation.hear(_wire.Opened))
 
     @public_call
     async def put(self, key: str, data: Any, *, exclusive: bool = False) -> None:
@@ -256,12 +241,10 @@ class ObjectClient:
                 those, each of which may be reused as soon as the next is asked for.
             exclusive: Raise `FileExistsError` if there is such an object. Of two at once, one does.
         """
-        if exclusive:
-            self._require_versions("exclusive puts")
         streaming = isinstance(data, AsyncIterable)
         async with (
             self._channels.streaming_puts if streaming else nullcontext(),
-            self._begin("put", checked_key(key), flag=bool(exclusive)) as operation,
+            self._begin(_wire.Put(checked_key(key), bool(exclusive))) as operation,
         ):
             await operation.hear(_wire.Done)
             if streaming:
@@ -277,17 +260,13 @@ class ObjectClient:
     @public_call
     async def stat(self, key: str) -> ObjectInfo:
         """An object's size and version, and when it was stored."""
-        async with self._begin("stat", checked_key(key)) as operation:
+        async with self._begin(_wire.Stat(checked_key(key))) as operation:
             return (await operation.hear(_wire.Info)).info
 
     @public_call
     async def list(self, prefix: str = "") -> builtins.list[str]:
         """The keys that begin with `prefix`, sorted."""
-        keys: builtins.list[str] = []
-        async with self._begin("list", _checked_prefix(prefix)) as operation:
-            while more := (await operation.hear(_wire.Keys)).keys:
-                keys += more
-        return keys
+        return [info.key async for info in self.scan(prefix)]
 
     def scan(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[ObjectInfo]:
         """The objects whose keys begin with `prefix`, in order, fetched a page at a time.
@@ -302,11 +281,8 @@ class ObjectClient:
 
     @public_call
     async def _scan_page(self, prefix: str, after: str, recursive: bool) -> Page:
-        self._require_versions("`scan`")
         infos: builtins.list[ObjectInfo] = []
-        async with self._begin(
-            "scan", _checked_prefix(prefix), other=after, flag=recursive
-        ) as operation:
+        async with self._begin(_wire.Scan(_checked_prefix(prefix), after, recursive)) as operation:
             while (more := await operation.hear(_wire.Infos)).infos:
                 infos += more.infos
         for key in (info.key for info in infos):  # a program may well make a path of it
@@ -317,20 +293,18 @@ class ObjectClient:
     @public_call
     async def copy(self, source: str, key: str) -> None:
         """Store the object `source` as `key` too, as `put` would. The server makes the copy."""
-        self._require_versions("`copy`")
-        async with self._begin("copy", checked_key(key), other=checked_key(source)) as operation:
+        async with self._begin(_wire.Copy(checked_key(key), checked_key(source))) as operation:
             await operation.hear(_wire.Done)
 
     @public_call
     async def delete(self, key: str) -> None:
         """Remove an object. Reads that have begun still finish."""
-        async with self._begin("delete", checked_key(key)) as operation:
+        async with self._begin(_wire.Delete(checked_key(key))) as operation:
             await operation.hear(_wire.Done)
 
     @asynccontextmanager
-    async def _begin(self, name: str, *arguments: Any, **options: Any) -> AsyncIterator[_Operation]:
+    async def _begin(self, request: _wire.Request) -> AsyncIterator[_Operation]:
         channels = self._channels
-        request = _wire.Request(_wire.VERSION, name, *arguments, **options)
         if reason := addons.wrong_service(self._conn, services.OBJECTS):
             raise aiordma.ConnectError(reason)
         async with channels.places:

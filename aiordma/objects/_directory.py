@@ -161,8 +161,5 @@ class DirectoryStore:
     async def scan(self, prefix: str, after: str, recursive: bool) -> Page:
         return await run_job(partial(scan, self._folder, prefix, after, recursive))
 
-    async def keys(self, prefix: str) -> list[str]:
-        return await run_job(partial(self._folder.keys, prefix))
-
     async def delete(self, key: str) -> None:
         await _change(partial(self._folder.unlink, key), partial(self._folder.prune, key))

@@ -132,21 +132,6 @@ class Folder:
         with self._find(key) as fd:
             return os.fstat(fd)
 
-    def keys(self, prefix: str) -> list[str]:
-        """Links to folders are not entered, unless `prefix` itself leads through them."""
-        found, folders = [], [prefix[: prefix.rfind("/") + 1]]
-        while folders:
-            base = folders.pop()
-            for name, is_folder, is_file in list(self.entries(base)):
-                key = base + name
-                if not key.startswith(prefix) or flaw_of(key):
-                    continue
-                if is_folder:
-                    folders.append(key + "/")
-                elif is_file or self._holds(key):
-                    found.append(key)
-        return sorted(found)
-
     @contextmanager
     def opened_folder(self, base: str) -> Iterator[int]:
         """`base` is empty, or ends in a slash."""
@@ -155,22 +140,14 @@ class Folder:
         with self._find(base[:-1], stat.S_ISDIR) as folder, _opened(".", os.O_RDONLY, folder) as fd:
             yield fd
 
-    def entries(self, base: str) -> Iterator[tuple[str, bool, bool]]:
-        """Each name, and whether it is a folder or a plain file."""
-        plain = {"follow_symlinks": False}
+    def entries(self, base: str) -> Iterator[tuple[str, bool]]:
+        """Each name, and whether it is a folder."""
         with (
             suppress(NoSuchKey, BadKey, PermissionError),
             self.opened_folder(base) as fd,
             os.scandir(fd) as entries,
         ):
-            yield from (
-                (each.name, each.is_dir(**plain), each.is_file(**plain)) for each in entries
-            )
-
-    def _holds(self, key: str) -> bool:
-        with suppress(NoSuchKey, BadKey, PermissionError), self._find(key):
-            return True
-        return False
+            yield from ((each.name, each.is_dir(follow_symlinks=False)) for each in entries)
 
     def unlink(self, key: str) -> None:
         """Remove an object. `prune` must follow."""

@@ -94,9 +94,6 @@ class MemoryStore:
         infos = [ObjectInfo(k, 0, 0.0) if k.endswith("/") else self._objects[k].info for k in page]
         return Page(infos, None if is_all else page[-1])
 
-    async def keys(self, prefix: str) -> list[str]:
-        return sorted(key for key in self._objects if key.startswith(prefix))
-
     async def delete(self, key: str) -> None:
         self._find(key)
         del self._objects[key]

@@ -33,9 +33,7 @@ class Peeker:
         self._driver.on_interrupt.append(lambda _: self._end())
         self._driver.spawn(self._read)
 
-    async def peek(
-        self, key: str, offset: int, length: int | None, version: str | None, most: int
-    ) -> bytearray | None:
+    async def peek(self, get: _wire.Get, most: int) -> bytearray | None:
         """None if an ordinary get must do it, or say why not."""
         if self._has_ended:
             return None
@@ -44,7 +42,7 @@ class Peeker:
             list[bytearray](),
         )
         try:
-            await self._queue.send(_wire.Peek(id, key, offset, length, version, most))
+            await self._queue.send(_wire.Peek(id, get, most))
             await answered.wait()
         except aiordma.Error:
             pass
@@ -77,7 +75,7 @@ async def answer_peeks(conn: aiordma.Connection, store: Store, is_open: Callable
         data: Any = None
         try:
             with suppress(aiordma.Error, OSError):
-                data = await store.peek(peek.key, partial(_pick, peek))
+                data = await store.peek(peek.get.key, partial(_pick, peek))
             with suppress(aiordma.Error):
                 await queue.send(_wire.Peeked(peek.id, data))
         finally:
@@ -90,7 +88,8 @@ async def answer_peeks(conn: aiordma.Connection, store: Store, is_open: Callable
                     data: Any = None
                     try:
                         if is_open():
-                            data = store.peek_at_once(checked_key(peek.key), partial(_pick, peek))
+                            key = checked_key(peek.get.key)
+                            data = store.peek_at_once(key, partial(_pick, peek))
                             if data is None:
                                 await places.acquire()
                                 tasks.start_soon(answer_later, queue, peek)
@@ -101,9 +100,10 @@ async def answer_peeks(conn: aiordma.Connection, store: Store, is_open: Callable
 
 
 def _pick(peek: _wire.Peek, info: ObjectInfo) -> tuple[int, int]:
-    if peek.version not in (None, info.version):
+    get = peek.get
+    if get.version not in (None, info.version):
         raise changed_error()
-    length = length_of_range(info, peek.offset, peek.length)
+    length = length_of_range(info, get.offset, get.length)
     if length > min(peek.most, _wire.MOST_PEEKED):
         raise TooShort
-    return peek.offset, length
+    return get.offset, length

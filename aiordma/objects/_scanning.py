@@ -18,7 +18,7 @@ def scan(folder: Folder, prefix: str, after: str, recursive: bool) -> Page:
     found: list[ObjectInfo] = []
 
     def wanted(base: str) -> Iterator[str]:
-        for name, is_folder, _ in folder.entries(base):
+        for name, is_folder in folder.entries(base):
             key = base + name + "/" * is_folder
             holds_after = recursive and is_folder and after.startswith(key)
             if key.startswith(prefix) and (key > after or holds_after):

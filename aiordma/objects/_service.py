@@ -13,7 +13,6 @@ import aiordma
 
 from .._base import services
 from .._base.log import log, printable
-from .._connection import addons
 from .._loop import Changes, run_all
 from . import _wire
 from ._buffers import DiskBuffers
@@ -122,54 +121,47 @@ class ObjectService:
         self, mover: Mover, queue: aiordma.Queue[Any], request: _wire.Request
     ) -> None:
         key = request.key
-        match request.operation:
-            case "get":
+        match request:
+            case _wire.Get():
                 try:
                     await self._answer_get(queue, mover, request)
                 except NoSuchKey:
-                    if request.other is None:
+                    if request.version is None:
                         raise
                     raise changed_error() from None
-            case "put":
-                await self._answer_put(queue, mover, key, exclusive=request.flag)
-            case "copy":
+            case _wire.Put():
+                await self._answer_put(queue, mover, key, exclusive=request.exclusive)
+            case _wire.Copy():
                 async with (
-                    self._store.open(checked_key(request.other or "")) as source,
+                    self._store.open(checked_key(request.source)) as source,
                     self._creating(key) as upload,
                 ):
                     await upload.copy(source)
                     async with self._key_lock(key):
                         await upload.commit(exclusive=False)
                 await queue.send(_wire.Done())
-            case "scan":
-                infos, resume = await self._store.scan(key, request.other or "", request.flag)
+            case _wire.Scan():
+                infos, resume = await self._store.scan(key, request.after, request.recursive)
                 for start in range(0, len(infos), _KEYS_PER_MESSAGE):
                     await queue.send(_wire.Infos(infos[start : start + _KEYS_PER_MESSAGE]))
                 await queue.send(_wire.Infos([], resume))
-            case "stat":
+            case _wire.Stat():
                 await queue.send(_wire.Info(await self._store.stat(checked_key(key))))
-            case "list":
-                keys = await self._store.keys(key)
-                for start in range(0, len(keys), _KEYS_PER_MESSAGE):
-                    await queue.send(_wire.Keys(keys[start : start + _KEYS_PER_MESSAGE]))
-                await queue.send(_wire.Keys([]))
-            case "delete":
+            case _wire.Delete():
                 self._check_writable()
                 async with self._key_lock(key):
                     await self._store.delete(checked_key(key))
                 await queue.send(_wire.Done())
-            case _:
-                raise StoreError(errno.ENOSYS, "it does not know that operation")
 
     async def _answer_get(
-        self, queue: aiordma.Queue[Any], mover: Mover, request: _wire.Request
+        self, queue: aiordma.Queue[Any], mover: Mover, request: _wire.Get
     ) -> None:
         async with self._store.open(checked_key(request.key)) as opened:
-            if request.other not in (None, opened.info.version):
+            if request.version not in (None, opened.info.version):
                 raise changed_error()
             offset = request.offset
             left = length_of_range(opened.info, offset, request.length)
-            await queue.send(_wire.Done(left, opened.info.version))
+            await queue.send(_wire.Opened(left, opened.info.version))
             while left:
                 remote = _expect(await queue.recv(), _wire.Window).remote[:left]
                 await opened.send(mover, offset, remote)
@@ -213,8 +205,7 @@ class _Visit:
     async def run(self) -> None:
         async with self._tasks as tasks:
             tasks.start_soon(self._attend, 0)
-            if addons.peer_has(self._conn, addons.OBJECT_VERSIONS):
-                tasks.start_soon(answer_peeks, self._conn, self._store, lambda: not self._closing)
+            tasks.start_soon(answer_peeks, self._conn, self._store, lambda: not self._closing)
             if (server := aiordma.Server.of(self._conn)) is not None:
                 tasks.start_soon(self._drain_with, server)
             await self._conn.wait_closed()
@@ -249,10 +240,9 @@ class _Visit:
         try:
             if isinstance(first, aiordma.Error):
                 raise first
-            request = _expect(first, _wire.Request)
-            if request.version != _wire.VERSION:
-                versions = f"version {_wire.VERSION} of the protocol, not {request.version}"
-                raise StoreError(errno.EPROTO, f"it speaks {versions}")
+            if not isinstance(first, _wire.Request):
+                raise aiordma.MessageError(f"expected a request, not {type(first).__name__}")
+            request = first
             if self._closing:
                 raise StoreError(errno.ESHUTDOWN, "it is shutting down")
             await self._operate(queue, request)

@@ -19,7 +19,7 @@ class ObjectInfo(msgspec.Struct, frozen=True):
     """An object's key, its size in bytes, and when it was stored, in seconds since the epoch.
 
     Attributes:
-        version: Text that changes with each put. None for a folder, and from an older server.
+        version: Text that changes with each put. None for a folder.
     """
 
     key: str
@@ -68,7 +68,6 @@ class Store(Protocol):
 
     async def scan(self, prefix: str, after: str, recursive: bool) -> Page: ...
     async def stat(self, key: str) -> ObjectInfo: ...
-    async def keys(self, prefix: str) -> list[str]: ...
     async def delete(self, key: str) -> None: ...
 
 

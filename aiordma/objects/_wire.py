@@ -15,75 +15,97 @@ from .._base.log import printable
 from ._errors import BadKey, ChangedError, Exists, Forbidden, NoSuchKey, RangeError, StoreError
 from ._store import ObjectInfo
 
-VERSION = 1
 CHANNELS = 128  # operations at once on one connection
 MOST_PEEKED = 256 << 10
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class Message(msgspec.Struct, array_like=True):
+class Message(msgspec.Struct, array_like=True, tag=str.lower):
     pass
 
 
-class Request(Message, tag=0):
-    version: int
-    operation: str
+class Get(Message, gc=False):
     key: str
-    offset: _Size = 0
-    length: _Size | None = None
-    other: str | None = None  # for a get the version, a copy the source, and a scan where to resume
-    flag: bool = False  # a put is exclusive, or a scan is recursive
+    offset: _Size
+    length: _Size | None
+    version: str | None
 
 
-class Window(Message, tag=1):
+class Put(Message):
+    key: str
+    exclusive: bool
+
+
+class Copy(Message):
+    key: str
+    source: str
+
+
+class Stat(Message):
+    key: str
+
+
+class Delete(Message):
+    key: str
+
+
+class Scan(Message):
+    key: str  # what each key begins with
+    after: str
+    recursive: bool
+
+
+Request = Get | Put | Copy | Stat | Delete | Scan
+
+
+class Opened(Message):
+    """The first answer to a `Get`."""
+
+    size: _Size
+    version: str | None
+
+
+class Window(Message):
     """Memory for the server to fill with the next bytes of a get, or to read for a put."""
 
     remote: aiordma.RemoteBuffer
 
 
-class Commit(Message, tag=2):
+class Commit(Message):
     pass
 
 
-class Done(Message, tag=3):
+class Done(Message):
     size: _Size = 0
-    version: str | None = None
 
 
-class Info(Message, tag=4):
+class Info(Message):
     info: ObjectInfo
 
 
-class Keys(Message, tag=5):
-    keys: list[str]
-
-
-class Failure(Message, tag=6):
-    kind: str
-    text: str
-    errno: int = 0
-
-
-class Infos(Message, tag=7):
+class Infos(Message):
     """A page of a scan takes several. Its last is empty, and says where to resume, if anywhere."""
 
     infos: list[ObjectInfo]
     resume: str | None = None
 
 
-class Peek(Message, tag=8, gc=False):
+class Failure(Message):
+    kind: str
+    text: str
+    errno: int = 0
+
+
+class Peek(Message, gc=False):
     """A get that is answered with the bytes themselves, if there are at most `most`."""
 
     id: int
-    key: str
-    offset: _Size
-    length: _Size | None
-    version: str | None
+    get: Get
     most: _Size
 
 
-class Peeked(Message, tag=9, gc=False):
+class Peeked(Message, gc=False):
     """With no `data`, the client makes an ordinary get, which also reports any failure."""
 
     id: int
@@ -95,7 +117,7 @@ def peeks(conn: aiordma.Connection) -> aiordma.Queue[Any]:
 
 
 def channel(conn: aiordma.Connection, number: int) -> aiordma.Queue[Any]:
-    kinds = Request | Window | Commit | Done | Info | Keys | Failure | Infos
+    kinds = Request | Opened | Window | Commit | Done | Info | Infos | Failure
     return conn.queue(f"aiordma.objects.{number}", kinds)
 
 
@@ -124,9 +146,10 @@ def failure_of(error: Exception) -> Failure:
 
 def error_of(failure: Failure, request: Request) -> Exception:
     if failure.kind == "missing":
-        return NoSuchKey(request.other if request.operation == "copy" else request.key)
+        return NoSuchKey(request.source if isinstance(request, Copy) else request.key)
     if failure.kind in _PLAIN:
         return _PLAIN[failure.kind](printable(failure.text))
     kind = _BY_ERRNO.get(failure.errno, StoreError)
-    text = f"the server cannot {request.operation} {request.key!r}: {printable(failure.text)}"
+    operation = type(request).__name__.lower()
+    text = f"the server cannot {operation} {request.key!r}: {printable(failure.text)}"
     return kind(failure.errno, text)

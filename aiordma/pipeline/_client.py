@@ -12,7 +12,7 @@ from .._base.address import parse_peer_address
 from .._base.config import config_or_default
 from .._connection import addons
 from .._loop import Driver, Semaphore, Signal, public_call
-from ._hop import VERSION, Downstream, Hello
+from ._hop import Downstream, Hello
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ class Pipeline(Generic[T]):
             raise ValueError(f"in_flight must be a whole number from 1 up, not {in_flight!r}")
         parse_peer_address(address)
         config_or_default(config)
-        self._hello = Hello(VERSION, 1, address)
+        self._hello = Hello(1, address)
         self._output = output
         self._config = config
         self._places = Semaphore(in_flight)

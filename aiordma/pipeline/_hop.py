@@ -16,8 +16,6 @@ from .._base import services
 from .._base.log import printable
 from .._connection import addons
 
-VERSION = 1
-
 
 class StageError(aiordma.Error):
     """A stage raised, or was lost. Its state is then in doubt, so the pipeline has ended.
@@ -42,7 +40,6 @@ class StageLost(StageError, aiordma.BrokenError):
 
 
 class Hello(msgspec.Struct, tag=0):
-    version: int
     stage: Annotated[int, msgspec.Meta(ge=1)]
     address: str
 

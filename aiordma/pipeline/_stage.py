@@ -18,7 +18,6 @@ from .._base.log import log
 from .._connection import addons
 from .._loop import Driver, run_all
 from ._hop import (
-    VERSION,
     Downstream,
     Failure,
     Hello,
@@ -86,8 +85,6 @@ class Stage:
             tasks.cancel_scope.cancel()
 
     async def _work(self, conn: aiordma.Connection, hello: Hello) -> Failure | None:
-        if hello.version != VERSION:
-            raise ValueError(f"it speaks version {VERSION}, and its client {hello.version}")
         if hello.stage > _MAX_STAGES:
             raise ValueError(f"there are over {_MAX_STAGES} stages: does `next` form a loop?")
         items, outputs = items_queue(conn, self._input), outputs_queue(conn, Any)
@@ -102,7 +99,7 @@ class Stage:
                 async for item in items:
                     await outputs.send(await thread.step(item))
                 return None
-            following = Hello(VERSION, hello.stage + 1, self._next)
+            following = Hello(hello.stage + 1, self._next)
             try:
                 onward = await aiordma.connect(self._next, config=self._config)
             except aiordma.ConnectError as error:

@@ -192,8 +192,6 @@ class Caller:
         """Take a place. It waits only for streams that were left and have not been answered."""
         if not self.accepts_calls:
             raise self._refusal()
-        if not addons.peer_has(self.conn, addons.STREAMS):
-            raise Unavailable(f"{self._peer} runs an older aiordma, which lacks streams")
         if self._streams >= self._most_streams:
             raise Unavailable(
                 f"{self._streams} streams are open on the connection, which is all that "
@@ -276,7 +274,8 @@ class Caller:
             answer = await self._answers.recv()
         except aiordma.MessageError as error:
             if (id := _wire.unreadable_call()) not in self.pending:
-                return self._give_up(f"broke the RPC protocol: {error}")
+                self._end(aiordma.BrokenError(f"{self._peer} broke the RPC protocol: {error}"))
+                return self.conn.abort()
             answer = aiordma.MessageError(f"the reply cannot be decoded: {cause_of(error)}")
         else:
             if type(answer) in (_wire.Status, _wire.Goodbye):
@@ -303,16 +302,10 @@ class Caller:
     def _take_notice(self, notice: _wire.Status | _wire.Goodbye) -> None:
         if isinstance(notice, _wire.Goodbye):
             self._end(Unavailable(f"{self._peer} has shut down"))
-        elif notice.version != _wire.VERSION:
-            self._give_up(f"speaks RPC version {notice.version}, and this side {_wire.VERSION}")
         else:
             self.status = notice
             self.changes.announce()
             self.on_change()
-
-    def _give_up(self, reason: str) -> None:
-        self._end(aiordma.BrokenError(f"{self._peer} {reason}"))
-        self.conn.abort()
 
     def _end(self, error: aiordma.Error) -> None:
         self.ended = self.ended or error

@@ -11,6 +11,7 @@ import aiordma
 from .._base import services
 from .._base.address import parse_peer_address
 from .._base.config import config_or_default
+from .._base.errors import VersionError
 from .._base.log import address_text, log
 from .._loop import Driver, current_driver, public_call
 from ._backoff import Backoff
@@ -189,6 +190,8 @@ class Pool:
                             before = None if await self._attend(member, conn) else before
                 except (aiordma.Error, OSError) as error:
                     member.error = str(error)
+                    if isinstance(error, VersionError) and member.error != before:
+                        before = None  # it is back, but now needs someone to act
                 self._changes.announce()
                 if not member.leaving:
                     if before is None:

@@ -102,7 +102,7 @@ class Responder:
 
     def _post_status(self) -> None:
         is_limited = self._admission is not None
-        self._sender.post(_wire.Status(_wire.VERSION, self._labels, self._draining, is_limited))
+        self._sender.post(_wire.Status(self._labels, self._draining, is_limited))
 
     async def run(self) -> None:
         """Serve until the connection ends, or until drained. `set_labels` comes first."""

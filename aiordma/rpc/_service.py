@@ -10,6 +10,7 @@ import anyio
 import aiordma
 
 from .._base import services
+from .._base.errors import VersionError
 from .._base.log import log
 from .._loop import Changes, current_driver
 from ._backoff import Backoff
@@ -158,21 +159,23 @@ class Service:
         Raises:
             AuthError: the controller holds another secret.
         """
-        backoff, warned = Backoff(), False
+        backoff = Backoff()
+        warned_of: set[bool] = set()  # a pool that is away, and one of another version
         while not self._closing:
             conn = None
             try:
                 conn = await self._unless_closing(partial(aiordma.connect, address, config=config))
                 if conn is not None:
-                    warned = False
+                    warned_of.clear()
                     async with conn:
                         await self(conn)
             except aiordma.AuthError:
                 raise
             except (aiordma.ConnectError, aiordma.BrokenError) as error:
-                if not warned and not self._closing:
+                needs_upgrade = isinstance(error, VersionError)
+                if needs_upgrade not in warned_of and not self._closing:
                     log("warning", "cannot reach the pool, and will keep trying", why=str(error))
-                warned = True
+                warned_of.add(needs_upgrade)
             delay = backoff.next_delay(was_connected=conn is not None)
             await self._unless_closing(partial(anyio.sleep, delay))
 

@@ -14,7 +14,6 @@ from .._base.log import log
 from .._connection import addons
 from ._payload import PayloadType
 
-VERSION = 1
 MAX_CALLS = 256  # in flight on one connection
 
 ITEMS_AHEAD = 256  # of its reader, for each stream
@@ -92,10 +91,9 @@ class Stopped(Message, tag=5):
 
 
 class Status(Message, tag=6):
-    version: int
     labels: frozenset[str]
     draining: bool
-    is_limited: bool = False  # so a large request waits for the worker to end its side of the queue
+    is_limited: bool  # so a large request waits for the worker to end its side of the queue
 
 
 class Goodbye(Message, tag=7):

@@ -11,6 +11,7 @@ import aiordma
 from aiordma import rpc
 
 from .._base import services
+from .._base.errors import VersionError
 from .._base.log import log
 from .._connection import addons
 from .._loop import Changes, run_all
@@ -75,7 +76,7 @@ class Link:
                 await self._visit()
             except aiordma.Error as error:
                 reason = str(error)
-                is_final = isinstance(error, aiordma.AuthError | _NotAPublisher)
+                is_final = isinstance(error, aiordma.AuthError | VersionError | _NotAPublisher)
                 self.failure = type(error)(reason) if is_final else None  # type: ignore[assignment]
             if self.contact is not None:
                 delay, away_since, has_warned = _FIRST_DELAY, anyio.current_time(), False
@@ -100,8 +101,6 @@ class Link:
 
     async def _follow(self, conn: aiordma.Connection, client: rpc.Client) -> None:
         try:
-            if not addons.peer_has(conn, addons.STREAMS):
-                raise _NotAPublisher(f"{self.address} runs an older aiordma, which lacks weights")
             async with client.stream(_wire.OFFERS, None) as offers:
                 async for offer in offers:
                     self.contact, self.failure = Contact(conn, client, offer), None

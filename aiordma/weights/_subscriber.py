@@ -116,7 +116,8 @@ class Subscriber:
     """Gets weights from a `Publisher`, or from one on each rank. Use it with `async with`.
 
     It waits for publishers that are not up yet, and dials again after a restart. Its calls take
-    turns. They raise `AuthError`, or `ConnectError` if an address is not a publisher's.
+    turns. They raise `AuthError`, or `ConnectError` if an address is not that of a publisher with
+    the same version of the protocol.
 
     Args:
         relay: Whether to pass on what it receives, or the ``"host:port"`` to do that on. By default

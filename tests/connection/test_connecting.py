@@ -70,7 +70,7 @@ async def test_a_recorded_handshake_has_no_secret_and_cannot_be_replayed(logs):
 
 NOT_AIORDMA = [
     (b"HTTP/1.1 400 Bad Request\r\n", "not aiordma: it began with b'HTTP"),
-    (handshake.MAGIC + b"\x09\x00", "version 9 and this side version 1"),
+    (handshake.MAGIC + b"\x01\x00", f"1 and this side version {handshake.VERSION}; upgrade both"),
     (handshake.PREAMBLE + b"\xff" * 4, "over 16384"),
     (handshake.PREAMBLE + b"\x01\0\0\0\xc1", "malformed"),
     (b"", "within connect_timeout"),

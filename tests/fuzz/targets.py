@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 import aiordma
-from aiordma._base.errors import ProtocolError
+from aiordma._base.errors import ProtocolError, VersionError
 from aiordma._base.raw import Memory, address_of
 from aiordma._loop.asyncio import AsyncioDriver
 from aiordma._protocol import handshake as records
@@ -51,7 +51,7 @@ class Choices(io.BytesIO):
 def handshake(data):
     reader = records.RecordReader()
     expected = records.Hello | records.Attach | records.Proof | records.Terms | records.Ready
-    with suppress(ProtocolError):
+    with suppress(ProtocolError, VersionError):
         reader.unread += data
         while (body := reader.next()) is not None:
             records.decode(body, expected | Host | Endpoints | ChannelEnd)
@@ -226,8 +226,8 @@ def descriptor(data):
 
 def _seeds():
     encode, noise = msgspec.msgpack.encode, random.Random(0).randbytes
-    greeting = [records.Hello(bytes(32), True, False), records.Terms(["shm"], 1, 1, 1)]
-    greeting += [records.No("", "secret"), ChannelEnd(1, 1, 1, 1, 32), Endpoints([], 1)]
+    greeting = [records.Hello(bytes(32), True, False), records.Terms(["shm"], 1, 1, 1, 64, "")]
+    greeting += [records.No("", "secret"), ChannelEnd(1, 1, 1, 1, 32), Endpoints([], 1, False)]
     dtypes = ["<f8", "|S0", "<U0", "|V0", "<M8[s]", [["a", "<i4", [2]], ["b", "|S0"]], []]
     message = _codec.encode({"a": np.arange(3)})
     return {

@@ -186,7 +186,7 @@ def test_a_change_survives_running_out_of_fds_at_any_step(tmp_path, monkeypatch)
     async def main():
         async with store.create("a/b/c") as upload:
             await upload.commit()
-        assert await store.keys("") == ["a/b/c"]
+        assert [info.key for info in (await store.scan("", "", True)).infos] == ["a/b/c"]
         await store.delete("a/b/c")
 
     monkeypatch.setattr(os, "open", failing_open)

@@ -48,11 +48,11 @@ def test_frames_parse_however_they_are_cut(frames, step):
     assert seen == [payload for kind, payload, counts in frames if counts and kind]
 
 
-def test_wire_format_version_1():
+def test_the_bytes_of_a_frame_and_of_a_greeting():
     assert pack(Kind.CREDIT, 2, 3, b"!", 4).hex() == (
         "080401000000" + "0200000000000000" + "0300000000000000" + "21" + "01"
     )
-    data = b"aiordma\n\x01\x00" + b"\x0c\0\0\0" + b"\x81\xa4type\xa5ready"
+    data = b"aiordma\n\x02\x00" + b"\x0c\0\0\0" + b"\x81\xa4type\xa5ready"
     assert handshake.PREAMBLE + handshake.encode(handshake.Ready()) == data
     reader, bodies = handshake.RecordReader(), []
     for byte in data + b"more":
@@ -85,6 +85,7 @@ LIES = {
     "out of order": pack(Kind.BEGIN, 1, 9) + pack(Kind.PIECE, 1, 1, b"a"),
     "beyond its grant": pack(Kind.READ, 1, 1, RANGE.pack(1, 4)),
     "reached beyond": pack(Kind.WRITE_DATA, 1, 0, b"x"),
+    "malformed secret": pack(Kind.GRANT, 1, 4, b"short"),
     "did not end": pack(Kind.SYNC)[:-1] + b"\x07",
     "never said": pack(Kind.FAREWELL),
 }

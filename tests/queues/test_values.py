@@ -111,9 +111,9 @@ async def test_a_byte_stream_refuses_memory_that_is_not_there(pair):
 
 async def test_longdouble_is_refused_between_unlike_machines(make_pair, monkeypatch):
     arrays = [np.ones(2, dtype) for dtype in ("g", "G", [("a", [("b", "g", (2,))])])]
-    for digits, allowed in (([64, 64], True), ([64, 0], True), ([64, 113], False)):
+    for digits, allowed in (([64, 64], True), ([64, 113], False)):
         monkeypatch.setattr(
-            negotiate, "Terms", lambda *given, d=digits: handshake.Terms(*given[:4], d.pop())
+            negotiate, "Terms", lambda *given, d=digits: handshake.Terms(*given[:4], d.pop(), "")
         )
         out, back = (conn.queue("q", np.ndarray) for conn in await make_pair())
         for array in arrays:

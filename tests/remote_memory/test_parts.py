@@ -135,7 +135,7 @@ async def test_a_thousand_parts(pair, monkeypatch, shareable):
     data = noise(count * size)
     async with far.expose(owned, "rw") as grant, far.expose(owned[:2], "r") as short:
         if near.transport == "verbs" or (near.transport == "shm" and shareable):
-            assert len(grant._key) > frames.MAX_GRANT_PAYLOAD
+            assert len(grant._key) > 8 * count
             monkeypatch.delattr(FrameServer, "_check")  # so that only direct access works
         await near.write(grant.remote, fill(source, data))
         assert joined(owned) == data

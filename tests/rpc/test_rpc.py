@@ -488,13 +488,6 @@ async def test_a_stopped_worker_cannot_hold_a_call_past_its_timeout(spawn):
     assert await client.call(WHO, None) == str(peer.process.pid)
 
 
-async def test_a_peer_of_another_version_is_told_apart(pair):
-    near, far = pair
-    await rpc._wire.answers(far).send(rpc._wire.Status(2, frozenset(), False))
-    with pytest.raises(aiordma.BrokenError, match="RPC version 2, and this side 1"):
-        await rpc.Client(near).call(WHO, None)
-
-
 def test_mistakes_in_a_definition_are_named():
     service = rpc.Service()
     for make, error, text in [

@@ -14,9 +14,7 @@ import pytest
 import aiordma
 from aiordma import Config
 from aiordma._base.errors import ProtocolError
-from aiordma._connection import negotiate
 from aiordma._memory import place
-from aiordma._protocol.handshake import CARDS, FEATURES
 from aiordma._rdma import memlock, topology
 from aiordma._rdma import sysfs as real_sysfs
 from aiordma._transports.verbs import history, side_by_side
@@ -247,14 +245,18 @@ async def test_an_unfit_device_is_passed_over_with_the_reason(sysfs, be, join, l
     assert logs() == []
 
 
-async def test_a_peer_without_the_feature_gets_one_card(sysfs, be, join, monkeypatch):
-    monkeypatch.setattr(negotiate, "FEATURES", tuple(set(FEATURES) - {CARDS}))
-    host = be(Host(sysfs))
-    for n in range(4):
-        host.add_roce(f"mlx5_{n}", f"10.0.{n}.1/24", switch=3 - n)
-    near, far = await join(Config(**VERBS))
-    await write(near, far, source := placed(4 * MIB, 0), placed(4 * MIB, 0))
-    assert pairs(near) == twins(cards(0)) and pinned_on(source) == cards(0)
+async def test_a_lone_path_may_wait_long_for_a_thread(sysfs, be, join, monkeypatch):
+    """As when hundreds connect at once. It must not be taken for a dead path."""
+
+    async def connect(channel, *arguments, connect=side_by_side.FrameChannel.connect):
+        await anyio.sleep(0.6)
+        await connect(channel, *arguments)
+
+    be(Host(sysfs)).add_roce("mlx5_0", "10.0.0.1/24")
+    monkeypatch.setattr(side_by_side, "patience", lambda *_: 0.5)
+    monkeypatch.setattr(side_by_side.FrameChannel, "connect", connect)
+    near, _ = await join(Config(**VERBS))
+    assert pairs(near) == twins(cards(0)) and not near.statistics().paths_declined
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,8 @@ import pytest
 
 import aiordma
 from aiordma import Config, VerbsConfig
-from aiordma._connection import negotiate
 from aiordma._protocol.frames import OVERHEAD
-from aiordma._protocol.handshake import FAILOVER, No, Ready, encode
+from aiordma._protocol.handshake import No, Ready, encode
 from aiordma._rdma import binding
 from aiordma._rdma import sysfs as real_sysfs
 from aiordma._transports.verbs.engine import RING_BYTES
@@ -481,16 +480,6 @@ async def test_nonsense_on_the_socket_ends_the_connection(cards, join, logs, non
     await far._session.link._stream.send(nonsense)
     with anyio.fail_after(60), pytest.raises(aiordma.BrokenError, match="broke the protocol"):
         await near.queue("q", int).recv()
-
-
-async def test_a_peer_without_the_feature_is_sent_nothing(cards, join, monkeypatch):
-    monkeypatch.setattr(negotiate, "FEATURES", tuple(set(negotiate.FEATURES) - {FAILOVER}))
-    near, far = await join(verbs("a,b"))
-    frame_qp(near).fail()
-    with pytest.raises(aiordma.BrokenError, match="RDMA path failed"):
-        await near.queue("q", int).recv()
-    with pytest.raises(aiordma.BrokenError, match="the peer aborted it"):
-        await far.queue("q", int).recv()
 
 
 @pytest.mark.parametrize("kind", ["anyio", "tls"])

@@ -32,18 +32,13 @@ class Attachment:
         peers_refusal: The same for the other direction, as the peer has said.
     """
 
-    def __init__(self, keys: Keys, *, initiator: bool, is_wanted: bool, is_known: bool) -> None:
-        """`is_known`: the peer's release has it."""
+    def __init__(self, keys: Keys, *, initiator: bool, is_wanted: bool) -> None:
         ours, theirs = ("initiator", "acceptor") if initiator else ("acceptor", "initiator")
         self.copier = Copier()
         self.is_same_user = False
         self._token = keys.token(f"attach {ours}")[:_TOKEN_BYTES]
         self._peers_token = keys.token(f"attach {theirs}")[:_TOKEN_BYTES]
-        self.refusal = self.peers_refusal = ""
-        if not is_wanted:
-            self.refusal = self.peers_refusal = "cross_memory is off"
-        elif not is_known:
-            self.refusal = self.peers_refusal = "the peer runs an older aiordma"
+        self.refusal = self.peers_refusal = "" if is_wanted else "cross_memory is off"
         gate = 0 if self.refusal else own_gate()
         self.addresses = (gate, address_of(self._token)) if gate else ()
 
@@ -64,9 +59,8 @@ class Attachment:
         elif error := self.copier.aim_at(pid, addresses[0], addresses[1], self._peers_token):
             self.refusal = _cause(error)
 
-    def peer_tried(self, refusal: str | None) -> None:
-        refusal = "it did not try" if refusal is None else printable(refusal)
-        self.peers_refusal = self.peers_refusal or refusal
+    def peer_tried(self, refusal: str) -> None:
+        self.peers_refusal = self.peers_refusal or printable(refusal)
 
     def failed(self, error: int) -> None:
         """A copy has failed. Unless that was due to its own memory, no later one is tried."""

@@ -15,9 +15,9 @@ from ..._memory.spans import Layout, Spans
 from ..direct import DirectAccess, Target, revoked_error
 from . import keys
 from .attachment import Attachment
-from .copier import SLICE_BYTES, attached_part, mapped_part
+from .copier import SLICE_BYTES, PeerMemory, attached_part
 from .holds import LINK_ENDED, Holds
-from .mappings import Mappings, overreach
+from .mappings import Mappings
 from .ring import GRANT_SLOTS, SharedGrants
 
 _FIRST_OFFER = 1 << 62  # above the serials of grants
@@ -59,27 +59,25 @@ class ShmAccess(DirectAccess):
         if not memory.nbytes or memory.gpu is not None or not self._has_a_slot():
             return b""
         if described := self._mappings.describe(memory):
-            return keys.plain(self._publish(serial), serial, described)
+            return keys.pack(self._publish(serial), serial, described)
         if self._attachment.peers_refusal:
             return b""
         views = memory.views(0, memory.nbytes)
         if (parts := self._describe(memory, views, may_share=True)) is None:
             return b""
-        return keys.mixed(self._publish(serial, views), serial, parts)
+        return keys.pack(self._publish(serial, views), serial, parts)
 
     def _has_a_slot(self) -> bool:
         return not self._closed and len(self._slots) < GRANT_SLOTS
 
-    def _describe(
-        self, memory: Loan, views: list[memoryview], *, may_share: bool
-    ) -> list[bytes] | None:
-        """The parts of a mixed key, or None if the peer could not reach them all."""
+    def _describe(self, memory: Loan, views: list[memoryview], *, may_share: bool) -> bytes | None:
+        """The parts of a key, or None if the peer could not reach them all."""
         mapped = self._mappings.parts_of(memory, may_share=may_share)
         if None in mapped and self._attachment.peers_refusal:
             return None
         pairs = zip(mapped, views, strict=True)
-        parts = [mapped_part(*part) if part else attached_part(view) for part, view in pairs]
-        return None if None in parts else [*filter(None, parts)]
+        parts = [part or attached_part(view) for part, view in pairs]
+        return None if None in parts else b"".join(filter(None, parts))
 
     def _publish(self, serial: int, to_hold: list[memoryview] | None = None) -> int:
         assert self._table is not None
@@ -113,17 +111,18 @@ class ShmAccess(DirectAccess):
         remote = target.resolved = target.resolved or keys.resolve(target.key, self._mappings)
         if remote is None:
             return False
+        memory = remote.memory
         while True:
             if self._closed or self._table is None:
                 raise TransferError("the connection ended")
             try:
                 held = self._table.enter(remote.slot, remote.serial)
-                is_copied = held == remote.serial and self._copy(local.layout, remote, spans, write)
+                is_copied = held == remote.serial and self._copy(local.layout, memory, spans, write)
                 if is_copied and not (write or spans.remaining):
                     # An owner that could not wait for this copy may have changed the bytes since.
                     held = self._table.enter(remote.slot, remote.serial)
             except IndexError:
-                raise overreach() from None
+                raise TransferError("the peer granted more than it shared") from None
             finally:
                 self._table.leave()
             if held == LINK_ENDED:
@@ -139,15 +138,16 @@ class ShmAccess(DirectAccess):
                 return True
             await self._driver.pause()
 
-    def _copy(
-        self, local: Layout, remote: keys.Mapped | keys.Mixed, spans: Spans, write: bool
-    ) -> bool:
-        if isinstance(remote, keys.Mapped):
-            spans.copy(local, remote.layout, write, _COPY_PER_SLICE)
-        elif error := self._attachment.copier.copy(local, remote.memory, spans, write):
-            self._attachment.failed(error)
-            return False
+    def _copy(self, local: Layout, remote: PeerMemory, spans: Spans, write: bool) -> bool:
+        if remote.attaches:
+            return self._copy_slice(local, remote, spans, write)
+        spans.copy(local, remote.layout, write, _COPY_PER_SLICE)
         return True
+
+    def _copy_slice(self, local: Layout, remote: PeerMemory, spans: Spans, write: bool) -> bool:
+        if error := self._attachment.copier.copy(local, remote, spans, write):
+            self._attachment.failed(error)
+        return not error
 
     def offer(self, memory: Loan) -> tuple[int, bytes] | None:
         if not self._has_a_slot():
@@ -158,13 +158,13 @@ class ShmAccess(DirectAccess):
         if (parts := self._describe(memory, views, may_share=may_share)) is None:
             return None
         serial = next(self._offers)
-        return serial, keys.mixed(self._publish(serial), serial, parts)
+        return serial, keys.pack(self._publish(serial), serial, parts)
 
     def take_back(self, serial: int) -> bool:
         return self._unpublish(serial) == _CLAIMED
 
     def find_offer(self, key: bytes) -> "_Offer | None":
-        remote = keys.resolve_mixed(key, self._mappings)
+        remote = keys.resolve(key, self._mappings)
         return None if remote is None else _Offer(self, remote)
 
     def forked(self) -> None:
@@ -198,7 +198,7 @@ class _Offer:
 
     slice_bytes = SLICE_BYTES
 
-    def __init__(self, access: ShmAccess, remote: keys.Mixed) -> None:
+    def __init__(self, access: ShmAccess, remote: keys.Remote) -> None:
         self._access = access
         self._remote = remote
         self.nbytes = remote.memory.layout.nbytes
@@ -207,7 +207,7 @@ class _Offer:
         table, remote = self._access._table, self._remote
         if table is None or not table.peer_holds(remote.slot, remote.serial):
             return False
-        return self._access._copy(local, remote, spans, False)
+        return self._access._copy_slice(local, remote.memory, spans, False)
 
     def claim(self) -> bool:
         table, remote = self._access._table, self._remote

@@ -7,7 +7,6 @@ from ..._base import fork
 from ..._base.raw import Memory
 from ..._loop import Stop, nothing
 from ..._protocol.frames import Part
-from ..._protocol.handshake import CROSS_MEMORY
 from ..handshake import Handshake
 from ..link import Link, LinkStatistics, Sink
 from .attachment import Attachment
@@ -46,8 +45,7 @@ class ShmLink(Link):
             SharedGrants(segment, handshake.initiator),
             partial(self._stream_ended, EOFError()),
         )
-        self.direct = ShmAccess(self._driver, sock, table, attachment, peer_left)
-        self.offers = self.direct if CROSS_MEMORY in handshake.peer_features else None
+        self.direct = self.offers = ShmAccess(self._driver, sock, table, attachment, peer_left)
         self._attachment = attachment
         self._stop_watching: Stop = nothing
         self._closed = False

@@ -6,25 +6,17 @@ import os
 import socket
 import struct
 from collections import deque
-from collections.abc import Iterable
 from contextlib import suppress
 
-from ..._base.errors import TransferError
+from ..._base.interruptions import raise_if_from_signal
 from ..._base.raw import Memory, cannot_shrink, map_memory
 from ..._loop import Driver, Stop, nothing
 from ..._memory import Loan
 from ..._memory.pins import Pins
-from ..._memory.spans import Layout
+from .copier import PeerMemory, mapped_part
 
 _NUMBER = struct.Struct("<Q")  # with a file descriptor it means "map this"; alone, "unmap it"
-PART = struct.Struct("<QQQ")  # a range of shared memory: its mapping, offset in that, and length
 _MAX_MAPPINGS = 4096
-
-Located = tuple[Layout, list[Memory]]  # the mappings are held, so that they stay mapped
-
-
-def overreach() -> TransferError:
-    return TransferError("the peer granted more than it shared")
 
 
 def map_sealed(fd: int) -> Memory:
@@ -61,7 +53,7 @@ class Mappings:
         self._mapped: dict[int, Memory] = {}
         # A KV cache is granted anew for each request, so each way the last list is remembered.
         self._last_described: tuple[object, bytes] | None = None
-        self._last_located: tuple[bytes, Located] | None = None
+        self._last_located: tuple[bytes, PeerMemory] | None = None
         self._stop_reading: Stop = nothing
         self._stop_writing: Stop = nothing
         self._closed = False
@@ -71,22 +63,23 @@ class Mappings:
         self._stop_reading = self._driver.watch(self._socket.fileno(), self.catch_up)
 
     def describe(self, memory: Loan) -> bytes:
-        """A `PART` for each part of `memory`, or nothing unless all of them can be shared."""
+        """A `mapped_part` for each part of `memory`, or nothing unless all can be shared."""
         which = memory.pins, memory.layout.ranges()
         if (last := self._last_described) and last[0] == which:
             return last[1]
         if None in (parts := self.parts_of(memory, may_share=True)):
             return b""
-        described = b"".join(PART.pack(*part) for part in parts if part)
+        described = b"".join(filter(None, parts))
         self._last_described = which, described
         return described
 
-    def parts_of(self, memory: Loan, *, may_share: bool) -> list[tuple[int, int, int] | None]:
-        """The fields of a `PART` for each part of `memory` that the peer can map, or else None."""
-        parts: list[tuple[int, int, int] | None] = []
+    def parts_of(self, memory: Loan, *, may_share: bool) -> list[bytes | None]:
+        """A `mapped_part` for each part of `memory` that the peer can map, or else None."""
+        parts: list[bytes | None] = []
         for pins, (address, nbytes) in zip(memory.pins, memory.layout.ranges(), strict=True):
             number = self._share(pins) if may_share or pins in self._shared else None
-            parts.append(None if number is None else (number, address - pins.address, nbytes))
+            offset = address - pins.address
+            parts.append(None if number is None else mapped_part(number, offset, nbytes))
         return parts
 
     def _share(self, pins: Pins) -> int | None:
@@ -122,26 +115,17 @@ class Mappings:
         except OSError:
             self._to_forget.clear()
 
-    def locate_parts(self, described: bytes) -> Located | None:
-        """As `locate`, for what the peer's `describe` gave."""
-        if self._last_located and self._last_located[0] == described:
+    def locate(self, parts: bytes) -> PeerMemory | None:
+        """Where the parts of a peer's key are. None unless all of them can be reached."""
+        if self._last_located and self._last_located[0] == parts:
             return self._last_located[1]
-        if located := self.locate(PART.iter_unpack(described)):
-            self._last_located = described, located
-        return located
-
-    def locate(self, parts: Iterable[tuple[int, int, int | None]]) -> Located | None:
-        """Where the parts are in this process, if all are mapped. No length means all the rest."""
-        layout, mappings = Layout(), []
-        for number, offset, nbytes in parts:
-            if (mapping := self.find(number)) is None:
-                return None
-            room = len(mapping) - offset
-            if not 0 < (nbytes := room if nbytes is None else nbytes) <= room:
-                raise overreach()
-            layout.append(mapping._address + offset, nbytes)
-            mappings.append(mapping)
-        return layout, mappings
+        try:
+            memory = PeerMemory(parts, self.find)
+        except (LookupError, ValueError) as error:
+            raise_if_from_signal(error)
+            return None
+        self._last_located = parts, memory
+        return memory
 
     def find(self, number: int) -> Memory | None:
         if number not in self._mapped:

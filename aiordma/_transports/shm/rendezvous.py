@@ -16,7 +16,7 @@ import msgspec
 from ..._base import fork
 from ..._base.raw import Memory
 from ..._memory import sealed_memfd
-from ..._protocol.handshake import CROSS_MEMORY, Ready, Record
+from ..._protocol.handshake import Ready, Record
 from .. import sockets
 from ..handshake import Handshake
 from ..link import Declined, Link
@@ -30,13 +30,13 @@ class Host(Record, frozen=True):
     """A handshake record. The sides are on one host only if their boot ids are equal."""
 
     boot_id: str
-    attach: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()  # as `Attachment.addresses`
+    attach: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]  # as `Attachment.addresses`
 
 
-class Tried(Record, frozen=True, tag="ready"):
-    """The last `Ready`, with the sender's `Attachment.refusal`."""
+class Tried(Record, frozen=True):
+    """The last handshake record, with the sender's `Attachment.refusal`."""
 
-    attach_refusal: str | None = None
+    attach_refusal: str
 
 
 def _boot_id() -> str:
@@ -56,10 +56,7 @@ async def open_link(handshake: Handshake) -> Link:
                 sock.bind(name)
                 sock.listen()
         attachment = Attachment(
-            handshake.keys,
-            initiator=handshake.initiator,
-            is_wanted=handshake.config.cross_memory,
-            is_known=CROSS_MEMORY in handshake.peer_features,
+            handshake.keys, initiator=handshake.initiator, is_wanted=handshake.config.cross_memory
         )
         host = Host(_boot_id(), attachment.addresses)
         if (peers := await handshake.swap(host)).boot_id != host.boot_id:

@@ -25,7 +25,7 @@ _RING_ACCESS = binding.LOCAL_WRITE | binding.REMOTE_WRITE
 Bits24 = Annotated[int, msgspec.Meta(ge=0, lt=1 << 24)]
 
 
-class ChannelEnd(Record, tag="wireend", frozen=True):
+class ChannelEnd(Record, frozen=True):
     """A handshake record: how to connect to one side's channel, and write into its ring.
 
     Its tag is part of the wire format.

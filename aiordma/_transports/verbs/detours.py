@@ -37,7 +37,6 @@ class DetouringLanes(Lanes):
         self.stranded: set[Transfer] = set()
         self._choosers = choosers
         self._submit = submit
-        self._may_move = len(rails) > 1 and rails[0].is_flexible
         self._awaiting_key: dict[int, list[Transfer]] = {}  # by the peer's grant
 
     def _working(self) -> int:
@@ -56,7 +55,7 @@ class DetouringLanes(Lanes):
     def prepare(self, transfer: Transfer) -> int:
         if transfer in self.stranded:
             return 0
-        if self._may_move:
+        if len(self._rails) > 1:
             usable = transfer.rails & self._promising()
             for number in range(usable.bit_length()):
                 if usable >> number & 1:

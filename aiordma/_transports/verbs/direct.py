@@ -55,7 +55,7 @@ class VerbsAccess(DirectAccess):
     def _follow_gid(self, number: int) -> None:
         """Before either end of a lane is made, so that the peer hears of a new address in time."""
         rail = self._rails[number]
-        if rail.follow_gid(may_readdress=rail.is_flexible):
+        if rail.follow_gid(may_readdress=True):
             self._signal(Readdress(number, rail.near.gid))
 
     def signalled(self, message: bytes) -> None:

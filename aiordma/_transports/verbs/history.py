@@ -26,12 +26,11 @@ _by_host: WeakKeyDictionary[Inventory, OrderedDict[Hashable, _Outcome]] = WeakKe
 
 
 class History:
-    """This process's memory of `pairs`, for one handshake. Only the dialling side keeps any."""
+    """This process's memory of `pairs`, for one handshake. Only the dialling side has one."""
 
     def __init__(self, handshake: Handshake, host: Inventory, pairs: Iterable[Pair]) -> None:
         self._outcomes = _by_host.setdefault(host, OrderedDict())
         self._settings = handshake.config.verbs
-        self._is_kept = handshake.initiator
         has_tcp = "tcp" in handshake.config.transports and "tcp" in handshake.peer_transports
         # With nothing else to use, a slow try is better than a quick refusal.
         self._may_skip = has_tcp or any(map(self.has_worked, pairs))
@@ -41,7 +40,7 @@ class History:
         return self._settings, *ends
 
     def _recent(self, pair: Pair) -> _Outcome | None:
-        outcome = self._outcomes.get(self._key(pair)) if self._is_kept else None
+        outcome = self._outcomes.get(self._key(pair))
         return outcome if outcome and time.monotonic() < outcome.until else None
 
     def has_worked(self, pair: Pair) -> bool:
@@ -52,8 +51,6 @@ class History:
         return f"it failed lately: {outcome.failure}" if outcome and outcome.failure else ""
 
     def record(self, pair: Pair, failure: str = "") -> None:
-        if not self._is_kept:
-            return
         last = self._outcomes.pop(key := self._key(pair), None)
         seconds = _FIRST_SECONDS if failure else _MOST_SECONDS
         if failure and last and last.failure:

@@ -19,16 +19,15 @@ _NOWHERE = Layout()
 _NOWHERE.append(0, 1)
 
 
-class _Part(msgspec.Struct, array_like=True, omit_defaults=True):
-    """Where some memory is, and its key on each rail. Several parts make a list of them."""
+class _Part(msgspec.Struct, array_like=True):
+    """Where a part of some memory is, and its key on each rail. A key is a list of these."""
 
     address: Annotated[int, msgspec.Meta(ge=0, lt=_MOST_BYTES)]
     rkeys: list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)] | None]
-    nbytes: Annotated[int, msgspec.Meta(gt=0, le=_MOST_BYTES)] = _MOST_BYTES  # not said of one
+    nbytes: Annotated[int, msgspec.Meta(gt=0, le=_MOST_BYTES)]
 
 
-_decode_one = msgspec.msgpack.Decoder(_Part).decode
-_decode_several = msgspec.msgpack.Decoder(list[_Part]).decode
+_decode = msgspec.msgpack.Decoder(Annotated[list[_Part], msgspec.Meta(min_length=1)]).decode
 
 
 def _regions(pins: Pins, devices: Devices) -> Iterator[Pinned | None]:
@@ -46,17 +45,14 @@ def exported(memory: Loan, devices: Devices) -> bytes:
         (address, [region and region.rkey for region in _regions(pins, devices)], nbytes)
         for pins, (address, nbytes) in zip(memory.pins, memory.layout.ranges(), strict=True)
     ]
-    return msgspec.msgpack.encode(parts if len(parts) > 1 else parts[0][:2])
+    return msgspec.msgpack.encode(parts)
 
 
 def remote(key: bytes, rails: int) -> tuple[Layout, Keys]:
     """The inverse of `exported`. A key that makes no sense reaches nothing, on no rail."""
     layout = Layout()
     try:
-        try:
-            parts = [_decode_one(key)]
-        except msgspec.ValidationError:
-            parts = _decode_several(key)
+        parts = _decode(key)
         for part in parts:
             layout.append(part.address, part.nbytes)
     except (msgspec.DecodeError, ValueError):

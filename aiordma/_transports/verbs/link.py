@@ -4,7 +4,6 @@ from contextlib import ExitStack
 
 from ..._loop import off_loop
 from ..._protocol.frames import Part
-from ..._protocol.handshake import FAILOVER
 from ..._rdma.regions import finish_unpinning
 from ..handshake import Handshake
 from ..link import Link, LinkStatistics, Sink
@@ -45,7 +44,7 @@ class VerbsLink(Link):
         self.direct = VerbsAccess(self._driver, rails, per_rail, lambda m: self._sink.signal(m))
         self._lanes = self.direct.lanes
         self._failover: Failover | None = None
-        if len(rails) > 1 and FAILOVER in handshake.peer_features:
+        if len(rails) > 1:
             self._failover = Failover(
                 handshake, channel, rails, self._lanes.rail_failed, self._moved, self._lost
             )

@@ -1,18 +1,14 @@
 """Endpoints, and the order in which a port's GIDs (its addresses) are tried for a connection.
 
-`survey.py` calls `choices` for each local port, `one_by_one.py` calls `pairings` to order the pairs
-of local and remote endpoints, and `route` gives the settings of a pair. Nothing here opens a device
-or sends anything.
+`survey.py` calls `choices` for each local port, and `route` gives the settings of a pair of
+endpoints. Nothing here opens a device or sends anything.
 
-It promises that both sides work out the same order from the same two lists, and that only endpoints
-of the same fabric are paired. On RoCE the best is a v2 GID with the handshake socket's own address,
-then any routable v2 GID, then v1, then link-local. On InfiniBand, addressing by LID comes before a
-global route header.
+On RoCE the best is a v2 GID with the handshake socket's own address, then any routable v2 GID, then
+v1, then link-local. On InfiniBand, addressing by LID comes before a global route header.
 """
 
 import ipaddress
 import math
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Literal
 
@@ -45,11 +41,10 @@ class Endpoint(msgspec.Struct, frozen=True):
     mtu: Literal[256, 512, 1024, 2048, 4096]
     max_transfer: Annotated[int, msgspec.Meta(ge=4096)]
     max_rd_atomic: Annotated[int, msgspec.Meta(ge=1, le=255)]
-    # For planning. A peer without the feature `CARDS` neither sends nor reads these.
-    rate: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0  # Gb/s; 0 for a software device
-    position: int = 0  # of its card, in PCI order or in the settings' order
-    subnet: Annotated[str, msgspec.Meta(max_length=64)] = ""
-    by_gpu: bool = False  # it shares a PCI switch with a GPU
+    rate: Annotated[float, msgspec.Meta(ge=0, le=1e9)]  # Gb/s; 0 for a software device
+    position: int  # of its card, in PCI order or in the settings' order
+    subnet: Annotated[str, msgspec.Meta(max_length=64)]
+    by_gpu: bool  # it shares a PCI switch with a GPU
 
     @property
     def address(self) -> str:
@@ -69,9 +64,10 @@ class Endpoints(Record, frozen=True):
     """A handshake record: one side's endpoints, and how it wants them used."""
 
     endpoints: Annotated[list[Endpoint], msgspec.Meta(max_length=MAX_ENDPOINTS)]
-    stripes: Annotated[int, msgspec.Meta(ge=1, le=MAX_ENDPOINTS)]  # devices named, or else 1
-    named: bool = False  # its settings name the devices
-    frugal: bool = False  # host memory should use one card
+    named: Annotated[
+        int, msgspec.Meta(ge=0, le=MAX_ENDPOINTS)
+    ]  # how many devices its settings name
+    frugal: bool  # host memory should use one card
 
     @property
     def has_several(self) -> bool:
@@ -121,19 +117,6 @@ def _rate(gid: Gid, handshake_host: str) -> Choice:
         rank = SAME_AS_HANDSHAKE if gid.address == handshake_host else ROUTABLE
     scope = " link-local" if address.is_link_local else ""
     return Choice(f"RoCE v{1 + version_2} IPv{address.version}{scope}", rank, gid)
-
-
-def pairings(ours: list[Endpoint], theirs: list[Endpoint], *, initiator: bool) -> Iterator[Pair]:
-    """(ours, theirs), best first: by rank, then by how much of the addresses they share."""
-    first, second = (ours, theirs) if initiator else (theirs, ours)
-    ranked = sorted(
-        (max(a.rank, b.rank), a.rank + b.rank, distance(a, b), abs(i - j), i, j)
-        for i, a in enumerate(first)
-        for j, b in enumerate(second)
-        if a.fabric == b.fabric
-    )
-    for *_, i, j in ranked:
-        yield (first[i], second[j]) if initiator else (second[j], first[i])
 
 
 def distance(a: Endpoint, b: Endpoint) -> int:

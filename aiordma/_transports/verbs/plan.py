@@ -1,4 +1,4 @@
-"""Which pairs of endpoints to test between hosts with several cards, and which to keep as rails.
+"""Which pairs of endpoints to test between two hosts, and which to keep as rails.
 
 Only the dialling side plans, so these rules can change with no change to the protocol. Nothing here
 opens a device or sends anything. The same two lists and the same outcomes give the same plan, so a
@@ -21,8 +21,8 @@ class Planner:
 
     def __init__(self, ours: Endpoints, theirs: Endpoints) -> None:
         self._sides = ours, theirs
-        self._named = ours.named or theirs.named
-        self._wanted = max(ours.stripes, theirs.stripes) if self._named else MAX_RAILS
+        self._named = bool(ours.named or theirs.named)
+        self._wanted = max(ours.named, theirs.named) or MAX_RAILS
         pairs = [(a, b) for a in ours.endpoints for b in theirs.endpoints if a.fabric == b.fabric]
         self._top_speed = max(map(_speed, pairs), default=0)
         self.pairs = sorted(pairs, key=lambda pair: (self._is_slow(pair), _rank(pair), _fit(pair)))

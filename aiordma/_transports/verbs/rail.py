@@ -26,7 +26,6 @@ class Rail:
         self.route = route
         self.flush_target = 0, 0  # the address and key of a byte to read into, unless it is alone
         self.resting_until = 0.0  # after a fault, while other rails can serve
-        self.is_flexible = False  # the peer takes `Readdress`, `Avoid` and `NewKey`
         self.is_automatic = False  # it is one of several that no setting named
         self.is_home = False  # all host memory uses it, and is not striped
         self.faster_rate = 0.0  # of this host's best card, if this is much slower; until warned of

@@ -1,8 +1,7 @@
 """Where a connection's RDMA cards are chosen: list the ports, pair them with the peer's, and test.
 
 The handshake calls `open_link` on both sides at once. Each side lists its usable ports
-(`survey.py`) and sends the list. `side_by_side.py` or `one_by_one.py` then finds the pairs that
-work.
+(`survey.py`) and sends the list. `side_by_side.py` then finds the pairs that work.
 
 It promises that:
 
@@ -17,14 +16,13 @@ from contextlib import ExitStack
 from functools import partial
 
 from ..._loop import off_loop
-from ..._protocol.handshake import CARDS
 from ..._rdma.topology import is_slow
 from ..handshake import Handshake
 from ..link import Declined, Link
-from . import one_by_one, path, side_by_side
 from .link import VerbsLink
-from .path import Endpoints
+from .path import MAX_ENDPOINTS, Endpoints
 from .rail import Rail, warn_of_slow
+from .side_by_side import find_rails
 from .survey import Survey
 
 
@@ -32,34 +30,27 @@ async def open_link(handshake: Handshake) -> Link:
     """Choose the paths to the peer, and return a link over them. The first carries the frames."""
     config = handshake.config.verbs
     look = partial(Survey, config, handshake.stream.local_address[0])
-    with ExitStack() as undo, ExitStack() as always:
+    with ExitStack() as undo:
         survey = await off_loop(handshake.driver, look, Survey.close)
-        always.callback(survey.close)
+        undo.callback(survey.close)  # not sooner, or each connect would open the unused cards anew
         if not survey.endpoints:
             survey.host.doubt()
             raise Declined(f"no usable port ({survey.reasons()})")
         ours = Endpoints(
             survey.endpoints,
-            stripes=min(len(config.devices), path.MAX_ENDPOINTS) or 1,
-            named=bool(config.devices),
+            named=min(len(config.devices), MAX_ENDPOINTS),
             frugal=len(survey.devices) > 1 and survey.host.wants_one_card(survey.devices),
         )
         theirs = await handshake.swap(ours)
-        is_flexible = CARDS in handshake.peer_features
-        several = is_flexible and (ours.has_several or theirs.has_several)
-        find_rails = side_by_side.find_rails if several else one_by_one.find_rails
         rails, channel = await find_rails(handshake, survey, ours, theirs, undo)
         if channel is None:
             survey.host.doubt()
             raise Declined(f"no path works ({survey.reasons() or _mismatch(ours, theirs)})")
         for rail in rails:
-            rail.is_flexible = is_flexible
             if not config.devices and is_slow(rail.near.rate, survey.fastest):
                 rail.faster_rate = survey.fastest
         warn_of_slow(rails, 1)
         _mark_devices(rails)
-        if several:  # or the next connect would have to open the unused ones again
-            undo.push(always.pop_all())
         return VerbsLink(handshake, channel, rails, survey.declined, undo.pop_all())
 
 

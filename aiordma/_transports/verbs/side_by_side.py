@@ -93,7 +93,8 @@ class _Trial:
         self._always = always
         self._failed_waves = 0
         self._some_work = False
-        self.named = ours.named or theirs.named
+        self._deadline = anyio.current_time() + _TIME_SHARE * handshake.config.connect_timeout
+        self.named = bool(ours.named or theirs.named)
         self.channels: dict[Pair, FrameChannel] = {}
         self.flush_targets: dict[str, tuple[tuple[int, int], ExitStack]] = {}
         always.callback(self._keep_only, [])
@@ -105,12 +106,7 @@ class _Trial:
     async def lead(self, undo: ExitStack) -> tuple[list[Pair], int | None]:
         planner = Planner(self._ours, self._theirs)
         history = History(self._handshake, self._survey.host, planner.pairs)
-        deadline = anyio.current_time() + _TIME_SHARE * self._handshake.config.connect_timeout
-
-        def has_time() -> bool:
-            return anyio.current_time() + 2 * self._first_wait() < deadline
-
-        while has_time() and (wave := planner.next_wave()):
+        while self._has_time() and (wave := planner.next_wave()):
             planner.working.update(await self._run(wave, [], history))
         rails, home = planner.rails(), None
         if rails:
@@ -120,7 +116,7 @@ class _Trial:
                 # The address sets apart the first processes of different hosts.
                 start = zlib.crc32(best[0].gid) + best[0].lid + undo.enter_context(turn.held())
                 takers = takers[start % len(takers) :] + takers[: start % len(takers)]
-            crossings = await self._cross(planner, rails, takers[0], history, has_time)
+            crossings = await self._cross(planner, rails, takers[0], history)
             # If there are too many, the cards that are beside no GPU go.
             rails = list(dict.fromkeys([*takers, *crossings, *rails]))[:MAX_RAILS]
             if self._ours.frugal or self._theirs.frugal:
@@ -129,17 +125,12 @@ class _Trial:
         return rails, home
 
     async def _cross(
-        self,
-        planner: Planner,
-        rails: list[Pair],
-        first: Pair,
-        history: History,
-        has_time: Callable[[], bool],
+        self, planner: Planner, rails: list[Pair], first: Pair, history: History
     ) -> list[Pair]:
         """Those of the pairs between GPUs' cards that work. Hosts test them once, not each time."""
         rest, size = planner.crossings(rails), min(len(planner.for_frames(rails)), MAX_WAVE)
         working: list[Pair] = []
-        while rest and has_time():
+        while rest and self._has_time():
             wave, rest, size = rest[:size], rest[size:], MAX_WAVE
             untested = [pair for pair in wave if not history.has_worked(pair)]
             passed = await self._run(untested, [first], history)
@@ -170,7 +161,7 @@ class _Trial:
             wave, rails = self._pairs(plan.test), self._pairs(plan.rails)
             if rails and rails[0] not in self.channels:
                 raise ProtocolError("it chose a path that has not passed its test")
-            if any(near.device not in self.flush_targets for near, _ in rails):
+            if len(rails) > 1 and any(near.device not in self.flush_targets for near, _ in rails):
                 raise ProtocolError("it chose a card that has not been tested")
             if not wave:
                 return rails, plan.home
@@ -204,7 +195,12 @@ class _Trial:
                 failures[pair] = f"cannot connect the queue pair: {error.strerror or error}"
             return not failures[pair]
 
-        await self._all_at_once([partial(connect, pair) for pair in ends])
+        wait = self._first_wait()
+        if len(ends) == 1 and not self._some_work:
+            # The kernel gives up on one address within a second or so. A longer wait is for a
+            # thread, as when hundreds connect at once, and must not condemn the only path.
+            wait = max(wait, self._deadline - anyio.current_time() - wait)
+        await self._all_at_once([partial(connect, pair) for pair in ends], wait)
         failures = await self._agree(failures)
         probes = {
             pair: Probe(self._handshake, self.channels[pair], routes[pair])
@@ -212,7 +208,7 @@ class _Trial:
             if not failure
         }
         await self._handshake.swap(Ready())  # so that a busy peer is not taken for a dead path
-        await self._all_at_once([probe.wait for probe in probes.values()])
+        await self._all_at_once([probe.wait for probe in probes.values()], self._first_wait())
         failures |= await self._agree({pair: probe.finish() for pair, probe in probes.items()})
         self._some_work |= not all(failures.values())
         self._failed_waves += not self._some_work
@@ -237,8 +233,9 @@ class _Trial:
         driver, device = self._handshake.driver, self._survey.devices[pair[0].device]
         if len(self.channels) > 1 and not (self.named or memlock.can_spare(2 * RING_BYTES)):
             return "there is too little locked memory for a further path"
+        may_get_several_rails = self._ours.has_several or self._theirs.has_several
         try:
-            if device.name not in self.flush_targets:
+            if may_get_several_rails and device.name not in self.flush_targets:
                 page = self._always.enter_context(ExitStack())
                 self.flush_targets[device.name] = await pin_flush_target(driver, device, page), page
             depth = self._handshake.config.verbs.cq_depth
@@ -267,12 +264,15 @@ class _Trial:
     def _first_wait(self) -> float:
         return self._grace() if self._some_work else patience(self._handshake, self._failed_waves)
 
-    async def _all_at_once(self, steps: list[Callable[[], Awaitable[bool]]]) -> None:
+    def _has_time(self) -> bool:
+        return anyio.current_time() + 2 * self._first_wait() < self._deadline
+
+    async def _all_at_once(self, steps: list[Callable[[], Awaitable[bool]]], wait: float) -> None:
         async def run(step: Callable[[], Awaitable[bool]]) -> None:
             if await step():
                 scope.deadline = anyio.current_time() + self._grace()
 
-        with anyio.move_on_after(self._first_wait()) as scope:
+        with anyio.move_on_after(wait) as scope:
             async with anyio.create_task_group() as tasks:
                 for step in steps:
                     tasks.start_soon(run, step)

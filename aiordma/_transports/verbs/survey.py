@@ -44,8 +44,7 @@ class Survey:
                         self._add(name, position, port)
                     except (LookupError, OSError) as error:
                         self.declined[f"{name}:{port.number}"] = str(error)
-        # A peer that tests one by one pairs ports by their places in this list, and sorts by name.
-        self.endpoints.sort(key=lambda each: (each.rank, "" if config.devices else each.device))
+        self.endpoints.sort(key=lambda each: each.rank)
         del self.endpoints[path.MAX_ENDPOINTS :]
 
     def _add(self, name: str, position: int, port: sysfs.Port) -> None:
