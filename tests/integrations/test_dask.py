@@ -6,9 +6,7 @@ import sys
 
 import pytest
 
-from ..support.programs import ROOT
-
-NO_NETWORK = "unshare", "-rn", "sh", "-c", 'ip link set lo up; ulimit -n 8192; exec "$@"', "-"
+from ..support.programs import NO_NETWORK, ROOT
 
 
 def run_dask(program, transport, wrapper=NO_NETWORK):
@@ -18,12 +16,12 @@ def run_dask(program, transport, wrapper=NO_NETWORK):
     assert result.returncode == 0, result.stderr[-6000:]
 
 
-@pytest.mark.parametrize("over", ["shm", "tcp"])
+@pytest.mark.transports("shm", "tcp")
 @pytest.mark.parametrize(
     "program", ["contract", "small_arrays", "blocked_loops", "cluster", "commands"]
 )
-def test_dask(program, over):
-    run_dask(program, over)
+def test_dask(program, transport):
+    run_dask(program, transport)
 
 
 @pytest.mark.device

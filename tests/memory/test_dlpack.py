@@ -1,5 +1,6 @@
 """Memory that is offered through DLPack: who may write to it, and when it is given back."""
 
+import importlib.util
 import sys
 import weakref
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from aiordma._memory.views import flat_view, start_of
 from ..support import gpus
 from ..support.helpers import noise
 from ..support.kinds import owned
+from ..support.processes import in_child
 from ..support.producers import COPIED, CUDA, PAGE_LOCKED, READ_ONLY, ROCM, Producer, int64s
 
 pytestmark = pytest.mark.anyio
@@ -119,16 +121,24 @@ def test_a_legacy_capsule_is_writable_if_the_array_interface_says_so(readonly):
     assert flat_view(producer).readonly == readonly
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn"])
-def test_jax_arrays_are_sources_and_never_destinations(dtype):
-    jax = pytest.importorskip("jax")
-    array = jax.device_put(owned(DATA).view(jax.numpy.dtype(dtype)), jax.devices("cpu")[0])
-    view = flat_view(array, in_place=True)
-    assert view == DATA and view.readonly
-    array.delete()
-    assert view == DATA
-    with pytest.raises(aiordma.AccessError, match="deleted, or donated"):
-        flat_view(array)
+async def view_jax_arrays():
+    import jax
+
+    for dtype in map(jax.numpy.dtype, ["float32", "bfloat16", "float8_e4m3fn"]):
+        array = jax.device_put(owned(DATA).view(dtype), jax.devices("cpu")[0])
+        view = flat_view(array, in_place=True)
+        assert view == DATA and view.readonly
+        array.delete()
+        assert view == DATA
+        with pytest.raises(aiordma.AccessError, match="deleted, or donated"):
+            flat_view(array)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs jax")
+async def test_jax_arrays_are_sources_and_never_destinations():
+    """In a child, since a process that has used jax cannot fork."""
+    await in_child("asyncio", view_jax_arrays)
 
 
 def test_gpu_memory_without_torch_says_what_to_install(monkeypatch):

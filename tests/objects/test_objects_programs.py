@@ -46,6 +46,13 @@ def test_files_and_pipes_go_there_and_back(tmp_path):
 DEEP = "d/" * 62
 
 
+async def read_whole(client, key):
+    """Unlike a short `get`, it makes the server hold the file open."""
+    async with client.open(key) as reader:
+        await reader.readinto(data := bytearray(reader.size))
+    return data
+
+
 @pytest.fixture
 async def dial_limited(tmp_path):
     """Makes clients of a server in another process, which has 1,024 file descriptors."""
@@ -77,7 +84,7 @@ async def test_operations_wait_in_order_for_fds(dial_limited, work):
     async def operate(client, number):
         folder = DEEP if work == "deep" else ""
         if work == "get" or (work == "deep" and number % 8):
-            assert await client.get(folder + "k") == b"data"
+            assert await read_whole(client, folder + "k") == b"data"
         else:
             await client.put(key := f"{folder}{number}/k", b"new")
             assert (await client.stat(key)).size == 3
@@ -111,16 +118,18 @@ async def test_open_readers_hold_up_others_only_when_fds_run_out(dial_limited):
             await readers.enter_async_context(clients[0].open("k"))
             clients.append(clients.pop(0))
         for client in clients:
-            assert await client.get("k") == b"data"
+            assert await read_whole(client, "k") == b"data"
         for client in clients * 6:
             tasks.start_soon(hold, client)
         await until(lambda: dial_limited.open_fds() >= 1024 - 26)
         late = await dial_limited()
         assert (await late.stat(DEEP + "k")).size == 4
-        with anyio.move_on_after(0.1):
-            await late.get("k")
-        await readers.aclose()
-        assert await late.get("k") == b"data"
+        async with background(read_whole, late, "k") as reading:
+            for _ in range(20):  # each takes the server longer than opening a file would
+                await late.stat(DEEP + "k")
+            assert not reading.done()
+            await readers.aclose()
+            assert await reading() == b"data"
         release.set()
 
 

@@ -1,6 +1,7 @@
 """Cancelling a call, in each way and at varying moments, loses and corrupts nothing."""
 
 import itertools
+import operator
 
 import anyio
 import numpy as np
@@ -17,10 +18,12 @@ from ..support.helpers import (
     cancellers,
     filled,
     noise,
+    open_fds,
     round_trip,
     scaled,
     until,
 )
+from ..support.interrupting import CANCELLED, Interruption, ways
 
 pytestmark = pytest.mark.anyio
 
@@ -140,13 +143,30 @@ async def test_a_cancelled_connect_leaves_nothing_behind(configure, loop_name):
     async def connect():
         return await aiordma.connect("127.0.0.1", server.port, config=configure())
 
+    def server_is_idle():
+        listener = server._listener
+        return not (server.connections or listener._admitted or listener._handshakes)
+
+    def holdings():
+        return open_fds(), aiordma.statistics().pinned_bytes
+
     async with aiordma.serve(aiordma.Connection.wait_closed, port=0, config=configure()) as server:
-        ways = itertools.cycle(cancellers(loop_name))
-        for iterations in range(0, 60, 11 if SLOW else 3):
-            for conn in await next(ways)(connect, iterations):
-                await conn.aclose()
-        await (await connect()).aclose()
-        await until(lambda: not server.connections and not server._listener._admitted)
+        # It keeps open what connections share, such as a device.
+        async with await connect():
+            await until(lambda: server.connections and not server._listener._handshakes)
+            before, cancelled = holdings(), 0
+            for at, way in zip(
+                itertools.count(0, 5 if SLOW else 1), itertools.cycle(ways(loop_name))
+            ):
+                if (conn := await (how := Interruption(way, at)).run(connect)) is CANCELLED:
+                    cancelled += 1
+                else:
+                    await conn.aclose()
+                if not how.fired:
+                    break
+            assert cancelled
+            await until(lambda: all(map(operator.le, holdings(), before)))
+        await until(server_is_idle)
 
 
 async def test_calls_that_are_always_cancelled_still_make_progress(pair):

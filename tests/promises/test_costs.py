@@ -1,6 +1,8 @@
 """Cost grows no faster than the job, and a busy task lets others run. Nothing is timed."""
 
+import gc
 import itertools
+from collections import deque
 from contextlib import suppress
 from functools import partial
 
@@ -11,7 +13,7 @@ import pytest
 import aiordma
 from aiordma import objects, rpc
 from aiordma._loop import Semaphore
-from aiordma._session.outbox import Outbox, PendingFrames
+from aiordma._session.outbox import Outbox
 
 from ..support import roles
 from ..support.helpers import KIB, background, round_trip, scaled, until
@@ -24,10 +26,8 @@ NEVER_SERVED = rpc.Method("never served", None, None)
 @pytest.mark.transports("shm", "tcp")
 @pytest.mark.parametrize("ending", ["abort", "cancel"])
 async def test_ending_blocked_senders_never_searches_for_one(spawn, monkeypatch, ending):
-    """Finding an entry in a list would compare it with all that are ahead of it."""
+    """Each would be found in a list only by passing all that are ahead of it."""
     count, steps = 3000, itertools.count()
-    monkeypatch.setattr(PendingFrames, "__eq__", lambda one, other: next(steps) < 0, raising=False)
-    monkeypatch.setattr(PendingFrames, "__hash__", object.__hash__, raising=False)
     batch = Outbox._next_batch
 
     def counted(outbox):
@@ -51,7 +51,12 @@ async def test_ending_blocked_senders_never_searches_for_one(spawn, monkeypatch,
             tasks.start_soon(send, scope)
         await until(lambda: len(started) == count)
         await anyio.wait_all_tasks_blocked()
-        assert queue.statistics().tasks_waiting_send > count // 4
+        blocked = queue._sender.pending
+        for_room = blocked & set(peer.conn._session.outbox._waiting)
+        for_credit = blocked - for_room
+        assert min(len(for_room), len(for_credit)) > count // 8
+        holders = gc.get_referrers(for_room.pop(), for_credit.pop())
+        assert not [len(h) for h in holders if isinstance(h, list | deque) and len(h) > 100]
         before = next(steps)
         for stop in [peer.conn.abort] if ending == "abort" else [s.cancel for s in scopes[::-1]]:
             stop()

@@ -18,7 +18,7 @@ def run(request, transport, loop_name, monkeypatch):
     """In a child, since an interruption may leak what the library was making or destroying."""
     monkeypatch.setenv("AIORDMA_TRANSPORTS", transport)
     if SLOW:
-        monkeypatch.setenv("AIORDMA_TEST_LINES", f"{len(request.node.name) % 60}/60")
+        monkeypatch.setenv("AIORDMA_TEST_LINES", f"{len(request.node.name) % 40}/40")
     elif transport == "verbs":
         monkeypatch.setenv("AIORDMA_TEST_LINES", f"{list(LOOPS).index(loop_name)}/{len(LOOPS)}")
     elif loop_name != "trio":  # the other two run the same lines

@@ -17,8 +17,8 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_s
 import aiordma
 
 from ..support.helpers import KIB, SLOW
-from ..support.interrupting import Interruption, ways
-from ..support.model import World
+from ..support.interrupting import CANCELLED, Interruption, ways
+from ..support.model import SLOT, World
 
 EXAMPLES = int(os.environ.get("AIORDMA_TEST_EXAMPLES", 3 if SLOW else 15))
 SIZES = [0, 100, 9 * KIB, 40 * KIB, 300 * KIB, *([] if SLOW else [1200 * KIB, 3000 * KIB])]
@@ -41,7 +41,7 @@ async def world_of(configure):
                 conn.abort()
 
 
-def machine(portal, configure, loop_name):
+def machine(portal, configure, loop_name, were_cancelled):
     way, index, size = st.sampled_from(ways(loop_name)), st.integers(0, 3), st.sampled_from(SIZES)
     cancelled = st.builds(Interruption, way, st.none() | st.integers(0, 6), st.booleans())
     mature = precondition(lambda self: self.steps > 15)  # or few programs would get far
@@ -60,6 +60,9 @@ def machine(portal, configure, loop_name):
 
         def teardown(self):
             self.stack.close()
+            were_cancelled.extend(
+                operation.outcome is CANCELLED for operation in self.world.operations
+            )
 
         @rule(index=index, sizes=st.lists(size, min_size=1, max_size=3), how=cancelled)
         def send(self, index, sizes, how):
@@ -116,8 +119,12 @@ def test_random_programs_keep_the_promises(configure, anyio_backend, loop_name):
         phases=[hypothesis.Phase.generate],  # timing differs on a replay, so shrinking misleads
         suppress_health_check=list(hypothesis.HealthCheck),
     )
+    were_cancelled = []
     with anyio.from_thread.start_blocking_portal(*anyio_backend) as portal:
-        run_state_machine_as_test(machine(portal, configure, loop_name), settings=settings)
+        run_state_machine_as_test(
+            machine(portal, configure, loop_name, were_cancelled), settings=settings
+        )
+    assert any(were_cancelled)
 
 
 async def send(world, how):
@@ -149,7 +156,8 @@ def moving(index, write):
 
 async def revoke(world, how):
     await (slot := world.slots[1]).expose(Interruption())
-    await slot.move(True, Interruption())
+    for _ in range(2):  # the first opens the lanes, and the second is still running
+        await slot.move(True, Interruption())
     await slot.revoke(how)
 
 
@@ -166,18 +174,35 @@ CALLS = {
     "direct write": moving(1, True),
     "direct read": moving(1, False),
     "expose": lambda world, how: world.slots[1].expose(how),
-    "revoke": revoke,
     "aclose": aclose,
 }
 
 
-@pytest.mark.anyio
-@pytest.mark.parametrize("call", [call for call in CALLS if not (SLOW and "direct" in call)])
-async def test_cancelling_at_every_await(configure, loop_name, call):
+async def cancel_at_every_await(scenario, configure, loop_name):
+    def use_up_the_time_slices():
+        """Or a call that need not wait would have no await to be cancelled at."""
+        for conn in world.conns:
+            while not conn._session.time_slice.is_over():
+                pass
+
     timings = [False] if loop_name == "trio" or SLOW else [False, True]
     for way, late in itertools.product(ways(loop_name), timings):
         for at in itertools.count():
             async with world_of(configure) as world:
-                await CALLS[call](world, how := Interruption(way, at, late))
-            if how.waits <= at:
+                await scenario(world, how := Interruption(way, at, late, use_up_the_time_slices))
+            if not how.fired:
                 break
+        assert at, "the call never waited, so it was never cancelled"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("call", [call for call in CALLS if not (SLOW and "direct" in call)])
+async def test_cancelling_at_every_await(configure, loop_name, monkeypatch, call):
+    monkeypatch.setattr("aiordma._transports.shm.direct._COPY_PER_SLICE", SLOT // 2)
+    await cancel_at_every_await(CALLS[call], configure, loop_name)
+
+
+@pytest.mark.anyio
+@pytest.mark.transports("strict", "verbs")  # on which it waits for the peer to confirm
+async def test_cancelling_revoke_at_every_await(configure, loop_name):
+    await cancel_at_every_await(revoke, configure, loop_name)

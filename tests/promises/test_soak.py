@@ -1,6 +1,6 @@
 """Mixed traffic with peers that are killed and restarted, and many idle connections and queues.
 
-AIORDMA_TEST_SOAK_SECONDS makes the first run for that long.
+AIORDMA_TEST_SOAK_SECONDS makes the first go on for that long.
 """
 
 import gc
@@ -11,6 +11,7 @@ import shutil
 import signal
 import subprocess
 import threading
+from collections import Counter
 from functools import partial
 
 import anyio
@@ -25,6 +26,7 @@ from ..support.helpers import MIB, SLOW, open_fds, until
 
 pytestmark = pytest.mark.anyio
 SECONDS = float(os.environ.get("AIORDMA_TEST_SOAK_SECONDS", 0))
+ROUNDS = (1, 2) if SLOW else (2, 6)  # at least, of two peers each: to warm up, and to measure
 
 
 def holdings():
@@ -38,6 +40,12 @@ def holdings():
         # The kernel lists a region under the thread that pinned it, so count the whole VM's.
         held[kind] = listing.count(" mrn " if kind == "mr" else f" pid {os.getpid()} ")
     return held | {"threads": threading.active_count(), "resident": resident}
+
+
+def live_objects():
+    """Those of the library's classes. They show a leak that is too small for the memory to."""
+    kinds = map(type, gc.get_objects())
+    return Counter(kind for kind in kinds if str(kind.__module__).startswith("aiordma"))
 
 
 @pytest.mark.timeout(SECONDS + 400)
@@ -60,9 +68,10 @@ async def test_peers_come_and_go_and_nothing_is_lost_or_left(spawn):
         totals["peers"] += 1
         totals["exchanges"] += counter[0]
 
-    async def phase(seconds):
+    async def phase(rounds, seconds):
         async def lives(end):
-            await one_life()
+            for _ in range(rounds):
+                await one_life()
             while anyio.current_time() < end:
                 await one_life()
 
@@ -72,8 +81,11 @@ async def test_peers_come_and_go_and_nothing_is_lost_or_left(spawn):
         await anyio.wait_all_tasks_blocked()
         return holdings()
 
-    first, last = await phase(SECONDS / 5), await phase(SECONDS * 4 / 5)
+    first, objects = await phase(ROUNDS[0], SECONDS / 5), live_objects()
+    last = await phase(ROUNDS[1], SECONDS * 4 / 5)
     print(totals, first, last)
+    grown = live_objects() - objects
+    assert all(count < 2 * ROUNDS[1] for count in grown.values()), "each peer left some behind"
     assert last.pop("resident") < first.pop("resident") + 16 * MIB
     assert last.pop("threads") <= first.pop("threads")
     assert last == first

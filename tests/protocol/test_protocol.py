@@ -9,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import aiordma
+from aiordma._base.errors import ProtocolError
 from aiordma._base.guard import Guard
 from aiordma._base.time_slice import TimeSlice
 from aiordma._memory import borrow
 from aiordma._memory.spans import Spans
-from aiordma._protocol import handshake
+from aiordma._protocol import handshake, prefaces
 from aiordma._protocol.flow import Inflow, Parser
 from aiordma._protocol.frames import NUMBER, RANGE, VOID, WITH_ARRAYS, Kind, pack
 
@@ -71,6 +72,16 @@ def test_a_large_copy_is_exact_at_any_alignment(here, there, extra, step):
     while spans.remaining:
         spans.copy(local, remote, True, step * 7)
     assert destination == bytes(there) + source[here : here + size] + bytes(140 - there)
+
+
+def test_a_preface_is_bounded_while_it_is_collected_and_by_its_frame(monkeypatch):
+    monkeypatch.setattr(prefaces, "MAX_KEY_BYTES", 10)
+    collected, six_bytes = prefaces.Prefaces(), SimpleNamespace(payload=bytes(6))
+    collected.add(six_bytes)
+    with pytest.raises(ProtocolError, match="longer preface"):
+        collected.take(5)
+    with pytest.raises(ProtocolError, match="longer preface"):
+        collected.add(six_bytes)
 
 
 LIES = {

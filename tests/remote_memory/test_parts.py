@@ -9,7 +9,7 @@ import pytest
 
 import aiordma
 from aiordma import AccessError, MessageError
-from aiordma._protocol import frames
+from aiordma._protocol import frames, prefaces
 from aiordma._remote_memory.serving import FrameServer
 
 from ..support import gpus
@@ -146,6 +146,19 @@ async def test_a_thousand_parts(pair, monkeypatch, shareable):
         assert await near.read(short.remote) == data[: 2 * size]
     for slab in slabs:
         assert not np.frombuffer(slab, "u1").reshape(count, 2, size)[:, 1].any()
+
+
+@pytest.mark.transports("shm")
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_grants_key_may_be_longer_than_any_other_preface(pair, monkeypatch):
+    (near, far), slab = pair, aiordma.allocate(160_000)
+    async with far.expose(
+        [memoryview(slab)[n : n + 1] for n in range(0, len(slab), 2)], "w"
+    ) as grant:
+        assert len(grant._key) > prefaces.MAX_PREFACE
+        monkeypatch.delattr(FrameServer, "_check")  # so that only direct access works
+        await near.write(grant.remote, data := noise(80_000))
+    assert bytes(slab)[::2] == data
 
 
 async def test_parts_beyond_the_limit_of_keys_still_move(pair, monkeypatch):

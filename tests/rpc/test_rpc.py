@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import gc
+import itertools
 import signal
 import sys
 import threading
@@ -166,8 +167,12 @@ async def test_a_deadline_reaches_the_handler(served):
 async def test_a_deadline_holds_when_the_client_is_silent(served):
     stall = Stall()
     async with served(stall.service) as client:
-        client._caller._sender.post(rpc._wire.Call(99, b"\xa1k", method="hold", timeout=0.01))
-        await until(lambda: stall.cancelled == ["k"])
+        for id in itertools.count(99):  # a call that expires on the way never runs
+            client._caller._sender.post(rpc._wire.Call(id, b"\xa1k", method="hold", timeout=0.01))
+            await client.call(WHO, None)
+            if stall.started:
+                break
+        await until(lambda: stall.cancelled == stall.started)
 
 
 async def test_cancelling_at_any_point_reaches_the_handler_and_leaks_nothing(served, loop_name):

@@ -48,9 +48,11 @@ def reserved_port():
         yield holder.getsockname()[1]
 
 
-async def until(condition):
-    """For state that has no event to wait on. The suite's timeout bounds it."""
+async def until(condition, seconds=120 if SLOW else 60):
+    """For state that has no event to wait on."""
+    deadline = anyio.current_time() + seconds
     while not condition():
+        assert anyio.current_time() < deadline, f"still false after {seconds:g} s"
         await anyio.sleep(0.001)
 
 

@@ -14,10 +14,13 @@ def ways(loop_name):
 
 
 class Interruption:
-    """`late` cancels after the wait has been satisfied, but before the task has resumed."""
+    """`late` cancels after the wait has been satisfied, but before the task has resumed.
 
-    def __init__(self, way="scope", at=None, late=False):
-        self.way, self.at, self.late = way, at, late
+    `prepare` runs just before the call's first step.
+    """
+
+    def __init__(self, way="scope", at=None, late=False, prepare=lambda: None):
+        self.way, self.at, self.late, self._prepare = way, at, late, prepare
         self.waits = 0
         self.fired = False
         self._cancel = None
@@ -55,6 +58,7 @@ class Interruption:
         resume, outcome = steps.send, None
         if self.fired:
             cancel()
+        self._prepare()
         try:
             while True:
                 waits_for = resume(outcome)

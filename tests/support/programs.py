@@ -9,10 +9,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent.parent
 OBJECTS = sys.executable, "-m", "aiordma", "objects"
+# For programs that use fixed ports, or find their own address by routing to a public one.
+NO_NETWORK = "unshare", "-rn", "sh", "-c", 'ip link set lo up; ulimit -n 8192; exec "$@"', "-"
 
 
-def run(*arguments, status=0, **variables):
-    command = [sys.executable, *arguments]
+def run(*arguments, status=0, wrapper=(), **variables):
+    command = [*wrapper, sys.executable, *arguments]
     result = subprocess.run(
         command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True
     )

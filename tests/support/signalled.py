@@ -61,7 +61,7 @@ async def ctrl_c_at_each_line(config):
             if remote is not None:
                 with pytest.raises(aiordma.AccessError):
                     await near.write(remote, b"2")
-    assert len(lines.tried) > 100
+    assert lines.struck > 100
 
 
 async def ctrl_c_in_a_busy_handler(config):

@@ -38,6 +38,7 @@ class Lines:
         self.strike = strike
         self.past_exits = past_exits
         self.tried = set()
+        self.struck = self._spared = 0
         self.exhausted = False
         self.place = None
 
@@ -51,6 +52,16 @@ class Lines:
             return self.past_exits and "_lock" not in text and not _in_finalizer(frame)
         return not _in_finalizer(frame)
 
+    def _is_in_our_share(self, line):
+        """Runs share the lines out by number. That alone could leave a small share with none."""
+        share, shares = _share()
+        self._spared += 1
+        return line[1] % shares == share or self._spared > shares + 10
+
+    def check_that_enough_were_struck(self):
+        assert len(self.tried) > 50
+        assert self.struck >= len(self.tried) / 4 / _share()[1], (self.struck, len(self.tried))
+
     @contextmanager
     def next(self):
         visits, self.place = Counter(), None
@@ -62,8 +73,9 @@ class Lines:
                 visits[line] += 1
                 if visits[line] <= VISITS and (line, visits[line]) not in self.tried:
                     self.tried.add((line, visits[line]))
-                    if _is_in_our_share(line) and self._is_fair(frame):
-                        self.place = line, visits[line]
+                    if self._is_fair(frame) and self._is_in_our_share(line):
+                        self.place, self._spared = (line, visits[line]), 0
+                        self.struck += 1
                         self.strike()
             return on_line
 
@@ -83,10 +95,9 @@ class Lines:
         self.exhausted = self.place is None
 
 
-def _is_in_our_share(line):
-    """Where connecting is slow, runs share the lines out: AIORDMA_TEST_LINES=1/3 is a third."""
-    share, shares = map(int, os.environ.get("AIORDMA_TEST_LINES", "0/1").split("/"))
-    return line[1] % shares == share
+def _share():
+    """Where connecting is slow, a run takes only some lines: AIORDMA_TEST_LINES=1/3 is a third."""
+    return tuple(map(int, os.environ.get("AIORDMA_TEST_LINES", "0/1").split("/")))
 
 
 def _in_finalizer(frame):
@@ -116,7 +127,7 @@ async def at_each_line(scenario, past_exits=True, **settings):
     # What was being made or destroyed is leaked, and a card then refuses to free what it rests on.
     leaks = {"a CQ in use was destroyed", "a device in use was closed"}
     assert set(strict_card.violations) <= leaks, strict_card.violations
-    assert len(lines.tried) > 50
+    lines.check_that_enough_were_struck()
 
 
 def _is_interruption(error):

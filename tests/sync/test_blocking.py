@@ -164,7 +164,8 @@ def test_calls_and_streams(configure):
             for number in itertools.count(start):
                 yield number
         finally:
-            ended.release()
+            if start:  # or the stream that times out would answer for the next one
+                ended.release()
 
     with sync.serve(service, port=0, config=configure()) as server:
         address = f"127.0.0.1:{server.port}"

@@ -1,11 +1,11 @@
 """With no settings, hosts of each real shape get the right cards. They are simulated."""
 
 import errno
+import gc
 import os
 import subprocess
 import threading
 from collections import Counter
-from contextlib import suppress
 
 import anyio
 import msgspec
@@ -32,6 +32,7 @@ from ..support.hosts import (
     pinned_on,
     placed,
 )
+from ..support.interrupting import CANCELLED, Interruption
 from ..support.processes import Peer
 
 pytestmark = pytest.mark.anyio
@@ -605,17 +606,23 @@ async def test_completion_queues_take_turns_on_the_vectors(sysfs, be, join):
 
 
 async def test_closing_and_cancelling_free_every_card(sysfs, be, join):
+    async def connect_and_write():
+        async with aiordma.listen(port=0, config=Config(**VERBS)) as listener:
+            async with aiordma.connect("127.0.0.1", listener.port, config=Config(**VERBS)) as near:
+                async with await listener.accept() as far:
+                    await write(near, far, placed(4 * MIB, 0), placed(4 * MIB, 1))
+
+    def is_free():
+        gc.collect()  # a cancellation's traceback holds the buffers
+        return strict_card.contexts <= before and open_fds() <= fds
+
     be(gpu_host(sysfs, routed=True))
     await join(Config(transports="tcp"))
-    fds, before = open_fds(), set(strict_card.contexts)
-    for seconds in (0.002, 0.01, 0.03, 0.1, 60):
-        with anyio.move_on_after(seconds), suppress(aiordma.ConnectError):
-            pair = await join(Config(**VERBS))
-            await write(*pair, placed(4 * MIB, 0), placed(4 * MIB, 1))
-    for conn in pair:
-        await conn.aclose()
-    with anyio.fail_after(20):
-        await until(lambda: strict_card.contexts <= before and open_fds() <= fds)
+    fds, before, at = open_fds(), set(strict_card.contexts), 2
+    while await Interruption(at=at).run(connect_and_write) is CANCELLED:
+        at += 1 + at // 3
+    assert at > 20
+    await until(is_free)
 
 
 # On Soft-RoCE.

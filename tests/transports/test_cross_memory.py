@@ -217,14 +217,32 @@ async def test_a_source_that_is_reused_after_a_cancelled_send_never_arrives(pair
         assert await back.recv() in (b"next", noise(SIZE))  # the copy may have ended first
 
 
-@on_one_loop
-async def test_the_helping_thread_ends_with_the_copy(pair):
-    def threads():
-        return set(os.listdir("/proc/self/task"))
+async def copy_with_help():
+    def native_threads():
+        python = {str(thread.native_id) for thread in threading.enumerate()}
+        return set(os.listdir("/proc/self/task")) - python
 
-    before = threads()
-    await exchange(*pair)
-    await until(lambda: threads() <= before)
+    async def watch():
+        while True:
+            helpers.update(native_threads() - before)
+            await anyio.lowlevel.checkpoint()  # it runs between the slices of a copy
+
+    async with aiordma.listen(port=0) as listener:
+        async with (
+            aiordma.connect("127.0.0.1", listener.port) as near,
+            await listener.accept() as far,
+        ):
+            before, helpers = native_threads(), set()
+            async with background(watch):
+                await exchange(near, far)
+            assert bool(helpers) == (len(os.sched_getaffinity(0)) > 1)
+            await until(lambda: native_threads() <= before)
+
+
+@on_one_loop
+async def test_a_thread_helps_with_a_large_copy_and_then_ends():
+    """In a child, which has no such thread left from an earlier test."""
+    await in_child("asyncio", copy_with_help)
 
 
 @on_one_loop

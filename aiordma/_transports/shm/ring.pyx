@@ -15,7 +15,7 @@ way for space. The argument is in C11's memory model, so it holds on Arm and POW
   and the reader's copy before `read`, after which the writer may overwrite them.
 
 tests/spin/ring.pml checks every interleaving of a model with delayed stores, and that each of the
-four fences is needed. Change the two together.
+four fences is needed. A test compares its steps with those here, so change the two together.
 
 Trust. The peer can write anything here. Each side keeps its own counter privately, reads the other
 one once, and checks it before use, so a lie can spoil the bytes but never an address.

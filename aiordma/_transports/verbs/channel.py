@@ -26,10 +26,7 @@ Bits24 = Annotated[int, msgspec.Meta(ge=0, lt=1 << 24)]
 
 
 class ChannelEnd(Record, frozen=True):
-    """A handshake record: how to connect to one side's channel, and write into its ring.
-
-    Its tag is part of the wire format.
-    """
+    """A handshake record: how to connect to one side's channel, and write into its ring."""
 
     number: Bits24
     psn: Bits24
