@@ -1,13 +1,11 @@
-"""`nox` runs the sessions that CI does. `nox --list` shows the rest."""
+"""`nox` runs the sessions that CI does, in one environment. `nox --list` shows the rest."""
 
 import os
 import shlex
-import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -15,46 +13,97 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent / "tools"))
 import environments
-import guest
+import on_verbs
 import packaging_steps
+import shared_environment
+from on_verbs import BINDINGS
+from shared_environment import TORCH, WITH_SYSTEM_PYVERBS
 
-nox.options.sessions = ["lint", "types", "docs", f"package({environments.VERSIONS[0]})"]
-nox.options.sessions += ["tests", "release", "verbs", "hosts"]
+nox.options.sessions = ["lint", "types", "docs", "wheel", "tests", "release", "verbs"]
 nox.options.reuse_existing_virtualenvs = True
 
-RELEASES = ["18abc16"]  # commits whose programs, folders and peers must go on working
-TORCH = "torch==2.13.0"
+RELEASES = ["18abc16", "9913a20"]  # the data of each must open, and the last one's programs run
 VLLM = "vllm==0.33.0"
 ONLY_FOR_GPUS = "PyNv", "apache-tvm", "fastsafe", "flashinfer", "humming", "instantt", "nvidia"
 ONLY_FOR_GPUS += "nvtx", "quack", "tilelang", "tokenspeed", "torch"  # among vLLM's requirements
 # For the benchmarks. They are installed without their dependencies, which would bring in CUDA.
 ENGINES = "nixl-cu12==1.5.2", "mooncake-transfer-engine-non-cuda==0.3.13.post1"
-SYSTEM_PYTHON = "/usr/bin/python3"  # the only one that the distribution's pyverbs is built for
+PYTEST = "pytest", "-q", "-n", "2"
 
 
-@nox.session
+@nox.session(python=False)
 def lint(session: nox.Session) -> None:
     """Style, and the rule that imports point down."""
-    session.install("ruff", "import-linter")
-    session.run("ruff", "check", ".")
-    session.run("ruff", "format", "--check", ".")
-    session.run("lint-imports", env={"PYTHONPATH": "."}, silent=True)
+    run = shared_environment.enter(session)
+    run("ruff", "check", ".")
+    run("ruff", "format", "--check", ".")
+    run("lint-imports", silent=True)
 
 
-@nox.session
+@nox.session(python=False)
 def types(session: nox.Session) -> None:
     """Strict mypy on the package."""
-    dependencies = nox.project.load_toml()["project"]["dependencies"]
-    session.install("mypy", "numpy", "trio", *dependencies)
-    session.run("mypy")
+    shared_environment.enter(session)("mypy")
 
 
-@nox.session
+@nox.session(python=False)
+def docs(session: nox.Session) -> None:
+    """Build the site into build/site. A broken link fails it."""
+    shared_environment.enter(session)("mkdocs", "build", "--strict", silent=True)
+
+
+@nox.session(python=False)
+def wheel(session: nox.Session) -> None:
+    """Build a wheel from the source package, and run the demo from it with no compiler."""
+    run = shared_environment.enter(session)
+    with tempfile.TemporaryDirectory() as folder:
+        run("python", "-m", "build", "--outdir", folder, silent=True)
+        (built,) = Path(folder).glob("*.whl")
+        packaging_steps.check_contents(session, built)
+        packaging_steps.run_demo(session, shared_environment.PYTHON, built, with_compiler=False)
+
+
+@nox.session(python=False)
 def tests(session: nox.Session) -> None:
     """The suite, over shm, TCP and a simulated RDMA device."""
-    session.env["PYTHONDONTWRITEBYTECODE"] = ""  # only the small part that is imported is compiled
-    session.install("--no-compile", "-e", ".[test]", TORCH)
-    session.run("pytest", "-q", "-n", "2", "-m", "not device", *session.posargs)
+    _run_suite(session, *session.posargs)
+
+
+def _run_suite(session: nox.Session, *options: str) -> None:
+    strictness = ["--no-skips"] if os.environ.get("CI") else []
+    shared_environment.enter(session)(*PYTEST, "-m", "not device", *strictness, *options)
+
+
+@nox.session(python=False)
+def release(session: nox.Session) -> None:
+    """The releases' programs and stored data, on today's package."""
+    if missing := [commit for commit in RELEASES if not environments.in_history(commit)]:
+        session.skip(f"the git history here lacks {', '.join(missing)}; use a full clone")
+    run = shared_environment.enter(session)
+    with ThreadPoolExecutor() as beside:
+        folders = beside.map(partial(environments.build_release, session, run), RELEASES)
+    session.env["AIORDMA_TEST_RELEASES"] = os.pathsep.join(map(str, folders))
+    run(*PYTEST, "--confcutdir=tests/release", "tests/release", *session.posargs)
+
+
+@nox.session(python=False)
+def verbs(session: nox.Session) -> None:
+    """The suite on real verbs with both bindings and then, unless given arguments, `hosts`."""
+    hosts = None if session.posargs else "short"
+    on_verbs.test(session, session.posargs, shared_out=not session.posargs, hosts=hosts)
+
+
+@nox.session(python=False)
+def hosts(session: nox.Session) -> None:
+    """Two test VMs that lose cards, or have a bad wire; then TCP. `-- long` tries worse wires."""
+    on_verbs.test(session, None, hosts=(session.posargs or ["short"])[0])
+
+
+@nox.session(python=False)
+def matrix(session: nox.Session) -> None:
+    """Every test on every transport and loop, and on real verbs with each binding."""
+    _run_suite(session, "--whole-matrix", *session.posargs)
+    on_verbs.test(session, ["--whole-matrix", *session.posargs])
 
 
 @nox.session(python=False)
@@ -66,13 +115,6 @@ def pythons(session: nox.Session, kind: str) -> None:
         left_out = "distilgpt2 or pipeline_example" if "minimum" in kind else "tensors"
         chosen = "-m", "not device", "-k", f"not ({left_out})", *session.posargs
         session.run(python, "-m", "pytest", "-q", "-n", "2", *chosen, external=True)
-
-
-@nox.session
-def docs(session: nox.Session) -> None:
-    """Build the site into build/site. A broken link fails it."""
-    session.install("mkdocs<2", "mkdocs-material", "mkdocstrings[python]")
-    session.run("mkdocs", "build", "--strict", silent=True)
 
 
 @nox.session
@@ -99,10 +141,17 @@ def aarch64(session: nox.Session) -> None:
         session.run(python, "-m", "aiordma", "demo", external=True)
         folders = "base", "protocol", "queues", "remote_memory", "rpc/test_streaming.py"
         chosen = session.posargs or [f"tests/{folder}" for folder in folders]
-        options = "-q", "-n", "2", "-m", "not device", "-k", "not (tensors or strict)"
-        options += ("--timeout=600",)
-        variables = {"AIORDMA_TEST_LOOPS": "asyncio"}
-        session.run(python, "-m", "pytest", *options, *chosen, env=variables, external=True)
+        options = (
+            "-q",
+            "-n",
+            "2",
+            "-m",
+            "not device",
+            "-k",
+            "not (tensors or strict or uvloop or trio)",
+        )
+        options += ("--whole-matrix", "--timeout=600")
+        session.run(python, "-m", "pytest", *options, *chosen, external=True)
 
 
 @nox.session
@@ -122,159 +171,22 @@ def vllm(session: nox.Session) -> None:
     session.run(*contained, command, env=variables, external=True)
 
 
-def _has_device() -> bool:
-    states = Path("/sys/class/infiniband").glob("*/ports/*/state")
-    return any("ACTIVE" in state.read_text() for state in states)
-
-
-def _system_has_pyverbs() -> bool:
-    check = "import sys, pyverbs; assert sys.version_info >= (3, 11)"
-    found = shutil.which(SYSTEM_PYTHON)
-    return bool(found) and not subprocess.run([SYSTEM_PYTHON, "-c", check], stderr=-3).returncode
-
-
-BINDINGS = ["pyverbs", "ibverbs"] if _system_has_pyverbs() else ["ibverbs"]
-WITH_SYSTEM_PYVERBS = (
-    {"python": SYSTEM_PYTHON, "venv_params": ["--system-site-packages"], "venv_backend": "venv"}
-    if "pyverbs" in BINDINGS
-    else {}
-)
-
-
-def _can_run_verbs(guests: bool = False) -> bool:
-    return (_has_device() and not guests) or (not guest.missing_programs() and len(BINDINGS) > 1)
-
-
-def _stop_for_lack_of_verbs(session: nox.Session) -> None:
-    stop = session.error if os.environ.get("CI") else session.skip
-    stop(f"no RDMA device and no test VM. To enable: sudo apt-get install {guest.PACKAGES}")
-
-
-def _prepare_for_verbs(session: nox.Session, *extra: str, guests: bool = False) -> None:
-    if not _can_run_verbs(guests):
-        _stop_for_lack_of_verbs(session)
-    session.install("--no-compile", "-e", ".[test]", *extra)
-    # The test VM would compile every module anew on each boot, slowly. pip would do it on one
-    # core, and for the libraries' own tests too. A few files are meant for a newer Python.
-    session.env["PYTHONDONTWRITEBYTECODE"] = ""
-    folders = "aiordma", "benchmarks", Path(session.virtualenv.location, "lib")
-    compile_all = "python", "-m", "compileall", "-qq", "-j0", "-x", "/tests/"
-    session.run(*compile_all, *folders, success_codes=[0, 1])
-
-
-def _on_verbs(session: nox.Session, binding: str, command: str, *options: str) -> list[str]:
-    """The arguments that run `command` on this machine's device, or else in the test VM."""
-    command = f"AIORDMA_VERBS_BINDING={binding} {command}"
-    if _has_device():
-        return ["sh", "-c", command]
-    return [sys.executable, "tools/guest.py", *options, f"AIORDMA_TEST_EMULATED=1 {command}"]
-
-
-@contextmanager
-def _side_by_side(session: nox.Session, commands: dict[str, str]) -> Iterator[None]:
-    """Run each binding's command on verbs, all at once and beside the block."""
-    variables = os.environ | {"PATH": f"{session.bin}:{os.environ['PATH']}"}
-    runs = {
-        binding: subprocess.Popen(
-            _on_verbs(session, binding, command, "--cores", "1"),
-            env=variables,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for binding, command in commands.items()
-    }
-    try:
-        yield
-    finally:
-        for binding, run in runs.items():
-            print(f"With {binding}:\n{run.communicate()[0]}", flush=True)
-    if any(run.returncode for run in runs.values()):
-        session.error("the tests failed on verbs")
-
-
-def _fewer_loops(binding: str) -> str:
-    """The two test VMs share the loops between them."""
-    loop, half = ("asyncio", 0) if binding == "pyverbs" else ("trio", 1)
-    return "" if _has_device() else f"AIORDMA_TEST_LOOPS={loop},uvloop AIORDMA_TEST_HALF={half}"
-
-
-@nox.session(**WITH_SYSTEM_PYVERBS)
-def verbs(session: nox.Session) -> None:
-    """The suite on real verbs, with each binding: on a device, or on Soft-RoCE in a test VM."""
-    _prepare_for_verbs(session, TORCH)
-    session.run("pytest", "-q", "--collect-only", silent=True)
-    session.run("python", "-c", "import aiordma.dask, tests.support.dask_programs")  # compiles them
-    command = f"AIORDMA_TEST_ONLY_VERBS=1 python -m pytest -q {shlex.join(session.posargs)}"
-    with _side_by_side(session, {name: f"{_fewer_loops(name)} {command}" for name in BINDINGS}):
-        session.log(f"running with {' and '.join(BINDINGS)} side by side; a test VM takes minutes")
-
-
-@nox.session(**WITH_SYSTEM_PYVERBS)
-def release(session: nox.Session) -> None:
-    """Each release's programs, folders and peers against today's package."""
-    if missing := [commit for commit in RELEASES if not environments.in_history(commit)]:
-        session.skip(f"the git history here lacks {', '.join(missing)}; use a full clone")
-    # Compiled as they are imported, which is a small part of them, before the test VM needs them.
-    session.env["PYTHONDONTWRITEBYTECODE"] = ""
-    for_examples = "aiohttp", "fastapi", "trustme", "uvicorn", TORCH
-    today = "-e", ".[dask,numpy,telemetry]", "pytest", "pytest-timeout"
-    session.install("--no-compile", *today, *for_examples)
-    folders = [environments.build_release(session, commit) for commit in RELEASES]
-    releases = os.pathsep.join(map(str, folders))
-    session.env["AIORDMA_TEST_RELEASES"] = releases
-    pytest = "python", "-m", "pytest", "-q", "--confcutdir=tests/release", "tests/release"
-    session.run(*pytest, "--collect-only", silent=True)
-    session.run("python", "-m", "compileall", "-q", "aiordma")
-    imports = "import aiordma, ibverbs, numpy.random, structlog, anyio._backends._asyncio"
-    session.run("python", "-c", imports)
-    on_verbs = shlex.join([*pytest, "-m", "device"])
-    on_verbs = f"AIORDMA_TEST_RELEASES={shlex.quote(releases)} {on_verbs}"
-    with _side_by_side(session, dict.fromkeys(BINDINGS if _can_run_verbs() else (), on_verbs)):
-        session.run(*pytest, "-m", "not device", *session.posargs)
-    if not _can_run_verbs():
-        session.log("shm and TCP passed; verbs did not run")
-        _stop_for_lack_of_verbs(session)
-
-
-@nox.session(**WITH_SYSTEM_PYVERBS)
-def hosts(session: nox.Session) -> None:
-    """Two test VMs that lose cards, or have a bad wire; then TCP. `-- long` tries worse wires."""
-    _prepare_for_verbs(session, guests=True)
-    compiled = "import tests.support.two_cards, tests.support.two_hosts"
-    session.run("python", "-c", compiled)
-    cards = "AIORDMA_TEST_EMULATED=1 python -m tests.support.two_cards"
-    wires = (
-        f"AIORDMA_TEST_WIRES={(session.posargs or ['short'])[0]} python -m tests.support.two_hosts"
-    )
-    near, far = (
-        f"export AIORDMA_VERBS_BINDING={name}; {cards} {side} $SELF $PEER && "
-        f"AIORDMA_TRANSPORTS=verbs AIORDMA_VERBS_DEVICES=rxe0 {wires} {side} $SELF $PEER eth0"
-        for side, name in zip(("near", "far"), BINDINGS, strict=True)
-    )
-    over_tcp = f"unshare -n env AIORDMA_TRANSPORTS=tcp {wires} namespaces"
-    both = "--more-wires", "--second", far, f"{near} && {over_tcp}"
-    session.run("python", "tools/guest.py", *both)
-
-
-@nox.session
+@nox.session(python=False)
 def model(session: nox.Session) -> None:
     """Many more random programs than the suite runs."""
-    session.install("-e", ".[test]")
-    variables = {"AIORDMA_TEST_EXAMPLES": (session.posargs or ["500"])[0]}
-    session.run(
-        "pytest", "-q", "-n", "2", "tests/promises/test_model.py", "-k", "random", env=variables
-    )
+    session.env["AIORDMA_TEST_EXAMPLES"] = (session.posargs or ["500"])[0]
+    _run_suite(session, "tests/promises/test_model.py", "-k", "random")
 
 
-@nox.session(**WITH_SYSTEM_PYVERBS)
+@nox.session(python=False)
 def soak(session: nox.Session) -> None:
     """Ten minutes of traffic and killed peers on each transport, or the seconds given."""
-    _prepare_for_verbs(session)
+    run = shared_environment.enter(session)
+    on_verbs.prepare(session, run)
     command = f"AIORDMA_TEST_SOAK_SECONDS={(session.posargs or ['600'])[0]} python -m pytest -qs"
     command += " tests/promises/test_soak.py -k 'not uvloop and not trio'"
-    session.run("sh", "-c", f"{command} -m 'not device'", external=True)
-    session.run(*_on_verbs(session, BINDINGS[0], f"{command} -m device"), external=True)
+    run("sh", "-c", f"{command} -m 'not device'")
+    run(*on_verbs.arguments(BINDINGS[0], f"{command} -m device"))
 
 
 @nox.session
@@ -325,11 +237,10 @@ def pyverbs59(session: nox.Session) -> None:
     session.env["CPATH"] = str(rdma_core / "include")
     session.install("cython<3.1", "scikit-build-core", "cmake", "ninja", "setuptools-scm")
     session.install("--no-build-isolation", "pyverbs==59.0")
-    _prepare_for_verbs(session)
-    session.run("pytest", "-q", "--collect-only", silent=True)
+    session.install("-e", ".[test]")
+    on_verbs.prepare(session, session.run)
     chosen = shlex.join(["-k", "not tensors and not dask", *session.posargs])
-    command = f"{_fewer_loops('pyverbs')} AIORDMA_TEST_ONLY_VERBS=1 python -m pytest -q {chosen}"
-    session.run(*_on_verbs(session, "pyverbs", command), external=True)
+    session.run(*on_verbs.arguments("pyverbs", f"{on_verbs.PYTEST} {chosen}"), external=True)
 
 
 @nox.session(**WITH_SYSTEM_PYVERBS)
@@ -343,11 +254,6 @@ def bench(session: nox.Session) -> None:
     peers = "grpcio", "iceoryx2==0.10.0", "pyzmq", "ucxx-cu12"
     session.install("-e", ".[test]", TORCH, "matplotlib", *peers)
     session.install("--no-deps", *ENGINES)
-    if environments.in_history(RELEASES[0]):
-        site = environments.build_release(session, RELEASES[0]) / "site"
-        session.env["AIORDMA_BENCH_RELEASE"] = str(site)
-    else:
-        session.warn(f"the git history here lacks {RELEASES[0]}, so nothing is compared with it")
     command = f"python -m benchmarks {shlex.join(session.posargs)}"
     if subprocess.run("unshare -rn ip link set lo up", shell=True).returncode == 0:
         if "pipeline" in titles():
@@ -359,8 +265,9 @@ def bench(session: nox.Session) -> None:
         session.run("sh", "-c", command, external=True)
     if not titles("--verbs"):
         return
-    _prepare_for_verbs(session)
+    on_verbs.prepare(session, session.run)
+    session.run("python", "-m", "compileall", "-q", "benchmarks")
     for binding in BINDINGS:
         session.log(f"with {binding}")
-        on_verbs = _on_verbs(session, binding, f"{command} --verbs", "--timeout", "3600")
-        session.run(*on_verbs, external=True)
+        arguments = on_verbs.arguments(binding, f"{command} --verbs", "--timeout", "3600")
+        session.run(*arguments, external=True)

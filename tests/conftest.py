@@ -1,14 +1,12 @@
 """One suite, over every transport and loop.
 
-AIORDMA_TEST_ONLY_VERBS=1 keeps just the tests that touch a real device, and makes a skip a failure.
+`support/selection.py` says which cases run unless `--whole-matrix` is given.
 AIORDMA_TEST_EMULATED=1 says that this is the test VM, and scales sizes and counts down.
-AIORDMA_TEST_LOOPS names the loops to use where time is short. The top layer gets only the first.
 """
 
 import gc
 import os
 import sys
-import zlib
 
 import anyio
 import hypothesis
@@ -17,30 +15,12 @@ import structlog.testing
 
 import aiordma
 
-from .support import fabric, strict_card
+from .support import fabric, selection, strict_card
 from .support.helpers import SLOW, reserved_port
 from .support.processes import Peer
 
 collect_ignore = ["release", "vllm"]  # which have nox sessions of their own
 
-ONLY_VERBS = bool(os.environ.get("AIORDMA_TEST_ONLY_VERBS"))
-FEWER_LOOPS = os.environ.get("AIORDMA_TEST_LOOPS", "").replace(",", " ").split()
-HALF = os.environ.get("AIORDMA_TEST_HALF")  # 0 or 1: which tests run on those after the first
-BUILT_ON_THE_CORE = {
-    "gpu_tensors",
-    "interruptions",
-    "model",
-    "objects",
-    "ownership",
-    "pipeline",
-    "pool",
-    "rpc",
-    "soak",
-    "streaming",
-    "streams",
-    "versions",
-    "weights",
-}
 HAS_GPU = os.path.exists("/dev/nvidiactl")
 LOOPS = {
     "asyncio": ("asyncio", {}),
@@ -55,38 +35,39 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--whole-matrix", action="store_true", help="every transport and loop for all")
+    parser.addoption("--verbs", action="store_true", help="only the tests on a real RDMA device")
+    parser.addoption("--share", type=int, choices=[0, 1], help="one of two machines' tests")
+    parser.addoption("--no-skips", action="store_true", help="a skipped test is a failure")
+
+
 def pytest_generate_tests(metafunc):
     if "transport" in metafunc.fixturenames:
         mark = metafunc.definition.get_closest_marker("transports")
         chosen = [t for t in TRANSPORTS if not mark or getattr(t, "values", [t])[0] in mark.args]
-        if ONLY_VERBS and TRANSPORTS[-1] in chosen:
+        if metafunc.config.option.verbs and TRANSPORTS[-1] in chosen:
             chosen = TRANSPORTS[-1:]
         metafunc.parametrize("transport", chosen, indirect=True)
 
 
-def _loop_of(item):
-    return item.callspec.params.get("anyio_backend") if hasattr(item, "callspec") else None
-
-
-def _on_a_chosen_loop(item):
-    built_on_the_core = item.path.stem.removeprefix("test_") in BUILT_ON_THE_CORE
-    is_ours = HALF in (None, str(zlib.crc32(item.name.encode()) % 2))
-    return _loop_of(item) in FEWER_LOOPS[: None if is_ours and not built_on_the_core else 1]
-
-
+@pytest.hookimpl(tryfirst=True)  # so that `-k` and `-m` do not change which cases are chosen
 def pytest_collection_modifyitems(config, items):
+    option = config.option
     has_device = any(p.state == "ACTIVE" for d in aiordma.devices() for p in d.ports)
-    if ONLY_VERBS and not has_device:
+    if option.verbs and not has_device:
         raise pytest.UsageError("there is no active RDMA device")
-    on_chosen_loops = {item.function for item in items if _on_a_chosen_loop(item)}
     kept = [
         item
         for item in items
-        if (has_device if item.get_closest_marker("device") else not ONLY_VERBS)
+        if (has_device if item.get_closest_marker("device") else not option.verbs)
         and (SLOW or not item.get_closest_marker("guest"))
         and (HAS_GPU or not item.get_closest_marker("cuda"))
-        and (_on_a_chosen_loop(item) or item.function not in on_chosen_loops)
     ]
+    if not option.whole_matrix:
+        kept = list(selection.thinned(kept, on_verbs=option.verbs))
+    if option.share is not None:
+        kept = list(selection.share_of(kept, option.share))
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     # torch goes last, so that the other tests run in a process that has not imported it.
     items[:] = sorted(kept, key=lambda item: "tensors" in item.name)
@@ -109,7 +90,7 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if ONLY_VERBS and report.skipped:
+    if item.config.option.no_skips and report.skipped:
         report.outcome = "failed"
     return report
 

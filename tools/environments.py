@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -23,20 +23,31 @@ def in_history(commit: str) -> bool:
     return not subprocess.run(["git", "cat-file", "-e", commit], capture_output=True).returncode
 
 
-def build_release(session: nox.Session, commit: str) -> Path:
+def build_release(session: nox.Session, run: Callable[..., object], commit: str) -> Path:
     """A folder with the commit's built package in `site`, and its other files in `source`."""
-    folder = Path(session.virtualenv.location, "releases", commit).resolve()
+    folder = (session.cache_dir / "releases" / commit).resolve()
     source, site, complete = folder / "source", folder / "site", folder / "complete"
     if not complete.exists():
         shutil.rmtree(folder, ignore_errors=True)
         archive = subprocess.check_output(["git", "archive", "--format=zip", commit])
         zipfile.ZipFile(io.BytesIO(archive)).extractall(source)
-        session.install("--no-deps", "--target", str(site), str(source))
+        # Nothing here is timed, and the compiler takes a third as long without optimising.
+        unoptimised = {"CC": """sh -c 'exec cc "$@" -O0' cc""", "LDSHARED": "cc -shared"}
+        run(
+            "pip",
+            "install",
+            "-q",
+            "--no-deps",
+            "--target",
+            site,
+            source,
+            env=unoptimised,
+            silent=True,
+        )
         # Or programs that run in `source` would import these.
         for name in ("aiordma", "aiordma.egg-info", "build"):
             shutil.rmtree(source / name)
         complete.touch()
-    session.install(*nox.project.load_toml(source / "pyproject.toml")["project"]["dependencies"])
     return folder
 
 

@@ -5,8 +5,11 @@
 
 The VM shows this machine's files through a throw-away overlay, so virtual environments work
 unchanged. Only what it writes under ``$OUT`` is kept. Its network reaches the second VM, if
-there is one, and nothing else. A lone VM also has ``rxe1``, on a dummy interface. With
-``--more-wires``, two VMs are also joined by ``rxe1`` on ``eth1``, and ``rxe2`` on ``eth2``.
+there is one, and nothing else. It also has ``rxe1``, on a dummy interface, and two
+further wires to the second VM, ``eth1`` and ``eth2``, which are down.
+
+Between two VMs, the shell command ``meet`` waits until the other has called it too. It fails in
+both if the command before it failed in either.
 """
 
 import argparse
@@ -30,7 +33,7 @@ DRIVERS = (
 )
 BOOT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aiordma-guest-1"
 HOSTS = ("192.0.2.1", "192.0.2.2")  # reserved for documentation, so never a real machine's
-MORE_SUBNETS = ("198.51.100", "203.0.113")  # and so are these
+WIRES = 3
 
 FIRST_STAGE = """\
 #!/bin/busybox sh
@@ -93,36 +96,29 @@ def prepare_boot_files() -> None:
                 raise
 
 
-def guest_script(number: int, command: str, alone: bool, wires: int) -> str:
+def guest_script(number: int, command: str) -> str:
     kept = ("PATH", "HOME", "PYTHONPATH", "LD_LIBRARY_PATH", "CI")
     variables = {name: os.environ[name] for name in kept if name in os.environ}
     variables |= {"SELF": HOSTS[number], "PEER": HOSTS[1 - number], "OUT": "/out"}
-    second_device = (
-        "ip link add spare type dummy; ip addr add 198.51.100.1/24 dev spare; ip link set spare up",
-        "rdma link add rxe1 type rxe netdev spare",
-    )
     return "\n".join([
         "export PATH=/usr/sbin:/usr/bin:/sbin:/bin",
         f"ip link set lo up; ip addr add {HOSTS[number]}/24 dev eth0; ip link set eth0 up",
         "rdma link add rxe0 type rxe netdev eth0",
-        *(second_device if alone else ()),
-        *(
-            f"ip addr add {subnet}.{number + 1}/24 dev eth{wire}; ip link set eth{wire} up;"
-            f"rdma link add rxe{wire} type rxe netdev eth{wire}"
-            for wire, subnet in enumerate(MORE_SUBNETS[: wires - 1], 1)
-        ),
+        "ip link add spare type dummy; ip addr add 198.51.100.1/24 dev spare; ip link set spare up",
+        "rdma link add rxe1 type rxe netdev spare",
+        f"meet() {{ echo $? >/out/.met{number};"
+        f" until [ -s /out/.met{1 - number} ]; do sleep 0.5; done; ! grep -qv '^0$' /out/.met?; }}",
+        "export -f meet",
         "ulimit -l unlimited; ulimit -n 65536",
         *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
         f"export PATH=$PATH:/usr/sbin:/sbin; cd {shlex.quote(os.getcwd())}",
-        f"bash -c {shlex.quote(command)} </dev/null 2>&1 | cat >/dev/hvc0",
+        f"bash -o pipefail -c {shlex.quote(command)} </dev/null 2>&1 | cat >/dev/hvc0",
         f"echo ${{PIPESTATUS[0]}} >/out/.exit{number}",
         "sync; echo o >/proc/sysrq-trigger; sleep 30",
     ])  # fmt: skip
 
 
-def qemu_command(
-    number: int, out: Path, sockets: Path, cores: int, kvm: bool, wires: int
-) -> list[str]:
+def qemu_command(number: int, out: Path, sockets: Path, cores: int, kvm: bool) -> list[str]:
     options = [
         # KVM is opt-in: where it is nested, /dev/kvm can exist and the VM still never boot.
         ("-accel", "kvm" if kvm else "tcg,thread=multi"),
@@ -140,7 +136,7 @@ def qemu_command(
         ("-virtfs", "local,mount_tag=host,path=/,readonly=on,security_model=none,multidevs=remap"),
         ("-virtfs", f"local,mount_tag=out,path={out},security_model=none"),
     ]
-    for wire in range(wires):
+    for wire in range(WIRES):
         ends = (
             f"local.type=unix,local.path={sockets}/{wire}-{number},"
             f"remote.type=unix,remote.path={sockets}/{wire}-{1 - number}"
@@ -153,9 +149,7 @@ def qemu_command(
     return ["qemu-system-x86_64", "-nodefaults", "-no-reboot", *(w for o in options for w in o)]
 
 
-def run(
-    commands: list[str], out: Path | None, timeout: float, cores: int, kvm: bool, wires: int
-) -> int:
+def run(commands: list[str], out: Path | None, timeout: float, cores: int, kvm: bool) -> int:
     """Boot one VM for each command, and return the exit status of the first."""
     if not BOOT.exists():
         prepare_boot_files()
@@ -163,13 +157,14 @@ def run(
         scratch = Path(name)
         out = (out or scratch / "out").resolve()
         out.mkdir(parents=True, exist_ok=True)
-        (out / ".exit0").unlink(missing_ok=True)
+        for stale in (*out.glob(".exit?"), *out.glob(".met?")):
+            stale.unlink()
         guests = []
         try:
             for number, command in enumerate(commands):
-                script = guest_script(number, command, alone=len(commands) == 1, wires=wires)
+                script = guest_script(number, command)
                 (out / f".script{number}").write_text(script)
-                qemu = qemu_command(number, out, scratch, cores, kvm, wires)
+                qemu = qemu_command(number, out, scratch, cores, kvm)
                 guests.append(subprocess.Popen(qemu, stdin=subprocess.DEVNULL))
             guests[0].wait(timeout)
         except subprocess.TimeoutExpired:
@@ -190,7 +185,6 @@ def main() -> int:
     )
     parser.add_argument("command", help="its exit status becomes this program's")
     parser.add_argument("--second", help="command for a second guest, stopped with the first")
-    parser.add_argument("--more-wires", action="store_true", help="between the two guests")
     parser.add_argument("--out", type=Path, help="the folder behind $OUT")
     parser.add_argument("--timeout", type=float, default=1500, help="in seconds")
     parser.add_argument("--cores", type=int, help="for each guest")
@@ -199,8 +193,7 @@ def main() -> int:
     if missing := missing_programs():
         sys.exit(f"Missing {', '.join(missing)}. Run: sudo apt-get install {PACKAGES}")
     commands = [args.command, args.second] if args.second else [args.command]
-    wires = 1 + len(MORE_SUBNETS) if args.more_wires and args.second else 1
-    return run(commands, args.out, args.timeout, args.cores or 2 // len(commands), args.kvm, wires)
+    return run(commands, args.out, args.timeout, args.cores or 2 // len(commands), args.kvm)
 
 
 if __name__ == "__main__":

@@ -28,11 +28,15 @@ def manylinux_wheel(session: nox.Session, python: str, source: Path) -> Path:
         session.run("auditwheel", "repair", "--strip", "-w", f"{folder}/done", built, silent=True)
         (repaired,) = Path(folder, "done").glob("*manylinux*.whl")
         wheel = Path(shutil.copy(repaired, source.parent))
+    check_contents(session, wheel)
+    return wheel
+
+
+def check_contents(session: nox.Session, wheel: Path) -> None:
     names = zipfile.ZipFile(wheel).namelist()
     stubs = [name.partition(".")[0] + ".pyi" for name in names if name.endswith(".so")]
     if missing := {"aiordma/py.typed", *stubs} - set(names):
         session.error(f"the wheel lacks {missing}")
-    return wheel
 
 
 def run_demo(session: nox.Session, python: str, origin: Path | str, *, with_compiler: bool) -> None:

@@ -9,11 +9,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
-
-# By a signal, so that a test that overruns still stops its processes.
-DEADLINE = pytest.mark.timeout(180, method="signal")
-
 
 @dataclass(frozen=True)
 class Build:

@@ -1,7 +1,7 @@
-"""Today's package against each release. `nox -s release` builds those, and runs these tests.
+"""Today's package against the releases. `nox -s release` builds those, and runs these tests.
 
-AIORDMA_TEST_RELEASES lists a folder for each release. In it, `site` holds the built package, and
-`source` holds the rest of that commit.
+AIORDMA_TEST_RELEASES lists a folder for each release, the newest last. In it, `site` holds the
+built package, and `source` holds the rest of that commit.
 """
 
 import os
@@ -18,15 +18,12 @@ def pytest_generate_tests(metafunc):
     if not (folders := os.environ.get("AIORDMA_TEST_RELEASES")):
         raise pytest.UsageError("these tests need the releases built: run `nox -s release`")
     releases = [Path(folder).resolve() for folder in folders.split(os.pathsep)]
+    if metafunc.definition.get_closest_marker("newest_release"):
+        del releases[:-1]
+    metafunc.parametrize("release", releases, ids=lambda release: release.name)
     if "block" in metafunc.fixturenames:
-        cases = {
-            f"{release.name}-{name}": (release, block)
-            for release in releases
-            for name, block in metafunc.module.python_blocks(release / "source").items()
-        }
-        metafunc.parametrize(("release", "block"), cases.values(), ids=cases)
-    else:
-        metafunc.parametrize("release", releases, ids=lambda release: release.name)
+        blocks = metafunc.module.python_blocks(releases[-1] / "source")
+        metafunc.parametrize("block", blocks.values(), ids=blocks)
 
 
 @pytest.fixture
@@ -38,8 +35,3 @@ def old(release):
 def new(release):
     """Today's package, run in the release's folder so that it gets the release's examples."""
     return Build(ROOT, release / "source")
-
-
-@pytest.fixture(params=["old serves", "new serves"], ids=lambda name: name.replace(" ", "_"))
-def server_and_client(request, old, new):
-    return (old, new) if request.param == "old serves" else (new, old)

@@ -1,4 +1,4 @@
-"""What a release's manual tells its readers to run, on today's package."""
+"""What the newest release's manual tells its readers to run, on today's package."""
 
 import json
 import re
@@ -7,13 +7,12 @@ import urllib.request
 
 import pytest
 
-from .builds import DEADLINE, address_of, expect
+from ..support.programs import NO_NETWORK, ROOT
+from .builds import address_of, expect
 
-pytestmark = DEADLINE
+pytestmark = pytest.mark.newest_release
 both_transports = pytest.mark.parametrize("over", ["shm", "tcp"])
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-# Dask finds its own address by routing to a public one, and these commands use fixed ports.
-NO_NETWORK = "unshare", "-rn", "sh", "-c", 'ip link set lo up; exec "$@"', "-"
 
 
 def python_blocks(source):
@@ -37,11 +36,31 @@ def test_a_block_runs(new, block):
     assert new.run("-c", block).splitlines() == re.findall(r"# -> (.*)", block)
 
 
+def test_the_readmes_fragments_run(new):
+    output = new.run(ROOT / "tests/support/readme_fragments.py", "README.md", wrapper=NO_NETWORK)
+    assert output.splitlines() == ["the pages arrived", "the weights arrived"]
+
+
+def test_every_public_name_command_and_parameter_is_still_taken(old, new):
+    before, now = (json.loads(build.run(ROOT / "tests/release/surface.py")) for build in (old, new))
+    assert {"aiordma.sync.Queue.send", "aiordma objects get -r"} < before.keys()
+    assert not before.keys() - now.keys()
+
+    def named(parameters, trait="name"):
+        return [each["name"] for each in parameters if each[trait]]
+
+    for name, were in before.items():
+        by_position = named(were, "by_position")
+        assert named(now[name], "by_position")[: len(by_position)] == by_position, name
+        assert set(named(were)) <= set(named(now[name])), name
+        assert not were or set(named(now[name], "required")) <= set(named(were, "required")), name
+
+
 def test_no_example_is_left_out(new):
     tested = {"controller", "hello", "http_gateway", "kv_cache", "moe", "web_app", "worker"}
-    downloads_a_model = {"pipeline"}
+    tested |= {"pipeline", "token_stream", "weights"}
     examples = {path.stem for path in new.folder.glob("examples/[!_]*")}
-    assert examples - downloads_a_model == tested
+    assert examples == tested
 
 
 @both_transports
@@ -97,6 +116,44 @@ def test_mixture_of_experts(new):
         assert controller.wait() == 0
 
 
+def test_weights(new):
+    lines = new.run("examples/weights.py", "--steps=40").splitlines()
+    (last,) = (line for line in lines if line.startswith("trainer: step 40,"))
+    assert lines.count(last.replace("trainer", "replica")) == 2
+
+
+def test_pipeline(new):
+    options = "--split-layer=3", "--tokens=2", "--prompt=Once upon a"
+    assert new.run("examples/pipeline/generate.py", "both", *options).startswith("Once upon a time")
+
+
+def test_token_stream(new):
+    uvicorn = "-m", "uvicorn", "examples.token_stream:app", "--port=0"
+    with (
+        new.started("examples/token_stream.py", "127.0.0.1:0") as worker,
+        new.started(*uvicorn, stderr=subprocess.STDOUT, WORKERS=address_of(worker)) as app,
+        HTTP.open(
+            expect(app, r"http://[\d.:]+")[0] + "/generate?prompt=Once+upon+a&tokens=2"
+        ) as reply,
+    ):
+        assert reply.read().startswith(b" time")
+
+
+def test_the_commands_for_whole_folders(new, tmp_path):
+    for name in ("store", "in/below"):
+        (tmp_path / name).mkdir(parents=True)
+    (tmp_path / "in/below/file").write_text("text")
+    serve = "-m", "aiordma", "objects", "serve", tmp_path / "store", "--listen=127.0.0.1:0"
+    with new.started(*serve) as server:
+        at = "--server=" + address_of(server)
+        new.cli("objects", "put", "-r", "key", tmp_path / "in", at)
+        assert new.cli("objects", "ls", "key", at) == "key/below/file\n"
+        new.cli("objects", "get", "-r", "key", tmp_path / "out", at)
+        new.cli("objects", "rm", "-r", "key", at)
+        assert new.cli("objects", "ls", at) == ""
+    assert (tmp_path / "out/below/file").read_text() == "text"
+
+
 def test_dask_commands(new):
     program = "-m", "tests.support.dask_programs", "commands"  # the release's; it checks a result
     with new.started(*program, wrapper=NO_NETWORK, AIORDMA_TRANSPORTS="shm") as cluster:
@@ -122,10 +179,9 @@ def test_bench_keeps_its_fields(old, new):
     assert now["round_trip_us"] > 0
 
 
-def test_bench_and_doctor_against_a_listener(server_and_client):
-    server, client = server_and_client
-    with server.started("-m", "aiordma", "bench", "--listen", "127.0.0.1:0") as listener:
+def test_bench_and_doctor_against_a_listener(new):
+    with new.started("-m", "aiordma", "bench", "--listen", "127.0.0.1:0") as listener:
         address = address_of(listener)
         quick = "--json", "--seconds=0.02", "--large=512KiB"
-        assert json.loads(client.cli("bench", address, *quick))["transport"] == "shm"
-        assert "programs would use shm" in client.cli("doctor", address, statuses=(0, 1))
+        assert json.loads(new.cli("bench", address, *quick))["transport"] == "shm"
+        assert "programs would use shm" in new.cli("doctor", address, statuses=(0, 1))

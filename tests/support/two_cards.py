@@ -1,6 +1,6 @@
 """Two hosts that lose their cards: `python -m tests.support.two_cards near|far SELF PEER`.
 
-It changes the network, so it runs only under `tools/guest.py --more-wires`. The cards are on eth1
+It changes the network, so it runs only under `tools/guest.py --second`. It makes cards on eth1
 and eth2, and the handshake socket on eth0. Unlike in a lone VM, packets cross a wire, so a card
 can fail at one end only. `near` leads.
 """
@@ -20,7 +20,8 @@ from aiordma._rdma import sysfs
 from .helpers import until
 from .load import under_load
 
-CARDS = "rxe1", "rxe2"
+CARDS = "wire1", "wire2"
+INTERFACES = {"rxe0": "eth0", "wire1": "eth1", "wire2": "eth2"}
 PORT = 7473
 SHORT_PEER_TIMEOUT = 5
 COMMANDS = {
@@ -43,11 +44,23 @@ async def change(how, *cards):
         return all((sysfs.ports(card)[0].state == "ACTIVE") == (how != "down") for card in cards)
 
     for card in cards:
-        subprocess.run(COMMANDS[how].format(card.replace("rxe", "eth")).split(), check=True)
+        subprocess.run(COMMANDS[how].format(INTERFACES[card]).split(), check=True)
     await until(has_changed)
 
 
+async def plug_in(host):
+    """Their addresses are from a range that is reserved for benchmarks."""
+    for number, card in enumerate(CARDS, 1):
+        for command in (
+            f"ip addr add 198.18.{number}.{host.rpartition('.')[2]}/24 dev {INTERFACES[card]}",
+            f"rdma link add {card} type rxe netdev {INTERFACES[card]}",
+        ):
+            subprocess.run(command.split(), check=True)
+    await change("up", *CARDS)
+
+
 async def far(host, _):
+    await plug_in(host)
     async with aiordma.listen(host, PORT, config=config()) as listener:
         async with await listener.accept() as conn:
             async with under_load(conn):
@@ -129,7 +142,8 @@ async def lose_the_host(peer):
     await change("unmute", *CARDS)
 
 
-async def near(_, peer):
+async def near(host, peer):
+    await plug_in(host)
     for scenario in (lose_each_card_in_turn, lose_both_cards, lose_the_host):
         with anyio.fail_after(300):
             await scenario(peer)

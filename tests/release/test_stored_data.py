@@ -1,13 +1,13 @@
-"""A folder that a release's object server wrote, served today by the documented commands."""
+"""What each release stored still opens: a server's folder, descriptor text, and pickles."""
 
 import os
 import random
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
-from .builds import DEADLINE, address_of
+from .builds import address_of
 
-pytestmark = DEADLINE
 OBJECTS = {"empty": b"", "a b/模型/weights": random.Random(0).randbytes((9 << 20) + 1)}
 
 
@@ -33,7 +33,9 @@ def test_a_released_servers_folder_is_served_and_changed(old, new, tmp_path):
         with old.started("-m", "aiordma", "objects", "put", "cut short", "-", at) as putting:
             putting.stdin.write("x" * (40 << 20))  # more than the client holds back
             putting.stdin.flush()
-            while not partial_files(store):  # there is no event for it; DEADLINE bounds this
+            while not partial_files(
+                store
+            ):  # there is no event for it; the test's timeout bounds this
                 time.sleep(0.01)
             server.kill()
             server.wait()
@@ -53,3 +55,10 @@ def test_a_released_servers_folder_is_served_and_changed(old, new, tmp_path):
     with serving(new, store, "--read-only") as (at, _):
         new.cli("objects", "rm", "note", at, statuses=(1,))
         assert new.cli("objects", "get", "note", "-", at) == "from today"
+
+
+def test_pickles_and_descriptor_text_open(old, new, tmp_path):
+    program, file = Path(__file__).with_name("stored.py"), tmp_path / "pickles"
+    written = old.run(program, "write", file).split()
+    assert new.run(program, "read", file).split() == written
+    assert {"Config", "Device", "RemoteBuffer", "StageError"} < set(written)

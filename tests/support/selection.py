@@ -1,0 +1,74 @@
+"""Which of a test's cases run. A test has one for each transport, loop and parameter of its own.
+
+The core's tests run whole. An add-on reaches transports and loops only through the core, so its
+tests get just enough cases to meet each once. Real verbs are slow where they are emulated, so there
+every test gets one loop. Which cases those are follows from the test's name, and so is the same in
+each run.
+"""
+
+import itertools
+import zlib
+from collections import defaultdict
+from pathlib import Path
+
+TESTS = Path(__file__).parents[1]
+CORE = {
+    "base",
+    "connection",
+    "memory",
+    "promises",
+    "protocol",
+    "queues",
+    "remote_memory",
+    "transports",
+}
+AXES = "transport", "anyio_backend"
+
+
+def thinned(items, *, on_verbs):
+    for turn, cases in _tests(items):
+        if on_verbs:
+            yield cases[turn % len(cases)]
+        elif _folder(cases[0]) in CORE:
+            yield from cases
+        else:
+            yield from _meeting_each_once(cases, turn)
+
+
+def share_of(items, share):
+    """For one of two machines, each with a binding of its own."""
+    for turn, cases in _tests(items):
+        test = cases[0]
+        depends_on_the_binding = _folder(test) == "transports" or "fork" in test.name
+        owner = 1 if "tensors" in test.name else turn // 3 % 2  # so that only one imports torch
+        if depends_on_the_binding or owner == share:
+            yield from cases
+
+
+def _tests(items):
+    """A fixed number for each test, and its cases. A parameter of its own makes another test."""
+    functions = defaultdict(lambda: defaultdict(list))
+    for item in items:
+        own = tuple(id(value) for name, value in _parameters(item).items() if name not in AXES)
+        functions[item.nodeid.partition("[")[0]][own].append(item)
+    for name, tests in functions.items():
+        yield from zip(itertools.count(zlib.crc32(name.encode())), tests.values())
+
+
+def _meeting_each_once(cases, turn):
+    by_axes = {tuple(str(_parameters(case).get(axis)) for axis in AXES): case for case in cases}
+    transports, loops = (list(dict.fromkeys(axis)) for axis in zip(*by_axes, strict=True))
+    if len(transports) * len(loops) != len(cases):  # some were named on the command line
+        return cases
+    return [
+        by_axes[transports[step % len(transports)], loops[(step + turn) % len(loops)]]
+        for step in range(max(len(transports), len(loops)))
+    ]
+
+
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _folder(item):
+    return item.path.relative_to(TESTS).parts[0]
