@@ -84,5 +84,5 @@ for _public in (Config, RemoteBuffer, VerbsConfig):
     _public.__module__ = __name__
 
 # The first release pickled those classes under these names.
-for _name in ("_config", "_remote"):
+for _name in ("_config", "_devices", "_remote"):
     _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]

@@ -7,7 +7,6 @@ from typing import Any
 import aiordma
 from aiordma import weights
 
-from .._base.address import DEFAULT_PORT
 from ._call import ALL_OR_NOTHING, Call
 from ._entered import Entered, Items
 from ._thread import loop_thread
@@ -21,7 +20,7 @@ class Publisher(Entered):
     def __init__(
         self,
         host: str = "127.0.0.1",
-        port: int = DEFAULT_PORT,
+        port: int | None = None,
         *,
         config: aiordma.Config | None = None,
     ) -> None:

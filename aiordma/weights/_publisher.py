@@ -12,7 +12,7 @@ import msgspec
 import aiordma
 from aiordma import rpc
 
-from .._base.address import DEFAULT_PORT, is_loopback
+from .._base.address import is_loopback
 from .._base.config import config_or_default
 from .._base.log import address_text
 from .._connection import addons
@@ -40,13 +40,13 @@ class Publisher:
 
     Args:
         host: ``"0.0.0.0"`` lets other hosts subscribe; set a secret then.
-        port: 0 picks a free one.
+        port: 7471 by default. 0 picks a free one.
     """
 
     def __init__(
         self,
         host: str = "127.0.0.1",
-        port: int = DEFAULT_PORT,
+        port: int | None = None,
         *,
         config: aiordma.Config | None = None,
     ) -> None:

@@ -20,6 +20,7 @@ from aiordma.objects import (
     ObjectService,
     RangeError,
     StoreError,
+    _wire,
 )
 
 from ..support import roles
@@ -186,7 +187,10 @@ async def test_a_cancelled_put_cannot_overwrite_a_later_one(served, folder, monk
 
     monkeypatch.setattr(os, "fsync", first_is_slow)
     async with served(DirectoryStore(folder)) as client:
-        async with client._begin("put", "holds queue 0"), background(client.put, "k", b"cancelled"):
+        async with (
+            client._begin(_wire.Put("holds queue 0", False)),
+            background(client.put, "k", b"cancelled"),
+        ):
             await until(lambda: syncs)
         async with background(client.put, "k", b"later") as later:
             lock = client.service._key_lock("k")

@@ -6,8 +6,8 @@ One build writes and another reads. Each value is stored with what a program cou
 import asyncio
 import errno
 import importlib
-import importlib.util
 import pickle
+import pkgutil
 import sys
 from pathlib import Path
 from typing import get_type_hints
@@ -17,7 +17,9 @@ import msgspec
 import aiordma
 from aiordma import objects, pipeline, rpc
 
-MODULES = "aiordma", "aiordma.objects", "aiordma.pipeline", "aiordma.rpc", "aiordma.weights"
+HAS_WEIGHTS = "weights" in (module.name for module in pkgutil.iter_modules(aiordma.__path__))
+MODULES = [aiordma, objects, pipeline, rpc]
+MODULES += [weights := importlib.import_module("aiordma.weights")] if HAS_WEIGHTS else []
 ARGUMENTS = {
     aiordma.RegistrationError: (errno.ENOMEM, "no room"),
     objects.StoreError: (errno.ENOSPC, "no room"),
@@ -28,8 +30,7 @@ ONLY_INSIDE_A_CALL = {rpc.Context}
 
 
 def public_classes():
-    for name in filter(importlib.util.find_spec, MODULES):
-        module = importlib.import_module(name)
+    for module in MODULES:
         yield from (x for x in map(vars(module).get, module.__all__) if isinstance(x, type))
 
 
@@ -68,8 +69,8 @@ def values():
     found += asyncio.run(descriptor()), device(), objects.ObjectInfo("a/b", 10, 1.5)
     state = {"state": "down", "labels": frozenset("a"), "in_flight": 2, "transport": None}
     found.append(rpc.Worker(address="node1:7471", error="why", **state))
-    if importlib.util.find_spec("aiordma.weights"):
-        found += importlib.import_module("aiordma.weights").Replica("node1:7471", 7), open_file()
+    if HAS_WEIGHTS:  # which came with fsspec's files
+        found += weights.Replica("node1:7471", 7), open_file()
     errors = [kind for kind in public_classes() if issubclass(kind, Exception)]
     found += [kind(*ARGUMENTS.get(kind, ["why"])) for kind in errors]
     structs = {kind for kind in public_classes() if issubclass(kind, msgspec.Struct)}

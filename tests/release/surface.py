@@ -31,7 +31,8 @@ def names(module):
         # The constructor of a class that only aiordma makes is not public.
         is_made_by_users = not isinstance(thing, type) or name not in MADE_BY_AIORDMA
         yield f"{module.__name__}.{name}", parameters(thing) if is_made_by_users else []
-        for base in getattr(thing, "__mro__", ()):
+        # The manual says that a store's methods are not public.
+        for base in getattr(thing, "__mro__", ()) if not name.endswith("Store") else ():
             for member in vars(base) if base.__module__.startswith("aiordma") else ():
                 if not member.startswith("_"):
                     yield f"{module.__name__}.{name}.{member}", parameters(getattr(thing, member))

@@ -44,7 +44,7 @@ def test_the_readmes_fragments_run(new):
 def test_every_public_name_command_and_parameter_is_still_taken(old, new):
     before, now = (json.loads(build.run(ROOT / "tests/release/surface.py")) for build in (old, new))
     assert {"aiordma.sync.Queue.send", "aiordma objects get -r"} < before.keys()
-    assert not before.keys() - now.keys()
+    assert sorted(before.keys() - now.keys()) == []
 
     def named(parameters, trait="name"):
         return [each["name"] for each in parameters if each[trait]]
