@@ -28,7 +28,7 @@ ONLY_FOR_GPUS = "PyNv", "apache-tvm", "fastsafe", "flashinfer", "humming", "inst
 ONLY_FOR_GPUS += "nvtx", "quack", "tilelang", "tokenspeed", "torch"  # among vLLM's requirements
 # For the benchmarks. They are installed without their dependencies, which would bring in CUDA.
 ENGINES = "nixl-cu12==1.5.2", "mooncake-transfer-engine-non-cuda==0.3.13.post1"
-PYTEST = "pytest", "-q", "-n", "2"
+PYTEST = "pytest", "-q", "-n", "3"  # one more than two cores, since many tests wait
 
 
 @nox.session(python=False)
@@ -70,8 +70,11 @@ def tests(session: nox.Session) -> None:
 
 
 def _run_suite(session: nox.Session, *options: str) -> None:
+    # Fresh buffers of tens of MiB then take a few page faults each, and not thousands.
+    huge_pages = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
     strictness = ["--no-skips"] if os.environ.get("CI") else []
-    shared_environment.enter(session)(*PYTEST, "-m", "not device", *strictness, *options)
+    run = shared_environment.enter(session)
+    run(*PYTEST, "-m", "not device", *strictness, *options, env=huge_pages)
 
 
 @nox.session(python=False)

@@ -33,6 +33,7 @@ def test_bench_alone():
 
 
 @real_transports
+@pytest.mark.sample
 def test_bench_and_doctor_against_a_listener(transport):
     with started("-m", "aiordma", "bench", "--listen", "-t", transport, "127.0.0.1:0") as listener:
         address = "127.0.0.1:" + re.search(r"(\d+), for this host", listener.stdout.readline())[1]
@@ -48,6 +49,7 @@ def test_bench_and_doctor_against_a_listener(transport):
 
 
 @pytest.mark.device
+@pytest.mark.sample
 def test_doctor_and_devices_with_a_device():
     assert "ok    test write" in cli("doctor").stdout
     assert f"{aiordma.devices()[0].name}: " in cli("devices").stdout

@@ -19,6 +19,7 @@ def test_hello(transport):
 
 
 @real_transports
+@pytest.mark.sample
 def test_kv_cache(transport):
     output = run("examples/kv_cache.py", AIORDMA_TRANSPORTS=transport).stdout
     assert "aborted request 1" in output

@@ -90,6 +90,7 @@ def test_errors_are_those_of_files(fs, url):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.sample
 async def test_async_calls_on_each_transport(configure, tmp_path):
     config = configure()
     fs = fsspec.filesystem("aiordma", config=config, asynchronous=True, skip_instance_cache=True)

@@ -27,6 +27,7 @@ def test_dask(program, transport):
 @pytest.mark.device
 @pytest.mark.guest  # which has no route out, and whose device no other namespace could use
 @pytest.mark.timeout(900)
+@pytest.mark.sample
 def test_a_small_run_on_verbs():
     run_dask("small_run", "verbs", wrapper=())
 

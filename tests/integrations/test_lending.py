@@ -24,6 +24,7 @@ def lend(lender, ticket, data=b"data", **options):
     return asyncio.create_task(lender.lend(ticket, aiordma.register(data), **options))
 
 
+@pytest.mark.sample
 async def test_a_loan_is_read_until_it_is_released(sides):
     lender, borrower, address = sides
     early = asyncio.create_task(borrower.borrow(address, ticket := new_ticket()))

@@ -44,6 +44,7 @@ async def test_a_list_is_sent_end_to_end(make_pair):
         assert await received() == (data + b"\0") * 2
 
 
+@pytest.mark.sample
 async def test_bytes_flow_both_ways_with_half_close(make_pair):
     pair = await make_pair(max_message=100 * KIB)
     near, far = map(byte_stream, pair)

@@ -55,6 +55,7 @@ async def test_objects_in_lists(served):
             await client.get("key", into=[head, data])
 
 
+@pytest.mark.sample
 async def test_objects_of_every_size_and_their_ranges(served, store):
     async with served(store) as client:
         for size in (0, 1, CHUNK, CHUNK + 1, LARGE + 3):

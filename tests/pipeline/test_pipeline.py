@@ -77,6 +77,7 @@ async def test_each_driver_has_its_own_state_until_it_leaves(line, drive, stages
         await one.run(1)
 
 
+@pytest.mark.sample
 async def test_items_overlap_up_to_in_flight_and_keep_their_order(line, drive):
     go, called, entered, outputs = threading.Event(), [], [], {}
 

@@ -1,5 +1,7 @@
 """An exception at each line of the library in turn. The connection may break; no promise may."""
 
+import zlib
+
 import pytest
 
 import aiordma
@@ -17,12 +19,12 @@ pytestmark = pytest.mark.anyio
 def run(request, transport, loop_name, monkeypatch):
     """In a child, since an interruption may leak what the library was making or destroying."""
     monkeypatch.setenv("AIORDMA_TRANSPORTS", transport)
+    turn = zlib.crc32(request.node.originalname.encode())  # so no loop always has the same lines
     if SLOW:
-        monkeypatch.setenv("AIORDMA_TEST_LINES", f"{len(request.node.name) % 40}/40")
-    elif transport == "verbs":
-        monkeypatch.setenv("AIORDMA_TEST_LINES", f"{list(LOOPS).index(loop_name)}/{len(LOOPS)}")
-    elif loop_name != "trio":  # the other two run the same lines
-        monkeypatch.setenv("AIORDMA_TEST_LINES", "0/2" if loop_name == "asyncio" else "1/2")
+        monkeypatch.setenv("AIORDMA_TEST_LINES", f"{turn % 60}/60")
+    elif not request.config.option.whole_matrix:
+        share = (turn + list(LOOPS).index(loop_name)) % len(LOOPS)
+        monkeypatch.setenv("AIORDMA_TEST_LINES", f"{share}/{len(LOOPS)}")
     return lambda program, *arguments: in_child(loop_name, program, at_each_line, *arguments)
 
 

@@ -51,6 +51,7 @@ def crash(stall):
         conn.abort()
 
 
+@pytest.mark.sample
 async def test_calls_go_by_label_to_the_least_busy(start, pool_of, transport):
     a, b, c = await start("a", ["x"]), await start("b", ["x"]), await start("c", ["y"])
     async with pool_of(a, b, c) as pool:

@@ -64,6 +64,7 @@ async def settled(client):
     await until(lambda: all(conn.statistics().queues == 2 for conn in ends))
 
 
+@pytest.mark.sample
 async def test_requests_and_replies_of_every_size_come_back_whole(served):
     async with served(Stall().service) as client:
         for size in (0, 1, 63 * KIB, 64 * KIB, 65 * KIB, LARGE):

@@ -71,6 +71,7 @@ async def read(stream):
 
 
 @pytest.mark.parametrize("threads", [0, 1])
+@pytest.mark.sample
 async def test_items_come_in_order_and_then_the_handlers_error(pair, threads):
     async with client_of(Counter(threads).service, pair) as client:
         for count in (0, 1, 10 if threads else 3 * ITEMS_AHEAD):

@@ -2,8 +2,8 @@
 
 The core's tests run whole. An add-on reaches transports and loops only through the core, so its
 tests get just enough cases to meet each once. Real verbs are slow where they are emulated, so there
-every test gets one loop. Which cases those are follows from the test's name, and so is the same in
-each run.
+a test gets one loop, and of the add-ons' tests only those marked `sample` run. Which cases are
+chosen follows from the test's name, and so is the same in each run.
 """
 
 import itertools
@@ -28,7 +28,8 @@ AXES = "transport", "anyio_backend"
 def thinned(items, *, on_verbs):
     for turn, cases in _tests(items):
         if on_verbs:
-            yield cases[turn % len(cases)]
+            if _folder(cases[0]) in CORE or cases[0].get_closest_marker("sample"):
+                yield cases[turn % len(cases)]
         elif _folder(cases[0]) in CORE:
             yield from cases
         else:
@@ -40,9 +41,15 @@ def share_of(items, share):
     for turn, cases in _tests(items):
         test = cases[0]
         depends_on_the_binding = _folder(test) == "transports" or "fork" in test.name
-        owner = 1 if "tensors" in test.name else turn // 3 % 2  # so that only one imports torch
-        if depends_on_the_binding or owner == share:
+        if depends_on_the_binding or _owner(test, turn) == share:
             yield from cases
+
+
+def _owner(test, turn):
+    """Only one machine imports torch, which takes it about as long as the add-ons take the other."""
+    if "tensors" in test.name:
+        return 0
+    return turn // 3 % 2 if _folder(test) in CORE else 1
 
 
 def _tests(items):

@@ -39,6 +39,7 @@ def test_messages_and_the_end_of_a_queue(ends):
         out.send(b"")
 
 
+@pytest.mark.sample
 def test_transfers_tags_and_revoking(ends):
     near, far = ends
     with far.expose(memory := np.zeros(64 * KIB, "u1"), "rw") as grant:
@@ -55,6 +56,7 @@ def test_transfers_tags_and_revoking(ends):
 
 
 @pytest.mark.parametrize("size", [8, 300 * KIB])
+@pytest.mark.sample
 def test_timeouts_of_microseconds_lose_and_double_nothing(ends, size):
     out, back = queues(ends, np.ndarray, capacity=2)
     count, timeouts = scaled(300 if size == 8 else 40), [0, 1e-6, 2e-5, 1e-4, 5e-4, 0.02, 0.5]

@@ -151,6 +151,7 @@ async def test_mistakes_of_publishing_and_dialling_are_named(publisher, configur
 
 
 @with_relays
+@pytest.mark.sample
 async def test_those_that_update_together_cost_the_publisher_one_copy(publisher, subscribe, gate):
     subscribers = [await subscribe(relay=relay) for relay in (True, False, "127.0.0.1:0")]
     states = [blank(), blank(), blank()]
