@@ -46,7 +46,7 @@ def share_of(items, share):
 
 
 def _owner(test, turn):
-    """Only one machine imports torch, which takes it about as long as the add-ons take the other."""
+    """Only one machine imports torch, which takes about as long as the add-ons do."""
     if "tensors" in test.name:
         return 0
     return turn // 3 % 2 if _folder(test) in CORE else 1
