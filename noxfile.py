@@ -28,7 +28,8 @@ ONLY_FOR_GPUS = "PyNv", "apache-tvm", "fastsafe", "flashinfer", "humming", "inst
 ONLY_FOR_GPUS += "nvtx", "quack", "tilelang", "tokenspeed", "torch"  # among vLLM's requirements
 # For the benchmarks. They are installed without their dependencies, which would bring in CUDA.
 ENGINES = "nixl-cu12==1.5.2", "mooncake-transfer-engine-non-cuda==0.3.13.post1"
-PYTEST = "pytest", "-q", "-n", "3"  # one more than two cores, since many tests wait
+# Many tests wait, so there is a worker more than there are cores. Each may take GiBs of memory.
+PYTEST = "pytest", "-q", "--dist=worksteal", f"-n{min(len(os.sched_getaffinity(0)), 4) + 1}"
 
 
 @nox.session(python=False)
@@ -57,7 +58,7 @@ def wheel(session: nox.Session) -> None:
     """Build a wheel from the source package, and run the demo from it with no compiler."""
     run = shared_environment.enter(session)
     with tempfile.TemporaryDirectory() as folder:
-        run("python", "-m", "build", "--outdir", folder, silent=True)
+        run("python", "-m", "build", "--outdir", folder, env=environments.UNOPTIMISED, silent=True)
         (built,) = Path(folder).glob("*.whl")
         packaging_steps.check_contents(session, built)
         packaging_steps.run_demo(session, shared_environment.PYTHON, built, with_compiler=False)

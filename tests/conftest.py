@@ -65,6 +65,7 @@ def pytest_collection_modifyitems(config, items):
         and (HAS_GPU or not item.get_closest_marker("cuda"))
     ]
     if not option.whole_matrix:
+        kept = [item for item in kept if not item.get_closest_marker("long")]
         kept = list(selection.thinned(kept, on_verbs=option.verbs))
     if option.share is not None:
         kept = list(selection.share_of(kept, option.share))

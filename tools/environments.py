@@ -15,6 +15,8 @@ VERSIONS = ["3.11", "3.12", "3.13", "3.14"]
 KINDS = [*VERSIONS, "conda", "gcc8", f"minimum-{VERSIONS[0]}", f"minimum-{VERSIONS[-1]}"]
 # RHEL 8's compiler, with the oldest glibc that conda-forge builds against.
 GCC8 = "gcc_linux-64=8", "sysroot_linux-64=2.17"
+# For a build that is only checked. The flag must come last, to override those of setup.py.
+UNOPTIMISED = {"CC": """sh -c 'exec cc "$@" -O0' cc""", "LDSHARED": "cc -shared"}
 
 
 def in_history(commit: str) -> bool:
@@ -31,19 +33,8 @@ def build_release(session: nox.Session, run: Callable[..., object], commit: str)
         shutil.rmtree(folder, ignore_errors=True)
         archive = subprocess.check_output(["git", "archive", "--format=zip", commit])
         zipfile.ZipFile(io.BytesIO(archive)).extractall(source)
-        # Nothing here is timed, and the compiler takes a third as long without optimising.
-        unoptimised = {"CC": """sh -c 'exec cc "$@" -O0' cc""", "LDSHARED": "cc -shared"}
-        run(
-            "pip",
-            "install",
-            "-q",
-            "--no-deps",
-            "--target",
-            site,
-            source,
-            env=unoptimised,
-            silent=True,
-        )
+        install = "pip", "install", "--no-deps", "--target", site, source
+        run(*install, env=UNOPTIMISED, silent=True)
         # Or programs that run in `source` would import these.
         for name in ("aiordma", "aiordma.egg-info", "build"):
             shutil.rmtree(source / name)

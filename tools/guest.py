@@ -5,8 +5,8 @@
 
 The VM shows this machine's files through a throw-away overlay, so virtual environments work
 unchanged. Only what it writes under ``$OUT`` is kept. Its network reaches the second VM, if
-there is one, and nothing else. It also has ``rxe1``, on a dummy interface, and two
-further wires to the second VM, ``eth1`` and ``eth2``, which are down.
+there is one, and nothing else. It also has ``rxe1``, on a dummy interface, and two further
+wires to the second VM, ``eth1`` and ``eth2``, which are down.
 
 Between two VMs, the shell command ``meet`` waits until the other has called it too. It fails in
 both if the command before it failed in either.

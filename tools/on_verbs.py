@@ -75,23 +75,21 @@ def test(
         _stop(session, "the tests between two hosts need test VMs")
 
     def script(number: int) -> str:
-        binding = BINDINGS[number]
-        steps = [f"export AIORDMA_TEST_EMULATED=1 AIORDMA_VERBS_BINDING={binding}"]
-        if pytest:
-            share = f"--share={number}" if shared_out else ""
-            steps.append(f"{{ {pytest} {share} 2>&1 | sed -u 's/^/{binding}: /'; meet; }}")
+        binding, side = BINDINGS[number], ("near", "far")[number]
+        wires = f"AIORDMA_TEST_WIRES={hosts} python -m tests.support.two_hosts"
+        alone = [f"{pytest} {f'--share={number}' * shared_out}"] if pytest else []
+        if hosts and side == "near":  # whose share of the tests is the shorter
+            alone.append(f"unshare -n env AIORDMA_TRANSPORTS=tcp {wires} namespaces")
+        steps = [
+            f"export AIORDMA_TEST_EMULATED=1 AIORDMA_VERBS_BINDING={binding}",
+            f"{{ ({' && '.join(alone) or 'true'}) 2>&1 | sed -u 's/^/{binding}: /'; meet; }}",
+        ]
         if hosts:
-            steps += _between_hosts(hosts, ("near", "far")[number])
+            steps += [
+                f"python -m tests.support.two_cards {side} $SELF $PEER",
+                f"AIORDMA_TRANSPORTS=verbs AIORDMA_VERBS_DEVICES=rxe0 {wires} {side} $SELF $PEER eth0",
+            ]
         return " && ".join(steps)
 
-    run(*_GUEST, "--timeout", "7200", "--second", script(1), script(0))
-
-
-def _between_hosts(extent: str, side: str) -> list[str]:
-    wires = f"AIORDMA_TEST_WIRES={extent} python -m tests.support.two_hosts"
-    steps = [
-        f"python -m tests.support.two_cards {side} $SELF $PEER",
-        f"AIORDMA_TRANSPORTS=verbs AIORDMA_VERBS_DEVICES=rxe0 {wires} {side} $SELF $PEER eth0",
-    ]
-    over_tcp = f"unshare -n env AIORDMA_TRANSPORTS=tcp {wires} namespaces"
-    return [*steps, over_tcp] if side == "near" else steps
+    patience = () if shared_out else ("--timeout", "7200")
+    run(*_GUEST, *patience, "--second", script(1), script(0))

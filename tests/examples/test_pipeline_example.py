@@ -49,7 +49,11 @@ async def pipeline_of(example, shards):
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("splits", [[1], [3], [5], [1, 2], [2, 5]], ids=str)
+@pytest.mark.parametrize(
+    "splits",
+    [[5], [1, 2], *(pytest.param(each, marks=pytest.mark.long) for each in ([1], [3], [2, 5]))],
+    ids=str,
+)
 async def test_split_tensors_give_the_unsplit_models_tokens(example, reference, splits):
     bounds = zip([None, *splits], [*splits, None], strict=True)
     first, *rest = shards = [example.Shard(MODEL, start, end) for start, end in bounds]

@@ -1,7 +1,7 @@
 """Two hosts that lose their cards: `python -m tests.support.two_cards near|far SELF PEER`.
 
 It changes the network, so it runs only under `tools/guest.py --second`. It makes cards on eth1
-and eth2, and the handshake socket on eth0. Unlike in a lone VM, packets cross a wire, so a card
+and eth2, and has the handshake socket on eth0. Unlike in a lone VM, packets cross a wire, so a card
 can fail at one end only. `near` leads.
 """
 

@@ -61,6 +61,7 @@ def test_a_hundred_thousand_arrays(publisher):
 
 
 @pytest.mark.transports("shm")
+@pytest.mark.long
 def test_one_array_above_4_gib(publisher):
     """Each row is the same, so that only the snapshot and the replica take memory."""
     row = np.arange(1_000_003, dtype="u4")
