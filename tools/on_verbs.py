@@ -85,9 +85,10 @@ def test(
             f"{{ ({' && '.join(alone) or 'true'}) 2>&1 | sed -u 's/^/{binding}: /'; meet; }}",
         ]
         if hosts:
+            one_card = "AIORDMA_TRANSPORTS=verbs AIORDMA_VERBS_DEVICES=rxe0"
             steps += [
                 f"python -m tests.support.two_cards {side} $SELF $PEER",
-                f"AIORDMA_TRANSPORTS=verbs AIORDMA_VERBS_DEVICES=rxe0 {wires} {side} $SELF $PEER eth0",
+                f"{one_card} {wires} {side} $SELF $PEER eth0",
             ]
         return " && ".join(steps)
 
