@@ -12,7 +12,10 @@ from ..support.programs import expect, run, started
 CONTROLLER = "examples/moe/controller.py", "--listen=127.0.0.1:0", "--check"
 
 
-@pytest.mark.parametrize("over, stop", [("shm", signal.SIGINT), ("tcp", signal.SIGTERM)])
+@pytest.mark.parametrize(
+    "over, stop",
+    [("shm", signal.SIGINT), pytest.param("tcp", signal.SIGTERM, marks=pytest.mark.long)],
+)
 def test_the_tensors_stay_right_when_a_worker_is_killed(over, stop):
     options = f"--transport={over}", "--steps=0", "--threads=2", "--metrics-port=0"
     with started(*CONTROLLER, *options, stderr=subprocess.PIPE) as controller:

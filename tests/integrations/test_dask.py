@@ -16,12 +16,23 @@ def run_dask(program, transport, wrapper=NO_NETWORK):
     assert result.returncode == 0, result.stderr[-6000:]
 
 
-@pytest.mark.transports("shm", "tcp")
 @pytest.mark.parametrize(
-    "program", ["contract", "small_arrays", "blocked_loops", "cluster", "commands"]
+    ("program", "over"),
+    [
+        ("contract", "shm"),
+        ("contract", "tcp"),
+        ("small_arrays", "shm"),
+        ("blocked_loops", "tcp"),
+        ("cluster", "shm"),
+        ("commands", "tcp"),
+        pytest.param("small_arrays", "tcp", marks=pytest.mark.long),
+        pytest.param("blocked_loops", "shm", marks=pytest.mark.long),
+        pytest.param("cluster", "tcp", marks=pytest.mark.long),
+        pytest.param("commands", "shm", marks=pytest.mark.long),
+    ],
 )
-def test_dask(program, transport):
-    run_dask(program, transport)
+def test_dask(program, over):
+    run_dask(program, over)
 
 
 @pytest.mark.device

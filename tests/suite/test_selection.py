@@ -28,12 +28,12 @@ def values(items, name):
     return {item.callspec.params[name] for item in items}
 
 
-def test_the_core_keeps_every_case():
-    assert len(list(selection.thinned(cases("queues", "test"), on_verbs=False))) == 9
+def test_the_promises_keep_every_case():
+    assert len(list(selection.thinned(cases("promises", "test"), on_verbs=False))) == 9
 
 
 @pytest.mark.parametrize("transports", [TRANSPORTS[:1], TRANSPORTS[:2], TRANSPORTS])
-def test_an_addons_test_meets_each_transport_and_loop_with_each_parameter(transports):
+def test_any_other_test_meets_each_transport_and_loop_with_each_parameter(transports):
     kept = list(selection.thinned(cases("rpc", "test", transports, (1, 2)), on_verbs=False))
     for size in (1, 2):
         some = [item for item in kept if item.callspec.params["size"] == size]
@@ -42,6 +42,12 @@ def test_an_addons_test_meets_each_transport_and_loop_with_each_parameter(transp
             set(transports),
             set(LOOPS),
         )
+
+
+def test_neighbouring_tests_meet_every_pair():
+    items = [item for number in range(10) for item in cases("queues", f"test_{number}")]
+    kept = selection.thinned(items, on_verbs=False)
+    assert len({item.name.partition("[")[2] for item in kept}) == 9
 
 
 def test_two_machines_run_every_test_once_and_both_run_what_depends_on_the_binding():

@@ -1,9 +1,10 @@
 """Which of a test's cases run. A test has one for each transport, loop and parameter of its own.
 
-The core's tests run whole. An add-on reaches transports and loops only through the core, so its
-tests get just enough cases to meet each once. Real verbs are slow where they are emulated, so there
-a test gets one loop, and of the add-ons' tests only those marked `sample` run. Which cases are
-chosen follows from the test's name, and so is the same in each run.
+The tests of the promises run whole, since cancelling and interrupting are where loops differ most.
+Any other test gets just enough cases to meet each transport and each loop once, and its neighbours
+get the other pairs. Real verbs are slow where they are emulated, so there a test gets one loop, and
+of the add-ons' tests only those marked `sample` run. Which cases are chosen follows from the test's
+name, and so is the same in each run.
 """
 
 import itertools
@@ -30,7 +31,7 @@ def thinned(items, *, on_verbs):
         if on_verbs:
             if _folder(cases[0]) in CORE or cases[0].get_closest_marker("sample"):
                 yield cases[turn % len(cases)]
-        elif _folder(cases[0]) in CORE:
+        elif _folder(cases[0]) == "promises":
             yield from cases
         else:
             yield from _meeting_each_once(cases, turn)

@@ -64,9 +64,7 @@ class Endpoints(Record, frozen=True):
     """A handshake record: one side's endpoints, and how it wants them used."""
 
     endpoints: Annotated[list[Endpoint], msgspec.Meta(max_length=MAX_ENDPOINTS)]
-    named: Annotated[
-        int, msgspec.Meta(ge=0, le=MAX_ENDPOINTS)
-    ]  # how many devices its settings name
+    named: Annotated[int, msgspec.Meta(ge=0, le=MAX_ENDPOINTS)]  # devices that its settings name
     frugal: bool  # host memory should use one card
 
     @property
