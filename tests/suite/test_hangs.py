@@ -8,7 +8,7 @@ from ..support.helpers import until
 from ..support.programs import ROOT, run
 
 TESTS = """
-import ctypes, threading
+import ctypes, threading, time
 import anyio, pytest
 
 @pytest.fixture
@@ -39,7 +39,14 @@ def test_function():
 def test_compiled():
     stuck_in_c()
 
-@pytest.mark.timeout(60)
+class SlowToShow(Exception):
+    def __str__(self, once=[4]):
+        time.sleep(once.pop() if once else 0)
+        return "its report outlasts the timeout"
+
+def test_failure():
+    raise SlowToShow
+
 def test_after_them_all():
     pass
 """
@@ -47,9 +54,9 @@ def test_after_them_all():
 
 def test_each_kind_of_hang_fails_alone_with_its_stack(tmp_path):
     (file := tmp_path / "test_stuck.py").write_text(TESTS)
-    options = "-c", ROOT / "pyproject.toml", "-p", "no:cacheprovider", "-n1", "--timeout=2"
+    options = "-c", ROOT / "pyproject.toml", "-p", "no:cacheprovider", "-n1", "--timeout=0.2"
     result = run("-m", "pytest", *options, "--tb=short", file, status=1)
-    assert "4 failed, 1 passed in" in result.stdout, result.stdout
+    assert "5 failed, 1 passed in" in result.stdout, result.stdout
     assert result.stdout.count("tidied up") == 2
     stuck = re.findall(r"(?m) in (stuck_in_\w+)$", result.stdout + result.stderr)
     assert sorted(stuck) == ["stuck_in_a_loop"] * 2 + ["stuck_in_c", "stuck_in_python"]
