@@ -140,15 +140,6 @@ class Folder:
         with self._find(base[:-1], stat.S_ISDIR) as folder, _opened(".", os.O_RDONLY, folder) as fd:
             yield fd
 
-    def entries(self, base: str) -> Iterator[tuple[str, bool]]:
-        """Each name, and whether it is a folder."""
-        with (
-            suppress(NoSuchKey, BadKey, PermissionError),
-            self.opened_folder(base) as fd,
-            os.scandir(fd) as entries,
-        ):
-            yield from ((each.name, each.is_dir(follow_symlinks=False)) for each in entries)
-
     def unlink(self, key: str) -> None:
         """Remove an object. `prune` must follow."""
         *folders, name = key.split("/")

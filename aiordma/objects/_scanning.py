@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 
 from ._errors import BadKey, NoSuchKey
@@ -17,17 +17,14 @@ def scan(folder: Folder, prefix: str, after: str, recursive: bool) -> Page:
     """Links to folders are not entered, unless `prefix` itself leads through them."""
     found: list[ObjectInfo] = []
 
-    def wanted(base: str) -> Iterator[str]:
-        for name, is_folder in folder.entries(base):
-            key = base + name + "/" * is_folder
-            holds_after = recursive and is_folder and after.startswith(key)
-            if key.startswith(prefix) and (key > after or holds_after):
-                yield key
+    def is_wanted(key: str) -> bool:
+        holds_after = recursive and key.endswith("/") and after.startswith(key)
+        return key.startswith(prefix) and (key > after or holds_after)
 
     def walk(base: str) -> str | None:
         """Returns the key to go on after, if the page ends in this folder."""
-        keys, is_all = first_sorted(wanted(base))
-        for key, info in _described(folder, base, keys):
+        described, last = _first_in(folder, base, is_wanted)
+        for key, info in described.items():
             if recursive and key.endswith("/"):
                 if len(found) >= PAGE:
                     return key
@@ -35,18 +32,25 @@ def scan(folder: Folder, prefix: str, after: str, recursive: bool) -> Page:
                     return resume
             elif info is not None:
                 found.append(info)
-        if is_all:
-            return None
-        return keys[-1] + _PAST_EVERY_NAME if keys[-1].endswith("/") else keys[-1]
+        return last + _PAST_EVERY_NAME if last and last.endswith("/") else last
 
     return Page(found, walk(prefix[: prefix.rfind("/") + 1]))
 
 
-def _described(folder: Folder, base: str, keys: list[str]) -> list[tuple[str, ObjectInfo | None]]:
-    """Each that is still there, with None for what is neither a file nor a folder."""
+def _first_in(
+    folder: Folder, base: str, is_wanted: Callable[[str], bool]
+) -> tuple[dict[str, ObjectInfo | None], str | None]:
+    """A page of the keys in one folder, and the last one that was looked at if there are more.
+
+    What is neither a file nor a folder has no description.
+    """
     described: dict[str, ObjectInfo | None] = {}
-    links = []
+    links, last = [], None
     with suppress(NoSuchKey, BadKey, PermissionError), folder.opened_folder(base) as fd:
+        with os.scandir(fd) as entries:
+            names = (each.name + "/" * each.is_dir(follow_symlinks=False) for each in entries)
+            keys, is_all = first_sorted(filter(is_wanted, (base + name for name in names)))
+        last = None if is_all else keys[-1]
         for key in (key for key in keys if not flaw_of(key.removesuffix("/"))):
             with suppress(FileNotFoundError, NotADirectoryError):
                 status = os.stat(key[len(base) :], dir_fd=fd, follow_symlinks=False)
@@ -58,4 +62,4 @@ def _described(folder: Folder, base: str, keys: list[str]) -> list[tuple[str, Ob
     for key in links:  # only now, since each needs file descriptors of its own
         with suppress(NoSuchKey, BadKey, PermissionError):
             described[key] = info_of(key, folder.stat(key))
-    return list(described.items())
+    return described, last
