@@ -17,6 +17,7 @@ from aiordma._memory.spans import Spans
 from aiordma._protocol import handshake, prefaces
 from aiordma._protocol.flow import Inflow, Parser
 from aiordma._protocol.frames import NUMBER, RANGE, VOID, WITH_ARRAYS, Kind, pack
+from aiordma._remote_memory.write_frames import scattered_views
 
 from ..support.helpers import MIB, noise, round_trip
 
@@ -84,6 +85,23 @@ def test_a_preface_is_bounded_while_it_is_collected_and_by_its_frame(monkeypatch
         collected.add(six_bytes)
 
 
+@pytest.mark.parametrize(
+    ("ranges", "nbytes", "cause"),
+    [
+        ([(0, 1)] * 257, 257, "more ranges than it may"),
+        ([(9, 0)], 0, "beyond its grant"),
+        ([(0, 2), (6, 3)], 5, "beyond its grant"),
+        ([(1, 2**64 - 1)], 4, "beyond its grant"),
+        ([(0, 4)], 3, "beyond its grant"),
+        ([(0, 4)], 5, "past the end"),
+    ],
+)
+def test_a_scattered_write_stays_within_its_grant_and_its_frame(ranges, nbytes, cause):
+    table = b"".join(RANGE.pack(*each) for each in ranges)
+    with pytest.raises(ProtocolError, match=cause):
+        scattered_views(borrow(bytearray(8), True), table, nbytes)
+
+
 LIES = {
     "unknown kind": pack(99),
     "has not opened": pack(Kind.MESSAGE, 99),
@@ -98,6 +116,10 @@ LIES = {
     "reached beyond": pack(Kind.WRITE_DATA, 1, 0, b"x"),
     "malformed secret": pack(Kind.GRANT, 1, 4, b"short"),
     "did not end": pack(Kind.SYNC)[:-1] + b"\x07",
+    "control frame of 32769 bytes": pack(Kind.SYNC, payload=bytes(32769)),
+    "in the middle of a message": pack(Kind.BEGIN, 1, 9) + pack(Kind.EOF, 1),
+    "unknown encoding": pack(Kind.MESSAGE, 1, flag=9),
+    "offered a message out of turn": pack(Kind.OFFER, 1),
     "never said": pack(Kind.FAREWELL),
 }
 

@@ -57,6 +57,13 @@ async def test_arrays_sit_anywhere_in_a_message(pair):
                 assert_same(received, sent)
 
 
+async def test_shapes_that_outgrow_a_frame(pair):
+    rows = np.frombuffer(noise(2000 * 600), "u1").reshape(2000, 600)
+    out, back = (conn.queue("q", list[np.ndarray]) for conn in pair)
+    await out.send(list(rows))
+    assert np.array_equal(await back.recv(), rows)
+
+
 async def test_what_cannot_travel_is_refused(pair):
     out, back = pair[0].queue("q", Any), pair[1].queue("q", Batch)
     for array in (np.array([None]), np.zeros(1, "i4,O"), np.ma.array([1], mask=[True])):

@@ -83,6 +83,18 @@ async def test_pages(pair, memory):
         assert (into == source).all()
 
 
+@pytest.mark.transports("shm")
+@pytest.mark.parametrize("dtype", ["i4", "i8"])
+async def test_an_array_of_pages_is_checked_before_a_byte_moves(pair, dtype):
+    near, far = pair
+    async with far.expose(exposed := bytearray(b"......"), "w") as grant:
+        for page, cause in [((2, 0), "local page 2"), ((0, -1), "remote page -1")]:
+            with pytest.raises(ValueError, match=f"{cause} is out of range"):
+                await near.write_pages(grant.remote, b"abcd", np.array([(0, 0), page], dtype), 2)
+        await near.write_pages(grant.remote, b"abcd", np.array([(1, 1), (0, 2)], dtype), 2)
+    assert exposed == b"..cdab"
+
+
 async def test_transfers_run_side_by_side_in_both_directions(pair):
     size, count = 5 * KIB, 80
     buffers = [aiordma.allocate(size * count), bytearray(size * count)]

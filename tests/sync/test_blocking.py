@@ -1,6 +1,7 @@
 """The blocking twins, with both ends in this process."""
 
 import concurrent.futures
+import copy
 import inspect
 import itertools
 import threading
@@ -37,6 +38,33 @@ def test_messages_and_the_end_of_a_queue(ends):
     ends[1].wait_closed(timeout=60)
     with pytest.raises(aiordma.ClosedError):
         out.send(b"")
+
+
+@on_one_transport
+def test_a_message_of_another_type_costs_only_itself(ends):
+    ends[0].queue("q", int | str).send_many([1, "two", 3])
+    back = ends[1].queue("q", int)
+    assert back.recv() == 1
+    with pytest.raises(aiordma.MessageError, match="int"):
+        back.recv()
+    assert back.recv() == 3
+
+
+@on_one_transport
+@pytest.mark.parametrize("timeout", ["1", float("nan")])
+def test_a_timeout_that_is_no_number_is_refused_and_sends_nothing(ends, timeout):
+    out, back = queues(ends, bytes)
+    with pytest.raises(TypeError, match="timeout is a number of seconds"):
+        out.send(b"refused", timeout=timeout)
+    out.send(b"next")
+    assert back.recv() == b"next"
+
+
+@on_one_transport
+def test_a_twin_shows_its_original_and_cannot_be_copied(ends):
+    assert repr(ends[0]).startswith("<blocking <") and ends[0].transport in repr(ends[0])
+    with pytest.raises(TypeError, match="a Connection cannot be copied or pickled"):
+        copy.copy(ends[0])
 
 
 @pytest.mark.sample
