@@ -3,6 +3,7 @@
 AIORDMA_TEST_SOAK_SECONDS makes the first go on for that long.
 """
 
+import ctypes
 import gc
 import os
 import random
@@ -32,6 +33,7 @@ ROUNDS = (1, 2) if SLOW else (2, 6)  # at least, of two peers each: to warm up, 
 def holdings():
     gc.collect()
     finish_unpinning()
+    ctypes.CDLL(None).malloc_trim(0)  # or what is free, and only kept for reuse, would count
     with open("/proc/self/statm") as pages:
         resident = int(pages.read().split()[1]) * resource.getpagesize()
     held = {"fds": open_fds(), "pinned": aiordma.statistics().pinned_bytes}
@@ -86,7 +88,7 @@ async def test_peers_come_and_go_and_nothing_is_lost_or_left(spawn):
     print(totals, first, last)
     grown = live_objects() - objects
     assert all(count < 2 * ROUNDS[1] for count in grown.values()), "each peer left some behind"
-    assert last.pop("resident") < first.pop("resident") + 16 * MIB
+    assert last.pop("resident") < first.pop("resident") + 8 * MIB
     assert last.pop("threads") <= first.pop("threads")
     assert last == first
 
