@@ -179,7 +179,7 @@ def vllm(session: nox.Session) -> None:
 def model(session: nox.Session) -> None:
     """Many more random programs than the suite runs."""
     session.env["AIORDMA_TEST_EXAMPLES"] = (session.posargs or ["500"])[0]
-    _run_suite(session, "tests/promises/test_model.py", "-k", "random")
+    _run_suite(session, "--whole-matrix", "tests/promises/test_model.py", "-k", "random")
 
 
 @nox.session(python=False)
@@ -188,7 +188,7 @@ def soak(session: nox.Session) -> None:
     run = shared_environment.enter(session)
     on_verbs.prepare(session, run)
     command = f"AIORDMA_TEST_SOAK_SECONDS={(session.posargs or ['600'])[0]} python -m pytest -qs"
-    command += " tests/promises/test_soak.py -k 'not uvloop and not trio'"
+    command += " --whole-matrix tests/promises/test_soak.py -k 'not uvloop and not trio'"
     run("sh", "-c", f"{command} -m 'not device'")
     run(*on_verbs.arguments(BINDINGS[0], f"{command} -m device"))
 

@@ -122,7 +122,8 @@ def qemu_command(number: int, out: Path, sockets: Path, cores: int, kvm: bool) -
     options = [
         # KVM is opt-in: where it is nested, /dev/kvm can exist and the VM still never boot.
         ("-accel", "kvm" if kvm else "tcg,thread=multi"),
-        ("-cpu", "max"),
+        # Emulated, five levels of page tables and copies by `rep movsb` cost an eighth more time.
+        ("-cpu", "max,la57=off,erms=off,fsrm=off"),
         ("-smp", str(cores)),
         ("-m", "4096"),
         ("-display", "none"),

@@ -87,7 +87,10 @@ async def test_sides_whose_tensors_do_not_match_are_refused(example, tmp_path):
             example.Shard(MODEL, *bounds)
 
 
-@pytest.mark.parametrize("role, says", [("both", "over shm"), ("primary", "local-only")])
+@pytest.mark.parametrize(
+    "role, says",
+    [("both", "over shm"), pytest.param("primary", "local-only", marks=pytest.mark.long)],
+)
 def test_one_command_turns_tensors_into_text(reference, role, says, anyio_backend):
     result = run(SCRIPT, role, "--tokens=12", f"--prompt={PROMPTS[0]}")
     assert result.stdout == reference[0][2] + "\n"

@@ -23,9 +23,8 @@ def run(request, transport, loop_name, monkeypatch):
     if SLOW:
         monkeypatch.setenv("AIORDMA_TEST_LINES", f"{turn % 60}/60")
     elif not request.config.option.whole_matrix:
-        shares = len(LOOPS) * (3 if transport == "verbs" else 1)  # a simulated card is slow too
-        share = (turn + list(LOOPS).index(loop_name)) % shares
-        monkeypatch.setenv("AIORDMA_TEST_LINES", f"{share}/{shares}")
+        share = (turn + list(LOOPS).index(loop_name)) % len(LOOPS)
+        monkeypatch.setenv("AIORDMA_TEST_LINES", f"{share}/{len(LOOPS)}")
     return lambda program, *arguments: in_child(loop_name, program, at_each_line, *arguments)
 
 

@@ -28,12 +28,8 @@ def values(items, name):
     return {item.callspec.params[name] for item in items}
 
 
-def test_the_promises_keep_every_case():
-    assert len(list(selection.thinned(cases("promises", "test"), on_verbs=False))) == 9
-
-
 @pytest.mark.parametrize("transports", [TRANSPORTS[:1], TRANSPORTS[:2], TRANSPORTS])
-def test_any_other_test_meets_each_transport_and_loop_with_each_parameter(transports):
+def test_a_test_meets_each_transport_and_loop_with_each_parameter(transports):
     kept = list(selection.thinned(cases("rpc", "test", transports, (1, 2)), on_verbs=False))
     for size in (1, 2):
         some = [item for item in kept if item.callspec.params["size"] == size]

@@ -1,10 +1,9 @@
 """Which of a test's cases run. A test has one for each transport, loop and parameter of its own.
 
-The tests of the promises run whole, since cancelling and interrupting are where loops differ most.
-Any other test gets just enough cases to meet each transport and each loop once, and its neighbours
-get the other pairs. Real verbs are slow where they are emulated, so there a test gets one loop, and
-of the add-ons' tests only those marked `sample` run. Which cases are chosen follows from the test's
-name, and so is the same in each run.
+A test gets just enough cases to meet each transport and each loop once, and its neighbours get the
+other pairs. Real verbs are slow where they are emulated, so there a test gets one loop, and of the
+add-ons' tests only those marked `sample` run. Which cases are chosen follows from the test's name,
+and so is the same in each run.
 """
 
 import itertools
@@ -28,13 +27,10 @@ AXES = "transport", "anyio_backend"
 
 def thinned(items, *, on_verbs):
     for turn, cases in _tests(items):
-        if on_verbs:
-            if _folder(cases[0]) in CORE or cases[0].get_closest_marker("sample"):
-                yield cases[turn % len(cases)]
-        elif _folder(cases[0]) == "promises":
-            yield from cases
-        else:
+        if not on_verbs:
             yield from _meeting_each_once(cases, turn)
+        elif _folder(cases[0]) in CORE or cases[0].get_closest_marker("sample"):
+            yield cases[turn % len(cases)]
 
 
 def share_of(items, share):

@@ -52,6 +52,7 @@ def test_a_late_replica_finishes_though_its_relay_fails(publisher, transport, mo
 
 
 @pytest.mark.transports("tcp")
+@pytest.mark.long
 def test_a_hundred_thousand_arrays(publisher):
     values = np.arange(300_000, dtype="f4").reshape(-1, 3)
     publisher.publish({str(index): row for index, row in enumerate(values)}, 1)
@@ -73,6 +74,7 @@ def test_one_array_above_4_gib(publisher):
 
 
 @pytest.mark.transports("tcp")
+@pytest.mark.long
 def test_distilgpt2s_tensors_go_from_a_training_loop_to_replicas(publisher):
     import torch
     import transformers
