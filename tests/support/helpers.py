@@ -3,8 +3,10 @@
 import asyncio
 import os
 import random
+import signal
 import socket
 from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
 
 import anyio
 import pytest
@@ -54,6 +56,17 @@ async def until(condition, seconds=120 if SLOW else 60):
     while not condition():
         assert anyio.current_time() < deadline, f"still false after {seconds:g} s"
         await anyio.sleep(0.001)
+
+
+async def stop_process(pid):
+    """SIGSTOP takes effect only once one thread has been scheduled. The others run meanwhile."""
+
+    def is_stopped(thread):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            return (thread / "stat").read_text().rpartition(")")[2].split()[0] == "T"
+
+    os.kill(pid, signal.SIGSTOP)
+    await until(lambda: all(map(is_stopped, Path(f"/proc/{pid}/task").iterdir())))
 
 
 async def round_trip(near, far):

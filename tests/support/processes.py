@@ -11,6 +11,7 @@ import anyio
 import aiordma
 
 from . import fabric
+from .helpers import stop_process
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -82,11 +83,7 @@ class Peer:
         os.kill(self.process.pid, number)
 
     async def stop(self):
-        self.signal(signal.SIGSTOP)
-        with open(f"/proc/{self.process.pid}/stat") as status:
-            while status.read().rpartition(")")[2].split()[0] != "T":
-                status.seek(0)
-                await anyio.sleep(0.001)
+        await stop_process(self.process.pid)
 
     async def exit_code(self):
         await anyio.wait_readable(self.process.sentinel)

@@ -1,5 +1,6 @@
 """Two Ray nodes, in two network namespaces. Run it in network and PID namespaces of its own."""
 
+import asyncio
 import gc
 import os
 import signal
@@ -15,6 +16,8 @@ import torch
 from ray.experimental import set_target_for_ref
 
 import aiordma.ray
+
+from .helpers import stop_process
 
 aiordma.ray.register()
 NEAR, FAR = "192.0.2.101", "192.0.2.102"
@@ -122,7 +125,7 @@ def main():
     print("freed")
 
     ref, process = source.make.remote(), ray.get(source.run.remote(lambda _: os.getpid()))
-    os.kill(process, signal.SIGSTOP)
+    asyncio.run(stop_process(process))
     with pytest.raises(ray.exceptions.GetTimeoutError):
         ray.get(ref, timeout=0.2)
     waiting = far.run.remote(lambda _, received: None, ref)
