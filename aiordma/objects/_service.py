@@ -240,9 +240,7 @@ class _Visit:
         try:
             if isinstance(first, aiordma.Error):
                 raise first
-            if not isinstance(first, _wire.Request):
-                raise aiordma.MessageError(f"expected a request, not {type(first).__name__}")
-            request = first
+            request = _expect(first, _wire.Request)
             if self._closing:
                 raise StoreError(errno.ESHUTDOWN, "it is shutting down")
             await self._operate(queue, request)

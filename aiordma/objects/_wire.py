@@ -25,38 +25,39 @@ class Message(msgspec.Struct, array_like=True, tag=str.lower):
     pass
 
 
-class Get(Message, gc=False):
+class Request(Message, gc=False):
+    """What opens an operation."""
+
     key: str
+
+
+class Get(Request):
     offset: _Size
     length: _Size | None
     version: str | None
 
 
-class Put(Message):
-    key: str
+class Put(Request):
     exclusive: bool
 
 
-class Copy(Message):
-    key: str
+class Copy(Request):
     source: str
 
 
-class Stat(Message):
-    key: str
+class Stat(Request):
+    pass
 
 
-class Delete(Message):
-    key: str
+class Delete(Request):
+    pass
 
 
-class Scan(Message):
-    key: str  # what each key begins with
+class Scan(Request):
+    """Its `key` is what each key begins with."""
+
     after: str
     recursive: bool
-
-
-Request = Get | Put | Copy | Stat | Delete | Scan
 
 
 class Opened(Message):
@@ -117,7 +118,8 @@ def peeks(conn: aiordma.Connection) -> aiordma.Queue[Any]:
 
 
 def channel(conn: aiordma.Connection, number: int) -> aiordma.Queue[Any]:
-    kinds = Request | Opened | Window | Commit | Done | Info | Infos | Failure
+    requests = Get | Put | Copy | Stat | Delete | Scan
+    kinds = requests | Opened | Window | Commit | Done | Info | Infos | Failure
     return conn.queue(f"aiordma.objects.{number}", kinds)
 
 
