@@ -93,8 +93,7 @@ def release(session: nox.Session) -> None:
 @nox.session(python=False)
 def verbs(session: nox.Session) -> None:
     """The suite on real verbs with both bindings and then, unless given arguments, `hosts`."""
-    hosts = None if session.posargs else "short"
-    on_verbs.test(session, session.posargs, shared_out=not session.posargs, hosts=hosts)
+    on_verbs.test(session, [*session.posargs], hosts=None if session.posargs else "short")
 
 
 @nox.session(python=False)
@@ -145,16 +144,8 @@ def aarch64(session: nox.Session) -> None:
         session.run(python, "-m", "aiordma", "demo", external=True)
         folders = "base", "protocol", "queues", "remote_memory", "rpc/test_streaming.py"
         chosen = session.posargs or [f"tests/{folder}" for folder in folders]
-        options = (
-            "-q",
-            "-n",
-            "2",
-            "-m",
-            "not device",
-            "-k",
-            "not (tensors or strict or uvloop or trio)",
-        )
-        options += ("--whole-matrix", "--timeout=600")
+        options = "-q", "-n", "2", "--whole-matrix", "--timeout=600", "-m", "not device"
+        options += "-k", "not (tensors or strict or uvloop or trio)"
         session.run(python, "-m", "pytest", *options, *chosen, external=True)
 
 

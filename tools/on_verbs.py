@@ -48,22 +48,16 @@ def arguments(binding: str, command: str, *options: str) -> list[str]:
     return [*_GUEST, *options, f"AIORDMA_TEST_EMULATED=1 {command}"]
 
 
-def test(
-    session: nox.Session,
-    options: list[str] | None,
-    *,
-    shared_out: bool = False,
-    hosts: str | None = None,
-) -> None:
+def test(session: nox.Session, options: list[str] | None, *, hosts: str | None = None) -> None:
     """Run pytest with each binding, and then the tests between two hosts, on one boot.
 
     Args:
-        options: For pytest, or None to leave it out.
-        shared_out: The two VMs share the tests between them.
+        options: For pytest, or None to leave it out. With an empty list, the VMs share the tests.
         hosts: How many bad wires to try, "short" or "long", or None to leave those tests out.
     """
     run = shared_environment.enter(session)
     prepare(session, run)
+    shared_out = options == []
     pytest = None if options is None else f"{PYTEST} {shlex.join(options)}"
     if pytest and _has_device():
         for binding in BINDINGS:
