@@ -257,7 +257,7 @@ async def test_a_models_tensors_are_filled_in_place(pair):
     for carry in ORDERS:
         trained, replica = model(), model()
         await carry(out, back, trained.state_dict(), replica.state_dict())
-        assert all(map(torch.equal, replica.state_dict().values(), trained.state_dict().values()))
+        torch.testing.assert_close(replica.state_dict(), trained.state_dict(), rtol=0, atol=0)
     await while_waiting(out, back, {"w": torch.ones(3)}, OrderedDict(w=(into := np.zeros(3, "f4"))))
     assert into.tolist() == [1, 1, 1]
 

@@ -33,9 +33,7 @@ def test_a_released_servers_folder_is_served_and_changed(old, new, tmp_path):
         with old.started("-m", "aiordma", "objects", "put", "cut short", "-", at) as putting:
             putting.stdin.write("x" * (40 << 20))  # more than the client holds back
             putting.stdin.flush()
-            while not partial_files(
-                store
-            ):  # there is no event for it; the test's timeout bounds this
+            while not partial_files(store):  # it has no event; the test's timeout bounds this
                 time.sleep(0.01)
             server.kill()
             server.wait()
