@@ -130,6 +130,7 @@ cdef class Anchor:
     cdef object export  # stops an mmap or a bytearray from being closed or resized
     cdef readonly object storage  # torch frees this on request, whoever refers to it
     cdef readonly object array  # and numpy this
+    cdef public object tensor  # whose version counts the writes to this memory, if any may come
     cdef readonly uintptr_t allocation  # the id of the memory's owner, or 0 if that is unknown
     cdef Extent extent  # of that owner's memory, when it was first seen
     cdef bint foreign  # not known to be ordinary memory, so only the kernel can tell
@@ -211,7 +212,7 @@ cdef class Anchor:
                 other = <Anchor>thing
                 if other.has_moved():
                     raise UnusableMemoryError(_MOVED)
-                self.storage, self.array = other.storage, other.array
+                self.storage, self.array, self.tensor = other.storage, other.array, other.tensor
                 self.extent, self.foreign = other.extent, other.foreign
                 self.allocation = other.allocation
                 return 0
@@ -232,6 +233,7 @@ cdef class Anchor:
                     return self.rest_on(thing, whole.start, whole.end - whole.start, used)
                 thing = thing.base
             elif is_tensor(thing):
+                self.tensor = thing
                 return self.rest_on_storage(thing.untyped_storage(), used, True)
             elif isinstance(thing, _EXPORTERS):
                 self.foreign = isinstance(thing, mmap_module.mmap)
@@ -306,6 +308,24 @@ cpdef view_of(uintptr_t address, Py_ssize_t nbytes, Anchor anchor, bint readonly
 
 cpdef anchor_of(view):
     return (<Memory?>view.obj)._owner
+
+
+cpdef tensor_behind(thing):
+    """The tensor that an anchor, a `Buffer`, a view or an array was made of, or None."""
+    while thing is not None:
+        if type(thing) is Anchor:
+            return (<Anchor>thing).tensor
+        if type(thing) is memoryview:
+            thing = thing.obj
+        elif isinstance(thing, Closable):
+            thing = (<Closable>thing)._anchor
+        elif isinstance(thing, Memory):
+            thing = (<Memory>thing)._owner
+        elif is_array(thing):
+            thing = thing.base
+        else:
+            return thing if is_tensor(thing) else None
+    return None
 
 
 def start_of(view):

@@ -8,10 +8,10 @@ import sys
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
-from aiordma._memory.spans cimport Layout, part_at
+from aiordma._memory.spans cimport Layout, Spans, part_at
 
 from aiordma._base.errors import ClosedError, UnusableMemoryError
-from aiordma._base.raw import Closable, plain_range, view_of
+from aiordma._base.raw import Closable, plain_range, tensor_behind, view_of
 from aiordma._memory.gpu import GpuMemory, GpuParts, using_stream
 from aiordma._memory.parts import blame_part, gathered, parts_of
 from aiordma._memory.pins import Pins, rights
@@ -40,6 +40,15 @@ cdef class Loan:
     cdef list buffers  # which count this as a use
     cdef list own_pins  # of memory that lies in no buffer
     cdef object lender
+    cdef list of_tensors  # each `Found` that has a tensor, in order. None if there is none
+
+    cdef int add_found(self, Found found) except -1:
+        if found.tensor is not None and found.nbytes:
+            found.offset = self.nbytes
+            if self.of_tensors is None:
+                self.of_tensors = []
+            self.of_tensors.append(found)
+        return self.add(found.address, found.nbytes, found.pins, found.anchor)
 
     cdef int add(self, uint64_t address, int64_t nbytes, pins, anchor) except -1:
         cdef Layout layout = self.layout
@@ -77,7 +86,7 @@ cdef class Loan:
         return pins
 
     cdef int take_one(self, memory, bint write, bint remote) except -1:
-        cdef Found found = find(memory, write)
+        cdef Found found = find(memory, write, write)
         self.lender, self.readonly = found.lender, found.readonly
         if type(found.lender) is GpuMemory:
             self.gpu = found.lender
@@ -85,8 +94,8 @@ cdef class Loan:
             pins, anchor = self.pin_for_now(found.lender, write, remote), anchor_under(found.lender)
         else:
             pins, anchor = found.buffer._pins, self.use(found.buffer)
-        self.keys = pins.keys
-        return self.add(found.address, found.nbytes, pins, anchor)
+        self.keys, found.pins, found.anchor = pins.keys, pins, anchor
+        return self.add_found(found)
 
     cdef int take_list(self, list parts, list homes, bint write, bint remote) except -1:
         cdef Found found
@@ -95,9 +104,9 @@ cdef class Loan:
         for part in parts:
             try:
                 if homes is None:
-                    found = find_in_allocated(part) or find(part, write)
+                    found = find_in_allocated(part, write) or find(part, write, write)
                 else:
-                    found = find(part, write)
+                    found = find(part, write, True)  # for later loans, which may write
                     found.buffer = homes[len(every)]
                 if found.buffer is not None:
                     found.pins, found.anchor = found.buffer._pins, self.use(found.buffer)
@@ -114,7 +123,7 @@ cdef class Loan:
                 found = strays[index]
                 found.pins, found.anchor = pins, anchor
         for found in every:
-            self.add(found.address, found.nbytes, found.pins, found.anchor)
+            self.add_found(found)
         self.lender = every
         self.keys = self.pins[0].keys if self.layout.count == 1 else {}
         if on_gpu:
@@ -133,7 +142,7 @@ cdef class Loan:
             raise
         self.layout, self.nbytes, self.readonly = whole.layout, whole.nbytes, whole.readonly
         self.pins, self.anchors, self.keys = whole.pins, whole.anchors, whole.keys
-        self.lender = whole.lender
+        self.lender, self.of_tensors = whole.lender, whole.of_tensors
         if whole.gpu is not None:
             self.gpu = whole.gpu.for_caller()
         return 0
@@ -186,10 +195,29 @@ cdef class Loan:
             offset, length, index = offset + step, length - step, index + 1
         return views
 
+    def tensors(self, Spans spans=None):
+        """The tensors that it was made of, or those that `spans` touch. None if it has none."""
+        cdef list every = self.of_tensors
+        cdef Found found
+        if every is None:
+            return None
+        if spans is None or len(every) == 1:
+            return [found.tensor for found in every]
+        cdef dict touched = {}
+        cdef Py_ssize_t index
+        for number in range(spans.count):
+            span = spans.items[number]
+            index = first_ending_after(every, span.local)
+            while index < len(every) and (<Found>every[index]).offset < span.local + span.length:
+                found = <Found>every[index]
+                touched[found] = found.tensor
+                index += 1
+        return list(touched.values())
+
     cpdef close(self):
         """Every step can be repeated, so a second call finishes one that was interrupted."""
         self.layout = NOTHING
-        self.lender = self.gpu = self.anchors = None
+        self.lender = self.gpu = self.anchors = self.of_tensors = None
         while self.own_pins:
             self.own_pins[-1].close()
             self.own_pins.pop()
@@ -221,6 +249,8 @@ cdef class Found:
     cdef bint readonly
     cdef object lender  # a flat view, or a `Buffer` on the host
     cdef object buffer, pins, anchor
+    cdef object tensor  # that autograd must be told of a write to
+    cdef int64_t offset  # in the loan
 
     cdef view(self):
         if self.lender is self.buffer:
@@ -228,7 +258,18 @@ cdef class Found:
         return self.lender
 
 
-cdef Found find(memory, bint write):
+cdef Py_ssize_t first_ending_after(list every, int64_t offset) noexcept:
+    cdef Py_ssize_t low = 0, high = len(every), middle
+    while low < high:
+        middle = (low + high) >> 1
+        if (<Found>every[middle]).offset + (<Found>every[middle]).nbytes <= offset:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+cdef Found find(memory, bint write, bint keeps_tensor):
     cdef Found found = Found.__new__(Found)
     if isinstance(memory, Closable):
         found.address, found.nbytes = memory._address, memory._nbytes
@@ -245,10 +286,13 @@ cdef Found find(memory, bint write):
         if buffer is not None and not (write and buffer._readonly):
             found.buffer = buffer
     require_writable(write, found.readonly)
+    if keeps_tensor:
+        lender = found.lender
+        found.tensor = tensor_behind(lender.anchor if type(lender) is GpuMemory else lender)
     return found
 
 
-cdef Found find_in_allocated(memory):
+cdef Found find_in_allocated(memory, bint write):
     """A tensor in host memory from `allocate`, or None. Only its buffer can free that memory, so
     the questions about its storage are skipped, which take most of the time for a list of layers.
     """
@@ -256,6 +300,7 @@ cdef Found find_in_allocated(memory):
         return None
     cdef Found found = Found.__new__(Found)
     found.address, found.nbytes = <tuple>where
+    found.tensor = memory if write else None
     found.lender = found.buffer = buffer = _directory.containing(found.address, found.nbytes)
     return found if buffer is not None and buffer._pins.fd >= 0 else None
 

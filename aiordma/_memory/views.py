@@ -61,10 +61,12 @@ def flat_view(memory: Any, write: bool = False, in_place: bool = False, copy: bo
             return view
         return _other_view(memory, write, write or in_place, copy)
     found = _checked_tensor(memory, write, write or in_place)
-    if isinstance(found, Anchor):
-        return GpuMemory(memory, found)
     if found is not None:
-        return found
+        if write or in_place:
+            # A lasting view must not keep the tensor's graph, or attributes that lead back to it.
+            anchor = found if isinstance(found, Anchor) else anchor_of(found)
+            anchor.tensor = memory.detach() if in_place else memory
+        return GpuMemory(memory, found) if isinstance(found, Anchor) else found
     if copy:
         return flat_view(memory.detach().resolve_conj().resolve_neg().contiguous())
     cause, remedy = _NOT_CONTIGUOUS, "tensor.contiguous()"

@@ -37,6 +37,7 @@ from .._loop import (
     within,
 )
 from .._memory import Loan
+from .._memory.autograd import count_changes
 from .._memory.pins import gpu_route
 from .._protocol import frames
 from .._protocol.descriptor import RemoteBuffer
@@ -73,6 +74,7 @@ class Grant:
         self._ended: Error | None = None
         self._released = False
         self._failed_flush: Error | None = None
+        self._tell_autograd()
         if loan.gpu:
             session.gpu_path = gpu_route(loan.pins) if self._key else "staged"
 
@@ -248,7 +250,12 @@ class Grant:
             self._tags_taken = 0
             self._session.outbox.post(pack(Kind.NOTIFY_CREDIT, self._serial, taken))
 
+    def _tell_autograd(self) -> None:
+        if self._rights & frames.MAY_WRITE and (tensors := self._loan.tensors()):
+            count_changes(tensors)
+
     def _show_writes(self) -> None:
+        self._tell_autograd()
         if self._loan.gpu and self._key and self._rights & frames.MAY_WRITE:
             self._loan.gpu.show_card_writes()
 

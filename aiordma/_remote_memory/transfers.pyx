@@ -21,6 +21,7 @@ from aiordma._base.interruptions import forget_locals
 from aiordma._base.raw import map_memory
 from aiordma._loop import run_all
 from aiordma._memory import borrow
+from aiordma._memory.autograd import count_changes
 from aiordma._protocol import frames
 from aiordma._protocol.descriptor import RemoteBuffer
 from aiordma._protocol.frames import Kind, pack
@@ -82,6 +83,7 @@ cdef class Transfers:
         if memory is None and not write and paging is None:
             memory = memoryview((map_memory if nbytes >= 1 << 20 else bytearray)(nbytes))
         local = borrow(memory, not write, stream)
+        tensors = None
         self.running += 1
         try:
             if paging is None:
@@ -92,6 +94,8 @@ cdef class Transfers:
                     raise UnusableMemoryError("the ranges are not as long as the local memory")
             else:
                 await add_pages(self.session, spans, *paging, local.nbytes, base, nbytes)
+            if not write and spans.total and (tensors := local.tensors(spans)):
+                count_changes(tensors)
             if parts is not None:
                 await self.move_parts(parts, local, spans, write)
             elif (started := self.start_at_once(grant, local, spans, write)) is None:
@@ -112,6 +116,8 @@ cdef class Transfers:
         finally:
             self.running -= 1
             local.close()
+            if tensors:
+                count_changes(tensors)
         if notify is not None:
             await grant.notify(notify)
         return memory
