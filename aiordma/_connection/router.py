@@ -28,6 +28,7 @@ class Router:
         self._transfers = transfers
         self.parser = Parser(queues.flows, self._locate, self._handle)
         session.parser = grants.parser = transfers.framed.parser = self.parser
+        self.parser.on_partial_frame = session.progress.report
         session.when_freed(self.parser.stop)
         self._handlers: dict[int, Callable[[Frame], object]] = {
             Kind.OPEN: queues.peer_opened,
@@ -43,6 +44,7 @@ class Router:
             Kind.GOODBYE: lambda frame: session.goodbye_arrived(),
             Kind.FAREWELL: lambda frame: session.farewell_arrived(),
             Kind.REPLY: session.requests.replied,
+            Kind.PROGRESS: session.progress.reported,
             Kind.LINK: self._link_signalled,
             Kind.GRANT: transfers.grants.granted,
             Kind.REVOKE: transfers.grants.revoked,

@@ -53,6 +53,7 @@ class Kind(IntEnum):
     SYNC = 22
     PREFACE = 23
     OFFER = 24
+    PROGRESS = 25
 
 
 class Frame(msgspec.Struct, frozen=True, gc=False):

@@ -24,6 +24,7 @@ from .._protocol.prefaces import Prefaces
 from .._protocol.states import TRANSITIONS, Event, State
 from .._transports.link import Link
 from .outbox import Outbox
+from .progress import Progress
 from .requests import Requests
 
 
@@ -61,6 +62,9 @@ class Session:
         self.outbox = Outbox(driver, link, self.time_slice, self.lost)
         self.sent, self.received = Traffic(), Traffic()
         self.requests = Requests(driver)
+        self.progress = Progress(
+            self.outbox, lambda: self.parser.payload_bytes + link.direct_bytes()
+        )
         self.prefaces = Prefaces()
         self.state = State.OPEN
         self.error: Error | None = None  # what sending raises

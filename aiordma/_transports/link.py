@@ -113,6 +113,10 @@ class Link(ABC):
     def poll(self) -> object:
         """Deliver what has arrived, without waiting for the loop."""
 
+    def direct_bytes(self) -> int:
+        """How much this side has moved so far by direct access, unfinished transfers included."""
+        return 0
+
     def forked(self) -> None:
         """In a child: touch no memory that the parent shares, even if old callbacks still run."""
 
