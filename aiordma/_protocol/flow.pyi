@@ -87,6 +87,8 @@ class Inflow:
     def discard(self) -> None: ...
 
 class Parser:
+    payload_bytes: int
+    on_partial_frame: Callable[[], object] | None
     def __init__(
         self,
         flows: dict[int, Inflow],
