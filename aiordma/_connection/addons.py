@@ -11,6 +11,7 @@ from .._base import services
 from .._base.errors import Error, fresh
 from .._base.hooks import NO_HOOKS, Hooks
 from .._loop import Driver, protect_from_ctrl_c
+from .._memory.autograd import filled as filled
 from .._memory.gpu import gpus_settled as gpus_settled
 from .._memory.gpu import keep_current_streams as keep_current_streams
 from .._memory.gpu import using_stream as using_stream

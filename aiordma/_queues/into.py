@@ -14,7 +14,7 @@ from .._base.errors import MessageError, UnusableMemoryError
 from .._base.interruptions import raise_if_from_signal
 from .._base.log import printable
 from .._base.raw import address_of, check_views, is_array, is_tensor
-from .._memory import borrow
+from .._memory import autograd, borrow
 from .._memory.gpu import GpuMemory, GpuParts
 from .._memory.parts import is_in_parts, parts_of
 from .._memory.views import Flat, flat_view, start_of
@@ -100,6 +100,9 @@ class Into:
         """Wait for the kernels that could still be using it."""
         if GpuMemory in map(type, self._views):
             await GpuParts(self._views).settled()
+
+    def tell_autograd(self) -> None:
+        autograd.filled(self._views)
 
     def misfit(self, cause: str) -> MessageError:
         return MessageError(f"the message does not fit `into`, and stays in the queue: {cause}")

@@ -86,12 +86,14 @@ class IntoCall:
             self.drop_placement()
             return None
         self._hold()
+        self._into.tell_autograd()
         return placement
 
     def drop_placement(self) -> None:
         """Let go of it, if there is one, and of the queue."""
         if self._placed is not None:
             self._receiver.forget_call(self._placed[0])
+            self._into.tell_autograd()
             self._placed[0].close()
             self._placed = None
         if self._holds:
@@ -129,7 +131,11 @@ class IntoCall:
         )
         with borrow([place.view for place in fit.places], True) as loan:
             copying.require_intact(loan)
-            await copying.fill(loan, steps, self._session.driver.pause)
+            self._into.tell_autograd()
+            try:
+                await copying.fill(loan, steps, self._session.driver.pause)
+            finally:
+                self._into.tell_autograd()
             if loan.gpu:
                 self._session.gpu_path = "staged"
         return fit
