@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterable, Sized
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+import anyio
+
 from .._base import services
+from .._base.config import Config
 from .._base.errors import Error, fresh
 from .._base.hooks import NO_HOOKS, Hooks
 from .._loop import Driver, protect_from_ctrl_c
@@ -21,7 +24,7 @@ from .._memory.views import flat_view as flat_view
 from .._memory.views import is_flat as is_flat
 from .._protocol.descriptor import RemoteBuffer
 from .._protocol.flow import EMPTY as EMPTY
-from .._protocol.frames import Encoded
+from .._protocol.frames import Encoded, Kind, pack
 from .._protocol.frames import Snapshot as Snapshot
 from .._queues.arrays import copy_of as copy_of
 from .._queues.arrays import dtype_name as dtype_name
@@ -57,12 +60,47 @@ def wrong_service(conn: Connection, wanted: str) -> str | None:
     return services.mismatch(conn._peer_service, wanted, conn.peer_address)
 
 
+async def until_given_up(conn: Connection, wanted: str) -> None:
+    """Wait while the peer may yet start a service of the `wanted` kind. Cancel it once that has.
+
+    A server that named the kind will. Any other handler gets `connect_timeout`, which starts over
+    if the peer's loop turns out to have been blocked, as by loading a model.
+    """
+    session, seconds = conn._session, conn._session.config.connect_timeout
+    if conn._peer_service == wanted:
+        return await conn.wait_closed()
+    while session.error is None:
+        await anyio.sleep(seconds)
+        asked_at = anyio.current_time()
+        with session.guard:
+            echo = session.requests.new()
+            if echo.outcome is None:
+                session.outbox.post(pack(Kind.SYNC, echo.id))
+        await echo.settled.wait()
+        if anyio.current_time() - asked_at < max(seconds / 10, 0.1):
+            return
+
+
 def max_message(conn: Connection) -> int:
     return conn._session.limits.max_message
 
 
 def max_queues(conn: Connection) -> int:
     return conn._session.limits.max_queues
+
+
+def free_queues(conn: Connection) -> int:
+    """How many more this side may open now."""
+    return max_queues(conn) - conn._queues._opened_here
+
+
+def when_freed(conn: Connection, queue: Queue[Any], callback: Callable[[], object]) -> None:
+    """Call back once both sides have closed `queue`, which is open, so that it no longer counts."""
+    conn._queues.on_freed[queue._receiver] = callback
+
+
+def config_of(conn: Connection) -> Config:
+    return conn._session.config
 
 
 async def read_runs(

@@ -6,6 +6,7 @@ no round trip. A closed name can be used again: the n-th opening here pairs with
 
 import itertools
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from .._base.errors import BrokenError, EndOfQueue, Error, ProtocolError, with_cause
@@ -52,6 +53,7 @@ class QueueTable:
         self._by_peer_id: dict[int, Pair] = {}
         self._opened_here = self._opened_there = 0
         self.pairs: set[Pair] = set()
+        self.on_freed: dict[Receiver, Callable[[], object]] = {}  # see `addons.when_freed`
         self.flows: dict[int, Inflow] = {}  # by the peer's id, for the parser
         self.blocks = BlockCache(session.driver)
         self.ties = TieRules(session.limits.max_message, self.blocks.for_good)
@@ -123,6 +125,8 @@ class QueueTable:
             self.pairs.remove(pair)
             self._opened_here -= 1
             self._opened_there -= 1
+            if (callback := self.on_freed.pop(pair.receiver, None)) is not None:
+                callback()
 
     def peer_opened(self, frame: Frame) -> None:
         if self._opened_there >= self._session.limits.max_queues:
@@ -191,6 +195,7 @@ class QueueTable:
     def _freed(self) -> None:
         for pair in self.pairs:
             pair.receiver.free()
+        self.on_freed.clear()
         self.blocks.close()
 
 
