@@ -18,6 +18,7 @@ from .refusals import explain_refusal
 from .types import (
     NumpyScalar,
     accepted_classes,
+    bytes_class_of,
     check_custom,
     needs_of,
     plain_scalar,
@@ -62,6 +63,7 @@ class Schema:
             )
         self.accepted = accepted_classes(kind, self._own_classes)
         self.is_raw = kind in (bytes, memoryview)
+        self.bytes_class = bytes_class_of(kind)
         self._failure = failure
 
     def refusal(self, cause: str) -> MessageError:

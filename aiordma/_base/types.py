@@ -8,14 +8,36 @@ import datetime
 import functools
 import sys
 import typing
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import msgspec
 import msgspec.inspect
 
 _REMOTE_BUFFER = "aiordma._protocol.descriptor", "RemoteBuffer"
 _TIMES = msgspec.inspect.DateTimeType, msgspec.inspect.DateType, msgspec.inspect.TimeDeltaType
+_BYTES = {
+    msgspec.inspect.BytesType: bytes,
+    msgspec.inspect.ByteArrayType: bytearray,
+    msgspec.inspect.MemoryViewType: memoryview,
+}
+
+T = TypeVar("T")
+
+
+def once_for_each_type(find: Callable[..., T]) -> Callable[..., T]:
+    """A cache, since studying a type takes longer than all the rest of opening a queue."""
+    cached = functools.lru_cache(256)(find)
+
+    @functools.wraps(find)
+    def look_up(*arguments: Any) -> T:
+        try:
+            hash(arguments)
+        except TypeError:  # as for `Annotated` with a list
+            return find(*arguments)
+        return cached(*arguments)
+
+    return look_up
 
 
 def type_name(kind: Any) -> str:
@@ -57,23 +79,27 @@ def plain_scalar(scalar: Any, *kinds: Any) -> Any:
     return value
 
 
+@once_for_each_type
 def mentions(kind: Any, nodes: Any) -> bool:
     """Whether the type has, at any depth, one of these classes of `msgspec.inspect`."""
-    try:
-        hash(kind)
-    except TypeError:
-        return _mentions.__wrapped__(kind, nodes)
-    return _mentions(kind, nodes)
-
-
-@functools.lru_cache(256)
-def _mentions(kind: Any, nodes: Any) -> bool:
     try:
         return any(
             isinstance(node, nodes) for node in _walk(msgspec.inspect.type_info(kind), set())
         )
     except (TypeError, NameError):  # a class that can be encoded need not be one that can be read
         return False
+
+
+@once_for_each_type
+def bytes_class_of(kind: Any) -> type | None:
+    """What plain bytes arrive as, if the type is a class for them or a union with one."""
+    node = _without_metadata(msgspec.inspect.type_info(kind))
+    choices = node.types if isinstance(node, msgspec.inspect.UnionType) else (node,)
+    return next(filter(None, (_BYTES.get(type(_without_metadata(c))) for c in choices)), None)
+
+
+def _without_metadata(node: Any) -> Any:
+    return node.type if isinstance(node, msgspec.inspect.Metadata) else node
 
 
 def accepted_classes(kind: Any, own: set[Any]) -> Any:
@@ -105,17 +131,9 @@ def is_own_type(custom: Any) -> bool:
     return custom is not object and _library_of(typing.get_origin(custom) or custom) is None
 
 
+@once_for_each_type
 def needs_of(kind: Any) -> tuple[set[str], set[Any]]:
     """The modules that a message of this type may need, and its classes that need hooks."""
-    try:
-        hash(kind)
-    except TypeError:
-        return _find_needs.__wrapped__(kind)
-    return _find_needs(kind)
-
-
-@functools.lru_cache(256)  # it takes longer than all the rest of opening a queue
-def _find_needs(kind: Any) -> tuple[set[str], set[Any]]:
     libraries, own = set(), set()
     for node in _walk(msgspec.inspect.type_info(kind), set()):
         custom = node.cls if isinstance(node, msgspec.inspect.CustomType) else None

@@ -104,7 +104,8 @@ class Codec:
         except (TypeError, NameError) as error:
             raise TypeError(f"a queue cannot carry {type_name(kind)}: {error}") from None
         self.encoding = RAW if schema.is_raw else MSGPACK
-        self.wants_views = kind is memoryview
+        self.wants_views = schema.bytes_class is memoryview
+        self.is_for_bytes = schema.bytes_class is not None and not schema.libraries
         self._ties = ties
         self._encoder = Encoder(partial(_ArrayParts, same_long_double))
         self.encode = self._encode_raw if schema.is_raw else self._encode_msgpack
@@ -116,10 +117,13 @@ class Codec:
             self.encode_into = partial(encode_checked, self.encode_into)
 
         self._make_array: _ArrayMaker | None = None  # for the message being decoded
-        from_raw: dict[Any, Any] = dict.fromkeys((bytes, Any, object), bytes)
-        from_raw[memoryview] = _writable_view
+        from_raw: Callable[[Any], Any] = self._decode_raw
+        if kind in (bytes, bytes | None, Any, object):
+            from_raw = bytes
+        elif kind in (memoryview, memoryview | None):
+            from_raw = _writable_view
         self.decoders = (
-            from_raw.get(kind, _unexpected_bytes),
+            from_raw,
             self._decode_view if self.wants_views else schema.decode,
             self._decode_with_arrays,
             _lost,
@@ -173,8 +177,13 @@ class Codec:
             raise_if_from_signal(error)
             raise self.explain(error) from None
 
-    def _decode_view(self, payload: Any) -> memoryview:
-        return _writable_view(self._schema.decode(payload))
+    def _decode_raw(self, payload: Any) -> Any:
+        """The peer's type is plain bytes. They are read as if it had sent them in msgpack."""
+        return self.decoders[MSGPACK](msgspec.msgpack.encode(memoryview(payload)))
+
+    def _decode_view(self, payload: Any) -> Any:
+        item = self._schema.decode(payload)
+        return _writable_view(item) if type(item) is memoryview else item
 
     def _decode_with_arrays(self, payload: Any) -> Any:
         view = _writable_view(payload)
@@ -246,7 +255,3 @@ def _writable_view(payload: Any) -> memoryview:
 
 def _lost(payload: object) -> None:
     raise ValueError("it is lost, since the memory that `recv` was filling with it was freed")
-
-
-def _unexpected_bytes(payload: object) -> None:
-    raise ValueError("the peer sent plain bytes")

@@ -18,7 +18,7 @@ from .._memory import autograd, borrow
 from .._memory.gpu import GpuMemory, GpuParts
 from .._memory.parts import is_in_parts, parts_of
 from .._memory.views import Flat, flat_view, start_of
-from .._protocol.frames import NUMBER, RAW
+from .._protocol.frames import NUMBER
 from . import arrays
 from .codec import Codec
 from .outline import ARRAY, Path, arrays_in
@@ -62,7 +62,7 @@ class Into:
         self._codec = codec
         self._is_list = is_in_parts(memory)
         self._arrays: dict[Path, tuple[Any, Flat]] = {}
-        if codec.encoding == RAW:
+        if codec.is_for_bytes:
             borrow(memory, True).close()  # which refuses what cannot be written to
             parts = parts_of(memory) if self._is_list else [memory]
             self._views = [flat_view(part, write=True) for part in parts]
@@ -108,7 +108,7 @@ class Into:
         return MessageError(f"the message does not fit `into`, and stays in the queue: {cause}")
 
     def fit_bytes(self, size: int) -> Fit:
-        if self._codec.encoding != RAW:
+        if not self._codec.is_for_bytes:
             raise self.misfit("the peer sent plain bytes")
         places: list[Place] = []
         filled = 0
@@ -127,7 +127,7 @@ class Into:
 
     def fit_arrays(self, body: bytearray, room: int) -> Fit:
         """`body` is the message's msgpack, and its arrays lie in the first `room` bytes."""
-        if self._codec.encoding == RAW:
+        if self._codec.is_for_bytes:
             raise self.misfit("it holds arrays, and not plain bytes")
         places: list[Place] = []
         given: dict[int, Callable[[], Any]] = {}

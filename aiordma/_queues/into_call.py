@@ -142,12 +142,13 @@ class IntoCall:
 
     def _fit(self, encoding: int, payload: Any) -> tuple[Fit, memoryview]:
         into = self._into
-        if encoding == MSGPACK and self._codec.encoding != RAW:
+        if encoding == MSGPACK and not self._codec.is_for_bytes:
             return into.fit_arrays(bytearray(payload), 0), memoryview(b"")
         try:
-            view = memoryview(
-                self._codec.decode(MSGPACK, payload) if encoding == MSGPACK else payload
-            )
+            item = self._codec.decode(MSGPACK, payload) if encoding == MSGPACK else payload
+            if encoding == MSGPACK and type(item) not in (bytes, bytearray, memoryview):
+                raise ValueError(f"it is {type(item).__name__}, and not bytes")
+            view = memoryview(item)
             body = body_of(view) if encoding == WITH_ARRAYS else None
         except ValueError as error:
             raise_if_from_signal(error)
