@@ -158,7 +158,7 @@ class Pipeline(Generic[T]):
         conn = await aiordma.connect(self._hello.address, config=self._config)
         try:
             first = Downstream(conn, self._hello, self._output)
-            if failure := await first.greet(self._config):
+            if failure := await first.greet():
                 raise failure.error()
         except BaseException:
             conn.abort()

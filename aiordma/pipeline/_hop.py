@@ -87,16 +87,27 @@ class Downstream:
         self._control = control_queue(conn)
         self._hello = hello
 
-    async def greet(self, config: aiordma.Config | None) -> Failure | None:
+    async def greet(self) -> Failure | None:
         """It answers twice: at once, and when it and all after it have started, however long."""
         if reason := addons.wrong_service(self.conn, services.PIPELINE):
             return Failure.of(self._hello, aiordma.ConnectError(reason), lost=True)
         with suppress(aiordma.BrokenError):
             await self._control.send(self._hello)
-        with anyio.move_on_after((config or aiordma.Config()).connect_timeout) as scope:
-            failure = await self.verdict()
+        with anyio.CancelScope() as scope:
+
+            async def give_up() -> None:
+                await addons.until_given_up(self.conn, services.PIPELINE)
+                if self.conn.is_connected and not addons.unread_messages(self._control):
+                    scope.cancel()
+
+            stop = self.driver.spawn(give_up)
+            try:
+                failure = await self.verdict()
+            finally:
+                stop()
         if scope.cancelled_caught:
-            return Failure.of(self._hello, TimeoutError("no answer; is it a Stage?"), lost=True)
+            silence = aiordma.ConnectError("no answer within connect_timeout; is it a Stage?")
+            return Failure.of(self._hello, silence, lost=True)
         return failure or await self.verdict()
 
     async def verdict(self) -> Failure | None:

@@ -106,7 +106,7 @@ class Stage:
                 return Failure.of(following, error, lost=True)
             stack.callback(onward.abort)  # whatever is still on its way has nobody to go to
             downstream = Downstream(onward, following, Any)
-            if failure := await downstream.greet(self._config):
+            if failure := await downstream.greet():
                 return failure
             await control_queue(conn).send(Ready())
             thread.outputs_go_to(onward)

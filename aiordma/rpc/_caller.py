@@ -13,9 +13,9 @@ from .._base import services
 from .._base.errors import cause_of
 from .._base.log import address_text, printable
 from .._connection import addons
-from .._loop import Changes, Semaphore, Signal
+from .._loop import Changes, Semaphore, Signal, Stop
 from . import _wire
-from ._errors import RemoteError, Unavailable
+from ._errors import NoService, RemoteError, Unavailable
 from ._method import Method, Signature
 from ._observe import observed, observers
 from ._sending import MessageSender
@@ -36,6 +36,14 @@ class Pending:
         self.abandoned = False
 
 
+class _Search:
+    """One wait for the peer's service to speak, which all the calls of that time share."""
+
+    def __init__(self, stop: Stop) -> None:
+        self.stop = stop
+        self.failure: str | None = None
+
+
 class Caller:
     """The calling side of one connection, shared by every `Client` and `Pool` that uses it.
 
@@ -44,7 +52,7 @@ class Caller:
     worker's load. When the connection ends, every call raises.
     """
 
-    def __init__(self, conn: aiordma.Connection) -> None:
+    def __init__(self, conn: aiordma.Connection, kind: str) -> None:
         self.pending: dict[int, Pending] = {}
         self.status: _wire.Status | None = None
         self.ended: aiordma.Error | None = None
@@ -52,6 +60,8 @@ class Caller:
         self.driver = addons.driver_of(conn)
         self.driver.check_thread()
         self.conn = conn
+        self._kind = kind
+        self._search: _Search | None = None
         self.changes = Changes()  # of the status, of a stream's answer, or of a retraction
         self.turns = Turns(self.driver)
         self._peer = f"the worker at {address_text(conn.peer_address)}"
@@ -60,25 +70,50 @@ class Caller:
         queues = addons.max_queues(conn)
         self._streams, self._most_streams = 0, max(queues - _QUEUES_FOR_CALLS, queues // 2)
         self._stream_places = Semaphore(self._most_streams)
-        self._sender = MessageSender(conn, _wire.calls(conn))
-        self._answers = _wire.answers(conn)
+        self._sender = MessageSender(conn, _wire.calls(conn, kind))
+        self._answers = _wire.answers(conn, kind)
         self.driver.on_interrupt.append(self._interrupted)
         self.driver.spawn(self._read)
-        if reason := addons.wrong_service(conn, services.RPC):
-            self.ended = Unavailable(reason)
+        if reason := addons.wrong_service(conn, kind):
+            self.ended = NoService(reason)
 
     @staticmethod
-    def of(conn: aiordma.Connection) -> "Caller":
+    def of(conn: aiordma.Connection, kind: str = services.RPC) -> "Caller":
         if not isinstance(conn, aiordma.Connection):
             raise TypeError(f"expected a Connection, not {type(conn).__name__}")
-        if (caller := _callers.get(conn)) is None:
-            caller = _callers[conn] = Caller(conn)
+        if (caller := _callers.get((conn, kind))) is None:
+            caller = _callers[conn, kind] = Caller(conn, kind)
         return caller
 
     @property
     def accepts_calls(self) -> bool:
         draining = self.status is not None and self.status.draining
         return not draining and self.ended is None and self.conn.is_connected
+
+    async def wait_for_service(self, deadline: float | None) -> None:
+        """No call is sent before the service has spoken, so one that gives up can never run.
+
+        A call with a deadline waits until then, since the service may be slow to start.
+        """
+        if deadline is None and self._search is None and self.ended is None:
+            self._search = _Search(self.driver.spawn(self._give_up_on_service))
+        search = self._search if deadline is None else None
+        await self.changes.until(lambda: self.status or self.ended or (search and search.failure))
+        if self.status is None:
+            if search and search.failure and not self.ended:
+                raise NoService(search.failure)
+            raise self._refusal()
+
+    async def _give_up_on_service(self) -> None:
+        await addons.until_given_up(self.conn, self._kind)
+        if self._search and self.conn.is_connected and not addons.unread_messages(self._answers):
+            seconds = addons.config_of(self.conn).connect_timeout
+            self._search.failure = (
+                f"the peer at {address_text(self.conn.peer_address)} has not started "
+                f"the service within connect_timeout ({seconds:g} s); is it the right server?"
+            )
+            self._search = None
+            self.changes.announce()
 
     def new_call(self, method: Signature, label: str | None) -> _wire.Call:
         return _wire.Call(next(self._ids), b"", None, 0, method.name, None, label)
@@ -110,6 +145,8 @@ class Caller:
         self, call: _wire.Call, method: Method[Any, Any], request: Any, deadline: float | None
     ) -> Any:
         self.driver.guard.check_thread()
+        if self.status is None:
+            await self.wait_for_service(deadline)
         if not self._places.try_acquire():
             await self._places.acquire()
         answered = self.driver.signal()
@@ -167,11 +204,7 @@ class Caller:
         def announced() -> None:
             pending.is_sent = True
 
-        await self.changes.until(lambda: self.status or self.ended)
-        if self.status is None:
-            raise self._refusal()
-        if deadline is not None:
-            call.timeout = max(0.0, deadline - anyio.current_time())
+        assert self.status is not None
         await self._sender.send_on_own_queue(
             call, request, method._request, announced, asks_first=self.status.is_limited
         )
@@ -223,8 +256,8 @@ class Caller:
         self.pending.pop(id).places.release()
 
     def _refusal(self) -> aiordma.Error:
-        if reason := addons.wrong_service(self.conn, services.RPC):
-            return Unavailable(reason)
+        if reason := addons.wrong_service(self.conn, self._kind):
+            return NoService(reason)
         closed = addons.close_reason(self.conn)
         if isinstance(closed, aiordma.ClosedError):
             return closed
@@ -233,7 +266,8 @@ class Caller:
         return Unavailable(f"{self._peer} is gone: {self.ended or 'the connection has ended'}")
 
     def late(self, method: Signature) -> TimeoutError:
-        return TimeoutError(f"{self._peer} did not answer {method.name!r} in time")
+        hint = "" if self.status else "; no service has spoken there yet"
+        return TimeoutError(f"{self._peer} did not answer {method.name!r} in time{hint}")
 
     def failure(self, answer: Any, method: Signature) -> Exception:
         match answer:
@@ -261,13 +295,13 @@ class Caller:
             raise
         finally:
             self._end(aiordma.ClosedError("the event loop is ending"))
-            _callers.pop(self.conn, None)
+            _callers.pop((self.conn, self._kind), None)
 
     def _interrupted(self, _: BaseException) -> None:
         self._end(self.driver.failure or aiordma.BrokenError())
         self._places.let_all_in()
         self._stream_places.let_all_in()
-        _callers.pop(self.conn, None)
+        _callers.pop((self.conn, self._kind), None)
 
     async def _take_answer(self) -> None:
         try:
@@ -304,11 +338,18 @@ class Caller:
             self._end(Unavailable(f"{self._peer} has shut down"))
         else:
             self.status = notice
+            self._stop_search()
             self.changes.announce()
             self.on_change()
 
+    def _stop_search(self) -> None:
+        if self._search is not None:
+            self._search.stop()
+            self._search = None
+
     def _end(self, error: aiordma.Error) -> None:
         self.ended = self.ended or error
+        self._stop_search()
         for id, pending in list(self.pending.items()):
             if pending.abandoned:
                 self._forget(id)
@@ -318,4 +359,4 @@ class Caller:
         self.on_change()
 
 
-_callers: dict[aiordma.Connection, Caller] = {}  # each until its connection ends
+_callers: dict[tuple[aiordma.Connection, str], Caller] = {}  # each until its connection ends

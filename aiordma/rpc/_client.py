@@ -4,6 +4,7 @@ import anyio
 
 import aiordma
 
+from .._base import services
 from ._caller import Caller
 from ._method import Method, Reply, Request, Stream, check_method, checked_timeout
 from ._streams import Attempt, Items
@@ -15,8 +16,10 @@ class Client:
     Up to 256 calls are in flight on a connection, however many clients share it. Others wait.
     """
 
+    _kind = services.RPC  # as in `Service`
+
     def __init__(self, conn: aiordma.Connection) -> None:
-        self._caller = Caller.of(conn)
+        self._caller = Caller.of(conn, self._kind)
 
     async def call(
         self, method: Method[Request, Reply], request: Request, *, timeout: float | None = None
@@ -26,6 +29,7 @@ class Client:
         Raises:
             RemoteError: the handler raised, or the worker cannot serve this method or request.
             Unavailable: the call did not run, since the peer is shutting down, gone or no worker.
+                If it runs another kind of service, or starts none, this is a `ConnectError` too.
             TimeoutError: the call may have run.
             BrokenError: the connection failed, and the call may have run.
             ClosedError: this side closed the connection.

@@ -21,3 +21,7 @@ class RemoteError(aiordma.Error):
 
 class Unavailable(aiordma.Error):
     """The call did not run, so it is safe to make it again."""
+
+
+class NoService(Unavailable, aiordma.ConnectError):
+    """The peer runs another kind of service, or none. Callers catch it as either base."""

@@ -60,6 +60,7 @@ class Responder:
     def __init__(
         self,
         conn: aiordma.Connection,
+        kind: str,
         methods: Mapping[str, Registered],
         admission: Admission | None,
     ) -> None:
@@ -71,8 +72,8 @@ class Responder:
         self._streams = 0
         self._turns = Turns(self.driver)
         self._labels: frozenset[str] = frozenset()
-        self._calls = _wire.calls(conn)
-        self._sender = MessageSender(conn, _wire.answers(conn))
+        self._calls = _wire.calls(conn, kind)
+        self._sender = MessageSender(conn, _wire.answers(conn, kind))
         self._running: dict[int, Interrupter] = {}
         self._changes = Changes()
         self._draining = False

@@ -66,6 +66,9 @@ class Service:
             `Unavailable`. As many streams may run beside them.
     """
 
+    # An add-on's subclass names its own kind, and can then share a connection with the program's.
+    _kind = services.RPC
+
     def __init__(self, labels: Iterable[str] = (), *, max_calls: int | None = None) -> None:
         if max_calls is not None and (type(max_calls) is not int or max_calls < 1):
             raise ValueError(f"max_calls must be a whole number from 1, or None, not {max_calls!r}")
@@ -141,7 +144,7 @@ class Service:
     @services.provides(services.RPC)
     async def __call__(self, conn: aiordma.Connection) -> None:
         """Answer calls on `conn` until it ends, or the service or its server shuts down."""
-        responder = Responder(conn, self._methods, self._admission)
+        responder = Responder(conn, self._kind, self._methods, self._admission)
         self._responders.add(responder)
         try:
             self._share_labels(responder)  # only now, since another thread may be setting them

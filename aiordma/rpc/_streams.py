@@ -64,6 +64,8 @@ class Attempt:
 
     async def _send(self, request: Any) -> None:
         caller, call = self.caller, self._call
+        if caller.status is None:
+            await caller.wait_for_service(self._deadline)
         self._pending = pending = await caller.begin_stream(call.id)
         call.items = _wire.new_token()
         try:

@@ -9,6 +9,7 @@ import msgspec
 
 import aiordma
 
+from .._base import services
 from .._base.errors import cause_of
 from .._base.log import log
 from .._connection import addons
@@ -100,12 +101,14 @@ class Goodbye(Message, tag=7):
     """No call that is still unanswered has run, or will."""
 
 
-def calls(conn: aiordma.Connection) -> aiordma.Queue[Any]:
-    return conn.queue("aiordma.rpc.calls", Call | Cancel)
+def calls(conn: aiordma.Connection, kind: str = services.RPC) -> aiordma.Queue[Any]:
+    """Each kind of service has its own two queues, so that several can share a connection."""
+    return conn.queue(f"aiordma.{kind}.calls", Call | Cancel)
 
 
-def answers(conn: aiordma.Connection) -> aiordma.Queue[Any]:
-    return conn.queue("aiordma.rpc.answers", Reply | Failed | Refused | Stopped | Status | Goodbye)
+def answers(conn: aiordma.Connection, kind: str = services.RPC) -> aiordma.Queue[Any]:
+    messages = Reply | Failed | Refused | Stopped | Status | Goodbye
+    return conn.queue(f"aiordma.{kind}.answers", messages)
 
 
 def new_token() -> int:

@@ -17,6 +17,7 @@ from aiordma.pipeline._hop import Downstream
 
 from ..support import roles
 from ..support.helpers import LARGE, background, cancellers, scaled, until
+from ..support.workers import hurry
 
 pytestmark = pytest.mark.anyio
 
@@ -179,8 +180,8 @@ async def test_a_run_that_is_still_sending_also_names_the_stage(line, drive):
 
 
 async def test_a_server_that_is_no_stage_is_given_up_on(configure, monkeypatch):
-    greet, hasty = Downstream.greet, configure(connect_timeout=0.01)  # dialling keeps its time
-    monkeypatch.setattr(Downstream, "greet", lambda self, _: greet(self, hasty))
+    greet = Downstream.greet
+    monkeypatch.setattr(Downstream, "greet", lambda self: hurry(self.conn) or greet(self))
     async with aiordma.serve(aiordma.Connection.wait_closed, port=0, config=configure()) as server:
         pipeline = Pipeline(f"127.0.0.1:{server.port}", int, config=configure())
         with pytest.raises(StageError, match="is it a Stage"):

@@ -25,6 +25,12 @@ HOLD = rpc.Method("hold", str, str)
 HOLD_AGAIN = rpc.Method("hold again", str, str, idempotent=True)
 
 
+def hurry(conn, **timeouts):
+    """Shorten a connection's timeouts once it is open, so that a slow machine can still dial."""
+    timeouts = timeouts or {"connect_timeout": 0.05}
+    conn._session.config = msgspec.structs.replace(conn._session.config, **timeouts)
+
+
 class Stall:
     """A service whose `hold` calls run until their key is released."""
 
@@ -60,6 +66,15 @@ class Stall:
 
     def release(self, key):
         self._gate(key).set()
+
+
+async def load_then_work(conn, pipe):
+    """A role: blocks its loop twice before it starts a service, and each time until it is told."""
+    for _ in range(2):
+        pipe.send("loading")
+        pipe.recv()
+        await anyio.sleep(0.01)
+    await Stall("loaded").service(conn)
 
 
 async def work(conn, pipe):
