@@ -86,6 +86,10 @@ class Caller:
         return caller
 
     @property
+    def is_served(self) -> bool:
+        return self.ended is None and self.conn.is_connected
+
+    @property
     def accepts_calls(self) -> bool:
         draining = self.status is not None and self.status.draining
         return not draining and self.ended is None and self.conn.is_connected
@@ -186,7 +190,7 @@ class Caller:
         pending: Pending,
     ) -> bool:
         """False if the request is too large for that."""
-        if not self.accepts_calls:
+        if not self.accepts_calls and not (method._is_step and self.is_served):
             raise self._refusal()
         if deadline is not None:
             call.timeout = max(0.0, deadline - anyio.current_time())

@@ -244,7 +244,7 @@ class Responder:
                 raise
 
     async def _run_call(self, call: _wire.Call, registered: Registered | None) -> None:
-        if refusal := self._reason_to_refuse(call):
+        if refusal := self._reason_to_refuse(call, registered):
             self._refuse_queues(call)
             raise Unavailable(refusal)
         if registered is None or isinstance(registered.method, Stream) != bool(call.items):
@@ -320,8 +320,8 @@ class Responder:
             addons.close_now(queue)
         self._sender.post(_wire.Reply(call.id))
 
-    def _reason_to_refuse(self, call: _wire.Call) -> str | None:
-        if self._draining:
+    def _reason_to_refuse(self, call: _wire.Call, registered: Registered | None) -> str | None:
+        if self._draining and not (registered and registered.method._is_step):
             return "it is shutting down"
         if call.label is not None and call.label not in self._labels:
             return f"it does not have the label {call.label[:256]!r}"
