@@ -51,6 +51,7 @@ class ShmAccess(DirectAccess):
         self._free_slots: list[int] = []
         self._offers = itertools.count(_FIRST_OFFER)
         self._closed = False
+        self.copied_bytes = 0
 
     def watch(self) -> None:
         self._mappings.start()
@@ -141,12 +142,16 @@ class ShmAccess(DirectAccess):
     def _copy(self, local: Layout, remote: PeerMemory, spans: Spans, write: bool) -> bool:
         if remote.attaches:
             return self._copy_slice(local, remote, spans, write)
+        before = spans.remaining
         spans.copy(local, remote.layout, write, _COPY_PER_SLICE)
+        self.copied_bytes += before - spans.remaining
         return True
 
     def _copy_slice(self, local: Layout, remote: PeerMemory, spans: Spans, write: bool) -> bool:
+        before = spans.remaining
         if error := self._attachment.copier.copy(local, remote, spans, write):
             self._attachment.failed(error)
+        self.copied_bytes += before - spans.remaining
         return not error
 
     def offer(self, memory: Loan) -> tuple[int, bytes] | None:

@@ -73,6 +73,9 @@ class ShmLink(Link):
         if not self._closed:
             self._sink.link_lost(cause)
 
+    def direct_bytes(self) -> int:
+        return self.direct.copied_bytes
+
     def statistics(self) -> LinkStatistics:
         return LinkStatistics(
             wakeups=self._ring.wakeups,

@@ -93,6 +93,9 @@ class VerbsLink(Link):
         if not self._channel.pipe.closed:
             self._lanes.check()
 
+    def direct_bytes(self) -> int:
+        return sum(map(self._lanes.scheduler.transferred_bytes, range(len(self._rails))))
+
     def statistics(self) -> LinkStatistics:
         scheduler = self._lanes.scheduler
         moved = map(scheduler.transferred_bytes, range(len(self._rails)))
