@@ -20,6 +20,7 @@ from .._memory.gpu import keep_current_streams as keep_current_streams
 from .._memory.gpu import using_stream as using_stream
 from .._memory.parts import flat_views as flat_views
 from .._memory.parts import is_in_parts as is_in_parts
+from .._memory.spans import PageMask as PageMask
 from .._memory.views import flat_view as flat_view
 from .._memory.views import is_flat as is_flat
 from .._protocol.descriptor import RemoteBuffer
@@ -108,6 +109,11 @@ async def read_runs(
 ) -> None:
     """Fill `into` from runs of `remote`: each an offset, a length, a count and a step."""
     await conn._transfers.run(remote, into, False, None, None, runs)
+
+
+async def expose_for_reading(conn: Connection, memory: Any, mask: PageMask | None) -> Grant:
+    """As `expose(memory, "r")`. With a mask, the peer can read only those pages."""
+    return await conn._grants.expose(memory, "r", None, mask)
 
 
 async def stop_reads(conn: Connection, grant: Grant) -> None:

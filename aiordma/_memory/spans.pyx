@@ -5,8 +5,11 @@
 spans.pxd has the step that cuts spans into pieces, which the verbs engine shares.
 """
 
+from array import array
+
 cimport cython
 from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_GetBuffer
+from cpython.bytes cimport PyBytes_AS_STRING
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int32_t, int64_t, uint64_t
@@ -206,6 +209,52 @@ cdef class Spans:
         self.require_inside(local, remote)
         with nogil:
             _copy(self, local, remote, write, min(most_bytes, self.remaining))
+
+
+@cython.final
+cdef class PageMask:
+    """Narrows a grant to some pages: those whose number, modulo `period`, is among `pages`.
+
+    That is a few blocks in each layer of a KV cache. As a list of parts, each would cost far more
+    than a card takes to move it.
+    """
+
+    cdef readonly bytes encoded  # the page size, the period and then the pages, as 64-bit numbers
+    cdef Py_ssize_t count
+
+    def __init__(self, bytes encoded not None):
+        self.encoded, self.count = encoded, len(encoded) // 8 - 2
+        if len(encoded) % 8 or self.count < 0 or self.number(0) < 1 or self.number(1) < 1:
+            raise ValueError("a mask needs a page size and a period")
+
+    @staticmethod
+    def of(page_size, period, pages):
+        return PageMask(array("q", [page_size, period, *sorted(pages)]).tobytes())
+
+    cdef inline int64_t number(self, Py_ssize_t index) noexcept:
+        return _integer(PyBytes_AS_STRING(self.encoded) + 8 * index, 8)
+
+    cdef bint has(self, int64_t page) noexcept:
+        cdef Py_ssize_t low = 2, count = self.count, half
+        while count > 1:
+            half = count >> 1
+            low += half if self.number(low + half) <= page else 0
+            count -= half
+        return count and self.number(low) == page
+
+    cpdef bint allows(self, int64_t offset, int64_t length) noexcept:
+        cdef int64_t size = self.number(0), period = self.number(1), page
+        for page in range(offset // size, (offset + length - 1) // size + 1 if length else 0):
+            if not self.has(page % period):
+                return False
+        return True
+
+    def allows_all(self, Spans spans not None):
+        cdef Py_ssize_t index
+        for index in range(spans.count):
+            if not self.allows(spans.items[index].remote, spans.items[index].length):
+                return False
+        return True
 
 
 cdef Layout _OFFSETS = Layout()  # in which each offset is its own address

@@ -39,6 +39,7 @@ from .._loop import (
 from .._memory import Loan
 from .._memory.autograd import count_changes
 from .._memory.pins import gpu_route
+from .._memory.spans import PageMask
 from .._protocol import frames
 from .._protocol.descriptor import RemoteBuffer
 from .._protocol.frames import Frame, Kind, pack
@@ -55,7 +56,13 @@ class Grant:
     """The peer's right to some of this side's memory. Get one from `Connection.expose`."""
 
     def __init__(
-        self, table: "GrantTable", serial: int, loan: Loan, rights: int, key: bytes
+        self,
+        table: "GrantTable",
+        serial: int,
+        loan: Loan,
+        rights: int,
+        key: bytes,
+        mask: PageMask | None,
     ) -> None:
         self._table = table
         self._session = session = table.session
@@ -69,7 +76,7 @@ class Grant:
         self._tags: deque[int] = deque()
         self._tags_taken = 0
         self._tag_waiters = session.driver.waiters()
-        self._server = FrameServer(session, loan, rights)
+        self._server = FrameServer(session, loan, rights, mask)
         self._confirmation: Request | None = None
         self._ended: Error | None = None
         self._released = False

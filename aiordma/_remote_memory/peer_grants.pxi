@@ -8,6 +8,8 @@ cdef class PeerGrant:
 
     cdef object session, tag_credit
     cdef bytes secret
+    cdef object mask  # a `PageMask`, if only some pages were granted
+    cdef Py_ssize_t preface_bytes
     cdef int64_t nbytes, unread_tags, direct_transfers
     cdef object revoke_request  # the owner's, until it has been answered
     cdef readonly int rights
@@ -16,10 +18,25 @@ cdef class PeerGrant:
     cdef readonly bint revoked
     cdef public object resolved
 
-    def __init__(self, session, frame, bytes key):
+    def __init__(self, session, frame, bytes preface):
         self.session, self.tag_credit = session, session.driver.waiters()
         self.serial, self.nbytes, self.rights = frame.id, frame.value, frame.flag
-        self.secret, self.key = frame.payload, key
+        self.secret, self.key, self.preface_bytes = frame.payload, preface, len(preface)
+        if len(frame.payload) != frames.SECRET_BYTES:
+            self.take_mask(frame.payload, preface)
+
+    cdef take_mask(self, bytes payload, bytes preface):
+        try:
+            (length,) = frames.NUMBER.unpack(payload[frames.SECRET_BYTES :])
+            self.mask = PageMask(preface[:length])
+        except (struct.error, ValueError, OverflowError):
+            raise ProtocolError("it sent a grant with a malformed secret or mask") from None
+        self.secret, self.key = payload[: frames.SECRET_BYTES], preface[length:]
+
+    cdef inline int check_mask(self, Spans spans) except -1:
+        if self.mask is not None and not self.mask.allows_all(spans):
+            raise AccessError("the range has pages that were not granted")
+        return 0
 
     cdef end(self):
         self.revoked = True
@@ -127,19 +144,19 @@ cdef class PeerGrants:
     def granted(self, frame):
         if frame.id <= self.last_serial or frame.value >= 1 << 62:
             raise ProtocolError("it sent a grant out of order, or of an impossible size")
-        if len(self.grants) >= frames.MAX_GRANTS or len(frame.payload) != frames.SECRET_BYTES:
-            raise ProtocolError("it sent too many grants, or one with a malformed secret")
-        key = self.session.prefaces.take(frames.MAX_KEY_BYTES - self.key_bytes)
+        if len(self.grants) >= frames.MAX_GRANTS:
+            raise ProtocolError("it sent too many grants")
+        preface = self.session.prefaces.take(frames.MAX_KEY_BYTES - self.key_bytes)
         self.last_serial = frame.id
-        self.grants[frame.id] = PeerGrant(self.session, frame, key)
-        self.key_bytes += len(key)
+        self.grants[frame.id] = PeerGrant(self.session, frame, preface)
+        self.key_bytes += len(preface)
         self.grant_arrived.wake_all()
 
     def revoked(self, frame):
         cdef PeerGrant grant = self.grants.pop(frame.id, None)
         if grant is None:
             raise ProtocolError("it revoked a grant that it had not made")
-        self.key_bytes -= len(grant.key)
+        self.key_bytes -= grant.preface_bytes
         grant.revoke_request = frame.value
         grant.end()
         self.drop_waiting_transfers()

@@ -7,6 +7,7 @@ from .._base.errors import BrokenError, Error, ProtocolError
 from .._loop import Stop, nothing
 from .._memory import Loan
 from .._memory.gpu import Range
+from .._memory.spans import PageMask
 from .._memory.staging import IncomingWrites, Staging
 from .._protocol.frames import (
     MAY_READ,
@@ -31,11 +32,12 @@ class FrameServer:
     has returned, it no longer touches the memory.
     """
 
-    def __init__(self, session: Session, loan: Loan, rights: int) -> None:
+    def __init__(self, session: Session, loan: Loan, rights: int, mask: PageMask | None) -> None:
         self.reads: set[Stop] = set()  # of the tasks that are sending
         self._session = session
         self._loan = loan
         self._rights = rights
+        self.mask = mask
         self._read_ended = session.driver.waiters()
         self._gpu_writes: IncomingWrites | None = None
         self._stopped = False
@@ -43,6 +45,8 @@ class FrameServer:
 
     def _check(self, right: int, offset: int, length: int) -> None:
         if not self._rights & right or offset + length > self._loan.nbytes:
+            raise ProtocolError("it reached beyond its grant")
+        if self.mask is not None and not self.mask.allows(offset, length):
             raise ProtocolError("it reached beyond its grant")
         if length > self._session.link.max_piece:
             raise ProtocolError("it moved more in one frame than it may")

@@ -6,6 +6,7 @@ from typing import Any
 from .._base.errors import Error, ProtocolError
 from .._loop import public_call
 from .._memory import Loan, borrow
+from .._memory.spans import PageMask
 from .._protocol import frames
 from .._protocol.flow import Parser
 from .._protocol.frames import MAY_READ, MAY_WRITE, RANGE, Destination, Frame, Kind, pack
@@ -39,7 +40,9 @@ class GrantTable:
         session.when_freed(self._freed)
 
     @public_call
-    async def expose(self, memory: Any, access: str, stream: object) -> Grant:
+    async def expose(
+        self, memory: Any, access: str, stream: object, mask: PageMask | None = None
+    ) -> Grant:
         session = self.session
         if access not in tuple(_RIGHTS):
             raise ValueError(f'access must be "r", "w" or "rw", not {access!r}')
@@ -58,7 +61,7 @@ class GrantTable:
                 serial, rights = next(self._serials), _RIGHTS[access]
                 if loan.gpu is None:
                     rights |= frames.MAY_SCATTER
-                grant = Grant(self, serial, loan, rights, self._export(loan, serial))
+                grant = Grant(self, serial, loan, rights, self._export(loan, serial), mask)
             except BaseException:
                 loan.close()
                 raise
@@ -88,8 +91,12 @@ class GrantTable:
         # Posted at once, so that serials arrive in order. The wait after it makes sure that the
         # frame has left, since the descriptor may travel another way.
         outbox = self.session.outbox
-        frame = pack(Kind.GRANT, grant._serial, nbytes, grant.remote._secret, grant._rights)
-        for run in prefaced(grant._key, frame):
+        payload, preface = grant.remote._secret, grant._key
+        if (mask := grant._server.mask) is not None:
+            payload += frames.NUMBER.pack(len(mask.encoded))
+            preface = mask.encoded + preface
+        frame = pack(Kind.GRANT, grant._serial, nbytes, payload, grant._rights)
+        for run in prefaced(preface, frame):
             outbox.post(run)
         try:
             await outbox.drained()

@@ -4,6 +4,7 @@ It is compiled because at 400 Gb/s a write of 256 KiB is on the wire for only 5 
 """
 
 import operator
+import struct
 from functools import partial
 from hmac import compare_digest
 
@@ -22,6 +23,7 @@ from aiordma._base.raw import map_memory
 from aiordma._loop import run_all
 from aiordma._memory import borrow
 from aiordma._memory.autograd import count_changes
+from aiordma._memory.spans import PageMask
 from aiordma._protocol import frames
 from aiordma._protocol.descriptor import RemoteBuffer
 from aiordma._protocol.frames import Kind, pack
@@ -96,6 +98,8 @@ cdef class Transfers:
                 await add_pages(self.session, spans, *paging, local.nbytes, base, nbytes)
             if not write and spans.total and (tensors := local.tensors(spans)):
                 count_changes(tensors)
+            if parts is None:
+                grant.check_mask(spans)
             if parts is not None:
                 await self.move_parts(parts, local, spans, write)
             elif (started := self.start_at_once(grant, local, spans, write)) is None:
@@ -155,6 +159,8 @@ cdef class Transfers:
     async def move_parts(self, RemoteParts parts, local, Spans spans, bint write):
         shares = {grant: Spans() for grant in dict.fromkeys(parts.grants)}
         spans.deal(parts.layout, [shares[grant] for grant in parts.grants])
+        for each in shares:
+            (<PeerGrant>each).check_mask(shares[each])
         moves = [partial(self.move_share, each, local, shares[each], write) for each in shares]
         await (moves[0]() if len(moves) == 1 else run_all(*moves))
 
