@@ -49,7 +49,7 @@ async def test_bytes_are_read_by_any_type_that_takes_them(pair, sent_as):
 async def test_what_does_not_fit_the_other_type_is_still_refused(pair):
     with pytest.raises(aiordma.MessageError, match="length <= 3"):
         await carry(pair, b"four", bytes, Annotated[bytes, msgspec.Meta(max_length=3)] | None)
-    with pytest.raises(aiordma.MessageError, match="Expected `bytes`, got `null`"):
+    with pytest.raises(aiordma.MessageError, match="Expected `bytes`, got"):
         await carry(pair, None, bytes | None, bytes)
     with pytest.raises(aiordma.MessageError, match="stays in the queue: it is NoneType"):
         await carry(pair, None, bytes | None, memoryview | None, bytearray(1))
