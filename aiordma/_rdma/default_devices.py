@@ -10,6 +10,7 @@ from .._base.config import Config
 from .._base.errors import RegistrationError
 from . import inventory
 from .device import OpenDevice
+from .selection import Selection
 from .topology import Place
 
 
@@ -37,17 +38,17 @@ def devices_to_pin_on(
 def _defaults(held: ExitStack) -> tuple[list[OpenDevice], list[OpenDevice]]:
     """The same two lists, as a connection with `Config()` would most likely make them."""
     config, host = Config(), inventory.current()
-    devices = {}
-    for name in config.verbs.devices or host.topology.cards:
-        if "verbs" in config.transports and any(p.state == "ACTIVE" for p in host.ports(name)):
+    selection, devices = Selection(config.verbs.devices, host.topology.cards), {}
+    for name in selection.cards if "verbs" in config.transports else ():
+        if any(p.state == "ACTIVE" and selection.allows(name, p.number) for p in host.ports(name)):
             try:
                 devices[name] = host.acquire(config.verbs, name)
             except LookupError as error:
-                if config.verbs.devices:
+                if selection.named:
                     raise RegistrationError(f"{name}: {error}; run `aiordma doctor`") from None
             else:
                 held.callback(devices[name].release)
-    if config.verbs.devices:
+    if selection.named:
         return list(devices.values()), []
     if host.wants_one_card(devices):
         return [devices[name] for name in host.fastest(devices)[:1]], []

@@ -38,7 +38,7 @@ async def open_link(handshake: Handshake) -> Link:
             raise Declined(f"no usable port ({survey.reasons()})")
         ours = Endpoints(
             survey.endpoints,
-            named=min(len(config.devices), MAX_ENDPOINTS),
+            named=min(survey.named, MAX_ENDPOINTS),
             frugal=len(survey.devices) > 1 and survey.host.wants_one_card(survey.devices),
         )
         theirs = await handshake.swap(ours)
@@ -47,7 +47,7 @@ async def open_link(handshake: Handshake) -> Link:
             survey.host.doubt()
             raise Declined(f"no path works ({survey.reasons() or _mismatch(ours, theirs)})")
         for rail in rails:
-            if not config.devices and is_slow(rail.near.rate, survey.fastest):
+            if not survey.named and is_slow(rail.near.rate, survey.fastest):
                 rail.faster_rate = survey.fastest
         warn_of_slow(rails, 1)
         _mark_devices(rails)

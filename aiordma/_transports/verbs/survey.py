@@ -3,6 +3,7 @@
 from ..._base.config import VerbsConfig
 from ..._rdma import binding, inventory, sysfs
 from ..._rdma.device import OpenDevice
+from ..._rdma.selection import Selection
 from ..link import Declined
 from . import path
 from .path import Endpoint
@@ -27,7 +28,16 @@ class Survey:
         with Declined.on_os_error("no binding"):
             binding.load(config.binding)
         every_gid = config.gid_index is not None
-        listed = {name: host.ports(name, every_gid=every_gid) for name in config.devices or present}
+        selection = Selection(config.devices, present)
+        self.named = selection.named
+        listed = {}
+        for name in selection.cards:
+            ports = host.ports(name, every_gid=every_gid)
+            if (allowed := [p for p in ports if selection.allows(name, p.number)]) or not ports:
+                listed[name] = allowed
+            else:
+                numbers = ", ".join(str(port.number) for port in ports)
+                self.declined[name] = f"the `devices` setting allows none of its ports ({numbers})"
         # Of unusable ports too, since a slow card in place of one of those is worth a warning.
         self.fastest = max((host.rate(n, p) for n in listed for p in listed[n]), default=0.0)
         for position, (name, ports) in enumerate(listed.items()):
@@ -36,7 +46,7 @@ class Survey:
                 self.declined[name] = f"no such device; there are {', '.join(sorted(present))}"
             elif not ports:
                 self.declined[name] = f"it has no port {config.port}"
-            elif not config.devices and (bond := host.bond_over(name, listed)):
+            elif not self.named and (bond := host.bond_over(name, listed)):
                 self.declined[name] = f"it is a member of {bond}"
             else:
                 for port in ports:
