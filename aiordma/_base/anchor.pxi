@@ -118,6 +118,22 @@ def remember_as_ours(view):
 
 
 @cython.final
+cdef class _CountedResize:
+    """Stands in for the `resize_` of one torch storage, and counts its calls.
+
+    FSDP resizes a storage to 0 and back. It often gets the same address, and torch keeps no trace.
+    """
+
+    cdef object storage  # weakly, or its memory would wait for the garbage collector
+    cdef size_t calls
+
+    def __call__(self, *arguments, **keywords):
+        self.calls += 1
+        if (storage := self.storage()) is not None:
+            return type(storage).resize_(storage, *arguments, **keywords)
+
+
+@cython.final
 @cython.freelist(16)
 @cython.auto_pickle(False)
 cdef class Anchor:
@@ -135,11 +151,22 @@ cdef class Anchor:
     cdef Extent extent  # of that owner's memory, when it was first seen
     cdef bint foreign  # not known to be ordinary memory, so only the kernel can tell
     cdef bint gone
+    cdef _CountedResize resize
+    cdef size_t resizes_before
 
     @property
     def start(self):
         """The address of the owner's memory."""
         return self.extent.start
+
+    def notice_resizes(self):
+        """Have any resize of its storage count as a move, since a card would keep the old pages."""
+        if self.storage is None or self.resize is not None:
+            return
+        cdef _CountedResize resize = _CountedResize()
+        resize.storage = PyWeakref_NewRef(self.storage, None)
+        if type(found := vars(self.storage).setdefault("resize_", resize)) is _CountedResize:
+            self.resize, self.resizes_before = found, (<_CountedResize>found).calls
 
     cpdef bint has_moved(self) except -1:
         """Once true it stays so, since pages pinned earlier are no longer the ones there."""
@@ -147,6 +174,7 @@ cdef class Anchor:
         if self.storage is not None:
             now.start = self.storage.data_ptr()
             now.end = now.start + <uintptr_t>self.storage.nbytes()
+            self.gone |= self.resize is not None and self.resize.calls != self.resizes_before
         elif self.array is not None:
             now = _extent_of(self.array)
         else:

@@ -28,8 +28,8 @@ from cpython.weakref cimport PyWeakref_NewRef
 from libc.errno cimport errno
 from libc.stdint cimport uintptr_t
 from posix.mman cimport (
-    MADV_HUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE,
-    madvise, mmap, munmap,
+    MADV_DOFORK, MADV_HUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE,
+    MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap,
 )
 from posix.unistd cimport close, ftruncate
 

@@ -9,8 +9,7 @@
 - `gpu.py`: all calls to CUDA. `staging.py`: copying GPU memory through host buffers.
 """
 
-from .._base.raw import sealed_memfd
 from .buffer import Buffer, allocate, register, scratch
 from .loan import Loan, borrow
 
-__all__ = ["Buffer", "Loan", "allocate", "borrow", "register", "scratch", "sealed_memfd"]
+__all__ = ["Buffer", "Loan", "allocate", "borrow", "register", "scratch"]

@@ -17,7 +17,7 @@ from .loan import Loan, borrow, directory
 from .parts import flat_views, gathered, is_in_parts
 from .pins import Pins, pin_all, pin_on_some, places_of, rights
 from .shareable import map_shareable
-from .views import Flat, flat_view, start_of
+from .views import Flat, anchor_under, flat_view, start_of
 
 
 class Buffer(Closable):
@@ -49,7 +49,8 @@ class Buffer(Closable):
 
         It pins on the devices that connections would use for this memory or, with none open, on
         those that `Config()` would choose. Without an RDMA device there is nothing to do, nor for
-        GPU memory while ``AIORDMA_VERBS_GPUDIRECT`` is false.
+        GPU memory while ``AIORDMA_VERBS_GPUDIRECT`` is false, nor for registered host memory before
+        Linux 5.12.
 
         Raises:
             RegistrationError: with the size, the cause and the remedy.
@@ -57,13 +58,15 @@ class Buffer(Closable):
         with borrow(self, write=False) as loan, ExitStack() as held:
             if loan.gpu and not VerbsConfig().gpudirect:
                 return
-            fixed, nearest = devices_to_pin_on(partial(places_of, loan.pins), held)
+            if not (every := [pins for pins in loan.pins if pins.is_fork_safe]):
+                return
+            fixed, nearest = devices_to_pin_on(partial(places_of, every), held)
             driver = current_driver()
             driver.on_interrupt.append(lambda _: driver.fail(Error("it was interrupted")))
             if fixed:
-                await off_loop(driver, partial(pin_all, loan.pins, fixed))
+                await off_loop(driver, partial(pin_all, every, fixed))
             if nearest:
-                await off_loop(driver, partial(pin_on_some, loan.pins, nearest, sparingly=True))
+                await off_loop(driver, partial(pin_on_some, every, nearest, sparingly=True))
 
     def close(self) -> None:
         """Unpin the memory and, if it is from `allocate`, free it. Dropping the buffer does too.
@@ -139,7 +142,8 @@ def _pinned_apart(view: Flat, fd: int = -1) -> Buffer:
 def allocate(nbytes: int) -> Buffer:
     """Page-aligned, zeroed memory: the fastest kind on every transport.
 
-    It holds one file descriptor unless those are scarce, and stays shared with forked children.
+    It holds one file descriptor unless those are scarce. What a forked child writes to it is the
+    child's own.
     """
     nbytes = operator.index(nbytes)
     if not 0 <= nbytes < 1 << 62:
@@ -162,6 +166,7 @@ def register(memory: Any) -> Buffer:
     view = flat_view(memory, in_place=True)
     outer = directory.containing(start_of(view), len(view))
     if outer is not None and outer._readonly <= view.readonly:
+        anchor_under(view).notice_resizes()  # the pins watch only `outer`
         return Buffer(view, outer._pins, borrow(outer, write=False).close)
     return directory.add(_pinned_apart(view))
 

@@ -2,6 +2,7 @@
 
 import bisect
 import operator
+import os
 import threading
 import weakref
 
@@ -22,6 +23,9 @@ cdef class Directory:
 
     def __init__(self):
         self.entries, self.sweep_at, self.lock = [], 16, threading.Lock()
+
+    def forked(self):
+        self.lock = threading.Lock()  # another thread may have held it
 
     def add(self, buffer):
         with self.lock:
@@ -79,3 +83,4 @@ cdef bint _is_live(buffer) except -1:
 
 cdef Directory _directory = Directory()
 directory = _directory
+os.register_at_fork(after_in_child=_directory.forked)

@@ -1,19 +1,23 @@
 """What memory holds outside Python: its registrations with RDMA devices, and its memfd."""
 
-import os
+import errno
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from typing import Any
 
+from .._base import fork
 from .._base.errors import RegistrationError
-from .._rdma import memlock
+from .._base.raw import Anchor
+from .._rdma import forks, memlock
 from .._rdma.binding import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE
 from .._rdma.device import OpenDevice
 from .._rdma.regions import Pinned
 from .._rdma.topology import Place
 from . import place
 from .gpu import GpuMemory
+from .views import Flat, anchor_under
 
 _MOST_SAMPLED = 16  # parts in host memory whose place is looked up
 
@@ -30,7 +34,9 @@ class Pins:
     It is separate from the `Buffer`, so that it can be closed after that has been collected.
     """
 
-    def __init__(self, address: int, nbytes: int, owner: object, access: int, fd: int = -1) -> None:
+    def __init__(
+        self, address: int, nbytes: int, owner: Flat | None, access: int, fd: int = -1
+    ) -> None:
         self.address = address
         self.nbytes = nbytes
         self.fd = fd  # the memfd behind memory from `allocate`, else -1
@@ -41,6 +47,16 @@ class Pins:
         self._access = access
         self._lock = threading.Lock()
         self._gpu_refusals: dict[str, tuple[object, ...]] = {}  # retrying is slow, and futile
+        self._resize_block: object = None
+        if fd >= 0:
+            fork.notify(self)
+
+    def _forked(self) -> None:
+        self.fd = -1  # the child's memory is private
+
+    @property
+    def is_fork_safe(self) -> bool:
+        return self.fd >= 0 or self.is_on_gpu or forks.fork_is_safe()
 
     @property
     def is_on_gpu(self) -> bool:
@@ -54,20 +70,26 @@ class Pins:
 
     def pin(self, device: OpenDevice) -> None:
         """It blocks, so call it in a thread. Whoever asked may close everything meanwhile."""
-        with self._lock, device.kept_open():
-            if device not in self.regions:
-                self.regions[device] = self._register(device)
-        if self._owner is None:
-            self.unpin()
+        try:
+            with forks.no_fork(), self._lock, device.kept_open():
+                if device not in self.regions:
+                    self.regions[device] = self._register(device)
+        finally:
+            if self._owner is None:
+                self.unpin()
 
     def _register(self, device: OpenDevice) -> Pinned:
-        if self._owner is None:
+        if (owner := self._owner) is None:
             raise RegistrationError("the buffer is closed")
+        self._watch(anchor_under(owner))
+        # Host memory is not held here, so a cancelled caller may free or resize it at once.
+        export = owner.export if isinstance(owner, GpuMemory) else None
+        del owner
+        if not self.is_fork_safe:
+            cause = f"Cause: {forks.OLD_KERNEL}. Remedy: {forks.FORK_REMEDY}."
+            raise RegistrationError(errno.ENOTSUP, f"cannot register this memory. {cause}")
         if (refusal := self._gpu_refusals.get(device.name)) is not None:
             raise RegistrationError(*refusal)
-        # Host memory is not held here, so a cancelled caller may free or resize it at once.
-        export = owner.export if isinstance(owner := self._owner, GpuMemory) else None
-        del owner
         access = self._access | device.payload_access
         try:
             return Pinned(device, self.address, self.nbytes, access, export=export)
@@ -76,11 +98,18 @@ class Pins:
                 self._gpu_refusals[device.name] = error.args
             raise
 
+    def _watch(self, anchor: Anchor) -> None:
+        """Memory that is resized and then resized back may have its address, but other pages."""
+        anchor.notice_resizes()
+        if anchor.array is not None:  # numpy refuses to resize one that has a weak reference
+            self._resize_block = weakref.ref(anchor.array)
+
     def pinned_bytes(self) -> int:
         return self.nbytes * len(self.regions)
 
     def unpin(self) -> None:
         self.keys.clear()
+        self._resize_block = None
         while True:
             try:
                 _, region = self.regions.popitem()
@@ -93,9 +122,7 @@ class Pins:
         self.unpin()
         for callback in list(self.on_close):
             callback(self)
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            os.close(fd)
+        self.fd = -1
 
 
 def pin_all(every: Iterable[Pins], devices: Iterable[OpenDevice]) -> None:

@@ -5,6 +5,7 @@
 - `device.py`: open devices, shared within the process. `regions.py`: pinning memory on one.
 - `sysfs.py`: what the kernel says of devices and ports. `listing.py`: the public `devices`.
 - `default_devices.py`: where to pin before any connection exists.
+- `selection.py`: which cards the settings allow. `forks.py`: pinned memory beside a fork.
 
 A connection's card is chosen in `_transports/verbs/setup.py`.
 """

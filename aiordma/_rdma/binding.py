@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol, cast
 
 from .._base.config import BINDINGS, VerbsConfig
+from . import forks
 
 LOCAL_WRITE, REMOTE_WRITE, REMOTE_READ = 1, 2, 4  # access
 RELAXED_ORDERING = 1 << 20  # optional access, which a kernel or card that lacks it ignores
@@ -212,6 +213,8 @@ def load(choice: str | None) -> Binding:
     os.environ.setdefault("RDMAV_ALLOW_DISASSOC_DESTROY", "1")
     name = choice or BINDINGS[0]
     try:
-        return cast(Binding, importlib.import_module(f".via_{name}", __package__))
+        library = cast(Binding, importlib.import_module(f".via_{name}", __package__))
     except (ImportError, OSError) as error:
         raise OSError(f"{name} does not import ({error}): {_REMEDIES[name]}") from None
+    forks.protect_queues()
+    return library

@@ -1,6 +1,5 @@
 """Open devices, shared by every connection and buffer of the process."""
 
-import ctypes
 import errno
 import itertools
 import os
@@ -14,8 +13,8 @@ from .._base.config import VerbsConfig
 from .._base.errors import RegistrationError
 from .._base.log import log
 from . import binding
-
-FORK_REMEDY = "use Linux 5.12 or later, or set RDMAV_FORK_SAFE=1"
+from .forks import FORK_REMEDY as FORK_REMEDY
+from .forks import fork_is_safe as fork_is_safe
 
 _EVENT_TEXT = {
     0: "completion queue overrun",
@@ -40,20 +39,7 @@ def _forget_parents_devices() -> None:
     _open.clear()
 
 
-def fork_is_safe() -> bool:
-    """Before Linux 5.12, a parent that writes after a fork gets new pages, and the card the old."""
-    try:
-        return bool(ctypes.CDLL("libibverbs.so.1").ibv_is_fork_initialized())
-    except (OSError, AttributeError):
-        return True  # there is no way to tell
-
-
-def _warn_of_unsafe_fork() -> None:
-    if _pinned_bytes and not fork_is_safe():
-        log("warning", "this kernel may corrupt pinned memory after a fork", remedy=FORK_REMEDY)
-
-
-os.register_at_fork(after_in_child=_forget_parents_devices, after_in_parent=_warn_of_unsafe_fork)
+os.register_at_fork(after_in_child=_forget_parents_devices)
 
 
 def event_lock() -> AbstractContextManager[object]:

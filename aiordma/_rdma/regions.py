@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from .._base.errors import RegistrationError
 from .._base.log import size_text
+from .._base.raw import let_children_inherit
 from .._base.workers import run_in_thread
 from . import binding, memlock
 from .device import OpenDevice, count_pinned
@@ -55,6 +56,8 @@ class Pinned:
             cause = _explain_gpu(no_dmabuf) if no_dmabuf else _explain(code, length)
             failure += f" ({errno.errorcode.get(code, code)}). {cause}"
             raise RegistrationError(code, failure) from None
+        if export is None:
+            let_children_inherit(address, length)  # in case anyone has called `ibv_fork_init`
         self.lkey, self.rkey = self._region.lkey, self._region.rkey
         self._device = device.share()
         self._owner = owner

@@ -16,8 +16,10 @@ import aiordma
 from aiordma._memory import borrow
 from aiordma._memory.loan import directory
 
-from ..support.helpers import KIB, filled, noise
+from ..support.helpers import KIB, MIB, background, filled, noise
 from ..support.kinds import array_over
+from ..support.processes import in_child
+from ..support.seccomp import deny_system_call
 
 pytestmark = pytest.mark.anyio
 
@@ -146,10 +148,7 @@ async def main():
         while True:
             os.dup(0)
     except OSError:
-        try:
-            aiordma.allocate(64)
-        except OSError as error:
-            print(near.transport, error)
+        print(near.transport, len(aiordma.allocate(64)))
 
 asyncio.run(main())
 """
@@ -158,5 +157,25 @@ asyncio.run(main())
 def test_allocate_leaves_fds_for_connections():
     command = [sys.executable, "-c", FEW_FDS]
     child = subprocess.run(command, input="", capture_output=True, text=True, timeout=200)
-    assert child.stdout.startswith("shm [Errno 24] cannot allocate 64 bytes"), child.stderr
-    assert "ulimit -n" in child.stdout and child.stderr.count("ulimit -n") == 1
+    assert child.stdout == "shm 64\n", child.stderr
+    assert child.stderr.count("ulimit -n") == 1
+
+
+async def without_memfds():
+    deny_system_call("memfd_create")
+    config, buffer = aiordma.Config(transports="shm"), filled(noise(4 * MIB))
+    async with (
+        aiordma.listen(port=0, config=config) as listener,
+        aiordma.connect("127.0.0.1", listener.port, config=config) as near,
+        await listener.accept() as far,
+        far.expose(buffer, "r") as grant,
+        background(far.queue("q", memoryview).send, buffer),
+    ):
+        assert await near.read(grant.remote) == noise(4 * MIB)
+        assert await near.queue("q", memoryview).recv() == noise(4 * MIB)
+    assert not is_mapped(buffer._address)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_allocate_and_shm_work_where_seccomp_denies_memfds():
+    await in_child("asyncio", without_memfds)

@@ -323,6 +323,12 @@ async def test_a_part_that_is_freed_meanwhile_is_not_touched(pair):
     remote = (await far.expose(aiordma.allocate(201 * KIB), "rw")).remote
     registered, grant = aiordma.register([kept, freed]), await far.expose([kept, freed], "rw")
     await near.write(grant.remote, b"before")
+    if near.transport == "verbs":  # a card would go on using the pages that it pinned
+        with pytest.raises(ValueError, match="cannot resize"):
+            freed.resize(1, refcheck=False)
+        await grant.revoke()
+        registered.close()
+        registered, grant = aiordma.register([kept, freed]), await far.expose(kept, "r")
     freed.resize(1, refcheck=False)
     for call in (near.write, near.read, lambda _, memory: near.expose(memory, "r")):
         with pytest.raises(AccessError, match=r"part 1 .* freed, resized or moved"):
@@ -330,7 +336,7 @@ async def test_a_part_that_is_freed_meanwhile_is_not_touched(pair):
     with pytest.raises(MessageError, match=r"part 1 .* freed, resized or moved"):
         await near.queue("q", bytes).send(registered)
     assert await near.read(grant.remote[:6]) == b"before"
-    if near.transport != "verbs":  # a card goes on using the pages that it pinned
+    if near.transport != "verbs":
         for call in (near.read, near.write):
             with pytest.raises(AccessError):
                 await call(grant.remote, bytearray(201 * KIB))

@@ -9,21 +9,15 @@ from collections import deque
 from contextlib import suppress
 
 from ..._base.interruptions import raise_if_from_signal
-from ..._base.raw import Memory, cannot_shrink, map_memory
+from ..._base.raw import Memory
 from ..._loop import Driver, Stop, nothing
 from ..._memory import Loan
 from ..._memory.pins import Pins
 from .copier import PeerMemory, mapped_part
+from .segment import map_sealed
 
 _NUMBER = struct.Struct("<Q")  # with a file descriptor it means "map this"; alone, "unmap it"
 _MAX_MAPPINGS = 4096
-
-
-def map_sealed(fd: int) -> Memory:
-    """Map a peer's memfd, provided that the peer can no longer shrink it under us."""
-    if not cannot_shrink(fd):
-        raise OSError("the memory is not sealed")
-    return map_memory(os.fstat(fd).st_size, fd)
 
 
 def receive_fds(sock: socket.socket, most: int) -> tuple[bytes, list[int]]:

@@ -15,15 +15,14 @@ import msgspec
 
 from ..._base import fork
 from ..._base.raw import Memory
-from ..._memory import sealed_memfd
 from ..._protocol.handshake import Ready, Record
 from .. import sockets
 from ..handshake import Handshake
 from ..link import Declined, Link
 from .attachment import Attachment
 from .link import ShmLink
-from .mappings import map_sealed, receive_fds
-from .ring import SEGMENT_BYTES
+from .mappings import receive_fds
+from .segment import map_segment, new_segment
 
 
 class Host(Record, frozen=True):
@@ -89,12 +88,12 @@ def _offer(
     sock: socket.socket, token: bytes, undo: ExitStack
 ) -> tuple[Memory, list[fork.WithheldFd]]:
     wakeup_fds = [_held_fd(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), undo) for _ in range(2)]
-    memfd = sealed_memfd(SEGMENT_BYTES)
+    file = new_segment()
     try:
-        socket.send_fds(sock, [token], [memfd, *(wakeup_fd.fileno() for wakeup_fd in wakeup_fds)])
-        return map_sealed(memfd), wakeup_fds
+        socket.send_fds(sock, [token], [file, *(wakeup_fd.fileno() for wakeup_fd in wakeup_fds)])
+        return map_segment(file), wakeup_fds
     finally:
-        os.close(memfd)
+        os.close(file)
 
 
 def _take(
@@ -113,9 +112,7 @@ def _take(
                 continue
             if len(held) != 3:
                 raise OSError("its file descriptors did not arrive; is `ulimit -n` too low?")
-            segment = map_sealed(fds[0])
+            segment = map_segment(fds[0])
             held[0].close()
-            if len(segment) != SEGMENT_BYTES:
-                raise OSError("its segment has another layout")
             undo.push(attempt.pop_all())
             return sock, segment, held[1:]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import msgspec
 
-from ..._base.raw import Memory, map_memory
+from ..._base.raw import Memory, map_shared
 from ..._loop import Driver, Flag, off_loop
 from ..._protocol.frames import OVERHEAD
 from ..._protocol.handshake import Record
@@ -64,7 +64,7 @@ class FrameChannel:
 
     @classmethod
     async def open(cls, driver: Driver, device: OpenDevice, cq_depth: int) -> "FrameChannel":
-        memory = map_memory(2 * RING_BYTES)
+        memory = map_shared(2 * RING_BYTES)
         region = await pin_in_order(driver, device, memory, _RING_ACCESS)
         try:
             return cls(driver, device, cq_depth, memory, region)
@@ -110,7 +110,10 @@ class FrameChannel:
 
 
 async def pin_in_order(driver: Driver, device: OpenDevice, memory: Memory, access: int) -> Pinned:
-    """Pin memory that tells of payload having arrived, and so never has relaxed ordering."""
+    """Pin memory that tells of payload having arrived, and so never has relaxed ordering.
+
+    It is from `map_shared`, which any kernel leaves with the card in a fork.
+    """
     pin = partial(_pin, device, memory, access)
     return await off_loop(driver, pin, Pinned.close)
 

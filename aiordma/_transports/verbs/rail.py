@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 
 from ..._base.log import log, printable
-from ..._base.raw import map_memory
+from ..._base.raw import map_shared
 from ..._loop import Driver
 from ..._rdma import inventory
 from ..._rdma.binding import LOCAL_WRITE, Route
@@ -75,7 +75,7 @@ def warn_of_slow(rails: list[Rail], used: int) -> None:
 
 
 async def pin_flush_target(driver: Driver, device: OpenDevice, undo: ExitStack) -> tuple[int, int]:
-    memory = map_memory(1)
+    memory = map_shared(1)
     region = await pin_in_order(driver, device, memory, LOCAL_WRITE)
     undo.callback(region.close)
     return memory._address, region.lkey
