@@ -7,6 +7,7 @@ AIORDMA_TEST_EMULATED=1 says that this is the test VM, and scales sizes and coun
 import gc
 import os
 import sys
+import tempfile
 
 import anyio
 import hypothesis
@@ -33,6 +34,13 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """The secret that the tests' programs make for themselves must not be the developer's."""
+    folder = tempfile.TemporaryDirectory()
+    config.add_cleanup(folder.cleanup)
+    os.environ["XDG_CONFIG_HOME"] = folder.name
 
 
 def pytest_addoption(parser):

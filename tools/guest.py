@@ -15,6 +15,7 @@ both if the command before it failed in either.
 import argparse
 import os
 import re
+import secrets
 import shlex
 import shutil
 import subprocess
@@ -34,6 +35,7 @@ DRIVERS = (
 BOOT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aiordma-guest-1"
 HOSTS = ("192.0.2.1", "192.0.2.2")  # reserved for documentation, so never a real machine's
 WIRES = 3
+SECRET = secrets.token_hex()  # both VMs' user has it, as with a shared home
 
 FIRST_STAGE = """\
 #!/bin/busybox sh
@@ -110,6 +112,8 @@ def guest_script(number: int, command: str) -> str:
         f" until [ -s /out/.met{1 - number} ]; do sleep 0.5; done; ! grep -qv '^0$' /out/.met?; }}",
         "export -f meet",
         "ulimit -l unlimited; ulimit -n 65536",
+        "export XDG_CONFIG_HOME=/dev/shm/config; mkdir -p $XDG_CONFIG_HOME/aiordma",
+        f"(umask 077; echo {SECRET} >$XDG_CONFIG_HOME/aiordma/secret)",
         *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
         f"export PATH=$PATH:/usr/sbin:/sbin; cd {shlex.quote(os.getcwd())}",
         f"bash -o pipefail -c {shlex.quote(command)} </dev/null 2>&1 | cat >/dev/hvc0",

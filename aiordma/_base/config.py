@@ -1,12 +1,16 @@
 """Settings, from arguments or from ``AIORDMA_*`` variables."""
 
 import math
+import numbers
 import os
 import re
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
+
+from .log import log, printable
 
 TRANSPORTS = ("shm", "verbs", "tcp")
 BINDINGS = ("ibverbs", "pyverbs")
@@ -35,7 +39,7 @@ def quantity(value: Any, units: dict[str, Any]) -> Any:
         match = re.fullmatch(r"([\d._]+(?:e[-+]?\d+)?)\s*(\D*)", value.strip().lower())
         match = _require(match, match)
         value = float(match[1]) * units[match[2]]
-    real = isinstance(value, int | float) and not isinstance(value, bool)
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     return _require(value, real and math.isfinite(value))
 
 
@@ -59,7 +63,8 @@ def _whole(least: int, most: int) -> _Rule:
     def convert(value: Any) -> int:
         if isinstance(value, str):
             value = int(value, 16 if value.strip().lower().startswith("0x") else 10)
-        return int(_require(value, type(value) is int and least <= value <= most))
+        is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+        return int(_require(value, is_whole and least <= int(value) <= most))
 
     return _Rule(f"a whole number from {least} to {most}", convert)
 
@@ -88,11 +93,14 @@ def _names(value: Any) -> tuple[str, ...]:
 
 def _transports(value: Any) -> tuple[str, ...]:
     names = tuple(dict.fromkeys(name.lower() for name in _names(value)))
+    if value is TRANSPORTS or names == ("auto",):
+        return TRANSPORTS  # this very object, by which `Config` knows that none were named
     _require(names, names and set(names) <= set(TRANSPORTS))
     return names
 
 
 def _secret(value: Any) -> Any:
+    value = value.strip() if isinstance(value, str) else value
     return _require(value, value is None or (isinstance(value, str | bytes) and value))
 
 
@@ -108,9 +116,29 @@ def _checked(field: str, value: Any, source: str) -> Any:
         raise ValueError(f"{source} must be {rule.accepts}{given}") from None
 
 
+_variables: set[str] = set()
+# The test suite's, and those that Kubernetes sets for a service named aiordma.
+_OTHERS_VARIABLES = re.compile(r"AIORDMA_TEST_|\w+_SERVICE_(HOST|PORT)|\w+_PORT(_\d+_|=tcp://)")
+
+
+def _notice_unknown_variables() -> None:
+    for name in os.environ:
+        is_unknown = name[:8].upper() == "AIORDMA_" and name not in _variables
+        if is_unknown and not _OTHERS_VARIABLES.match(f"{name}={os.environ.get(name)}"):
+            _warn_of_variable(name)
+
+
+@cache  # so that it is said once
+def _warn_of_variable(name: str) -> None:
+    import difflib
+
+    (nearest,) = difflib.get_close_matches(name.upper(), _variables, 1, cutoff=0)
+    log("warning", "ignored a variable that is no setting", name=printable(name), nearest=nearest)
+
+
 def _setting(field: str, default: object, rule: _Rule) -> Any:
     _rules[field] = rule
-    variable = "AIORDMA_" + field.upper().replace(".", "_")
+    _variables.add(variable := "AIORDMA_" + field.upper().replace(".", "_"))
 
     def from_environment() -> Any:
         text = os.environ.get(variable, "").strip()
@@ -184,7 +212,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     Attributes:
         transports: The first that both sides allow and that works, in the dialling side's order.
-        secret: Both sides prove that they know it. It never crosses the wire.
+        secret: Both sides prove that they know it. It never crosses the wire. By default it is the
+            user's own, which ``aiordma secret`` prints.
+        insecure: Use no secret, and let anybody in. Both sides must say so.
         spin: Seconds that `recv` polls before it sleeps.
         cross_memory: On shm, let each side copy straight to and from the other's ordinary memory,
             where the kernel allows that. If false on either side, neither tries.
@@ -207,6 +237,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     secret: str | bytes | None = _setting(
         "secret", None, _Rule("a non-empty str or bytes, or None", _secret)
     )
+    insecure: bool = _setting("insecure", False, _SWITCH)
     spin: float = _setting("spin", 0.0, _seconds(0))
     cross_memory: bool = _setting("cross_memory", True, _SWITCH)
     connect_timeout: float = _setting("connect_timeout", 10.0, _seconds(0.001))
@@ -220,6 +251,21 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         _check_fields(self, "")
+        _notice_unknown_variables()
+        if self.insecure and self.secret is not None:
+            raise ValueError(
+                "insecure (or AIORDMA_INSECURE) and secret (or AIORDMA_SECRET) are both set; "
+                "leave out one"
+            )
+
+    @property
+    def _names_transports(self) -> bool:
+        return self.transports is not TRANSPORTS
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = msgspec.structs.asdict(self)
+        fields["transports"] = self.transports if self._names_transports else "auto"
+        return partial(type(self), **fields), ()
 
     def __rich_repr__(self) -> Iterator[tuple[str, object]]:  # type: ignore[override]
         for name in self.__struct_fields__:

@@ -3,7 +3,8 @@
 Error
 ├── ConnectError        also ConnectionError
 │   ├── AuthError
-│   └── VersionError    not public
+│   ├── VersionError    not public
+│   └── BusyError       not public
 ├── EndOfQueue          also anyio.EndOfStream
 ├── ClosedError         also anyio.ClosedResourceError
 ├── BrokenError         also anyio.BrokenResourceError and ConnectionError
@@ -37,6 +38,10 @@ class AuthError(ConnectError):
 
 class VersionError(ConnectError):
     """The two sides speak different versions of the protocol, so dialling again cannot help."""
+
+
+class BusyError(ConnectError):
+    """The listener has no room just now, and asks to be dialled again."""
 
 
 class EndOfQueue(Error, anyio.EndOfStream):

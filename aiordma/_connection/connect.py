@@ -1,16 +1,19 @@
 """`connect` and `upgrade`: making a connection by dialling, or over the program's own stream."""
 
 import asyncio
+import random
 import socket
+from functools import partial
 from typing import Any
 
 import anyio
 from anyio.abc import ByteStream
 
-from .._base.address import parse_peer_address
+from .._base.address import Address, parse_peer_address
 from .._base.config import Config, config_or_default
-from .._base.errors import AuthError, ConnectError, VersionError
+from .._base.errors import AuthError, BusyError, ConnectError, VersionError
 from .._base.log import address_text
+from .._base.secret import secret_of
 from .._loop import Driver, current_driver
 from .._loop.opening import Opening
 from .._protocol.handshake import Attach, Ready
@@ -18,9 +21,10 @@ from .._transports import sockets
 from .._transports.handshake import Handshake
 from .._transports.stream import adopt, over_socket
 from .connection import Connection
-from .negotiate import attempt, authenticate, negotiate
+from .negotiate import as_connect_error, attempt, authenticate, negotiate, slow_handshake
 
-_RETRY_SECONDS = 0.05
+_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.05, 1.0
+_jitter = random.SystemRandom()  # the shared generator is the program's, and may be seeded
 
 
 def connect(
@@ -43,37 +47,49 @@ def connect(
         AuthError: the two sides do not hold the same secret.
     """
     address = parse_peer_address(host, port)
-    settings = config_or_default(config)
+    dialling = _Dialling(address, config_or_default(config))
+    return Opening("aiordma.connect", dialling.keep_trying(wait_for_ready))
 
-    async def open(timeout: float) -> Connection:
-        driver = current_driver()
-        with attempt(f"cannot connect to {address_text(address)}", timeout):
-            sock = await _dial(driver, *address, timeout)
-            family, listener = sock.family, sock.getpeername()
 
-            async def second_socket(token: bytes) -> socket.socket:
-                return await _attach(driver, family, listener, token, settings)
+class _Dialling:
+    """One call of `connect`. It notes how far it has come, so that a timeout names its cause."""
 
-            stream = await over_socket(driver, sock)
-            return await _establish(
-                Handshake(driver, stream, settings, initiator=True, second_socket=second_socket)
-            )
+    def __init__(self, address: Address, config: Config) -> None:
+        self._address, self._config = address, config
+        self._silence = ""
 
-    async def keep_trying(timeout: float) -> Connection:
-        failure = f"cannot connect to {address_text(address)}: no answer"
+    async def keep_trying(self, wait_for_ready: bool) -> Connection:
+        what = f"cannot connect to {address_text(self._address)}"
+        timeout, pause, failure = self._config.connect_timeout, _RETRY_SECONDS, ""
         with anyio.move_on_after(timeout):
             while True:
                 try:
-                    return await open(timeout)
-                except (AuthError, VersionError):
-                    raise
+                    with as_connect_error(what):
+                        return await self._try_once()
                 except ConnectError as error:
-                    failure = str(error)
-                await anyio.sleep(_RETRY_SECONDS)
-        raise ConnectError(f"{failure} (it was tried for connect_timeout, {timeout:g} s)")
+                    if isinstance(error, BusyError):
+                        pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+                    elif not wait_for_ready or isinstance(error, AuthError | VersionError):
+                        raise
+                    failure = f"{error} (it was tried for connect_timeout, {timeout:g} s)"
+                await anyio.sleep(pause * _jitter.uniform(0.5, 1))  # so that a crowd spreads out
+        raise ConnectError(failure or f"{what}: {self._silence}")
 
-    dial = keep_trying if wait_for_ready else open
-    return Opening("aiordma.connect", dial(settings.connect_timeout))
+    async def _try_once(self) -> Connection:
+        driver, config = current_driver(), self._config
+        timeout = config.connect_timeout
+        self._silence = f"the name was not looked up within connect_timeout ({timeout:g} s)"
+        addresses = await sockets.resolve(*self._address)
+        self._silence = (
+            f"nothing answered at that port within connect_timeout ({timeout:g} s); "
+            "is the host up, and does its firewall let that port in?"
+        )
+        sock = await _dial(driver, addresses, timeout)
+        self._silence = slow_handshake(timeout)
+        attach = partial(_attach, driver, sock.family, sock.getpeername(), config)
+        stream = await over_socket(driver, sock)
+        handshake = Handshake(driver, stream, config, initiator=True, second_socket=attach)
+        return await _establish(handshake)
 
 
 def upgrade(
@@ -85,6 +101,7 @@ def upgrade(
     """Make a connection over a stream that the program already has, and take the stream over.
 
     If neither shm nor verbs works, messages use that stream. If the handshake fails, it is closed.
+    Verbs is not encrypted, so over TLS it is taken only if both sides name it in `transports`.
 
     Args:
         stream: An asyncio ``(reader, writer)`` pair or an anyio `ByteStream`, TLS included.
@@ -103,15 +120,14 @@ def upgrade(
 
 async def _establish(handshake: Handshake) -> Connection:
     try:
-        await authenticate(handshake)
+        await authenticate(handshake, secret_of(handshake.config))
         return await negotiate(handshake)
     except BaseException:
         handshake.stream.abort()
         raise
 
 
-async def _dial(driver: Driver, host: str, port: int, timeout: float) -> socket.socket:
-    addresses = await sockets.resolve(host, port)
+async def _dial(driver: Driver, addresses: list[tuple[int, Any]], timeout: float) -> socket.socket:
     failure = "no answer"
     for index, (family, address) in enumerate(addresses):
         # An address that stays silent must leave time for the next.
@@ -127,7 +143,7 @@ async def _dial(driver: Driver, host: str, port: int, timeout: float) -> socket.
 
 
 async def _attach(
-    driver: Driver, family: int, listener: Any, token: bytes, config: Config
+    driver: Driver, family: int, listener: Any, config: Config, token: bytes
 ) -> socket.socket:
     """Dial the second socket, for TCP frames. `token` tells the listener whose it is."""
     stream = await over_socket(driver, await sockets.dial(driver, family, listener))

@@ -1,58 +1,79 @@
 """`listen`: accepting sockets, and running each handshake in a task of its own."""
 
 import errno
+import math
+import os
 import socket
+import time
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+
+import anyio
 
 from .._base import fork
 from .._base.address import DEFAULT_PORT, Address, is_loopback, parse_address
 from .._base.config import Config, config_or_default
-from .._base.errors import ClosedError, ConnectError, ProtocolError, VersionError
+from .._base.errors import BusyError, ClosedError, ConnectError, ProtocolError, VersionError
 from .._base.log import address_text, log
-from .._loop import Stop, current_driver, public_call
+from .._base.secret import Secret, secret_of
+from .._loop import Flag, Stop, current_driver, public_call
 from .._loop.opening import Opening
-from .._protocol.handshake import Attach, Hello, Ready
+from .._protocol.handshake import Attach, Hello
 from .._transports import sockets
 from .._transports.handshake import Handshake
 from .._transports.stream import over_socket
 from .connection import Connection
 from .negotiate import attempt, authenticate, negotiate
+from .second_sockets import OUT_OF_DESCRIPTORS, SecondSockets
 
-_MAX_UNAUTHENTICATED = 1024  # clients yet to prove the secret; past it, the oldest is dropped
-_BACK_OFF_SECONDS = 0.1
+_MAX_UNAUTHENTICATED = 1024  # past it, the oldest is sent away
+_IDLER_SECONDS = 1.0  # when descriptors run out, one that is this old is sent away too
+_BACK_OFF_SECONDS = 0.05
+_SECONDS_BETWEEN_WARNINGS = 60
+
+
+class _Stranger(NamedTuple):
+    """A client that has not proved the secret yet."""
+
+    accepted_at: float
+    scope: anyio.CancelScope  # cancelling it sends the client away, to dial again
 
 
 class Listener:
-    """Accepts connections. Get one from `listen`.
+    """Accepts connections from peers that have its secret, until its loop ends. See `listen`.
 
     Attributes:
         port: The port it listens on.
     """
 
-    def __init__(self, listening: list[socket.socket], config: Config, service: str) -> None:
+    def __init__(
+        self, listening: list[socket.socket], config: Config, secret: Secret, service: str
+    ) -> None:
         self.port: int = listening[0].getsockname()[1]
         self._driver = current_driver()
         self._config = config
+        self._secret = secret
         self._service = service
         self._ready: deque[Connection] = deque()
         self._acceptors = self._driver.waiters()
         self._handshakes: dict[socket.socket, Stop] = {}
-        self._unauthenticated: dict[socket.socket, Stop] = {}
+        self._unauthenticated: dict[socket.socket, _Stranger] = {}
         self._idle = self._driver.waiters()
-        self._second_sockets: dict[bytes, socket.socket | None] = {}
-        self._attaching: set[bytes] = set()  # tokens about to get their second socket
+        self._second_sockets = SecondSockets(self._driver)
         self._admitted = 0
-        self._starved = False
+        self._warned_at = -math.inf
         self._closed: str | None = None
         self._hand_over: Callable[[Connection], None] = self._queue_for_accept
         self._watches: dict[socket.socket, Stop] = {}
         for sock in listening:
             self._watch(sock)
+        self._has_closed = Flag(self._driver)
+        self._driver.spawn(partial(_close_with_the_loop, weakref.ref(self), self._has_closed))
         fork.notify(self)
 
     @public_call
@@ -91,6 +112,7 @@ class Listener:
         while self._ready:
             self._ready.pop().abort()
         self._acceptors.wake_all()
+        self._has_closed.set()
 
     async def aclose(self) -> None:
         """`close`, and wait for the handshakes that it cut short."""
@@ -126,22 +148,27 @@ class Listener:
                 if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM):
                     return self._back_off(listening, error)
                 continue  # that client's own failure
-            self._starved = False
-            if len(self._unauthenticated) >= _MAX_UNAUTHENTICATED:
-                self._unauthenticated.pop(next(iter(self._unauthenticated)))()
-            stop = self._driver.spawn(partial(self._greet, sock))
-            self._handshakes[sock] = self._unauthenticated[sock] = stop
+            self._handshakes[sock] = self._driver.spawn(partial(self._greet, sock))
 
     def _back_off(self, listening: socket.socket, error: OSError) -> None:
         """Stop accepting for a moment. The socket stays readable, so watching it would spin."""
-        if not self._starved:
-            log("warning", "cannot accept for now; see `ulimit -n`", reason=error.strerror)
-        self._starved = True
+        self._warn_of_shortage(error.strerror)
+        for stranger in self._unauthenticated.values():
+            if time.monotonic() - stranger.accepted_at > _IDLER_SECONDS:
+                stranger.scope.cancel()
         self._watches[listening]()
         resume = partial(self._watch, listening)
         self._watches[listening] = self._driver.call_later(_BACK_OFF_SECONDS, resume)
 
+    def _warn_of_shortage(self, reason: str | None) -> None:
+        if time.monotonic() >= self._warned_at + _SECONDS_BETWEEN_WARNINGS:
+            self._warned_at = time.monotonic()
+            log("warning", "cannot accept for now; see `ulimit -n`", reason=reason)
+
     async def _greet(self, sock: socket.socket) -> None:
+        if len(self._unauthenticated) >= _MAX_UNAUTHENTICATED:
+            self._unauthenticated.pop(next(iter(self._unauthenticated))).scope.cancel()
+        stranger = self._unauthenticated[sock] = _Stranger(time.monotonic(), anyio.CancelScope())
         peer = "a client"
         try:
             with ExitStack() as undo, attempt("no connection", self._config.connect_timeout):
@@ -154,12 +181,22 @@ class Listener:
                     stream,
                     self._config,
                     initiator=False,
-                    second_socket=self._claim,
+                    second_socket=self._second_sockets.claim,
                     service=self._service,
                 )
-                if (connection := await self._handshake(handshake, sock)) is not None:
+                with stranger.scope:
+                    first = await self._authenticate(handshake)
+                self._unauthenticated.pop(sock, None)
+                if stranger.scope.cancelled_caught:
+                    await handshake.refuse("too many clients are dialling the listener", "later")
+                elif isinstance(first, Attach):
+                    await self._second_sockets.attach(handshake, first.token)
+                elif first is not None:
+                    connection = await self._admit(handshake)
                     undo.pop_all()
                     self._offer(connection)
+        except BusyError:
+            self._warn_of_shortage(os.strerror(errno.EMFILE))
         except ConnectError as error:
             log("warning", "turned a client away", peer=peer, reason=str(error))
         except Exception:
@@ -169,66 +206,44 @@ class Listener:
             self._unauthenticated.pop(sock, None)
             self._idle.wake_all()
 
-    async def _handshake(self, handshake: Handshake, sock: socket.socket) -> Connection | None:
-        """Run a client's handshake. Return None for a port probe, or a second socket for TCP."""
+    async def _authenticate(self, handshake: Handshake) -> Hello | Attach | None:
+        """Return the client's first record, or None for a port probe, as health checks make."""
         either: Any = Hello | Attach
         try:
-            first = await handshake.receive(either)
+            first: Hello | Attach = await handshake.receive(either)
         except (ProtocolError, VersionError):
             with suppress(OSError):
                 await handshake.send(None)  # our preamble, so that another version can say which
             raise
         except (EOFError, ConnectionResetError):
-            return None  # a port probe, as health checks make
-        if isinstance(first, Attach):
-            if self._second_sockets.get(first.token, sock) is not None:
-                await handshake.refuse("no such connection is being made here", "transport")
-                raise ConnectError("it sent an unknown token")
-            self._attaching.add(first.token)
-            try:
-                await handshake.send(Ready())
-                if self._second_sockets.get(first.token, sock) is None:
-                    self._second_sockets[first.token] = handshake.stream.detach_socket()
-            finally:
-                self._attaching.discard(first.token)
             return None
-        await authenticate(handshake, first)
-        self._unauthenticated.pop(sock, None)
-        return await self._admit(handshake)
+        if isinstance(first, Hello):
+            await authenticate(handshake, self._secret, first)
+        return first
 
     async def _admit(self, handshake: Handshake) -> Connection:
         # A connection that has ended still holds its messages until it is accepted.
-        ended = sum(waiting._session.freed.is_set for waiting in self._ready)
-        if self._admitted + ended >= self._config.max_connections:
-            reason = f"the listener is at max_connections ({self._config.max_connections})"
-            await handshake.refuse(reason, "connection")
-            raise ConnectError(reason)
-        token = handshake.keys.token("tcp")
-        self._second_sockets[token] = None
-        self._admitted += 1
-        try:
-            connection = await negotiate(handshake)
-        except BaseException:
-            self._admitted -= 1
-            raise
-        finally:
-            if (unclaimed := self._second_sockets.pop(token, None)) is not None:
-                unclaimed.close()
+        if self._admitted + len(self._ready) >= self._config.max_connections:
+            ended = sum(waiting._session.freed.is_set for waiting in self._ready)
+            if self._admitted + ended >= self._config.max_connections:
+                reason = f"the listener is at max_connections ({self._config.max_connections})"
+                await handshake.refuse(reason, "connection")
+                raise ConnectError(reason)
+        with ExitStack() as undo:
+            self._admitted += 1
+            undo.callback(self._left)
+            try:
+                with self._second_sockets.expecting(handshake.keys.token("tcp")):
+                    connection = await negotiate(handshake)
+            except BusyError:
+                await handshake.refuse(OUT_OF_DESCRIPTORS, "later")
+                raise
+            undo.pop_all()
         connection._session.when_freed(self._left)
         return connection
 
     def _left(self) -> None:
         self._admitted -= 1
-
-    async def _claim(self, token: bytes) -> socket.socket | None:
-        """Take the socket that the client dialled for TCP frames, or None if it dialled none.
-
-        The client says that it is ready only after its second socket was acknowledged. So if none
-        has come by now, the client is an `upgrade`, which has only its one stream.
-        """
-        while token in self._attaching:
-            await self._idle.wait()
-        return self._second_sockets.pop(token)
 
     def _offer(self, connection: Connection) -> None:
         if self._closed is not None:
@@ -247,7 +262,7 @@ def listen(
     """Listen for connections. `await` it, or use `async with` to have it closed as well.
 
     Args:
-        host: ``"0.0.0.0"`` or ``"::"`` accepts from other hosts; set a secret then.
+        host: ``"0.0.0.0"`` or ``"::"`` accepts from other hosts, if they have the secret.
         port: 7471 by default. 0 picks a free one.
 
     Raises:
@@ -268,13 +283,23 @@ def address_to_listen_on(host: str, port: int | None) -> Address:
 
 
 async def open_listener(address: Address, config: Config, service: str = "") -> Listener:
+    secret = secret_of(config)
     listening = await sockets.bind(*address)
-    exposed = not all(is_loopback(sock.getsockname()[0]) for sock in listening)
-    if exposed and config.secret is None:
+    if config.insecure and not all(is_loopback(sock.getsockname()[0]) for sock in listening):
         log(
             "warning",
             "listening beyond loopback with no secret, so anyone who reaches it can connect",
             address=address_text(listening[0].getsockname()[:2]),
-            remedy="set AIORDMA_SECRET on both sides",
+            remedy="leave out insecure, and AIORDMA_INSECURE",
         )
-    return Listener(listening, config, service)
+    return Listener(listening, config, secret, service)
+
+
+async def _close_with_the_loop(listener: Callable[[], Listener | None], closed: Flag) -> None:
+    """A loop that ends cancels its tasks. If one is only dropped, the listener must be free too."""
+    try:
+        await closed.wait()
+    except anyio.get_cancelled_exc_class():
+        if (alive := listener()) is not None:
+            alive.close()
+        raise

@@ -13,6 +13,7 @@ import anyio
 from .._base.errors import AuthError, ConnectError, ProtocolError
 from .._base.log import address_text, log, printable
 from .._base.raw import LONG_DOUBLE_DIGITS
+from .._base.secret import Secret
 from .._protocol.handshake import Hello, Keys, Proof, Terms
 from .._session.session import Limits, Session
 from .._transports.handshake import Handshake, PeerDeclined
@@ -26,47 +27,75 @@ _warned_of: deque[str] = deque(maxlen=64)  # so that a process holding both ends
 
 
 @contextmanager
+def as_connect_error(what: str) -> Iterator[None]:
+    """Turn each way in which making a connection fails into `ConnectError`."""
+    try:
+        yield
+    except ConnectError as error:
+        raise type(error)(f"{what}: {error}") from None
+    except (OSError, EOFError, ProtocolError, Declined) as error:
+        cause = getattr(error, "strerror", None) or error
+        remedy = "; raise `ulimit -n`" if getattr(error, "errno", 0) == errno.EMFILE else ""
+        raise ConnectError(f"{what}: {cause}{remedy}") from None
+
+
+@contextmanager
 def attempt(what: str, timeout: float) -> Iterator[None]:
-    """Bound the making of a connection, and turn each way it fails into `ConnectError`."""
-    with anyio.move_on_after(timeout):
-        try:
-            yield
-        except ConnectError as error:
-            raise type(error)(f"{what}: {error}") from None
-        except (OSError, EOFError, ProtocolError, Declined) as error:
-            cause = getattr(error, "strerror", None) or error
-            remedy = "; raise `ulimit -n`" if getattr(error, "errno", 0) == errno.EMFILE else ""
-            raise ConnectError(f"{what}: {cause}{remedy}") from None
+    """Bound a handshake on a stream that is already open."""
+    with anyio.move_on_after(timeout), as_connect_error(what):
+        yield
         return
-    raise ConnectError(
-        f"{what}: the handshake did not finish within connect_timeout ({timeout:g} s); "
+    raise ConnectError(f"{what}: {slow_handshake(timeout)}")
+
+
+def slow_handshake(timeout: float) -> str:
+    return (
+        f"the handshake did not finish within connect_timeout ({timeout:g} s); "
         "is the other end aiordma, and is its loop running?"
     )
 
 
-async def authenticate(handshake: Handshake, peer: Hello | None = None) -> None:
+async def authenticate(handshake: Handshake, secret: Secret, peer: Hello | None = None) -> None:
     """Swap hellos, unless the `peer`'s has been read, and then proofs of the secret."""
-    secret = handshake.config.secret
-    hello = Hello(secrets.token_bytes(32), handshake.initiator, secret is not None)
+    hello = Hello(secrets.token_bytes(32), handshake.initiator, secret.value is not None)
     await handshake.send(hello)
     peer = peer or await handshake.receive(Hello)
     if peer.initiator == hello.initiator:
         raise ConnectError(f"both ends have initiator={hello.initiator}; exactly one must be True")
     if peer.has_secret != hello.has_secret:
-        has, lacks = ("this side", "the peer") if secret else ("the peer", "this side")
-        raise AuthError(f"{has} has a secret and {lacks} has none; set AIORDMA_SECRET on both")
+        raise _only_one_is_insecure(secret)
     first, second = (hello, peer) if handshake.initiator else (peer, hello)
-    handshake.keys = keys = Keys(secret, first.nonce, second.nonce)
+    handshake.keys = keys = Keys(secret.value, first.nonce, second.nonce)
     ours, theirs = ("initiator", "acceptor") if handshake.initiator else ("acceptor", "initiator")
     # The initiator goes first, so that an unauthenticated client gets no proof from a listener
     # against which to test guesses of the secret.
     if handshake.initiator:
         await handshake.send(Proof(keys.token(ours)))
-    if not hmac.compare_digest((await handshake.receive(Proof)).digest, keys.token(theirs)):
+    try:
+        proof = await handshake.receive(Proof)
+    except AuthError:
+        raise _secrets_differ(secret) from None
+    if not hmac.compare_digest(proof.digest, keys.token(theirs)):
         await handshake.refuse("the secrets differ", "secret")
-        raise AuthError("the secrets differ")
+        raise _secrets_differ(secret)
     if not handshake.initiator:
         await handshake.send(Proof(keys.token(ours)))
+
+
+def _secrets_differ(secret: Secret) -> AuthError:
+    return AuthError(f"the secrets differ, and this side's is {secret.origin}; {secret.remedy()}")
+
+
+def _only_one_is_insecure(secret: Secret) -> AuthError:
+    if secret.value is None:
+        return AuthError(
+            "the peer has a secret and this side has none, since insecure (or AIORDMA_INSECURE) "
+            "is set; replace that with the peer's secret, which `aiordma secret` prints there"
+        )
+    return AuthError(
+        f"the peer is set to be insecure, and this side has a secret, which is {secret.origin}; "
+        f"instead of insecure, {secret.remedy()}"
+    )
 
 
 async def negotiate(handshake: Handshake) -> Connection:
@@ -112,9 +141,8 @@ async def _first_link(
             declined[name] = f"the peer allows only {printable(', '.join(theirs.transports))}"
     for name in dict.fromkeys((ours if handshake.initiator else theirs).transports):
         if name in ours.transports and name in theirs.transports:
-            module = importlib.import_module(f".._transports.{_TRANSPORTS[name]}", __package__)
             try:
-                link = await module.open_link(handshake)
+                link = await _open_link(handshake, name)
             except Declined as reason:
                 declined[name] = str(reason)
                 if not isinstance(reason, PeerDeclined):
@@ -126,6 +154,17 @@ async def _first_link(
                         del declined[later]
                 return name, link
     raise ConnectError(f"no transport works ({_listed(declined)})")
+
+
+async def _open_link(handshake: Handshake, name: str) -> Link:
+    if name == "verbs" and handshake.stream.is_tls and not handshake.config._names_transports:
+        raise Declined(
+            "the stream has TLS, and verbs would carry the data unencrypted; "
+            "to allow that, name verbs in `transports` on both sides"
+        )
+    module = importlib.import_module(f".._transports.{_TRANSPORTS[name]}", __package__)
+    link: Link = await module.open_link(handshake)
+    return link
 
 
 def _listed(declined: dict[str, str]) -> str:

@@ -17,7 +17,7 @@ MAX_RECORD = 16384
 
 _LENGTH = struct.Struct("<I")
 
-Scope = Literal["transport", "connection", "secret"]
+Scope = Literal["transport", "connection", "secret", "later"]
 Token = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 Limit = Annotated[int, msgspec.Meta(ge=1, lt=1 << 62)]
 
@@ -128,9 +128,7 @@ class RecordReader:
 class Keys:
     """Values that both sides derive from the secret and from both nonces, so none is replayable."""
 
-    def __init__(self, secret: str | bytes | None, initiator: bytes, acceptor: bytes) -> None:
-        if isinstance(secret, str):
-            secret = secret.encode(errors="surrogateescape")
+    def __init__(self, secret: bytes | None, initiator: bytes, acceptor: bytes) -> None:
         self._key = hmac.digest(secret or b"", PREAMBLE + initiator + acceptor, "sha256")
         self.connection_id = hashlib.sha256(initiator + acceptor).hexdigest()[:32]
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from .._base.config import Config
-from .._base.errors import AuthError, ConnectError
+from .._base.errors import AuthError, BusyError, ConnectError
 from .._base.log import printable
 from .._loop import Driver
 from .._protocol.handshake import PREAMBLE, Keys, No, Record, RecordReader, Scope, decode, encode
@@ -21,6 +21,14 @@ SecondSocket = Callable[[bytes], Awaitable[socket.socket | None]]
 
 class PeerDeclined(Declined):
     """The peer declined this transport or path, so this side must not send a refusal as well."""
+
+
+_ERRORS: dict[Scope, type[Exception]] = {
+    "transport": PeerDeclined,
+    "connection": ConnectError,
+    "secret": AuthError,
+    "later": BusyError,
+}
 
 
 class Handshake:
@@ -68,8 +76,7 @@ class Handshake:
     async def receive(self, expected: type[R]) -> R:
         record = decode(await self._next_body(), expected)
         if isinstance(record, No):
-            errors = {"transport": PeerDeclined, "connection": ConnectError, "secret": AuthError}
-            raise errors[record.scope](f"the peer says: {printable(record.reason)}")
+            raise _ERRORS[record.scope](f"the peer says: {printable(record.reason)}")
         return record
 
     async def swap(self, mine: R) -> R:

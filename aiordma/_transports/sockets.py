@@ -23,6 +23,11 @@ def new_socket(family: int, kind: int = socket.SOCK_STREAM) -> socket.socket:
     return sock
 
 
+def placeholder() -> socket.socket:
+    """A socket that only takes up a file descriptor."""
+    return new_socket(socket.AF_INET, socket.SOCK_DGRAM)
+
+
 async def resolve(host: str, port: int) -> list[tuple[int, Any]]:
     """(family, address) for each address of `host`. An empty host is every local address."""
     flags = 0 if host else socket.AI_PASSIVE

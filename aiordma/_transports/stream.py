@@ -12,6 +12,7 @@ from typing import Any
 
 import anyio
 from anyio.abc import ByteStream, SocketAttribute, SocketStream
+from anyio.streams.tls import TLSAttribute
 
 from .._base import fork
 from .._base.address import Address
@@ -27,6 +28,8 @@ class Stream(ABC):
 
     Failures are `OSError`. A forked child does not get its socket.
     """
+
+    is_tls: bool
 
     def __init__(self, driver: Driver, raw: Any, *, ours: bool) -> None:
         self._driver = driver
@@ -106,7 +109,10 @@ class Stream(ABC):
 def _address(ask: Callable[[], Any] | None) -> Address:
     with suppress(OSError):
         if ask is not None and isinstance(name := ask(), tuple):
-            return str(name[0]).removeprefix("::ffff:"), int(name[1])
+            host = str(name[0]).removeprefix("::ffff:")
+            if len(name) == 4 and name[3] and "%" not in host:  # link-local, so it needs its zone
+                host += f"%{socket.if_indextoname(name[3])}"
+            return host, int(name[1])
     return "", 0
 
 
@@ -121,6 +127,7 @@ class AsyncioStream(Stream):
         raw = own_socket or writer.get_extra_info("socket")
         super().__init__(driver, raw, ours=own_socket is not None)
         self._reader, self._writer = reader, writer
+        self.is_tls = writer.get_extra_info("ssl_object") is not None
 
     async def receive(self) -> bytes:
         return await self._reader.read(_CHUNK)
@@ -141,6 +148,7 @@ class AnyioStream(Stream):
         super().__init__(driver, stream.extra(SocketAttribute.raw_socket, None), ours=ours)
         self._stream = stream
         self._closes_socket = ours
+        self.is_tls = stream.extra(TLSAttribute.ssl_object, None) is not None
 
     async def receive(self) -> bytes:
         try:

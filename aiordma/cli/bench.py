@@ -86,7 +86,7 @@ def bench(
 
     ADDRESS is HOST[:PORT], and the port defaults to 7471. Without it, the far end is a second
     local process. On verbs, where both hosts have perftest, its figures for the same path are
-    shown too. Between two hosts, set AIORDMA_SECRET on both, and run:
+    shown too. Between two hosts, give both one secret (see `aiordma secret`), and run:
 
     \b
       node1$ aiordma bench --listen 0.0.0.0

@@ -246,10 +246,8 @@ async def _path_to(address: str, config: aiordma.Config) -> tuple[list[Finding],
     try:
         async with aiordma.connect(address, config=config) as conn:
             reached = Finding("ok", "listener", f"answers, and programs would use {conn.transport}")
-    except aiordma.AuthError as error:
-        return [
-            Finding("FAIL", "listener", str(error), "set the same AIORDMA_SECRET on both")
-        ], None
+    except aiordma.AuthError as error:  # which names its own remedy
+        return [Finding("FAIL", "listener", str(error))], None
     except VersionError as error:
         return [Finding("FAIL", "listener", str(error), "install one release on both hosts")], None
     except aiordma.ConnectError as error:

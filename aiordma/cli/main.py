@@ -7,6 +7,7 @@ from .demo import demo
 from .devices import devices
 from .doctor import doctor
 from .objects import objects
+from .secret import secret
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -15,5 +16,5 @@ def main() -> None:
     """RDMA for async Python. Settings come from AIORDMA_* variables."""
 
 
-for command in (demo, devices, doctor, bench, objects):
+for command in (demo, devices, doctor, bench, objects, secret):
     main.add_command(command)

@@ -70,6 +70,7 @@ async def local_partner(
     secret = secrets.token_hex()
     settings = {
         "AIORDMA_SECRET": secret,
+        "AIORDMA_INSECURE": "false",
         "AIORDMA_TRANSPORTS": ",".join(config.transports),
         "AIORDMA_SPIN": repr(config.spin),
     }
@@ -86,7 +87,7 @@ async def local_partner(
         port = await process.stdout.readline()
         if not port:
             raise OSError("the second process did not start")
-        config = msgspec.structs.replace(config, secret=secret)
+        config = msgspec.structs.replace(config, secret=secret, insecure=False)
         async with aiordma.connect("127.0.0.1", int(port), config=config) as conn:
             yield conn, process.pid
     finally:

@@ -41,8 +41,8 @@ async def test_falling_back_to_tcp_warns_once_with_the_reason(sysfs, join, logs)
 
 async def test_the_secret(configure, logs):
     async with aiordma.serve(echo, port=0, config=configure(secret="sesame")) as server:
-        for secret, cause in [("wrong", "secrets differ"), (None, "this side has none")]:
-            with pytest.raises(aiordma.AuthError, match=cause):
+        for secret in ("wrong", None):
+            with pytest.raises(aiordma.AuthError, match="secrets differ"):
                 await aiordma.connect("127.0.0.1", server.port, config=configure(secret=secret))
         config = configure(secret=b"sesame")
         async with aiordma.connect(f"aiordma://localhost:{server.port}", config=config) as conn:
@@ -115,8 +115,8 @@ async def test_nobody_listening_and_a_port_in_use():
 
 
 async def test_listening_beyond_loopback_without_a_secret_warns(logs):
-    for host, secret, warnings in [("localhost", None, 0), ("0.0.0.0", "s", 0), ("", None, 1)]:
-        async with aiordma.listen(host, 0, config=Config(secret=secret)):
+    for host, insecure, warnings in [("localhost", True, 0), ("0.0.0.0", False, 0), ("", True, 1)]:
+        async with aiordma.listen(host, 0, config=Config(insecure=insecure)):
             assert len(logs()) == warnings
 
 
