@@ -56,6 +56,11 @@ def close_reason(conn: Connection) -> Error | None:
     return None if error is None else fresh(error)
 
 
+def service_of(conn: Connection) -> str:
+    """The kind that the peer's handshake named. Empty for a handler of the program's own."""
+    return conn._peer_service
+
+
 def wrong_service(conn: Connection, wanted: str) -> str | None:
     """Why the peer will never answer a client of the `wanted` kind, if that is known."""
     return services.mismatch(conn._peer_service, wanted, conn.peer_address)
