@@ -25,17 +25,18 @@ from .._memory.views import flat_view as flat_view
 from .._memory.views import is_flat as is_flat
 from .._protocol.descriptor import RemoteBuffer
 from .._protocol.flow import EMPTY as EMPTY
-from .._protocol.frames import Encoded, Kind, pack
+from .._protocol.frames import Encoded as Encoded
+from .._protocol.frames import Kind, pack
 from .._protocol.frames import Snapshot as Snapshot
 from .._queues.arrays import copy_of as copy_of
 from .._queues.arrays import dtype_name as dtype_name
-from .._queues.codec import Codec
+from .._queues.codec import Codec as Codec
 from .._queues.into import Into
 from .._queues.into_call import IntoCall
 from .._queues.queue import Queue
 from .._queues.queue import QueueStatistics as QueueStatistics
 from .._queues.receiver import Receiver
-from .._queues.snapshot import snapshot
+from .._queues.snapshot import snapshot as snapshot
 from .._remote_memory.grants import Grant
 from .._remote_memory.pages import Pages as Pages
 from .connection import Connection
@@ -126,12 +127,17 @@ async def stop_reads(conn: Connection, grant: Grant) -> None:
     await grant._stop_reads(is_on_shm=conn.transport == "shm")
 
 
+def codec_for(conn: Connection, kind: Any, hooks: Hooks = NO_HOOKS) -> Codec:
+    """Encodes and decodes as `conn`'s queues of that type do, in one thread at a time."""
+    return Codec("", kind, conn._session.same_long_double, hooks, conn._queues.ties)
+
+
 def snapshots(conn: Connection, kind: Any, hooks: Hooks = NO_HOOKS) -> Callable[[Any], Snapshot]:
     """A function that encodes items for `conn`'s queues of that type, in any one thread.
 
     Drop every reference to an item before freezing its snapshot, and it may need no copy.
     """
-    codec = Codec("", kind, conn._session.same_long_double, hooks, conn._queues.ties)
+    codec = codec_for(conn, kind, hooks)
     return lambda item: snapshot(codec.encode(item))
 
 
