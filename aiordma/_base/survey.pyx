@@ -1,0 +1,372 @@
+"""Looking over a value before msgspec encodes it, for what msgspec would get wrong without a word.
+
+msgspec copies a memoryview whose memory has gone, goes on past any size until memory runs out,
+takes a dict's items in the order of their storage, and leaves out an attrs class's private fields.
+This runs for each message, so it reads containers and slots directly.
+"""
+
+import copy
+import dataclasses
+import sys
+from enum import Enum
+
+cimport cython
+from cpython.dict cimport PyDict_Next
+from cpython.memoryview cimport PyMemoryView_Check, PyMemoryView_GET_BUFFER
+from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
+from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
+from libc.stdint cimport int64_t
+
+from msgspec import UNSET, Struct
+from msgspec.msgpack import Ext
+from msgspec.structs import force_setattr
+
+from .raw import check_views
+
+cdef extern from *:
+    """
+    #include <structmember.h>
+
+    static inline PyMemberDef *members_of(PyTypeObject *type) { return type->tp_members; }
+    static inline int has_own_order(PyObject *dict) {
+        return Py_TYPE(dict)->tp_iter != PyDict_Type.tp_iter;
+    }
+    /* The least that it takes in msgpack, or 0 if it is not a plain value. The types are exact,
+       since numpy's strings and floats are subclasses that only the hook can encode. */
+    static inline Py_ssize_t plain_size(PyObject *thing) {
+        if (PyLong_Check(thing) || thing == Py_None) return 1;
+        if (PyUnicode_CheckExact(thing)) return 1 + PyUnicode_GET_LENGTH(thing);
+        if (PyBytes_CheckExact(thing)) return 2 + PyBytes_GET_SIZE(thing);
+        return PyFloat_CheckExact(thing) ? 9 : 0;
+    }
+    /* The same, but a Struct of plain values counts too. Without a dict or a list of weak
+       references, its fields are all that follows its header. */
+    static PyTypeObject *struct_metaclass;
+    static inline Py_ssize_t flat_size(PyObject *thing) {
+        PyTypeObject *kind = Py_TYPE(thing);
+        Py_ssize_t size, total = 1;
+        if (Py_TYPE(kind) != struct_metaclass) return plain_size(thing);
+        if (kind->tp_dictoffset || kind->tp_weaklistoffset) return 0;
+        PyObject **end = (PyObject **)((char *)thing + kind->tp_basicsize);
+        for (PyObject **field = (PyObject **)(thing + 1); field < end; field++, total += size)
+            if (!*field || !(size = plain_size(*field))) return 0;
+        return total;
+    }
+    static inline Py_ssize_t skip_flat_values(
+        PyObject *list, Py_ssize_t index, PyObject *sought, int64_t *room
+    ) {
+        PyObject **items = PySequence_Fast_ITEMS(list);
+        Py_ssize_t count = PySequence_Fast_GET_SIZE(list), size;
+        int64_t total = 0;
+        while (index < count && items[index] != sought && (size = flat_size(items[index]))) {
+            PyTypeObject *kind = Py_TYPE(items[index]);
+            Py_ssize_t first = index++;
+            if (kind == &PyLong_Type || kind == &PyFloat_Type)
+                while (index < count && Py_TYPE(items[index]) == kind) index++;
+            total += size * (index - first);
+        }
+        *room -= total;
+        return index;
+    }
+    """
+    ctypedef struct PyMemberDef:
+        const char *name
+        int type
+        Py_ssize_t offset
+    int T_OBJECT_EX
+    PyMemberDef *members_of(PyTypeObject *)
+    bint has_own_order(object)
+    Py_ssize_t plain_size(PyObject *)
+    PyTypeObject *struct_metaclass
+    Py_ssize_t flat_size(PyObject *)
+    Py_ssize_t skip_flat_values(object, Py_ssize_t, PyObject *, int64_t *)
+    void Py_EnterRecursiveCall(const char *) except *
+    void Py_LeaveRecursiveCall()
+
+cdef object _Struct = Struct, _Ext = Ext, _UNSET = UNSET
+cdef set _KNOWN_TO_MSGSPEC = {  # by name, since importing them all would slow every start
+    *[("datetime", name) for name in ("datetime", "date", "time", "timedelta")],
+    ("decimal", "Decimal"),
+    ("uuid", "UUID"),
+}
+struct_metaclass = Py_TYPE(Struct)
+
+cdef enum:
+    UNCOUNTED_DEPTH = 16  # deeper than this, Python is asked whether the stack has room
+    KEPT_CLASSES = 1024
+    STOP = 1
+
+cdef int64_t UNLIMITED = 1LL << 62
+
+include "survey_rules.pxi"
+
+
+class TooLarge(Exception):
+    """Its argument is the least size that the message would have."""
+
+
+cdef struct Walk:
+    int64_t room  # it stops once this is negative
+    bint needs_rewriting, stops_at_hook
+    PyObject *sought  # if set, it stops there, and checks nothing
+    PyObject *trail  # a list, for the containers around `sought`
+
+
+@cython.final
+@cython.freelist(4)
+cdef class Survey:
+    """Looks over the values of one message: its item, and what hooks return for parts of that."""
+
+    cdef int64_t limit, room
+
+    def __cinit__(self, int64_t limit=UNLIMITED):
+        self.limit = self.room = limit
+
+    def prepare(self, value, Rule rule=None, /):
+        """`value`, or a stand-in that msgspec encodes rightly.
+
+        Raises:
+            TooLarge: the values so far exceed the limit.
+            ValueError: its `culprit` is the id of the part that cannot be sent.
+        """
+        cdef Walk walk = Walk(self.room, False, False, NULL, NULL)
+        visit(<PyObject *>value, 0, &walk)
+        self.room = walk.room
+        if walk.room < 0:
+            raise TooLarge(self.limit - walk.room)
+        if rule is not None:
+            rule.check(value)
+        return rewritten(value) if walk.needs_rewriting else value
+
+
+cpdef bint is_plain(item, Rule rule, int64_t limit) except -1:
+    """Whether `item` needs neither a hook nor a `Survey`. It raises ValueError as that does."""
+    cdef Walk walk = Walk(limit, False, True, NULL, NULL)
+    if visit(<PyObject *>item, 0, &walk) or walk.room < 0 or walk.needs_rewriting:
+        return False
+    if rule is not None:
+        rule.check(item)
+    return True
+
+
+def trail_to(size_t sought, item):
+    """The values from `item` down to the one whose id is `sought`. Empty if it is not there."""
+    trail = []
+    cdef Walk walk = Walk(UNLIMITED, False, False, <PyObject *>sought, <PyObject *>trail)
+    visit(<PyObject *>item, 0, &walk)
+    return trail[::-1]
+
+
+def index_in(sequence, thing):
+    """As `sequence.index(thing)`, but by identity."""
+    cdef Py_ssize_t index
+    for index, each in enumerate(sequence):
+        if each is thing:
+            return index
+    raise ValueError("it is not there")
+
+
+cdef inline int visit(PyObject *thing, int depth, Walk *walk) except -1:
+    cdef Py_ssize_t size = flat_size(thing)
+    walk.room -= size
+    return 0 if size and thing != walk.sought else enter(thing, depth + 1, walk)
+
+
+cdef int enter(PyObject *pointer, int depth, Walk *walk) except -1:
+    cdef int outcome
+    thing = <object>pointer
+    walk.room -= 1
+    if walk.room < 0 or pointer == walk.sought:
+        outcome = STOP
+    elif depth <= UNCOUNTED_DEPTH:
+        outcome = search(thing, depth, walk)
+    else:
+        Py_EnterRecursiveCall(" while serializing an object")
+        try:
+            outcome = search(thing, depth, walk)
+        finally:
+            Py_LeaveRecursiveCall()
+    if outcome and walk.trail != NULL:
+        (<list>walk.trail).append(thing)
+    return outcome
+
+
+cdef inline int search(thing, int depth, Walk *walk) except -1:
+    cdef PyTypeObject *kind = Py_TYPE(thing)
+    cdef PyObject *key
+    cdef PyObject *value
+    cdef PyMemberDef *member
+    cdef Py_ssize_t index = 0
+    if isinstance(thing, dict):
+        if type(thing) is not dict and has_own_order(thing) and not is_stored_in_order(thing):
+            walk.needs_rewriting = True
+        while PyDict_Next(thing, &index, &key, &value):
+            if visit(key, depth, walk) or visit(value, depth, walk):
+                return STOP
+        return 0
+    if isinstance(thing, (list, tuple)):
+        while True:
+            index = skip_flat_values(thing, index, walk.sought, &walk.room)
+            if index >= PySequence_Fast_GET_SIZE(thing):
+                return 0
+            if enter(PySequence_Fast_GET_ITEM(thing, index), depth + 1, walk):
+                return STOP
+            index += 1
+    if not is_struct(thing):
+        return search_other(thing, depth, walk)
+    while kind != <PyTypeObject *>_Struct and kind != NULL:  # each class lists only its own slots
+        member = members_of(kind)
+        while member != NULL and member.name != NULL:
+            if member.type == T_OBJECT_EX:
+                value = (<PyObject **>(<char *><PyObject *>thing + member.offset))[0]
+                if value != NULL and visit(value, depth, walk):
+                    return STOP
+            member += 1
+        kind = kind.tp_base
+    return 0
+
+
+cdef inline bint is_struct(thing) noexcept:
+    return PyObject_TypeCheck(type(thing), struct_metaclass)  # by its metaclass, which is quicker
+
+
+cdef int search_other(thing, int depth, Walk *walk) except -1:
+    if PyMemoryView_Check(thing):
+        if walk.sought == NULL:
+            try:
+                check_views(thing)
+            except ValueError as error:
+                error.culprit = id(thing)
+                raise
+            walk.room -= PyMemoryView_GET_BUFFER(thing).len
+        return 0
+    if type(thing) is bytearray:
+        walk.room -= len(<bytearray>thing)
+        return 0
+    cdef Traits traits = traits_of(type(thing))
+    if traits.names is not None and not traits.is_attrs:
+        for name in traits.names:
+            child = getattr(thing, name, None)
+            if visit(<PyObject *>child, depth, walk):
+                return STOP
+        return 0
+    if traits.is_attrs:
+        walk.needs_rewriting |= traits.has_private_field
+        children = fields_of(thing).values()
+    elif isinstance(thing, (set, frozenset)):
+        children = thing
+    elif type(thing) is _Ext:
+        children = (thing.data,)
+    elif traits.is_enum:
+        children = (thing._value_,)
+    elif traits.is_known_to_msgspec:
+        return 0
+    else:
+        if traits.is_array and walk.sought == NULL and not walk.stops_at_hook:
+            walk.room -= array_size(thing)
+        return walk.stops_at_hook
+    for child in children:
+        if visit(<PyObject *>child, depth, walk):
+            return STOP
+    return 0
+
+
+cdef int64_t array_size(array) except -1:
+    try:
+        return min(array.nbytes, UNLIMITED >> 1)
+    except RuntimeError:  # a sparse tensor has none, and is refused for that later
+        return 0
+
+
+cdef bint is_stored_in_order(mapping) except -1:
+    """An `OrderedDict` keeps its order apart from its storage, and `move_to_end` changes only it."""
+    cdef Py_ssize_t index = 0
+    cdef PyObject *stored
+    for key in mapping:
+        if not PyDict_Next(mapping, &index, &stored, NULL) or stored != <PyObject *>key:
+            return False
+    return True
+
+
+@cython.final
+cdef class Traits:
+    """What the walk needs to know of a class that is neither a container nor a Struct."""
+
+    cdef object kind
+    cdef tuple names  # of its fields, if msgspec encodes it as a dataclass or an attrs class
+    cdef bint is_attrs, has_private_field, is_enum, is_known_to_msgspec
+    cdef bint is_array  # exactly, since a subclass may go to a hook that makes it smaller
+
+
+cdef dict known_traits = {}
+cdef Traits last_traits = Traits()
+
+
+cdef inline Traits traits_of(kind):
+    global last_traits
+    if last_traits.kind is not kind:
+        last_traits = known_traits.get(kind) or new_traits(kind)
+    return last_traits
+
+
+cdef Traits new_traits(kind):
+    cdef Traits traits = Traits()
+    traits.kind = kind
+    traits.is_enum = issubclass(kind, Enum)
+    traits.is_known_to_msgspec = (kind.__module__, kind.__name__) in _KNOWN_TO_MSGSPEC
+    torch = sys.modules.get("torch")
+    if dataclasses.is_dataclass(kind):
+        traits.names = tuple([field.name for field in dataclasses.fields(kind)])
+    elif "__attrs_attrs__" in vars(kind):
+        traits.names = tuple([field.name for field in kind.__attrs_attrs__])
+        traits.is_attrs = True
+        traits.has_private_field = any([name.startswith("_") for name in traits.names])
+    traits.is_array = kind is getattr(sys.modules.get("numpy"), "ndarray", None) or (
+        hasattr(torch, "nn") and (kind is torch.Tensor or kind is torch.nn.Parameter)
+    )
+    if len(known_traits) >= KEPT_CLASSES:
+        known_traits.clear()
+    known_traits[kind] = traits
+    return traits
+
+
+cpdef tuple field_names(kind):
+    """Of a Struct, dataclass or attrs class. None for any other class."""
+    return kind.__struct_fields__ if issubclass(kind, _Struct) else traits_of(kind).names
+
+
+cpdef dict fields_of(record):
+    """What a message carries of a Struct, dataclass or attrs instance, by attribute."""
+    names = field_names(type(record)) or ()
+    if not is_struct(record) and traits_of(type(record)).is_attrs:
+        names += tuple([name for name in getattr(record, "__dict__", ()) if name[:1] != "_"])
+    return {
+        name: value for name in names if (value := getattr(record, name, _UNSET)) is not _UNSET
+    }
+
+
+cdef rewritten(thing):
+    """Copies only the containers on the way to what msgspec would get wrong."""
+    cdef Walk walk = Walk(UNLIMITED, False, False, NULL, NULL)
+    visit(<PyObject *>thing, 0, &walk)
+    if not walk.needs_rewriting:
+        return thing
+    if isinstance(thing, dict):
+        return {rewritten_key(key): rewritten(dict.__getitem__(thing, key)) for key in thing}
+    if isinstance(thing, (list, tuple, set, frozenset)):
+        return [rewritten(each) for each in thing]
+    if isinstance(thing, Enum):
+        return rewritten(thing._value_)
+    fields = {name: rewritten(value) for name, value in fields_of(thing).items()}
+    if not is_struct(thing):
+        return fields
+    twin = copy.copy(thing)  # which keeps its tag and layout, and runs no `__post_init__`
+    for name, value in fields.items():
+        force_setattr(twin, name, value)
+    return twin
+
+
+cdef rewritten_key(key):
+    if rewritten(key) is not key:
+        raise ValueError(f"a {type(key).__name__} with private fields cannot be a dict's key")
+    return key
