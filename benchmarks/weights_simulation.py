@@ -8,7 +8,7 @@ moment: half are killed, which the publisher sees at once, and half freeze, whic
 import random
 from collections import Counter
 
-from aiordma.weights._chain import TICK_SECONDS, Chain, Member, Pace, linger_seconds
+from aiordma.weights._chain import SILENT_SECONDS, TICK_SECONDS, Chain, Member, Pace, linger_seconds
 from aiordma.weights._plan import chunk_bytes
 
 from .report import show
@@ -58,6 +58,8 @@ def simulate(seed: int, failing: int) -> float:
             if now >= replica.fails_at:
                 if not replica.freezes:
                     chain.leave(replica)
+                elif now >= replica.fails_at + 1.25 * SILENT_SECONDS and not replica.is_silent:
+                    chain.fell_silent(replica)  # a stall is noticed a little late
                 continue
             replica.advance(now, readers)
             if step % round(HEARTBEAT / STEP) == 0 or replica.finished_at == now:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
 import aiordma
 from aiordma import weights
@@ -10,6 +10,11 @@ from aiordma import weights
 from ._call import ALL_OR_NOTHING, Call
 from ._entered import Entered, Items
 from ._thread import loop_thread
+
+if TYPE_CHECKING:
+    import torch
+
+State: TypeAlias = "Mapping[str, Any] | torch.nn.Module"
 
 
 class Publisher(Entered):
@@ -36,13 +41,14 @@ class Publisher(Entered):
 
     def publish(
         self,
-        state: Mapping[str, Any],
+        state: State,
         version: int,
         *,
         dtype: Any = None,
         timeout: float | None = None,
     ) -> None:
-        publish = partial(self._inner.publish, state, version, dtype=dtype)
+        contents = self._inner._contents_of(state)  # here, on the caller's CUDA stream
+        publish = partial(self._inner._publish, contents, version, dtype)
         return Call(self._gate, publish, timeout, ALL_OR_NOTHING, uses_memory=True).result
 
 
@@ -74,12 +80,38 @@ class Subscriber(Entered):
     def version(self) -> int | None:
         return self._inner.version
 
+    @overload
     def update(
-        self, state: Mapping[str, Any], *, version: int | None = None, timeout: float | None = None
-    ) -> int:
-        """After a timeout or Ctrl-C, `.version` says whether `state` is still whole."""
-        update = partial(self._inner.update, state, version=version)
-        return Call(self._gate, update, timeout, ALL_OR_NOTHING, uses_memory=True).result
+        self,
+        state: State,
+        *,
+        version: int | None = None,
+        wait: Literal[True] = True,
+        timeout: float | None = None,
+    ) -> int: ...
+    @overload
+    def update(
+        self, state: State, *, version: int | None = None, wait: bool, timeout: float | None = None
+    ) -> int | None: ...
+    def update(
+        self,
+        state: State,
+        *,
+        version: int | None = None,
+        wait: bool = True,
+        timeout: float | None = None,
+    ) -> int | None:
+        """`timeout` bounds the wait for the first byte, and `state` is then untouched.
+
+        After that, only a stall longer than both it and `peer_timeout` ends the call. After such a
+        stall or Ctrl-C, `.version` says whether `state` is still whole.
+        """
+        given = [state]
+        del state
+        update = partial(self._inner._update, self._inner._destination(given), version, wait)
+        return Call(
+            self._gate, update, timeout, ALL_OR_NOTHING, uses_memory=True, passes_timeout=True
+        ).result
 
     def fetch(
         self,

@@ -58,3 +58,12 @@ class Box(NamedTuple):
         for index in itertools.product(*map(range, self.size[: max(0, cut - 1)])):
             offset = sum(at * stride for at, stride in zip(index, strides, strict=False))
             yield base + offset, length, count, step
+
+
+def are_on_one_grid(boxes: list[Box]) -> bool:
+    """Whether, on each axis, any two cover the same indices or none in common."""
+    for axis in range(len(boxes[0].size)):
+        spans = sorted({(box.start[axis], box.size[axis]) for box in boxes})
+        if any(start + size > after for (start, size), (after, _) in itertools.pairwise(spans)):
+            return False
+    return True

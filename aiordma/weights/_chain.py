@@ -10,7 +10,7 @@ There is no I/O and no clock here, so that a simulation can run the same code.
 from collections.abc import Callable
 
 TICK_SECONDS = 0.25
-_SILENT_TICKS = 3  # not seconds, since it may be the publisher's own loop that was blocked
+SILENT_SECONDS = 0.75  # with no byte moving, after which others read around a member
 _WINDOW_SECONDS, _WINDOW_CHUNKS = 0.75, 8  # a rate is measured over at least this much
 _SLOWER_BY = 3
 
@@ -37,7 +37,8 @@ class Member:
         self.done = 0
         self.source: Member | None = None  # or else the publisher
         self.has_readers = False
-        self.silent_ticks = 0
+        self.is_silent = False
+        self.failed_sources = 0
         self.was_moved = False
         self.slow_readers = 0
         self.window: tuple[float, int, int] | None = None  # when it began, `done` and the source's
@@ -49,10 +50,6 @@ class Member:
     @property
     def serves(self) -> bool:
         return self.can_relay and not self.is_silent
-
-    @property
-    def is_silent(self) -> bool:
-        return self.silent_ticks >= _SILENT_TICKS
 
 
 class Chain:
@@ -74,22 +71,27 @@ class Chain:
 
     def heard(self, member: Member, done: int) -> None:
         before = member.is_silent, member.has_finished
-        member.done, member.silent_ticks = done, 0
+        member.done, member.is_silent = done, False
         if (member.is_silent, member.has_finished) != before:
             self._route()
 
-    def unreachable(self, member: Member) -> None:
-        if member.can_relay:
-            member.can_relay = False
-            self._move_to_end(member)
+    def fell_silent(self, member: Member) -> None:
+        member.is_silent = True
+        self._move_to_end(member)
+
+    def source_failed(self, member: Member) -> None:
+        """The second time, it is more likely `member` that reaches nobody, so it goes alone."""
+        member.failed_sources += 1
+        if member.failed_sources > 1 or member.source is None:
+            self._route()
+        else:
+            member.source.can_relay = False
+            self._move_to_end(member.source)
 
     def tick(self, now: float) -> None:
         """Call it every `TICK_SECONDS` while any member is not silent."""
         for member in list(self.members):
-            member.silent_ticks += 1
-            if member.silent_ticks == _SILENT_TICKS:
-                self._move_to_end(member)
-            elif not (member.is_silent or member.has_finished):
+            if not (member.is_silent or member.has_finished):
                 self._measure(member, now)
 
     def _measure(self, member: Member, now: float) -> None:
@@ -133,7 +135,7 @@ class Chain:
         sources: dict[Member, Member | None] = {}
         latest = None
         for member in self.members:
-            sources[member] = None if member.has_finished else latest
+            sources[member] = None if member.has_finished or member.failed_sources > 1 else latest
             latest = member if member.serves else latest
         # A relay that has finished does not wait for a reader that has fallen silent.
         read = {source for each, source in sources.items() if not each.is_silent}

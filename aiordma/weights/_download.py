@@ -1,8 +1,8 @@
 """Reading one publisher's share of a version, from it or from a relay, and lending it on."""
 
 import secrets
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -12,23 +12,14 @@ import aiordma
 from aiordma import rpc
 
 from .._connection import addons
-from .._loop import Changes, Semaphore, despite_cancellation, run_all
+from .._loop import Changes, despite_cancellation, run_all
 from . import _shards, _wire
-from ._link import Contact, Link, Lost
+from ._link import Contact, Link, Lost, as_lost
 from ._plan import Chunk, Share
 from ._relay import Relays
 
 _AT_ONCE = {"shm": 1, "verbs": 4, "tcp": 6}  # chunks
-
-
-@contextmanager
-def _as_lost() -> Iterator[None]:
-    try:
-        yield
-    except aiordma.Error as error:
-        if isinstance(error, ValueError | rpc.RemoteError):  # it would only happen again
-            raise
-        raise Lost from None
+_SECONDS_TO_ASK = 0.05
 
 
 class Download:
@@ -51,29 +42,26 @@ class Download:
         self._failed = b""  # the ticket of a relay that did not serve
         self._failure: Exception | None = None
         self._changes = Changes()
-        self._dialling = Semaphore(1)
         self._from_relay: set[anyio.CancelScope] = set()
         self._lent: dict[aiordma.Grant, aiordma.Connection] = {}
-        self._is_lost = self._is_closed = False
+        self._is_lost = self._is_closed = self._has_lent = False
 
     async def hold(self, group: bytes | None = None, relays: Relays | None = None) -> None:
         """Lease the snapshot, and follow the publisher's routes, until cancelled or it is lost."""
-        conn, client, offer = self._contact
+        conn, client, offer, _ = self._contact
         self._link.progress = lambda: (self._ticket, self._done, self._failed)
-        self._link.report_now()
         relay = None
         try:
-            if relays is not None:
-                relay = await relays.describe(conn, self._ticket)
+            if relays is not None and (relay := await relays.describe(conn, self._ticket)):
                 relays.lenders[self._ticket] = self
-            want = _wire.Want(offer.run, self._version, self._ticket, self._total, group, relay)
-            with _as_lost():
+            want = _wire.Want(offer.run.id, self._version, self._ticket, self._total, group, relay)
+            with as_lost():
                 async with client.stream(_wire.READ, want) as routes:
                     async for route in routes:
                         self._follow(route)
         except Lost:
             pass
-        except (aiordma.Error, OSError) as error:
+        except aiordma.Error as error:
             self._failure = error
         finally:
             self._link.progress = None
@@ -116,35 +104,36 @@ class Download:
                 self._changes.announce()
 
         await run_all(*[work] * _AT_ONCE[self._contact.conn.transport])
-        self._link.report_now()
+        if self._done >= self._total:
+            self._link.needs = None
+            self._link.report_now()
 
     async def _read_chunk(self, index: int, chunk: Chunk, parts: list[Any], relays: Relays) -> None:
         while (source := self._current_route().source) and source.ticket != self._failed:
             self._from_relay.add(scope := anyio.CancelScope())
             try:
-                with scope, _as_lost():
-                    return await self._borrow(source, index, parts, relays)
+                with scope, as_lost():
+                    if (conn := await relays.reach(source, self._contact)) is None:
+                        break
+                    return await self._borrow(conn, source.ticket, index, parts)
             except (Lost, rpc.RemoteError):  # the publisher serves until it has named another
                 self._failed = source.ticket
                 self._link.report_now()
             finally:
                 self._from_relay.remove(scope)
-        with _as_lost():
+        with as_lost():
             snapshot = self._current_route().snapshot
             await addons.read_runs(self._contact.conn, snapshot, parts, chunk.runs())
 
     async def _borrow(
-        self, source: _wire.Relay, index: int, parts: list[Any], relays: Relays
+        self, conn: aiordma.Connection, ticket: bytes, index: int, parts: list[Any]
     ) -> None:
-        async with self._dialling:
-            if source.ticket == self._failed:
-                raise Lost
-            conn = await relays.dial(source)
-        async with rpc.Client(conn).stream(_wire.LEND, (source.ticket, index)) as remotes:
+        async with rpc.Client(conn).stream(_wire.LEND, (ticket, index)) as remotes:
             remote = await anext(remotes, None)
             if remote is None or len(remote) != sum(part.nbytes for part in parts):
                 raise Lost
             await conn.read(remote, parts)
+        self._link.chunks_relayed += 1
 
     # As a relay.
 
@@ -152,6 +141,7 @@ class Download:
     async def lend(
         self, conn: aiordma.Connection, index: int
     ) -> AsyncIterator[aiordma.RemoteBuffer]:
+        self._has_lent = True
         await self._changes.until(
             lambda: index < self._done or index in self._done_beyond or self._is_closed
         )
@@ -170,15 +160,22 @@ class Download:
 
     def _check_open(self) -> None:
         if self._is_closed:
-            raise aiordma.ClosedError("that download has ended")
+            raise Lost
 
     async def until_closed(self) -> None:
         await self._changes.until(lambda: self._is_closed)
 
     async def until_unread(self) -> None:
-        await self._changes.until(
-            lambda: self._is_lost or not (self._route and self._route.has_readers)
-        )
+        """A reader that does not soon ask for a chunk may be unable to, and is not waited for."""
+
+        def is_unread() -> bool:
+            return self._is_lost or not (self._route and self._route.has_readers)
+
+        if not (self._has_lent or is_unread()):
+            with anyio.move_on_after(_SECONDS_TO_ASK + 3 * self._contact.dial_seconds):
+                await self._changes.until(is_unread)
+        if self._has_lent:
+            await self._changes.until(is_unread)
 
     async def close(self) -> None:
         """When it ends, however that is, no reader can get a byte that is changed later."""

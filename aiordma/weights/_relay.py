@@ -1,9 +1,11 @@
 """Passing chunks between subscribers: listening for readers, and dialling relays."""
 
 import hmac
+import ipaddress
 import secrets
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
 from typing import Protocol
 
 import msgspec
@@ -11,14 +13,16 @@ import msgspec
 import aiordma
 from aiordma import rpc
 
-from .._base.address import Address
-from .._base.log import address_text
-from .._loop import Semaphore
+from .._base.address import Address, parse_peer_address
+from .._base.log import address_text, log, printable
+from .._loop import Changes, Semaphore, current_driver
 from . import _wire
+from ._link import Contact, Lost
 
 _EVERY_ADDRESS = "", "0.0.0.0", "::"
 _KEPT_CONNECTIONS = 16
 _CLOSE_SECONDS = 1.0
+_DIAL_SECONDS = 0.5  # the least that a download waits for a relay, before it reads around it
 
 
 class Lender(Protocol):
@@ -26,6 +30,13 @@ class Lender(Protocol):
         self, conn: aiordma.Connection, index: int
     ) -> AbstractAsyncContextManager[aiordma.RemoteBuffer]: ...
     async def until_closed(self) -> None: ...
+
+
+class _Dial:
+    """One attempt to connect to a relay. It goes on in the background once it is overdue."""
+
+    conn: aiordma.Connection | None = None
+    is_overdue = has_failed = is_stale = False
 
 
 class Relays:
@@ -38,7 +49,12 @@ class Relays:
         lenders: The downloads that may be read now, by ticket.
     """
 
-    def __init__(self, address: Address | None, config: aiordma.Config) -> None:
+    def __init__(
+        self,
+        address: Address | None,
+        config: aiordma.Config,
+        spawn: Callable[[Callable[[], Awaitable[None]]], object],
+    ) -> None:
         """With no `address`, it listens on whichever reaches each publisher."""
         self.lenders: dict[bytes, Lender] = {}
         self._address = address
@@ -48,7 +64,10 @@ class Relays:
         self._service.handle(_wire.LEND)(self._lend)
         self._servers: dict[Address, aiordma.Server] = {}
         self._listening = Semaphore(1)
-        self._dialled: dict[tuple[str, bytes], aiordma.Connection] = {}  # the latest used is last
+        self._spawn = spawn
+        self._dials: dict[tuple[str, bytes], _Dial] = {}  # the latest used is last
+        self._changes = Changes()
+        self._is_cut_off = self._has_warned = False
 
     def _config_for(self, key: bytes) -> aiordma.Config:
         own = self._config.secret or b""
@@ -63,43 +82,97 @@ class Relays:
                 self._servers[address] = await aiordma.serve(self._service, *address, config=config)
         return self._servers[address].port
 
-    async def describe(self, publisher: aiordma.Connection, ticket: bytes) -> _wire.Relay:
-        """How other subscribers of that publisher can reach a download."""
+    async def describe(self, publisher: aiordma.Connection, ticket: bytes) -> _wire.Relay | None:
+        """How other subscribers of that publisher can reach a download, if they can."""
         host, port = self._address or (publisher.local_address[0], 0)
-        port = await self.listen((host, port))
+        try:
+            port = await self.listen((host, port))
+        except (aiordma.Error, OSError) as error:
+            self._warn("cannot relay weights to other replicas", why=str(error))
+            return None
         host = publisher.local_address[0] if host in _EVERY_ADDRESS else host
-        return _wire.Relay(address_text((host, port)), self._key, ticket)
+        # A zone names an interface of this host, so each reader adds its own.
+        return _wire.Relay(address_text((host.partition("%")[0], port)), self._key, ticket)
 
     async def _lend(self, asked: tuple[bytes, int]) -> AsyncIterator[aiordma.RemoteBuffer]:
         """The chunk stays lent until its reader leaves the stream, or the download ends."""
         if (lender := self.lenders.get(asked[0])) is None:
-            raise aiordma.ClosedError("that download has ended")
-        async with lender.lend(rpc.context().connection, asked[1]) as remote:
-            yield remote
-            await lender.until_closed()
+            return
+        with suppress(Lost):
+            async with lender.lend(rpc.context().connection, asked[1]) as remote:
+                yield remote
+                await lender.until_closed()
 
-    async def dial(self, relay: _wire.Relay) -> aiordma.Connection:
-        """The caller must not dial one relay twice at once."""
-        conn = self._dialled.pop(name := (relay.address, relay.key), None)
-        if conn is None or not conn.is_connected:
-            if conn is not None:
-                conn.abort()
-            conn = await aiordma.connect(relay.address, config=self._config_for(relay.key))
-            if (twin := self._dialled.pop(name, None)) is not None:  # another download's
-                conn.abort()
-                conn = twin
-        self._dialled[name] = conn
-        return conn
+    async def reach(self, relay: _wire.Relay, publisher: Contact) -> aiordma.Connection | None:
+        """None while the relay is slow to answer, as when a firewall drops what is sent to it.
+
+        Raises:
+            Lost: it cannot be reached.
+        """
+        dial = self._dials.pop(name := (relay.address, relay.key), None)
+        if dial is None or dial.is_stale or (dial.conn and not dial.conn.is_connected):
+            if dial and dial.conn:
+                dial.conn.abort()
+            dial = _Dial()
+            dial.is_overdue = self._is_cut_off
+            self._spawn(partial(self._dial, dial, relay, publisher))
+        self._dials[name] = dial
+        await self._changes.until(lambda: dial.conn or dial.is_overdue or dial.has_failed)
+        if dial.has_failed:
+            raise Lost
+        return dial.conn
+
+    async def _dial(self, dial: _Dial, relay: _wire.Relay, publisher: Contact) -> None:
+        def give_up(why: str) -> None:
+            event = "cannot reach another replica's relay, so this one reads from the publisher"
+            self._warn(event, relay=printable(relay.address), why=why)
+            self._changes.announce()
+
+        def overdue() -> None:
+            dial.is_overdue = self._is_cut_off = True
+            give_up("no answer; open the port in `relay=`, or give relay=False to every replica")
+
+        patience = max(_DIAL_SECONDS, 3 * publisher.dial_seconds)
+        stop = current_driver().call_later(patience, overdue)
+        try:
+            host, port = parse_peer_address(relay.address)
+            address = address_text((_in_zone_of(publisher.conn, host), port))
+            dial.conn = await aiordma.connect(address, config=self._config_for(relay.key))
+            self._is_cut_off = False
+            self._changes.announce()
+        except (aiordma.Error, ValueError) as error:
+            dial.has_failed = True
+            give_up(str(error))
+        finally:
+            stop()
+
+    def _warn(self, event: str, **fields: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log("warning", event, **fields)
 
     def trim(self) -> None:
-        """Call it between updates."""
-        for name in list(self._dialled)[:-_KEPT_CONNECTIONS]:
-            self._dialled.pop(name).abort()
+        """Call it between updates. A relay that failed is dialled again in the next."""
+        ended = [(name, dial) for name, dial in self._dials.items() if dial.conn or dial.has_failed]
+        for _, dial in ended:
+            dial.is_stale = dial.has_failed
+        for name, dial in ended[:-_KEPT_CONNECTIONS]:
+            del self._dials[name]
+            if dial.conn:
+                dial.conn.abort()
 
     async def aclose(self) -> None:
-        for conn in self._dialled.values():
-            conn.abort()
+        for dial in self._dials.values():
+            if dial.conn:
+                dial.conn.abort()
         for server in self._servers.values():
             server._exit_at_once()
         for server in self._servers.values():
             await server.__aexit__(aiordma.ClosedError)
+
+
+def _in_zone_of(conn: aiordma.Connection, host: str) -> str:
+    """A link-local `host` is on the same link as the publisher."""
+    zone = conn.local_address[0].partition("%")[2]
+    is_link_local = ":" in host and ipaddress.ip_address(host).is_link_local
+    return f"{host}%{zone}" if zone and is_link_local else host

@@ -1,9 +1,10 @@
 """What a process holds of each tensor in a state dict, be that an array, a tensor or a DTensor."""
 
 import importlib
+import itertools
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,8 +15,10 @@ from .._base.raw import is_array, is_tensor
 from .._connection import addons
 from .._loop import run_all
 from ._boxes import Box, Shape
+from ._wire import Entry
 
 T = TypeVar("T")
+Items = list[tuple[str, Any]]
 
 
 class Shard(NamedTuple):
@@ -26,39 +29,43 @@ class Shard(NamedTuple):
     shape: Shape
     box: Box
     is_flat: bool
+    is_distributed: bool = False
 
     @property
     def dtype(self) -> str:
         return addons.dtype_name(self.local.dtype)
 
     @property
-    def identity(self) -> object:
-        """The same for tied tensors."""
+    def identity(self) -> tuple[Any, ...]:
+        """The same for tied tensors. It starts with the address of the first element."""
         local = self.local
-        place: object
+        place: tuple[Any, ...]
         if is_tensor(local):
-            lazy = local.is_conj(), local.is_neg()
-            place = local.data_ptr(), local.stride(), local.device, lazy
+            place = local.data_ptr(), local.stride(), local.device, local.is_conj(), local.is_neg()
         else:
             place = local.__array_interface__["data"][0], local.strides
-        return place, local.dtype, self.shape, self.box
+        return *place, local.dtype, self.shape, self.box
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether its elements fill the `nbytes` from its first, in whatever order."""
+        if self.is_flat:
+            return True
+        local = self.local
+        strides, step = (local.stride(), 1) if is_tensor(local) else (local.strides, local.itemsize)
+        for stride, size in sorted(zip(strides, local.shape, strict=True)):
+            if size > 1 and stride != step:
+                return False
+            step *= size
+        return True
 
     def part(self, box: Box) -> Any:
         return self.local if box.size == self.box.size else self.local[box.slices_in(self.box)]
 
 
-def items_of(state: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    if not isinstance(state, Mapping):
-        hint = "; pass its .state_dict()" if hasattr(state, "state_dict") else ""
-        raise TypeError(f"expected a dict of tensors or arrays, not {type(state).__name__}{hint}")
-    return list(state.items())
-
-
 def shards_of(items: Iterable[tuple[str, Any]], *, write: bool) -> Iterator[Shard]:
     """Each is checked. A DTensor whose mesh lacks this rank is left out."""
     for name, value in items:
-        if not isinstance(name, str):
-            raise TypeError(f"a tensor's name is a string, not {name!r}")
         if not (is_tensor(value) or (is_array(value) and value.dtype.kind in "biufc")):
             kind = f"an array of {value.dtype}" if is_array(value) else type(value).__name__
             raise TypeError(f"{name!r} must be a tensor or an array of numbers, not {kind}")
@@ -89,7 +96,8 @@ def _shard_of(name: str, value: Any, write: bool) -> Shard | None:
                 f"this rank's shard has the shape {tuple(local.shape)}, where its placements "
                 f"{value.placements} give {box.size}; redistribute it"
             )
-    return Shard(name, local, tuple(value.shape), box, addons.is_flat(local, write))
+    is_flat = addons.is_flat(local, write)
+    return Shard(name, local, tuple(value.shape), box, is_flat, is_distributed(value))
 
 
 def is_distributed(value: Any) -> bool:
@@ -97,23 +105,36 @@ def is_distributed(value: Any) -> bool:
 
 
 def _box_of(tensor: Any, coordinate: list[int]) -> Box:
-    """Each placement cuts as `torch.chunk` does. FSDP's strided one cuts after the others."""
-    cuts = []
+    """Placements cut from left to right, as torch's `distribute_tensor` does."""
+    held = [[range(size)] for size in tensor.shape]  # the indices that are left on each axis
     for axis, placement in enumerate(tensor.placements):
         kind, count = type(placement).__name__, tensor.device_mesh.size(axis)
         if kind in ("Shard", "_StridedShard"):
-            cuts.append((placement.dim, getattr(placement, "split_factor", 1), count, axis))
+            # A strided one first splits into parts, and takes its chunk of each.
+            indices, parts = held[placement.dim], int(getattr(placement, "split_factor", 1))
+            held[placement.dim] = [
+                run
+                for part in range(parts)
+                for run in _chunk(_chunk(indices, parts, part), count, coordinate[axis])
+            ]
         elif kind != "Replicate":
             raise UnusableMemoryError(f"a DTensor cannot be {placement!r} here; redistribute it")
-    start, size, pieces = [0] * tensor.ndim, list(tensor.shape), [1] * tensor.ndim
-    for dim, after, count, axis in sorted(cuts, key=lambda cut: (cut[1], cut[3])):
-        if after not in (1, pieces[dim]):
-            raise UnusableMemoryError("this rank's shard is not one block of it; redistribute it")
-        each = -(-size[dim] // count)
-        skipped = min(size[dim], each * coordinate[axis])
-        start[dim], size[dim] = start[dim] + skipped, min(each, size[dim] - skipped)
-        pieces[dim] *= count
-    return Box(tuple(start), tuple(size))
+    start = tuple(runs[0].start if runs else 0 for runs in held)
+    box = Box(start, tuple(sum(map(len, runs)) for runs in held))
+    if box.volume and any(a.stop != b.start for runs in held for a, b in itertools.pairwise(runs)):
+        raise UnusableMemoryError("this rank's shard is not one block of it; redistribute it")
+    return box
+
+
+def _chunk(runs: list[range], count: int, index: int) -> list[range]:
+    """What `torch.chunk` gives of the indices in `runs`, laid end to end."""
+    each = -(-sum(map(len, runs)) // count)
+    start, taken = each * index, []
+    for run in runs:
+        if part := run[max(0, start) : max(0, start + each)]:
+            taken.append(part)
+        start -= len(run)
+    return taken
 
 
 def library_of(local: Any) -> str:
@@ -132,6 +153,10 @@ def empty(library: str, shape: Shape, dtype: str) -> Any:
     kind = dtype_in(library, dtype)
     options = {"device": "cpu"} if library == "torch" else {}
     return sys.modules[library].empty(shape, dtype=kind, **options)
+
+
+def blank_for(entry: Entry) -> Any:
+    return empty(entry.library, entry.shape, entry.dtype)
 
 
 def over(memory: memoryview, library: str, shape: Shape, dtype: str) -> Any:
@@ -155,6 +180,24 @@ def assign(to: Any, source: Any) -> None:
             to.copy_(source)
             if to.is_cuda:
                 torch.cuda.current_stream(to.device).synchronize()
+
+
+def same_bytes(one: Any, other: Any) -> bool:
+    """Of two that are contiguous and on the CPU. Unlike their values, this is true of NaNs."""
+    kind = sys.modules[library_of(one)].uint8
+    return bool((one.reshape(-1).view(kind) == other.reshape(-1).view(kind)).all())
+
+
+def count_change(values: Iterable[Any]) -> None:
+    """Tell autograd. A DTensor counts its changes apart from those of its shard."""
+    if tensors := [each for each in values if is_tensor(each)]:
+        addons.filled(tensors)
+
+
+def synchronize(values: Iterable[Any]) -> None:
+    """Wait for what this thread has given the GPUs that `values` are on."""
+    for device in {each.device for each in values if is_tensor(each) and each.is_cuda}:
+        sys.modules["torch"].cuda.current_stream(device).synchronize()
 
 
 async def in_thread(work: Callable[..., T], *arguments: Any) -> T:

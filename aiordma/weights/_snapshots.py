@@ -1,6 +1,8 @@
-"""A publisher's copies of the weights. It has at most two, and reuses their memory."""
+"""A publisher's copies of the weights."""
 
 import hashlib
+import time
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -11,20 +13,21 @@ import aiordma
 
 from .._base.raw import is_tensor
 from .._connection import addons
-from .._loop import Changes, run_all
+from .._loop import run_all
 from . import _shards
-from ._chain import Chain, Member
+from ._agreement import checksum
+from ._chain import Chain
+from ._followers import Reader
 from ._shards import Shard
-from ._wire import Entry, Want
+from ._wire import Entry, Extent, Held
 
 _ALIGNMENT = 64
-_STALL_SECONDS = 2.0
 
 
 class Layout:
     """Where each of `shards` goes in a snapshot, with what is floating-point cast to `dtype`."""
 
-    def __init__(self, shards: list[Shard], dtype: str | None) -> None:
+    def __init__(self, shards: list[Shard], buffers: Collection[str], dtype: str | None) -> None:
         self.nbytes = 0
         self.copies: list[tuple[Shard, Entry]] = []
         offsets: dict[object, int] = {}
@@ -34,8 +37,10 @@ class Layout:
             itemsize, offset = _shards.dtype_in(library, name).itemsize, self.nbytes
             if nbytes := shard.box.volume * itemsize:
                 offset = offsets.setdefault(shard.identity, offset)
+            kind: Any = "buffer" if shard.name in buffers else "plain"
+            kind = "distributed" if shard.is_distributed else kind
             entries.append(
-                Entry(shard.name, library, name, itemsize, shard.shape, shard.box, offset)
+                Entry(shard.name, library, name, itemsize, shard.shape, shard.box, offset, kind)
             )
             if nbytes and offset == self.nbytes:
                 self.copies.append((shard, entries[-1]))
@@ -61,32 +66,28 @@ def _stored_as(shard: Shard, dtype: str | None) -> tuple[Any, str]:
     return "numpy" if is_numpys else "torch", dtype
 
 
-class Reader(Member):
-    """One subscriber's lease of a snapshot."""
-
-    def __init__(self, conn: aiordma.Connection, want: Want) -> None:
-        self.changes = Changes()
-        super().__init__(want.chunks, want.relay is not None, self.changes.announce)
-        self.conn = conn
-        self.want = want
-        self.grant: aiordma.Grant | None = None
-        self.chain: Chain | None = None
-        self.advanced_at = anyio.current_time()
-
-    @property
-    def is_reading(self) -> bool:
-        return not self.has_finished and anyio.current_time() - self.advanced_at < _STALL_SECONDS
-
-
 class Snapshot:
     def __init__(self, version: int, manifest: bytes, buffer: aiordma.Buffer) -> None:
         self.version = version
         self.manifest = manifest
-        self.digest = hashlib.sha256(manifest).digest()
+        self.held = Held(hashlib.sha256(manifest).digest(), time.time())
         self.buffer = buffer
         self.readers: set[Reader] = set()
         self.chains: dict[bytes, Chain] = {}
         self.is_retired = False
+        self._checksums: dict[Extent, int] = {}
+
+    async def checksums(self, extents: list[Extent]) -> list[int] | None:
+        """None if it was retired meanwhile, since its bytes may then have changed."""
+
+        def work(buffer: aiordma.Buffer) -> None:
+            with memoryview(buffer) as memory:
+                for extent in extents:
+                    if extent not in self._checksums:
+                        self._checksums[extent] = checksum(memory, extent)
+
+        await _shards.in_thread(work, self.buffer)
+        return None if self.is_retired else [self._checksums[extent] for extent in extents]
 
     async def retire(self) -> None:
         """Afterwards no read of it can succeed, so its memory may be written again."""
@@ -95,8 +96,3 @@ class Snapshot:
             reader.changes.announce()
         leases = [(reader.conn, reader.grant) for reader in self.readers if reader.grant]
         await run_all(*(partial(addons.stop_reads, *lease) for lease in leases))
-
-
-def to_replace(older: Snapshot, newer: Snapshot) -> Snapshot:
-    """If both are being read the older stays, so that its readers do finish."""
-    return newer if any(reader.is_reading for reader in older.readers) else older

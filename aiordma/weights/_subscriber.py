@@ -1,11 +1,12 @@
 """`Subscriber`: waiting for a version, and filling a replica's tensors with all of it."""
 
+import re
 import sys
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, Self, overload
 
 import anyio
 
@@ -13,8 +14,6 @@ import aiordma
 
 from .._base.address import parse_address, parse_peer_address
 from .._base.config import config_or_default
-from .._base.errors import fresh
-from .._base.raw import is_array, is_tensor
 from .._connection import addons
 from .._loop import (
     Changes,
@@ -23,93 +22,27 @@ from .._loop import (
     Stop,
     current_driver,
     despite_cancellation,
+    nothing,
     public_call,
     run_all,
 )
-from . import _shards
+from . import _shards, _states
+from ._agreement import verify
+from ._catalog import Catalog, MismatchError
 from ._chain import linger_seconds
 from ._download import Download
-from ._link import Contact, Link, Lost
-from ._plan import Manifest, Plan, entries_of
+from ._link import Lost
+from ._parts import Parts
+from ._patience import Patience
+from ._plan import Plan
+from ._publishers import Found, Publishers
 from ._relay import Relays
-from ._versions import Edition, Versions
+from ._states import Destination, State
+from ._versions import Edition
 
-_BATCH_BYTES = 64 << 20  # that `tensors` reads at a time, unless one tensor is larger
 _RETRY_SECONDS = 0.02
-
-
-class _Found(NamedTuple):
-    edition: Edition
-    contacts: list[Contact]
-    manifests: list[Manifest]
-
-    def plan(self, items: list[tuple[str, Any]]) -> Plan:
-        transports = [contact.conn.transport for contact in self.contacts]
-        return Plan(list(_shards.shards_of(items, write=True)), self.manifests, transports)
-
-    def ties(self) -> Iterator[list[str]]:
-        """Every name, together with those that it is tied to."""
-        groups: dict[object, list[str]] = {}
-        for name in {name: None for manifest in self.manifests for name in manifest}:
-            entries = entries_of(name, self.manifests)
-            places = tuple((rank, each.offset) for rank, each in entries if each.box.volume)
-            groups.setdefault(places or name, []).append(name)
-        return iter(groups.values())
-
-    def blank(self, name: str) -> Any:
-        _, entry = entries_of(name, self.manifests)[0]
-        return _shards.empty(entry.library, entry.shape, entry.dtype)
-
-
-class Parts:
-    """One version's tensors, whole and on the CPU, as ``(name, tensor)``.
-
-    Attributes:
-        version: Its number.
-    """
-
-    def __init__(
-        self, found: _Found, read: Callable[[list[tuple[str, Any]]], Awaitable[None]]
-    ) -> None:
-        self.version = found.edition.version
-        self._found = found
-        self._read = read
-        self._ties = list(found.ties())[::-1]
-        self._ready: list[tuple[str, Any]] = []  # the last is next
-        self._reading = Semaphore(1)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> tuple[str, Any]:
-        """If cancelled, it takes nothing.
-
-        Raises:
-            TransferError: the version was replaced, or its publisher has gone.
-        """
-        async with self._reading:
-            if not self._ready:
-                await self._read_batch()
-            return self._ready.pop()
-
-    async def _read_batch(self) -> None:
-        batch: list[tuple[list[str], Any]] = []
-        room = _BATCH_BYTES
-        for names in reversed(self._ties):
-            if (room := room - (tensor := self._found.blank(names[0])).nbytes) < 0 and batch:
-                break
-            batch.append((names, tensor))
-        if not batch:
-            raise StopAsyncIteration
-        try:
-            await self._read([(names[0], tensor) for names, tensor in batch])
-        except Lost:
-            raise aiordma.TransferError(
-                f"version {self.version} was replaced while it was being read, or its publisher "
-                "has gone; start again"
-            ) from None
-        del self._ties[-len(batch) :]
-        self._ready = [(name, tensor) for names, tensor in batch for name in names][::-1]
+_BETWEEN_ADDRESSES = re.compile(r"[\s,;]+")
+_AROUND_A_PORTS_COLON = re.compile(r"\s*(?<!:):\s*(?=\d)")
 
 
 class Subscriber:
@@ -120,6 +53,7 @@ class Subscriber:
     the same version of the protocol.
 
     Args:
+        addresses: One, or one for each of the trainer's ranks, in a list or with commas between.
         relay: Whether to pass on what it receives, or the ``"host:port"`` to do that on. By default
             it is a free port on the address that reaches the publisher.
     """
@@ -131,18 +65,15 @@ class Subscriber:
         relay: bool | str = True,
         config: aiordma.Config | None = None,
     ) -> None:
-        addresses = [addresses] if isinstance(addresses, str) else list(addresses)
-        counts = Counter(map(parse_peer_address, addresses))
-        if not addresses or len(counts) < len(addresses):
-            raise ValueError(f"give the address of each publisher once, not {addresses!r}")
+        addresses = _addresses_in(addresses)
         if not isinstance(relay, bool | str):
             raise TypeError(f'relay is True, False or a "host:port", not {relay!r}')
         config = config_or_default(config)
         self._relays_at = parse_address(relay) if isinstance(relay, str) else None
         self._may_relay = relay is not False
-        self._relays = Relays(self._relays_at, config)
-        self._links = [Link(address, config, self._links_changed) for address in addresses]
-        self._versions = Versions()
+        self._peer_timeout = config.peer_timeout
+        self._relays = Relays(self._relays_at, config, self._spawn)
+        self._publishers = Publishers(addresses, config, self._check_open)
         self._changes = Changes()
         self._turn = Semaphore(1)
         self._driver: Driver | None = None
@@ -151,36 +82,89 @@ class Subscriber:
         self._last: Edition | None = None
         self._version: int | None = None
         self._is_half_done = False
+        self._sound_state: Callable[[], object] = nothing  # a weak reference to the last checked
 
     @property
     def version(self) -> int | None:
         """What the last `update` left in its state. None at first, and if one failed half-way."""
         return self._version
 
-    @public_call
-    async def update(self, state: Mapping[str, Any], *, version: int | None = None) -> int:
+    @overload
+    async def update(
+        self, state: State, *, version: int | None = None, wait: Literal[True] = True
+    ) -> int: ...
+    @overload
+    async def update(
+        self, state: State, *, version: int | None = None, wait: bool
+    ) -> int | None: ...
+    async def update(
+        self, state: State, *, version: int | None = None, wait: bool = True
+    ) -> int | None:
         """Wait for a version newer than the last, fill `state` with the newest, and say which.
 
-        If the version is replaced or its publisher is lost meanwhile, it starts again. If it is
+        That is never older than the newest that had been published when the call began. If it is
+        replaced or its publisher is lost meanwhile, the call starts again. If the call is
         cancelled or raises once bytes have moved, `state` may hold a mix, and `.version` is None.
 
         Args:
-            state: Tensors, arrays or DTensors, for all of the names or only some.
+            state: A `torch.nn.Module`, whose names must all match. Or tensors, arrays or DTensors,
+                for all of the names or only some.
             version: Wait for at least this one instead.
+            wait: If false, ask the publishers once. With nothing newer, or none reachable, return
+                `.version`.
 
         Raises:
-            MismatchError: a name is not published, or has another shape or dtype. `state` is
-                untouched.
+            MismatchError: what was published does not fit `state`, or the ranks disagree.
+            TransferError: `wait` is false, the trainer went away half-way, and it stayed away for
+                `peer_timeout`.
         """
-        items = _shards.items_of(state)
+        given = [state]
+        del state
+        return await self._update(self._destination(given), version, wait)
+
+    def _destination(self, given: list[State]) -> Destination:
+        """`given` holds the caller's only reference to the state, to see if the program has any."""
+        state: Any = given.pop()
+        if _states.is_module(state):
+            return _states.ModuleDestination(state)
+        copies, has_module = (
+            ([], False) if state is self._sound_state() else _states.copies_in(state)
+        )
+        items = _states.items_of(state)
+        if copies:
+            kept = weakref.ref(state)
+            del state
+            if has_module or kept() is None:
+                raise MismatchError(
+                    f"{copies[0]!r} in this state_dict() is a copy, and not the module's own "
+                    "memory, so filling it would change no weight; pass the module itself"
+                )
+            self._sound_state = kept
+        return Destination(items)
+
+    @public_call
+    async def _update(
+        self,
+        destination: Destination,
+        version: int | None,
+        wait: bool,
+        timeout: float | None = None,
+    ) -> int | None:
+        """`timeout` is that of the blocking twin."""
+        patience = Patience(wait, timeout, self._peer_timeout)
 
         def begin() -> None:
             self._version, self._is_half_done = None, True
+            patience.begin_writing()
 
-        async with self._turn:
-            self._version = await self._receive(version, lambda _: items, begin)
-            self._is_half_done = False
+        with patience.for_a_version():
+            await self._turn.acquire()
+        try:
+            if (received := await self._receive(destination, version, patience, begin)) is not None:
+                self._version, self._is_half_done = received, False
             return self._version
+        finally:
+            self._turn.release()
 
     @public_call
     async def fetch(
@@ -192,19 +176,17 @@ class Subscriber:
             like: The names, devices and placements that are wanted. By default it is every tensor,
                 whole and on the CPU. Tied tensors stay tied.
         """
-        models = None if like is None else _shards.items_of(like)
-        state: dict[str, Any] = {}
-
-        def make(found: _Found) -> list[tuple[str, Any]]:
-            if models is None:
-                state.clear()
-                for names in found.ties():
-                    state.update(dict.fromkeys(names, found.blank(names[0])))
-            return list(state.items())
-
+        models = None if like is None else _states.items_of(like)
         async with self._turn:
-            state.update(_blanks_like(models or []))  # here, on the caller's CUDA stream
-            return await self._receive(version, make, lambda: None), state
+            # Here, on the caller's CUDA stream.
+            new = (
+                _states.Everything([])
+                if models is None
+                else Destination(_states.blanks_like(models))
+            )
+            received = await self._receive(new, version, Patience(), nothing)
+            assert received is not None
+            return received, dict(new.items)
 
     @asynccontextmanager
     async def tensors(self, *, version: int | None = None) -> AsyncIterator[Parts]:
@@ -213,46 +195,92 @@ class Subscriber:
         They come straight from the publishers, since a relay would have to keep them.
         """
 
-        async def read(items: list[tuple[str, Any]]) -> None:
-            await self._read(downloads, await _shards.in_thread(found.plan, items))
+        async def read(items: _shards.Items) -> None:
+            assert found is not None
+            publishers.set_busy(True)
+            try:
+                await self._read(downloads, await self._plan(found, catalog, Destination(items)))
+            finally:
+                publishers.set_busy(False)
 
         self._check_open().check_thread()
-        async with self._turn, AsyncExitStack() as stack:
+        publishers, patience = self._publishers, Patience()
+        async with self._turn:
             wanted = self._wanted(version)
-            while True:
-                try:
-                    found = await self._find(wanted)
-                    downloads = await stack.enter_async_context(self._leased(found, None))
-                    break
-                except Lost:
-                    await anyio.sleep(_RETRY_SECONDS)
-            yield Parts(found, read)
-            self._received(found.edition)
+            await publishers.ask(patience)
+            while found := await publishers.find(wanted, patience):
+                async with AsyncExitStack() as stack:
+                    stack.enter_context(publishers.needing(found.edition.version))
+                    try:
+                        catalog = await publishers.catalog(found)
+                        downloads = await stack.enter_async_context(self._leased(found, None))
+                    except Lost:
+                        await anyio.sleep(_RETRY_SECONDS)
+                        continue
+                    publishers.set_busy(False)
+                    yield Parts(found.edition.version, catalog, read)
+                    self._received(found.edition)
+                    return
 
     async def _receive(
         self,
+        destination: Destination,
         version: int | None,
-        items_for: Callable[[_Found], list[tuple[str, Any]]],
-        begin: Callable[[], None],
-    ) -> int:
-        wanted = self._wanted(version)
-        while True:
+        patience: Patience,
+        begin: Callable[[], object],
+    ) -> int | None:
+        publishers, wanted = self._publishers, self._wanted(version)
+        self._check_open()
+        await publishers.ask(patience)
+        wasted = 0.0  # seconds, on versions that were lost
+        while found := await publishers.find(wanted, patience):
+            began = anyio.current_time()
             try:
-                found = await self._find(wanted)
-                items = await _shards.in_thread(items_for, found)
-                plan = await _shards.in_thread(found.plan, items)
-                await addons.gpus_settled(value for _, value in items)
-                async with self._leased(found, plan) as downloads:
-                    begin()
-                    began = anyio.current_time()
-                    await self._read(downloads, plan)
-                    with anyio.move_on_after(linger_seconds(anyio.current_time() - began)):
-                        for download in downloads:
-                            await download.until_unread()
-                self._received(found.edition)
-                return found.edition.version
+                with publishers.needing(found.edition.version):
+                    with patience.for_bytes(publishers.links, found.contacts):
+                        await self._fill(destination, found, begin)
+                    self._received(found.edition)
+                    return found.edition.version
             except Lost:
                 await anyio.sleep(_RETRY_SECONDS)
+            # While a slower reader has the older snapshot, each `publish` replaces the newer. More
+            # tries would only load the link, so they become rarer.
+            with anyio.move_on_after(2 * wasted):
+                await publishers.until_there_is_room()
+            wasted += anyio.current_time() - began
+        return None
+
+    async def _fill(
+        self, destination: Destination, found: Found, begin: Callable[[], object]
+    ) -> None:
+        catalog = await self._publishers.catalog(found)
+        plan = await self._plan(found, catalog, destination)
+        tensors = destination.tensors()
+        await addons.gpus_settled(tensors)
+        async with self._leased(found, plan) as downloads:
+            begin()
+            began = anyio.current_time()
+            _shards.count_change(tensors)
+            try:
+                await self._read(downloads, plan)
+            finally:
+                _shards.count_change(tensors)
+            with anyio.move_on_after(linger_seconds(anyio.current_time() - began)):
+                for download in downloads:
+                    await download.until_unread()
+        if destination.needs_finishing:  # only now, since a hook may change what was being relayed
+            await _shards.in_thread(destination.finish)
+
+    async def _plan(self, found: Found, catalog: Catalog, destination: Destination) -> Plan:
+        def make() -> Plan:
+            items, buffers = destination.prepare(catalog)
+            return Plan(list(_shards.shards_of(items, write=True)), buffers, catalog, transports)
+
+        transports = [contact.conn.transport for contact in found.contacts]
+        plan = await _shards.in_thread(make)
+        if plan.claims:
+            await verify(plan.claims, found.contacts, found.edition.version)
+        return plan
 
     def _wanted(self, version: int | None) -> Callable[[Edition], bool]:
         if version is not None:
@@ -262,25 +290,12 @@ class Subscriber:
         last, may_repeat = self._last, self._is_half_done
         return lambda edition: edition.is_after(last) or (may_repeat and edition == last)
 
-    async def _find(self, wanted: Callable[[Edition], bool]) -> _Found:
-        def is_there() -> bool:
-            self._check_open()
-            if failure := next(filter(None, (link.failure for link in self._links)), None):
-                raise fresh(failure)
-            return self._versions.newest is not None and wanted(self._versions.newest)
-
-        await self._changes.until(is_there)
-        edition, contacts = self._versions.newest, [x.contact for x in self._links if x.contact]
-        assert edition is not None
-        pairs = zip(self._links, contacts, strict=True)
-        return _Found(edition, contacts, [await x.manifest(c, edition.version) for x, c in pairs])
-
     @asynccontextmanager
-    async def _leased(self, found: _Found, plan: Plan | None) -> AsyncIterator[list[Download]]:
+    async def _leased(self, found: Found, plan: Plan | None) -> AsyncIterator[list[Download]]:
         """With no `plan`, the chunks are not known yet, so no relay takes part."""
-        downloads, holds = [], []
+        downloads, holds, links = [], [], self._publishers.links
         try:
-            for rank, (link, contact) in enumerate(zip(self._links, found.contacts, strict=True)):
+            for rank, (link, contact) in enumerate(zip(links, found.contacts, strict=True)):
                 share = plan.shares[rank] if plan else None
                 chunks = len(share.chunks) if share else sys.maxsize
                 downloads.append(download := Download(link, contact, found.edition.version, chunks))
@@ -306,18 +321,12 @@ class Subscriber:
     async def _read(self, downloads: list[Download], plan: Plan) -> None:
         shares = zip(downloads, plan.shares, strict=True)
         await run_all(*(partial(each.read, share, self._relays) for each, share in shares))
-        for shard, first in plan.repeats:
-            await _shards.in_thread(_shards.assign, shard.local, first.local)
+        if plan.has_copies:
+            await _shards.in_thread(plan.make_copies)
 
     def _received(self, edition: Edition) -> None:
         self._last = edition
-        for link in self._links:
-            link.version = edition.version
-            link.report_now()
-
-    def _links_changed(self) -> None:
-        self._versions.update([link.contact and link.contact.offer for link in self._links])
-        self._changes.announce()
+        self._publishers.report(edition.version)
 
     def _spawn(self, work: Callable[[], Awaitable[None]]) -> object:
         async def run() -> None:
@@ -343,28 +352,33 @@ class Subscriber:
         if self._relays_at is not None:
             await self._relays.listen(self._relays_at)
         self._driver = current_driver()
-        for link in self._links:
+        for link in self._publishers.links:
             self._spawn(link.keep_up)
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """Calls that are still running raise `ClosedError`."""
-        self._is_closed = True
-        for stop in self._tasks.values():
-            stop()
-        self._changes.announce()
-        await despite_cancellation(partial(self._changes.until, lambda: not self._tasks))
-        await self._relays.aclose()
+        try:
+            if kind is None and not self._is_closed:
+                await self._publishers.flush()
+        finally:
+            self._is_closed = True
+            self._publishers.close()
+            for stop in self._tasks.values():
+                stop()
+            await despite_cancellation(partial(self._changes.until, lambda: not self._tasks))
+            await self._relays.aclose()
 
 
-def _blanks_like(models: list[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    made: dict[object, Any] = {}
-    for name, model in models:
-        if is_tensor(model) and model.is_meta:
-            yield name, sys.modules["torch"].empty_like(model, device="cpu")
-            continue
-        shard = next(_shards.shards_of([(name, model)], write=False), None)
-        identity = shard.identity if shard and shard.box.volume else name
-        if identity not in made:
-            made[identity] = sys.modules["numpy" if is_array(model) else "torch"].empty_like(model)
-        yield name, made[identity]
+def _addresses_in(given: str | Iterable[str]) -> list[str]:
+    texts = [given] if isinstance(given, str | bytes) else list(given)
+    addresses: list[Any] = []
+    for text in texts:
+        if isinstance(text, str):
+            addresses += _BETWEEN_ADDRESSES.split(_AROUND_A_PORTS_COLON.sub(":", text))
+        else:
+            addresses.append(text)  # for `parse_peer_address` to refuse
+    addresses = [each for each in addresses if each != ""]
+    if not addresses or len(set(map(parse_peer_address, addresses))) < len(addresses):
+        raise ValueError(f"give the address of each publisher once, not {texts!r}")
+    return addresses

@@ -17,21 +17,57 @@ class Edition(NamedTuple):
 
 
 class Versions:
+    """One subscriber's view of the trainer.
+
+    Attributes:
+        newest: The newest that every rank has published, if all still hold it, from one run.
+        restarted: The rank whose restart is the reason that there is none.
+    """
+
     def __init__(self) -> None:
-        self.newest: Edition | None = None  # that every publisher offers now
-        self._agreed: Edition | None = None  # the last that all were seen to offer
+        self.newest: Edition | None = None
+        self.restarted: int | None = None
+        self._agreed: Edition | None = None  # the last that was `newest`
 
     def update(self, offers: Sequence[Offer | None]) -> None:
         present = [offer for offer in offers if offer is not None]
-        self.newest = None
+        self.newest = self.restarted = None
         if len(present) < len(offers):
             return
-        if not (common := set(present[0].manifests).intersection(*(o.manifests for o in present))):
+        # An older one that all still hold, for a slow reader, is never a substitute.
+        version = max(
+            set(present[0].recent).intersection(*(x.recent for x in present)), default=None
+        )
+        if version is None or not all(version in offer.held for offer in present):
             return
-        newest, agreed = Edition(tuple(offer.run for offer in present), max(common)), self._agreed
-        # If only some ranks have restarted, an old number may mean other weights on each side.
-        restarted = len(set(newest.runs).difference(agreed.runs)) if agreed else 0
-        if agreed and 0 < restarted < len(present) and newest.version <= agreed.version:
+        edition = Edition(tuple(offer.run.id for offer in present), version)
+        youngest = max(present, key=lambda offer: offer.run.started)
+        if self._repeats_a_number(edition) or any(
+            _replaces_a_partner(youngest, other, version) for other in present
+        ):
+            self.restarted = present.index(youngest)
             return
-        self.newest = newest
-        self._agreed = newest if newest.is_after(agreed) else agreed
+        self.newest = edition
+        self._agreed = edition if edition.is_after(self._agreed) else self._agreed
+
+    def _repeats_a_number(self, edition: Edition) -> bool:
+        """If only some ranks have restarted, an old number may mean other weights on each side."""
+        if self._agreed is None or edition.version > self._agreed.version:
+            return False
+        return 0 < len(set(edition.runs).difference(self._agreed.runs)) < len(edition.runs)
+
+
+def _replaces_a_partner(young: Offer, other: Offer, version: int) -> bool:
+    """Whether `other` published `version` beside an earlier run of `young`'s rank.
+
+    Ranks do not talk to each other, and one may well start after another has published. So being
+    late is not enough: something must also show that the rank has run before.
+    """
+    run, published = young.run, other.held[version].published
+    if young is other or run.started <= published:
+        return False
+    return (
+        young.first != other.first
+        or (other.partners_started is not None and other.partners_started < run.started)
+        or (run.restarts > other.run.restarts and run.predecessor_ended > published)
+    )

@@ -24,16 +24,37 @@ class Entry(msgspec.Struct, array_like=True, frozen=True, gc=False):
     shape: tuple[_Size, ...]
     box: Box
     offset: _Size
+    # Where several ranks hold one box, a DTensor says that they agree, and buffers need not.
+    kind: Literal["plain", "distributed", "buffer"]
 
 
 decode_manifest = msgspec.msgpack.Decoder(list[Entry]).decode
 
 
-class Offer(msgspec.Struct, frozen=True):
-    """What a publisher holds. Its `run` changes when it restarts."""
+class Run(msgspec.Struct, frozen=True):
+    """One publisher's life. Here and below, times are by the wall clock of a publisher's host."""
 
-    run: bytes
-    manifests: dict[int, bytes]  # the digest of each version's
+    id: bytes
+    started: float
+    restarts: int = 0  # how many publishers its process has had on that port before
+    predecessor_ended: float = 0.0
+
+
+class Held(msgspec.Struct, array_like=True, frozen=True):
+    manifest: bytes  # its digest
+    published: float
+
+
+class Offer(msgspec.Struct, frozen=True):
+    """What a publisher holds."""
+
+    run: Run
+    held: dict[int, Held]
+    recent: list[int]  # the last versions that it published, held or not
+    first: int | None  # the first that it published
+    partners_started: float | None = None  # the latest that a `Report` gave
+    is_crowded: bool = False  # the older snapshot is being read, so the next replaces the newer
+    serial: int = 0  # rises with each change
 
 
 class Relay(msgspec.Struct, frozen=True):
@@ -61,13 +82,20 @@ class Route(msgspec.Struct, frozen=True):
 
 class Report(msgspec.Struct, frozen=True):
     version: int | None  # that the subscriber last received whole
+    needs: int | None  # the version that it has yet to read from this publisher
+    partners_started: float | None  # the latest start among ranks that it saw share a version
     ticket: bytes = b""
     done: _Size = 0  # chunks, from the first
     failed: bytes = b""  # the ticket of a relay that did not serve it
 
 
+Extent = tuple[_Size, _Size, bool]  # an offset in a snapshot, a length, and whether to sample it
+
 OFFERS = rpc.Stream("aiordma.weights.offers", None, Offer)
 MANIFEST = rpc.Method("aiordma.weights.manifest", bytes, bytes)
+CHECKSUMS: rpc.Method[tuple[int, list[Extent]], list[int] | None] = rpc.Method(
+    "aiordma.weights.checksums", tuple[int, list[Extent]], list[int] | None
+)
 READ = rpc.Stream("aiordma.weights.read", Want, Route)
-REPORT = rpc.Method("aiordma.weights.report", Report, None)
+REPORT = rpc.Method("aiordma.weights.report", Report, int)  # gives the serial of the current offer
 LEND = rpc.Stream("aiordma.weights.lend", tuple[bytes, _Size], aiordma.RemoteBuffer)

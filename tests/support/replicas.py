@@ -69,7 +69,8 @@ def _tensor_parallel(folder, rank, addresses):
     shards = [getattr(tensor, "_local_tensor", tensor).zero_() for tensor in state.values()]
     with sync.Subscriber(addresses) as subscriber:
         assert subscriber.update(state) == 1
-        read = sum(link.contact.conn.statistics().bytes_read for link in subscriber._inner._links)
+        links = subscriber._inner._publishers.links
+        read = sum(link.contact.conn.statistics().bytes_read for link in links)
         assert read <= sum(shard.nbytes for shard in shards)
         torch.testing.assert_close(subscriber.fetch(version=1)[1], wanted, rtol=0, atol=0)
         for got in (state, subscriber.fetch(state, version=1)[1]):

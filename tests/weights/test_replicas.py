@@ -21,6 +21,7 @@ REPLICAS = "-m", "tests.support.replicas"
 def publisher(transport, monkeypatch):
     monkeypatch.setenv("AIORDMA_TRANSPORTS", transport)
     with sync.Publisher(port=0) as publisher:
+        publisher._inner._patience = 1.0  # `peer_timeout`, which the kernel need not hear of
         publisher.address = f"127.0.0.1:{publisher.port}"
         yield publisher
 
@@ -29,7 +30,6 @@ def publisher(transport, monkeypatch):
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_late_replica_finishes_though_its_relay_fails(publisher, transport, monkeypatch, fault):
     monkeypatch.setattr(_plan, "chunk_bytes", lambda transport, total: 32 * KIB)
-    monkeypatch.setattr("aiordma.weights._snapshots._STALL_SECONDS", 0)
     publisher.publish(replicas.model(1), 1)
     state = {"w": np.zeros_like(replicas.model(1)["w"])}
     with (
@@ -44,6 +44,8 @@ def test_a_late_replica_finishes_though_its_relay_fails(publisher, transport, mo
         assert updating.result(200) == 1
         np.testing.assert_equal(state, replicas.model(1))
         if fault == signal.SIGSTOP:  # it has lost its snapshot by the time that it wakes
+            while any(each.reading for each in publisher._inner._followers.copy().values()):
+                time.sleep(0.01)
             for version in (2, 3):
                 publisher.publish(replicas.model(version), version)
             first.send_signal(signal.SIGCONT)

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aiordma.weights._boxes import Box
-from aiordma.weights._chain import TICK_SECONDS, Chain, Member, Pace
+from aiordma.weights._chain import SILENT_SECONDS, TICK_SECONDS, Chain, Member, Pace
 from aiordma.weights._versions import Versions
-from aiordma.weights._wire import Offer
+from aiordma.weights._wire import Held, Offer, Run
 
 boxes = st.lists(st.tuples(*[st.integers(0, 4)] * 4), max_size=4).map(
     lambda axes: [Box(*(tuple(axis[n + k] for axis in axes) for k in (0, 1))) for n in (0, 2)]
@@ -33,9 +33,42 @@ def test_the_runs_of_an_overlap_are_its_elements_in_order(pair, most):
     assert all(part.volume <= most for part in box.split(most))
 
 
+def offer(name, recent, held=None, published=0.0, partners=None, **run):
+    held = dict.fromkeys(held or recent, Held(b"", published))
+    return Offer(Run(name, **{"started": 0.0} | run), held, recent, recent[0], partners)
+
+
+def newest_of(*offers):
+    (versions := Versions()).update(offers)
+    return versions.newest and versions.newest.version
+
+
+def test_a_version_that_is_kept_for_a_slow_reader_is_no_substitute_for_the_newest():
+    assert newest_of(offer(b"a", [1, 4, 5], [1, 5]), offer(b"b", [1, 4], [1, 4])) is None
+    assert newest_of(offer(b"a", [4, 6]), offer(b"b", [4, 5])) == 4  # each failed to publish one
+
+
+def test_a_newcomer_tells_a_rank_that_has_restarted_from_one_that_is_only_late():
+    late = offer(b"A", [100], started=6.0, published=7.0)
+    assert newest_of(late, offer(b"b", [100], published=5.0)) == 100
+    assert newest_of(late, offer(b"b", [100], published=5.0, partners=6.0)) == 100
+    assert newest_of(late, offer(b"b", [100], published=5.0, partners=1.0)) is None
+    assert newest_of(late, offer(b"b", [99, 100], published=5.0)) is None
+    assert newest_of(late, offer(b"b", [99, 100], published=8.0, partners=1.0)) == 100
+
+
+def test_a_member_that_reaches_no_relay_does_not_break_up_the_chain():
+    chain, members = Chain(Pace()), [Member(9, True, lambda: None) for _ in range(6)]
+    for member in members:
+        chain.join(member)
+    while members[4].source is not None:
+        chain.source_failed(members[4])
+    assert sum(member.source is None for member in members) == 2
+
+
 def test_ranks_of_two_runs_do_not_make_one_version():
     def newest(*offers):
-        versions.update([run and Offer(run, dict.fromkeys(held, b"")) for run, *held in offers])
+        versions.update([run and offer(run, held) for run, *held in offers])
         return versions.newest and versions.newest.version
 
     versions = Versions()
@@ -59,6 +92,8 @@ def finishing_times(down, up=None, frozen=()):
                 source = member.source
                 rate = min(down[members.index(member)], up[source])
                 chain.heard(member, min(member.done + rate, source.done if source else 4000))
+            elif tick == 10 + SILENT_SECONDS / TICK_SECONDS:
+                chain.fell_silent(member)
             if member.has_finished:
                 times.setdefault(members.index(member), tick)
         chain.tick(tick * TICK_SECONDS)

@@ -1,7 +1,6 @@
 """Publishing and receiving, with every end in this process."""
 
 import gc
-from contextlib import AsyncExitStack
 from functools import partial
 
 import anyio
@@ -10,63 +9,15 @@ import pytest
 
 import aiordma
 from aiordma import rpc, weights
-from aiordma.weights import _download, _plan, _wire
+from aiordma.weights import _wire
 
 from ..support import gpus
 from ..support.helpers import KIB, background, noise, until
+from .models import blank, model
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("small_chunks")]
 on_one_transport = pytest.mark.transports("tcp")
 with_relays = pytest.mark.transports("tcp", "strict", "verbs")
-
-
-def model(version, rows=64):
-    first = np.frombuffer(noise(rows * 4 * KIB, version), "u2").reshape(rows, -1).copy()
-    return {"w": first, "b": np.full(3, version, "f4"), "n": np.array(version), "e": np.empty(0)}
-
-
-def blank(rows=64):
-    return {name: np.zeros_like(array) for name, array in model(0, rows).items()}
-
-
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(_plan, "chunk_bytes", lambda transport, total: 32 * KIB)
-
-
-@pytest.fixture
-async def opened():
-    async with AsyncExitStack() as stack:
-        yield stack.enter_async_context
-
-
-@pytest.fixture
-async def publisher(configure):
-    publisher = await weights.Publisher(port=0, config=configure()).__aenter__()
-    yield publisher
-    await publisher.__aexit__(aiordma.ClosedError)
-
-
-@pytest.fixture
-def subscribe(publisher, opened, configure):
-    address = f"127.0.0.1:{publisher.port}"
-    return lambda **options: opened(weights.Subscriber(address, config=configure(), **options))
-
-
-@pytest.fixture
-def gate(monkeypatch):
-    """Holds every download before its third chunk, until it is opened."""
-    original, gate = _download.Download._read_chunk, anyio.Event()
-    held = set()
-
-    async def read_chunk(self, index, *rest):
-        if index >= 2:
-            held.add(self)
-            await gate.wait()
-        await original(self, index, *rest)
-
-    monkeypatch.setattr(_download.Download, "_read_chunk", read_chunk)
-    return type("Gate", (), {"held": held, "open": gate.set})
 
 
 async def test_each_update_gets_the_newest_snapshot(publisher, subscribe):
@@ -87,7 +38,7 @@ async def test_each_update_gets_the_newest_snapshot(publisher, subscribe):
 
 
 async def test_fetching_and_iterating_give_new_memory(publisher, subscribe, monkeypatch):
-    monkeypatch.setattr("aiordma.weights._subscriber._BATCH_BYTES", KIB)
+    monkeypatch.setattr("aiordma.weights._parts._BATCH_BYTES", KIB)
     subscriber, like = await subscribe(), {"w": blank()["w"]}
     await publisher.publish(published := (state := model(1)) | {"tied": state["w"]}, 1)
     version, fetched = await subscriber.fetch()
@@ -110,7 +61,10 @@ async def test_ties_casts_and_strides(publisher, subscribe):
     state |= {"t": np.zeros((300, 400), "f4")[:, ::2], "i": np.zeros(3, int)}
     await (subscriber := await subscribe()).update(state)
     np.testing.assert_equal(state, {"a": tied, "b": tied, "t": tied.T, "i": np.arange(3)})
-    assert subscriber._links[0].contact.conn.statistics().bytes_read == 2 * tied.size * 4 + 24
+    assert (
+        subscriber._publishers.links[0].contact.conn.statistics().bytes_read
+        == 2 * tied.size * 4 + 24
+    )
     assert len(publisher._snapshots[0].buffer) < 2 * tied.size * 4 + KIB
 
 
@@ -164,7 +118,9 @@ async def test_those_that_update_together_cost_the_publisher_one_copy(publisher,
         await until(lambda: sum(bool(each._route.source) for each in gate.held) == 2)
         gate.open()
     np.testing.assert_equal(states, [model(1)] * 3)
-    sent = sum(each._links[0].contact.conn.statistics().bytes_read for each in subscribers)
+    sent = sum(
+        each._publishers.links[0].contact.conn.statistics().bytes_read for each in subscribers
+    )
     assert sent < model(1)["w"].nbytes * 1.6  # each may have had two chunks before the others came
 
 
@@ -179,7 +135,7 @@ async def test_a_relay_lets_in_no_stranger_and_lends_nothing_after_its_update(
         (relay,) = (reader.want.relay for reader in publisher._readers.values())
         with pytest.raises(aiordma.AuthError):
             await aiordma.connect(relay.address, config=configure())
-        conn = await subscriber._relays.dial(relay)
+        conn = await subscriber._relays.reach(relay, subscriber._publishers.links[0].contact)
         async with rpc.Client(conn).stream(_wire.LEND, (relay.ticket, 0)) as remotes:
             remote = await anext(remotes)
             assert await conn.read(remote) == noise(32 * KIB, 1)
@@ -197,7 +153,6 @@ async def test_publishing_meanwhile_spares_the_snapshot_that_is_being_read(
     async with background(subscriber.update, state) as updating:
         await until(lambda: gate.held)
         for version in (2, 3, 4):
-            next(iter(publisher._readers.values())).advanced_at = anyio.current_time() + 60
             await publisher.publish(model(version), version)
         assert [each.version for each in publisher._snapshots] == [1, 4]
         gate.open()
@@ -208,12 +163,14 @@ async def test_publishing_meanwhile_spares_the_snapshot_that_is_being_read(
 async def test_a_reader_that_stalls_loses_its_snapshot_and_starts_again(
     publisher, subscribe, gate, monkeypatch
 ):
-    monkeypatch.setattr("aiordma.weights._snapshots._STALL_SECONDS", 0)
+    monkeypatch.setattr(_wire, "HEARTBEAT_SECONDS", 1000)
+    publisher._patience = 0.05
     subscriber, reader, state = await subscribe(relay=False), await subscribe(), blank()
     await publisher.publish(model(1), 1)
     async with background(subscriber.update, state) as updating, reader.tensors() as parts:
         await until(lambda: gate.held)
         assert subscriber.version is None
+        await until(lambda: not any(each.reading for each in publisher._followers.values()))
         for version in (2, 3):
             await publisher.publish(model(version), version)
         gate.open()

@@ -1,0 +1,245 @@
+"""The forms in which a program hands over its tensors: a dict, or a `torch.nn.Module`."""
+
+import sys
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from .._base.log import printable
+from .._base.raw import is_array, is_tensor
+from . import _shards
+from ._catalog import Catalog, MismatchError
+from ._shards import Items
+
+if TYPE_CHECKING:
+    import torch
+
+State: TypeAlias = "Mapping[str, Any] | torch.nn.Module"
+
+# A dict does not say which of its tensors are buffers, but torch's norm layers go by these names.
+_USUAL_BUFFERS = "running_mean", "running_var", "num_batches_tracked"
+_SAMPLED_VALUES = 1024
+
+
+class Contents(NamedTuple):
+    items: Items
+    buffers: Collection[str] = ()  # the names of those that may rightly differ between ranks
+
+
+def is_module(state: object) -> bool:
+    modules = sys.modules.get("torch.nn")
+    return modules is not None and isinstance(state, modules.Module)
+
+
+def items_of(state: Any) -> Items:
+    if not isinstance(state, Mapping):
+        hint = "; pass its .state_dict()" if hasattr(state, "state_dict") else ""
+        raise TypeError(f"expected a dict of tensors or arrays, not {type(state).__name__}{hint}")
+    for name in state:
+        if not isinstance(name, str):
+            raise TypeError(f"a tensor's name is a string, not {name!r}")
+    return list(state.items())
+
+
+def contents_of(state: State) -> Contents:
+    """What to publish. A module's hooks run in this thread, and so on its CUDA stream."""
+    if is_module(state):
+        return _contents_of_module(state, state.state_dict())  # type: ignore[union-attr]
+    items = items_of(state)
+    return Contents(items, {name for name, _ in items if name.endswith(_USUAL_BUFFERS)})
+
+
+def _contents_of_module(module: Any, state: Mapping[str, Any]) -> Contents:
+    bare = _namer(module)
+    items = [(bare(name), value) for name, value in items_of(state)]
+    buffers = {bare(name) for name, _ in module.named_buffers(remove_duplicate=False)}
+    return Contents(items, buffers)
+
+
+def _namer(module: Any) -> Callable[[str], str]:
+    """Gives a key's name without what compiling, checkpointing and data parallelism have added."""
+    nn = sys.modules["torch"].nn
+    added = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+
+    def steps_of(name: str) -> list[str]:
+        return [step for step in name.split(".") if step not in added]
+
+    parallel = {
+        (*(steps_of(path) if path else ()), "module")
+        for path, each in module.named_modules(remove_duplicate=False)
+        if isinstance(each, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    }
+
+    def bare(name: str) -> str:
+        steps = steps_of(name)
+        return ".".join(
+            step
+            for end, step in enumerate(steps, 1)
+            if step != "module" or tuple(steps[:end]) not in parallel
+        )
+
+    return bare
+
+
+class Destination:
+    """What one call fills. Its methods may block, so they run in a thread."""
+
+    needs_finishing = False
+
+    def __init__(self, items: Items) -> None:
+        self.items = items
+
+    def prepare(self, catalog: Catalog) -> Contents:
+        """The tensors to fill, under the names that they were published by."""
+        names = catalog.published_names([name for name, _ in self.items])
+        return Contents([(name, item[1]) for name, item in zip(names, self.items, strict=True)])
+
+    def tensors(self) -> list[Any]:
+        """All that the call changes."""
+        return [value for _, value in self.items]
+
+    def finish(self) -> None:
+        """Called once they are full, if it `needs_finishing`."""
+
+
+class Everything(Destination):
+    """New memory for every name. Tied ones stay tied."""
+
+    def prepare(self, catalog: Catalog) -> Contents:
+        self.items = []
+        for names in catalog.ties():
+            tensor = _shards.blank_for(catalog[names[0]][0][1])
+            self.items += [(name, tensor) for name in names]
+        return Contents(self.items)
+
+
+class ModuleDestination(Destination):
+    """Its own memory is filled in place. What a hook gives as copies goes back through a hook."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__([])
+        self._module = module
+        self._own: list[Any] = []
+        self._state: dict[str, Any] = {}
+        self._copies: dict[str, Any] = {}  # a sample of each one's old values
+
+    def prepare(self, catalog: Catalog) -> Contents:
+        module = self._module
+        self._state = state = module.state_dict()  # first, since FSDP swaps parameters in it
+        self._own = [*module.parameters(), *module.buffers()]
+        memory, self._copies = set(map(_storage_of, self._own)), {}
+        for key, value in list(state.items()):
+            if is_tensor(value) and _storage_of(value) not in memory and value.numel():
+                # New memory, since the hook may keep what it gave.
+                self._copies[key], state[key] = _sample(value), value.detach().clone()
+        _shards.synchronize(state[key] for key in self._copies)
+        self.needs_finishing = bool(self._copies)
+        self.items, buffers = _contents_of_module(module, state)
+        found = super().prepare(catalog).items
+        if left := catalog.keys() - {name for name, _ in found}:
+            raise MismatchError(
+                f"the module lacks {len(left)} of the tensors that the trainer published, such as "
+                f"{printable(min(left), 200)!r}; to fill only some, pass a dict of them"
+            )
+        pairs = zip(found, self.items, strict=True)
+        return Contents(found, {name for (name, _), (own, _) in pairs if own in buffers})
+
+    def tensors(self) -> list[Any]:
+        return self._own  # a hook may give a tensor's `.data`, whose changes autograd counts apart
+
+    def finish(self) -> None:
+        torch, received = (
+            sys.modules["torch"],
+            {key: _sample(self._state[key]) for key in self._copies},
+        )
+        with ExitStack() as stack:
+            if any(each.is_inference() for each in self._own):
+                stack.enter_context(torch.inference_mode())
+            if gpu := next((each.device for each in self._own if each.is_cuda), None):
+                stack.enter_context(torch.cuda.device(gpu))
+            try:
+                self._module.load_state_dict(self._state)
+            except RuntimeError as error:
+                raise self._not_loaded(next(iter(self._copies)), f": {error}") from error
+            _shards.synchronize(self._own)
+            loaded = self._module.state_dict()
+        for key, old in self._copies.items():
+            now = _sample(loaded[key])
+            # The module may keep it in a coarser dtype, in which the new values round to the old.
+            is_new = torch.allclose(now, received[key], rtol=2**-7, atol=1e-7, equal_nan=True)
+            if torch.equal(now, old) and not is_new:
+                raise self._not_loaded(key, "")
+
+    def _not_loaded(self, key: str, why: str) -> MismatchError:
+        return MismatchError(
+            f"the module's state_dict gives {key!r} as a copy, and its load_state_dict does not "
+            f"take that back{why}"
+        )
+
+
+def _local(tensor: Any) -> Any:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def _storage_of(tensor: Any) -> int | None:
+    """None for a tensor that has no plain memory, which is refused later, by its name."""
+    try:
+        return _local(tensor).untyped_storage()._cdata  # type: ignore[no-any-return]
+    except (RuntimeError, ValueError):
+        return None
+
+
+def _sample(tensor: Any) -> Any:
+    flat = _local(tensor).detach().reshape(-1)
+    return flat[:: len(flat) // _SAMPLED_VALUES + 1].cpu().cdouble()
+
+
+def copies_in(state: Mapping[str, Any]) -> tuple[list[str], bool]:
+    """If `state` came from `state_dict`: the names whose memory nothing else in the program holds.
+
+    Also whether any tensor's memory is shared, as with a live module. A hook's copies are the only
+    sign that filling the dict would leave that module's weights old.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or not (isinstance(state, OrderedDict) and hasattr(state, "_metadata")):
+        return [], False
+    occurrences = Counter(map(id, state.values()))
+    # `getrefcount` counts its own argument too.
+    held = {n for n in state if sys.getrefcount(state[n]) > occurrences[id(state[n])] + 1}
+    names: dict[int, list[str]] = {}
+    users: dict[int, set[int]] = {}
+    has_module = False
+    for name, value in state.items():
+        if not is_tensor(value) or (storage := _storage_of(value)) is None or not value.numel():
+            continue
+        local = _local(value)
+        base = local if local._base is None else local._base
+        has_module |= isinstance(base, torch.nn.Parameter)
+        if isinstance(base, torch.nn.Parameter) or not local.untyped_storage().resizable():
+            held.add(name)  # one that cannot be resized is another library's memory
+        names.setdefault(storage, []).append(name)
+        users.setdefault(storage, set()).update((local._cdata, base._cdata))
+    copies = []
+    for storage, sharing in names.items():
+        wrapper = _local(state[sharing[0]]).untyped_storage()  # which is one more user
+        if torch._C._storage_Use_Count(wrapper._cdata) > len(users[storage]) + 1:
+            has_module = True
+        elif held.isdisjoint(sharing):
+            copies += sharing
+    return copies, has_module
+
+
+def blanks_like(models: Items) -> Items:
+    made: dict[object, Any] = {}
+    blanks = []
+    for name, model in models:
+        if is_tensor(model) and model.is_meta:
+            blanks.append((name, sys.modules["torch"].empty_like(model, device="cpu")))
+            continue
+        shard = next(_shards.shards_of([(name, model)], write=False), None)
+        identity = shard.identity if shard and shard.box.volume else name
+        if identity not in made:
+            made[identity] = sys.modules["numpy" if is_array(model) else "torch"].empty_like(model)
+        blanks.append((name, made[identity]))
+    return blanks
