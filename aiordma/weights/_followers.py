@@ -68,4 +68,8 @@ class Reader(Member):
         self.want = want
         self.grant: aiordma.Grant | None = None
         self.chain: Chain | None = None
-        self.watch = Watch(conn, lambda: self.chain and self.chain.fell_silent(self))
+        self.watch = Watch(conn, self._fall_silent)
+
+    def _fall_silent(self) -> None:
+        if self.chain is not None:
+            self.chain.fell_silent(self)

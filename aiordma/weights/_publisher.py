@@ -29,8 +29,7 @@ _MOST_PACES = 1024
 _RECENT_VERSIONS = 32  # how far ranks may be apart, and subscribers still tell what all have had
 _SECONDS_TO_BEGIN = 0.5  # that subscribers get to ask for the last version, before an exit
 
-# For each port, how many publishers of this process have left it, and when the last one did.
-_predecessors: dict[int, tuple[int, float]] = {}
+_predecessors: dict[int, _wire.Predecessor] = {}  # by port
 
 
 class Replica(msgspec.Struct, frozen=True):
@@ -193,8 +192,8 @@ class Publisher:
         service.handle(_wire.REPORT)(self._hear)
         self._server = await aiordma.serve(service, *self._address, config=self._config)
         self._driver = current_driver()
-        predecessors = _predecessors.get(self._address[1], (0, 0.0))
-        self._run = _wire.Run(secrets.token_bytes(16), time.time(), *predecessors)
+        predecessor = _predecessors.get(self._address[1], _wire.Predecessor())
+        self._run = _wire.Run(secrets.token_bytes(16), time.time(), predecessor)
         self._update_offer()
         return self
 
@@ -205,7 +204,9 @@ class Publisher:
             if kind is None:
                 await self._let_readers_finish()
         finally:
-            _predecessors[self._server.port] = self._run.restarts + 1, time.time()
+            published = max((each.held.published for each in self._snapshots), default=0.0)
+            number = self._run.predecessor.number + 1
+            _predecessors[self._server.port] = _wire.Predecessor(number, published, time.time())
             self._stop_ticking()
             self._snapshots = []
             for conn in list(self._server.connections.values()):

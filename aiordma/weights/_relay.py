@@ -15,6 +15,7 @@ from aiordma import rpc
 
 from .._base.address import Address, parse_peer_address
 from .._base.log import address_text, log, printable
+from .._base.secret import secret_of
 from .._loop import Changes, Semaphore, current_driver
 from . import _wire
 from ._link import Contact, Lost
@@ -70,10 +71,11 @@ class Relays:
         self._is_cut_off = self._has_warned = False
 
     def _config_for(self, key: bytes) -> aiordma.Config:
-        own = self._config.secret or b""
-        secret = hmac.digest(key, own.encode() if isinstance(own, str) else own, "sha256")
+        secret = hmac.digest(key, secret_of(self._config).value or b"", "sha256").hex()
         patience = min(_CLOSE_SECONDS, self._config.close_timeout)
-        return msgspec.structs.replace(self._config, secret=secret, close_timeout=patience)
+        return msgspec.structs.replace(
+            self._config, secret=secret, insecure=False, close_timeout=patience
+        )
 
     async def listen(self, address: Address) -> int:
         async with self._listening:

@@ -66,8 +66,11 @@ def _replaces_a_partner(young: Offer, other: Offer, version: int) -> bool:
     run, published = young.run, other.held[version].published
     if young is other or run.started <= published:
         return False
-    return (
-        young.first != other.first
-        or (other.partners_started is not None and other.partners_started < run.started)
-        or (run.restarts > other.run.restarts and run.predecessor_ended > published)
+    if young.first != other.first:
+        return True
+    if other.partners_started is not None and other.partners_started < run.started:
+        return True
+    before = run.predecessor
+    return before.ended > published and (
+        before.last_published > other.run.started or before.number > other.run.predecessor.number
     )

@@ -31,13 +31,20 @@ class Entry(msgspec.Struct, array_like=True, frozen=True, gc=False):
 decode_manifest = msgspec.msgpack.Decoder(list[Entry]).decode
 
 
+class Predecessor(msgspec.Struct, array_like=True, frozen=True):
+    """The last publisher that the same process had on the same port."""
+
+    number: int = 0  # how many there have been
+    last_published: float = 0.0
+    ended: float = 0.0
+
+
 class Run(msgspec.Struct, frozen=True):
-    """One publisher's life. Here and below, times are by the wall clock of a publisher's host."""
+    """One publisher's life. All times are by the wall clock of a publisher's host."""
 
     id: bytes
     started: float
-    restarts: int = 0  # how many publishers its process has had on that port before
-    predecessor_ended: float = 0.0
+    predecessor: Predecessor = Predecessor()
 
 
 class Held(msgspec.Struct, array_like=True, frozen=True):

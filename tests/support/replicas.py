@@ -19,6 +19,13 @@ def model(version):
     return {"w": np.frombuffer(noise(CHUNKS * 32 * KIB, version), "u1")}
 
 
+def trainer():
+    with sync.Publisher(port=0) as publisher:
+        publisher.publish(model(1), 1)
+        print(f"at 127.0.0.1:{publisher.port}", flush=True)
+        sys.stdin.read()
+
+
 def stuck_half_way(address):
     """It relays its first chunks, and says so. It reads the rest once it is told to."""
     original, told = _download.Download._read_chunk, None

@@ -9,7 +9,7 @@ import pytest
 
 import aiordma
 from aiordma import rpc, weights
-from aiordma.weights import _wire
+from aiordma.weights import _relay, _wire
 
 from ..support import gpus
 from ..support.helpers import KIB, background, noise, until
@@ -125,16 +125,27 @@ async def test_those_that_update_together_cost_the_publisher_one_copy(publisher,
 
 
 @on_one_transport
+@pytest.mark.parametrize("settings", [{}, {"secret": "ours"}, {"insecure": True}], ids=str)
 async def test_a_relay_lets_in_no_stranger_and_lends_nothing_after_its_update(
-    publisher, subscribe, gate, configure
+    opened, gate, configure, settings
 ):
-    subscriber = await subscribe()
+    publisher = await opened(weights.Publisher(port=0, config=(config := configure(**settings))))
+    subscriber = await opened(weights.Subscriber(f"127.0.0.1:{publisher.port}", config=config))
     await publisher.publish(model(1), 1)
     async with background(subscriber.update, blank()) as updating:
         await until(lambda: gate.held)
         (relay,) = (reader.want.relay for reader in publisher._readers.values())
-        with pytest.raises(aiordma.AuthError):
-            await aiordma.connect(relay.address, config=configure())
+        strangers = [configure(secret="theirs")] + [configure(insecure=True)] * (
+            not config.insecure
+        )
+        with_the_key = [_relay.Relays(None, x, None)._config_for(relay.key) for x in strangers]
+        for address, configs in (
+            (f"127.0.0.1:{publisher.port}", strangers),
+            (relay.address, [config, *strangers, *with_the_key]),
+        ):
+            for each in configs:
+                with pytest.raises(aiordma.AuthError):
+                    await aiordma.connect(address, config=each)
         conn = await subscriber._relays.reach(relay, subscriber._publishers.links[0].contact)
         async with rpc.Client(conn).stream(_wire.LEND, (relay.ticket, 0)) as remotes:
             remote = await anext(remotes)
