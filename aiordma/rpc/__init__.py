@@ -5,8 +5,9 @@
 - `_pool.py`, `_member.py`, `_routing.py`, `_backoff.py`: calling many.
 - `_service.py`: a worker's methods. `_responder.py`, `_interrupter.py`: running and cancelling
   them. `_producing.py`: running generators. `_threads.py`: running plain handlers.
-- `_turns.py`: keeping busy streams from holding up the loop.
+- `_admission.py`: `max_calls`. `_turns.py`: keeping busy streams from holding up the loop.
 - `_wire.py`: the messages. `_payload.py`, `_sending.py`: encoding and sending requests and replies.
+- `_own_queues.py`: the queues of streams and large payloads.
 """
 
 from ._client import Client

@@ -10,7 +10,6 @@ import anyio
 import aiordma
 
 from .._base import services
-from .._base.errors import cause_of
 from .._base.log import address_text, printable
 from .._connection import addons
 from .._loop import Changes, Semaphore, Signal, Stop
@@ -18,14 +17,16 @@ from . import _wire
 from ._errors import NoService, RemoteError, Unavailable
 from ._method import Method, Signature
 from ._observe import observed, observers
-from ._sending import MessageSender
+from ._own_queues import OwnQueues
+from ._payload import PayloadType
+from ._sending import MessageSender, send_on_own_queue
 from ._turns import Turns
 
 _QUEUES_FOR_CALLS = 16  # that streams leave free
 
 
 class Pending:
-    __slots__ = ("abandoned", "answer", "answered", "is_sent", "places", "retraction")
+    __slots__ = ("abandoned", "answer", "answered", "is_sent", "places", "queues", "retraction")
 
     def __init__(self, answered: Signal | None, places: Semaphore) -> None:
         self.answered = answered  # a stream has none, and watches `Caller.changes`
@@ -34,6 +35,7 @@ class Pending:
         self.answer: Any = None  # a message, or an error
         self.retraction: Any = None  # why a reply that was announced will not come
         self.abandoned = False
+        self.queues: tuple[aiordma.Queue[Any], ...] = ()  # that the worker was asked to join
 
 
 class _Search:
@@ -71,6 +73,8 @@ class Caller:
         self._streams, self._most_streams = 0, max(queues - _QUEUES_FOR_CALLS, queues // 2)
         self._stream_places = Semaphore(self._most_streams)
         self._sender = MessageSender(conn, _wire.calls(conn, kind))
+        self._codecs = self._sender.codecs
+        self.own_queues = OwnQueues.of(conn)
         self._answers = _wire.answers(conn, kind)
         self.driver.on_interrupt.append(self._interrupted)
         self.driver.spawn(self._read)
@@ -120,7 +124,7 @@ class Caller:
             self.changes.announce()
 
     def new_call(self, method: Signature, label: str | None) -> _wire.Call:
-        return _wire.Call(next(self._ids), b"", None, 0, method.name, None, label)
+        return _wire.Call(next(self._ids), b"", 0, 0, method.name, None, label)
 
     def call(
         self, method: Method[Any, Any], request: Any, timeout: float | None, label: str | None
@@ -149,15 +153,20 @@ class Caller:
         self, call: _wire.Call, method: Method[Any, Any], request: Any, deadline: float | None
     ) -> Any:
         self.driver.guard.check_thread()
+        message = None
         if self.status is None:
+            message = self.encode(request, method)  # a mistake should not wait to be shown
             await self.wait_for_service(deadline)
         if not self._places.try_acquire():
             await self._places.acquire()
         answered = self.driver.signal()
         self.pending[call.id] = pending = Pending(answered, self._places)
         try:
-            if not self._post(call, method, request, deadline, pending):
-                await self._send_large(call, method, request, deadline, pending)
+            if message is None:
+                message = self._codecs.encode(request, method._request)
+            if not self._post(call, method, message, deadline, pending):
+                await self._send_large(call, method, message, deadline, pending)
+            del message
             await answered.wait()
         except BaseException as error:
             self.driver.guard.notice(error)
@@ -169,23 +178,30 @@ class Caller:
                 raise self.failure(answer, method)
             if answer.queue:
                 return await self._receive_on_own_queue(pending, method)
-            return method._reply.decode_inline(answer.body, answer.attached and answer.attached[1])
+            return self._codecs.decode(answer.encoding, answer.body, method._reply)
         finally:
             self._forget(call.id)
 
     async def _receive_on_own_queue(self, pending: Pending, method: Method[Any, Any]) -> Any:
-        with self.driver.guard, suppress(aiordma.BrokenError, aiordma.EndOfQueue):
-            return await _wire.receive_on_own_queue(self.conn, pending.answer.queue, method._reply)
+        try:
+            with self.driver.guard, suppress(aiordma.BrokenError, aiordma.EndOfQueue):
+                return await self.own_queues.receive(pending.answer.queue, method._reply)
+        except Unavailable as error:
+            self._sender.post(_wire.Cancel(pending.answer.id))
+            raise aiordma.Error(str(error)) from None  # since the call has run
         await self.changes.until(lambda: pending.retraction or self.ended)
         if type(pending.retraction) in (_wire.Failed, _wire.Stopped):
             raise self.failure(pending.retraction, method)
         raise aiordma.BrokenError(f"the reply of {method.name!r} was cut off: {self.ended}")
 
+    def encode(self, request: Any, method: Signature) -> addons.Encoded:
+        return self._codecs.encode(request, method._request)
+
     def _post(
         self,
         call: _wire.Call,
         method: Signature,
-        request: Any,
+        message: addons.Encoded,
         deadline: float | None,
         pending: Pending,
     ) -> bool:
@@ -194,36 +210,59 @@ class Caller:
             raise self._refusal()
         if deadline is not None:
             call.timeout = max(0.0, deadline - anyio.current_time())
-        pending.is_sent = self._sender.post_inline(call, request, method._request)
+        pending.is_sent = self._sender.post_inline(call, message, method._request)
         return pending.is_sent
 
     async def _send_large(
         self,
         call: _wire.Call,
         method: Signature,
-        request: Any,
+        message: addons.Encoded,
         deadline: float | None,
         pending: Pending,
     ) -> None:
-        def announced() -> None:
-            pending.is_sent = True
+        call.queue, queue = await self.open_queue(method._request, pending)
+        if deadline is not None:
+            call.timeout = max(0.0, deadline - anyio.current_time())
+        try:
+            self._sender.post(call)
+        except aiordma.MessageError as error:
+            self._sender.post(_wire.Unused(call.queue))
+            self.own_queues.close(queue)
+            raise method._request.refusal(error) from None
+        pending.is_sent = True
+        asks_first = self.status is not None and self.status.is_limited
+        await send_on_own_queue(queue, message, method._request, asks_first=asks_first)
 
-        assert self.status is not None
-        await self._sender.send_on_own_queue(
-            call, request, method._request, announced, asks_first=self.status.is_limited
-        )
+    async def open_queue(
+        self, payload: PayloadType, pending: Pending, *, is_stream: bool = False
+    ) -> tuple[int, aiordma.Queue[Any]]:
+        """A queue of the call's own, and its number."""
+        try:
+            token, queue = await self.own_queues.open(
+                payload, lambda: self.ended, is_stream=is_stream
+            )
+        except aiordma.Error:
+            if self.is_served:
+                raise
+            raise self._refusal() from None
+        if not self.is_served:
+            self.own_queues.close(queue)
+            raise self._refusal()
+        pending.queues += (queue,)
+        return token, queue
 
     async def send(
         self,
         call: _wire.Call,
         method: Signature,
-        request: Any,
+        message: addons.Encoded,
         deadline: float | None,
         pending: Pending,
     ) -> None:
         with self.driver.guard:
-            if not self._post(call, method, request, deadline, pending):
-                await self._send_large(call, method, request, deadline, pending)
+            if not self._post(call, method, message, deadline, pending):
+                await self._send_large(call, method, message, deadline, pending)
 
     async def begin_stream(self, id: int) -> Pending:
         """Take a place. It waits only for streams that were left and have not been answered."""
@@ -239,22 +278,26 @@ class Caller:
         self.pending[id] = Pending(None, self._stream_places)
         return self.pending[id]
 
-    def end_stream(self, id: int, pending: Pending) -> None:
+    def end_stream(self, call: _wire.Call, pending: Pending, *, is_satisfied: bool) -> None:
         self._streams -= 1
-        self._abandon(id, pending)
+        self._abandon(call.id, pending, is_satisfied)
+        if call.items and not pending.is_sent:
+            self._sender.post(_wire.Unused(call.items))
+        for queue in pending.queues:
+            self.own_queues.close(queue)
         self.changes.announce()
 
-    def _abandon(self, id: int, pending: Pending) -> None:
+    def _abandon(self, id: int, pending: Pending, is_satisfied: bool = False) -> None:
         if pending.is_sent and pending.answer is None:
             pending.abandoned = True
-            self._sender.post(_wire.Cancel(id))
+            self._sender.post(_wire.Cancel(id, is_satisfied))
         else:
             self._forget(id)
             self._drop(pending.answer)
 
     def _drop(self, answer: object) -> None:
         if type(answer) is _wire.Reply and answer.queue:
-            _wire.refuse_own_queue(self.conn, answer.queue)
+            self.own_queues.refuse(answer.queue)
 
     def _forget(self, id: int) -> None:
         self.pending.pop(id).places.release()
@@ -311,15 +354,11 @@ class Caller:
         try:
             answer = await self._answers.recv()
         except aiordma.MessageError as error:
-            if (id := _wire.unreadable_call()) not in self.pending:
-                self._end(aiordma.BrokenError(f"{self._peer} broke the RPC protocol: {error}"))
-                return self.conn.abort()
-            answer = aiordma.MessageError(f"the reply cannot be decoded: {cause_of(error)}")
-        else:
-            if type(answer) in (_wire.Status, _wire.Goodbye):
-                return self._take_notice(answer)
-            id = answer.id
-        pending = self.pending.get(id)
+            self._end(aiordma.BrokenError(f"{self._peer} broke the RPC protocol: {error}"))
+            return self.conn.abort()
+        if type(answer) in (_wire.Status, _wire.Goodbye):
+            return self._take_notice(answer)
+        pending = self.pending.get(id := answer.id)
         if pending is None or pending.abandoned:
             if pending is not None:
                 self._forget(id)
@@ -332,6 +371,9 @@ class Caller:
 
     def _settle(self, pending: Pending, answer: object) -> None:
         pending.answer = answer
+        if pending.queues and isinstance(answer, _wire.Refused | Unavailable):
+            for queue in pending.queues:  # which the worker may never end
+                self.own_queues.close(queue)
         if pending.answered is None:
             self.changes.announce()
         else:
@@ -359,6 +401,7 @@ class Caller:
                 self._forget(id)
             else:
                 self._settle(pending, pending.answer or self.ended)
+        self.own_queues.changes.announce()
         self.changes.announce()
         self.on_change()
 

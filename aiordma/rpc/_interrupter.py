@@ -20,6 +20,7 @@ class Interrupter:
         self._task = None if driver.is_trio else asyncio.current_task()
         self._timer: asyncio.Handle | None = None
         self._fired = False
+        self.caller_is_satisfied = False  # so the cancellation is no failure
         if deadline is not None and self._task is not None:
             self._timer = self._task.get_loop().call_at(deadline, self.fire)
         elif deadline is not None:

@@ -16,17 +16,19 @@ import anyio
 
 import aiordma
 
-from .._base.errors import cause_of
 from .._base.log import log, printable
 from .._connection import addons
 from .._loop import Changes, is_cancellation
 from . import _wire
+from ._admission import Admission, PeerWatch, Waiting, unlimited
 from ._errors import RemoteError, Unavailable
 from ._interrupter import Interrupter
 from ._method import Context, Signature, Stream, current
 from ._observe import observed, observers
-from ._producing import produce, produce_in_thread
-from ._sending import MessageSender
+from ._own_queues import OwnQueues
+from ._payload import PayloadType
+from ._producing import Outlet, produce, produce_in_thread
+from ._sending import MessageSender, send_on_own_queue
 from ._threads import Threads
 from ._turns import Turns
 
@@ -39,15 +41,6 @@ class Registered(NamedTuple):
     method: Signature
     handler: Callable[[Any], Any]
     threads: Threads | None  # for a plain function or generator
-
-
-class Admission:
-    """Holds a service to `max_calls`, over all its connections. Streams are counted apart."""
-
-    def __init__(self, most: int) -> None:
-        self.most = most
-        self.calls: set[object] = set()
-        self.streams: set[object] = set()
 
 
 class Responder:
@@ -68,7 +61,8 @@ class Responder:
         self.driver.check_thread()
         self._conn = conn
         self._methods = methods
-        self._admission = admission
+        self._watch = None if admission is None else PeerWatch(conn, admission)
+        self._own_queues = OwnQueues.of(conn)
         self._streams = 0
         self._turns = Turns(self.driver)
         self._labels: frozenset[str] = frozenset()
@@ -102,7 +96,7 @@ class Responder:
             self._conn.abort()
 
     def _post_status(self) -> None:
-        is_limited = self._admission is not None
+        is_limited = self._watch is not None
         self._sender.post(_wire.Status(self._labels, self._draining, is_limited))
 
     async def run(self) -> None:
@@ -154,7 +148,7 @@ class Responder:
 
     def _refuse_queues(self, call: _wire.Call) -> None:
         for token in filter(None, (call.queue, call.items)):
-            _wire.refuse_own_queue(self._conn, token)
+            self._own_queues.refuse(token)
 
     async def _next_call(self) -> _wire.Call | None:
         sender = self._sender
@@ -163,20 +157,19 @@ class Responder:
                 await sender.flushed()
             self._seen_unread -= 1
             try:
-                message: _wire.Call | _wire.Cancel = await self._calls.recv()
+                message: _wire.Call | _wire.Cancel | _wire.Unused = await self._calls.recv()
             except aiordma.MessageError as error:
-                if (id := _wire.unreadable_call()) is None:
-                    log("warning", "dropped a peer that broke the RPC protocol", how=str(error))
-                    self._abort()
-                    return None
-                text = f"the request cannot be decoded: {cause_of(error)}"
-                sender.post(_wire.Failed(id, "MessageError", text))
-                continue
+                log("warning", "dropped a peer that broke the RPC protocol", how=str(error))
+                self._abort()
+                return None
             except aiordma.Error:
                 return None
-            if type(message) is _wire.Call:
+            if isinstance(message, _wire.Call):
                 return message
-            if (running := self._running.get(message.id)) is not None:
+            if isinstance(message, _wire.Unused):
+                self._own_queues.refuse(message.queue)
+            elif (running := self._running.get(message.id)) is not None:
+                running.caller_is_satisfied = message.is_satisfied
                 running.fire()
 
     @types.coroutine
@@ -225,7 +218,8 @@ class Responder:
         try:
             if observers:
                 name = UNKNOWN if registered is None else registered.method.name
-                with observed("server", name, self._conn, call.trace or {}):
+                is_satisfied = partial(self._is_caller_satisfied, id)
+                with observed("server", name, self._conn, call.trace or {}, is_satisfied):
                     await self._run_call(call, registered)
             else:
                 await self._run_call(call, registered)
@@ -243,82 +237,129 @@ class Responder:
                 self._abort()  # a `Goodbye` would say that this call never ran
                 raise
 
-    async def _run_call(self, call: _wire.Call, registered: Registered | None) -> None:
-        if refusal := self._reason_to_refuse(call, registered):
-            self._refuse_queues(call)
-            raise Unavailable(refusal)
-        if registered is None or isinstance(registered.method, Stream) != bool(call.items):
-            self._refuse_queues(call)
-            missing = f"{'stream' if call.items else 'method'} {call.method[:256]!r}"
-            raise RemoteError("UnknownMethod", f"the worker has no {missing}")
-        if admission := self._admission:
-            (admitted := admission.streams if call.items else admission.calls).add(me := object())
-        try:
-            await (self._stream if call.items else self._reply)(call, *registered)
-        finally:
-            if admission:
-                admitted.discard(me)
+    def _is_caller_satisfied(self, id: int) -> bool:
+        return id in self._running and self._running[id].caller_is_satisfied
 
-    async def _large_request(self, call: _wire.Call, method: Signature) -> Any:
+    async def _run_call(self, call: _wire.Call, registered: Registered | None) -> None:
         try:
-            return await _wire.receive_on_own_queue(
-                self._conn, call.queue, method._request, was_asked=self._admission is not None
-            )
+            if refusal := self._reason_to_refuse(call, registered):
+                raise Unavailable(refusal)
+            if registered is None or isinstance(registered.method, Stream) != bool(call.items):
+                missing = f"{'stream' if call.items else 'method'} {call.method[:256]!r}"
+                raise RemoteError("UnknownMethod", f"the worker has no {missing}")
+            watch = self._watch
+            place = watch and watch.admission.admit(watch, is_stream=bool(call.items))
+        except (Unavailable, RemoteError):
+            self._refuse_queues(call)
+            raise
+        try:
+            run = self._stream if call.items else self._reply
+            await run(call, place.waiting if place else unlimited, *registered)
+        finally:
+            if place:
+                place.release()
+
+    def _inline_request(self, call: _wire.Call, method: Signature) -> Any:
+        try:
+            return self._sender.codecs.decode(call.encoding, call.body, method._request)
+        except aiordma.MessageError as error:
+            raise RemoteError(type(error).__name__, str(error)) from None
+
+    async def _large_request(self, call: _wire.Call, method: Signature, waiting: Waiting) -> Any:
+        try:
+            with waiting(_request_stalled):
+                return await self._own_queues.receive(
+                    call.queue, method._request, was_asked=self._watch is not None
+                )
         except (aiordma.MessageError, TypeError) as error:
             raise RemoteError(type(error).__name__, str(error)) from None
         except aiordma.Error as error:
             raise Unavailable(f"its request did not arrive: {error}") from None
 
     async def _reply(
-        self, call: _wire.Call, method: Signature, handler: Any, threads: Threads | None
+        self,
+        call: _wire.Call,
+        waiting: Waiting,
+        method: Signature,
+        handler: Any,
+        threads: Threads | None,
     ) -> None:
-        request = await self._large_request(call, method) if call.queue else _request(call, method)
+        if call.queue:
+            request = await self._large_request(call, method, waiting)
+        else:
+            request = self._inline_request(call, method)
         # A handler may reuse what it returns, so that is sent or copied before any runs again.
         sender, envelope, payload = self._sender, _wire.Reply(call.id), method._reply
         try:
             if threads is None:
                 reply = await self.driver.call_program(handler, request)
                 del request
+                reply = sender.codecs.encode(reply, payload)
                 if sender.post_inline(envelope, reply, payload):
                     return
-                reply = sender.snapshot(reply, payload, payload.kind)
+                reply = addons.snapshot(reply)
             else:
-                take = partial(sender.take_in_thread, envelope, partial(handler, request), payload)
-                reply, is_inline = await threads.run(take)
+                take = partial(sender.take_in_thread, partial(handler, request), payload)
+                reply = await threads.run(take)
                 del request, take
-                if is_inline:
-                    return sender.post(reply)
-            await sender.send_on_own_queue(envelope, reply, payload, lambda: None)
+                if sender.post_inline(envelope, reply.message, payload):
+                    return
+            await self._send_large_reply(envelope, reply, payload, waiting)
         except Exception as error:
             raise _failure(method, error) from error
 
-    async def _stream(
-        self, call: _wire.Call, method: Signature, handler: Any, threads: Threads | None
+    async def _send_large_reply(
+        self, envelope: _wire.Reply, reply: addons.Snapshot, payload: PayloadType, waiting: Waiting
     ) -> None:
-        try:
-            queue = _wire.open_announced(self._conn, call.items, method._reply, _wire.ITEMS_AHEAD)
-        except (aiordma.Error, TypeError) as error:
-            raise Unavailable(f"it has no queue for the items: {error}") from None
+        if not self._own_queues.has_room:
+            reply.freeze()
+        with waiting(None):  # the handler has run, so its reply is kept however long the peer takes
+            envelope.queue, queue = await self._own_queues.open(payload, lambda: False)
+            self._sender.post(envelope)
+            await send_on_own_queue(queue, reply, payload)
+
+    async def _stream(
+        self,
+        call: _wire.Call,
+        waiting: Waiting,
+        method: Signature,
+        handler: Any,
+        threads: Threads | None,
+    ) -> None:
+        queue = None
         self._streams += 1
         try:
-            request = (
-                await self._large_request(call, method) if call.queue else _request(call, method)
-            )
+            queue = await self._items_queue(call, method)
+            if call.queue:
+                request = await self._large_request(call, method, waiting)
+            else:
+                request = self._inline_request(call, method)
             try:
-                items, payload = handler(request), method._reply
+                items, outlet = handler(request), Outlet(queue, method._reply, waiting)
                 del request
                 if threads is None:
-                    await produce(items, queue, payload, self._turns)
+                    await produce(items, outlet, self._turns)
                 else:
-                    snapshot = addons.snapshots(self._conn, payload.kind, payload.hooks)
-                    with threads.least_used() as thread:
-                        await produce_in_thread(items, queue, payload, thread, snapshot)
+                    await produce_in_thread(items, outlet, threads, self._sender)
             except Exception as error:
                 raise _failure(method, error) from error
         finally:
             self._streams -= 1
-            addons.close_now(queue)
+            if queue is not None:
+                self._own_queues.close(queue)
         self._sender.post(_wire.Reply(call.id))
+
+    async def _items_queue(self, call: _wire.Call, method: Signature) -> aiordma.Queue[Any]:
+        try:
+            return await self._own_queues.join(
+                call.items, method._reply, stream_capacity=_wire.ITEMS_AHEAD
+            )
+        except BaseException as error:
+            if call.queue:
+                self._own_queues.refuse(call.queue)
+            if isinstance(error, aiordma.Error | TypeError | ValueError):
+                raise Unavailable(str(error)) from None
+            raise
 
     def _reason_to_refuse(self, call: _wire.Call, registered: Registered | None) -> str | None:
         if self._draining and not (registered and registered.method._is_step):
@@ -327,17 +368,11 @@ class Responder:
             return f"it does not have the label {call.label[:256]!r}"
         if len(self._running) - self._streams >= _MAX_RUNNING or call.id in self._running:
             return "too many calls are in flight, or one with the same number"
-        if (limit := self._admission) is None:
-            return None
-        is_full = len(limit.streams if call.items else limit.calls) >= limit.most
-        return f"it is at max_calls ({limit.most})" if is_full else None
+        return None
 
 
-def _request(call: _wire.Call, method: Signature) -> Any:
-    try:
-        return method._request.decode_inline(call.body, call.attached and call.attached[1])
-    except aiordma.MessageError as error:
-        raise RemoteError(type(error).__name__, str(error)) from None
+def _request_stalled() -> Exception:
+    return aiordma.Error("no byte of it moved for peer_timeout, and another call needed its place")
 
 
 def _failure(method: Signature, error: Exception) -> RemoteError:

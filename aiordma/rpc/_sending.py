@@ -6,11 +6,11 @@ from typing import Any
 
 import aiordma
 
-from .._base.errors import cause_of
 from .._connection import addons
-from ._errors import Unavailable
-from ._payload import InlineEncoder, PayloadType
-from ._wire import CallId, Envelope, Message, new_token, own_queue
+from ._payload import Codecs, PayloadType
+from ._wire import Envelope, Message
+
+INLINE_BYTES = 64 << 10  # a larger payload gets a queue of its own
 
 
 class MessageSender:
@@ -23,11 +23,12 @@ class MessageSender:
 
     def __init__(self, conn: aiordma.Connection, queue: aiordma.Queue[Any]) -> None:
         self.backlog = addons.pending_sends(queue)
+        self.codecs = Codecs(conn)
         self._conn = conn
         self._queue = queue
-        self._encoder = InlineEncoder()
+        self._for_threads: list[Codecs] = []  # that none is using
 
-    def post(self, message: Message | addons.Snapshot) -> None:
+    def post(self, message: Message) -> None:
         """If the connection has ended, it is dropped: the reader finds out, and says why."""
         try:  # noqa: SIM105 (`suppress` would add a twentieth to a call)
             addons.post(self._queue, message)
@@ -37,73 +38,56 @@ class MessageSender:
     async def flushed(self) -> None:
         await addons.flushed(self._queue)
 
-    def post_inline(self, envelope: Envelope, item: Any, payload: PayloadType) -> bool:
-        """Post `item` inside `envelope`, or return False if it needs `send_on_own_queue`."""
-        if not _enclose(self._encoder, envelope, item, payload):
+    def post_inline(
+        self, envelope: Envelope, message: addons.Encoded, payload: PayloadType
+    ) -> bool:
+        """Post `message` inside `envelope`, or return False if it needs `send_on_own_queue`."""
+        if isinstance(message, bytes):
+            if len(message) > INLINE_BYTES:
+                return False
+            envelope.encoding, envelope.body = self.codecs[payload].encoding, message
+        elif message.size > INLINE_BYTES or message.on_gpu:  # a GPU must be awaited
             return False
+        else:
+            envelope.encoding, envelope.body = message.encoding, b"".join(message.parts)
         try:
             self.post(envelope)
         except aiordma.MessageError as error:
-            raise payload.refusal(cause_of(error)) from None
+            raise payload.refusal(error) from None
         return True
 
-    def snapshot(self, item: Any, payload: PayloadType, kind: Any) -> addons.Snapshot:
-        """`item`, encoded for a queue of type `kind`. Sending it sends or copies it at once."""
+    def take_in_thread(self, produce: Callable[[], Any], payload: PayloadType) -> addons.Snapshot:
+        """Call `produce`, and put its result where the program can no longer change it."""
         try:
-            return addons.snapshots(self._conn, kind, payload.hooks)(item)
-        except aiordma.MessageError as error:
-            raise payload.refusal(cause_of(error)) from None
-
-    def take_in_thread(
-        self, envelope: Envelope, produce: Callable[[], Any], payload: PayloadType
-    ) -> tuple[Envelope | addons.Snapshot, bool]:
-        """Call `produce`, and put its result where the program can no longer change it.
-
-        Returns the filled envelope and True, or what `send_on_own_queue` needs and False.
-        """
-        item = produce()
-        is_inline = _enclose(InlineEncoder(), envelope, item, payload)
-        if is_inline and envelope.attached is None:
-            return envelope, True
-        if is_inline:
-            taken = self.snapshot(envelope, payload, Any)
-        else:
-            taken = self.snapshot(item, payload, payload.kind)
-        del item
+            codecs = self._for_threads.pop()
+        except IndexError:
+            codecs = Codecs(self._conn)
+        try:
+            taken = addons.snapshot(codecs.encode(produce(), payload))
+        finally:
+            self._for_threads.append(codecs)
         taken.freeze()
-        return taken, is_inline
-
-    async def send_on_own_queue(
-        self,
-        envelope: Envelope,
-        item: Any,
-        payload: PayloadType,
-        announced: Callable[[], object],
-        *,
-        asks_first: bool = False,
-    ) -> None:
-        """Returns early if the peer does not want it or has gone. The reader learns which."""
-        envelope.queue = new_token()
-        try:
-            async with own_queue(self._conn, envelope.queue, payload) as queue:
-                self.post(envelope)
-                announced()
-                if asks_first:
-                    with suppress(aiordma.EndOfQueue):
-                        await queue.recv()
-                await queue.send(item)
-        except aiordma.MessageError as error:
-            raise payload.refusal(cause_of(error)) from None
-        except (aiordma.BrokenError, aiordma.ClosedError):
-            pass
-        except aiordma.Error as error:
-            raise Unavailable(f"no queue is free for {payload.what}: {cause_of(error)}") from None
+        return taken
 
 
-def _enclose(encoder: InlineEncoder, envelope: Envelope, item: Any, payload: PayloadType) -> bool:
-    if (encoded := encoder.encode_small(item, payload)) is None:
-        return False
-    envelope.body, attachments = encoded
-    if attachments:
-        envelope.attached = CallId(envelope.id), attachments
-    return True
+async def send_on_own_queue(
+    queue: aiordma.Queue[Any],
+    message: addons.Encoded | addons.Snapshot,
+    payload: PayloadType,
+    *,
+    asks_first: bool = False,
+) -> None:
+    """Returns early if the peer does not want it or has gone. The reader learns which."""
+    try:
+        async with queue:
+            if asks_first:
+                with suppress(aiordma.EndOfQueue):
+                    await queue.recv()
+            if isinstance(message, addons.Snapshot):
+                await queue.send(message)
+            else:
+                await addons.send_encoded(queue, [message])
+    except aiordma.MessageError as error:
+        raise payload.refusal(error) from None
+    except (aiordma.BrokenError, aiordma.ClosedError):
+        pass

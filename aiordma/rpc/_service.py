@@ -13,9 +13,10 @@ from .._base import services
 from .._base.errors import VersionError
 from .._base.log import log
 from .._loop import Changes, current_driver
+from ._admission import Admission
 from ._backoff import Backoff
 from ._method import Method, Reply, Request, Signature, Stream, check_method, current
-from ._responder import Admission, Registered, Responder
+from ._responder import Registered, Responder
 from ._threads import Threads
 
 

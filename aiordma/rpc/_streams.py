@@ -9,12 +9,10 @@ import anyio
 
 import aiordma
 
-from .._base.errors import cause_of
 from .._connection import addons
 from .._loop import Stop, forget_locals, nothing
 from . import _wire
 from ._caller import Caller, Pending
-from ._errors import Unavailable
 from ._method import Reply, Stream
 from ._observe import observed, observers
 from ._turns import ITEMS_PER_TURN
@@ -64,15 +62,14 @@ class Attempt:
 
     async def _send(self, request: Any) -> None:
         caller, call = self.caller, self._call
+        message = caller.encode(request, self.method)
         if caller.status is None:
             await caller.wait_for_service(self._deadline)
         self._pending = pending = await caller.begin_stream(call.id)
-        call.items = _wire.new_token()
-        try:
-            self.queue = _wire.own_queue(caller.conn, call.items, self.method._reply)
-        except aiordma.Error as error:
-            raise Unavailable(f"no queue is free for a stream: {cause_of(error)}") from None
-        await caller.send(call, self.method, request, self._deadline, pending)
+        call.items, self.queue = await caller.open_queue(
+            self.method._reply, pending, is_stream=True
+        )
+        await caller.send(call, self.method, message, self._deadline, pending)
 
     def _call_at(self, deadline: float | None, callback: Callable[[], None]) -> Stop:
         if deadline is None:
@@ -104,11 +101,9 @@ class Attempt:
         self._stop_timer()
         self.first_item_came()
         pending, self._pending = self._pending, None
-        with self.caller.driver.guard:
-            if pending is not None:
-                self.caller.end_stream(self._call.id, pending)
-            if hasattr(self, "queue"):
-                addons.close_now(self.queue)
+        if pending is not None:
+            with self.caller.driver.guard:
+                self.caller.end_stream(self._call, pending, is_satisfied=error is None)
         details = (None, None, None) if error is None else (type(error), error, None)
         self._context.run(self.on_close.__exit__, *details)
 
@@ -164,7 +159,7 @@ class Items(Generic[Reply]):
             try:
                 item: Reply = await attempt.queue.recv()
             except aiordma.MessageError as error:
-                self._end(attempt, attempt.method._reply.misfit(cause_of(error)))
+                self._end(attempt, attempt.method._reply.misfit(error))
             except aiordma.Error as error:
                 self._end(attempt, await attempt.ending(error))
             else:

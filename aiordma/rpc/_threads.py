@@ -35,42 +35,79 @@ async def _in_anyios_thread(work: Work, limiter: anyio.CapacityLimiter) -> Any:
     return results.pop()
 
 
-class OwnThread:
-    """A thread that runs one handler's work, one piece at a time, and ends when it is dropped.
+def _keeping_grad_mode(work: Work) -> Any:
+    """Undo a bare `torch.set_grad_enabled`, which would hold for the thread's later work too."""
+    was_enabled = _is_grad_enabled()
+    try:
+        return work()
+    finally:
+        _set_grad_enabled(was_enabled)
 
-    One of anyio's threads waits for each piece, and lends it the means to notice cancellation.
+
+def _set_grad_enabled(enabled: bool) -> None:
+    if _is_grad_enabled() != enabled:
+        sys.modules["torch"].set_grad_enabled(enabled)
+
+
+def _is_grad_enabled() -> bool:
+    ask = getattr(sys.modules.get("torch"), "is_grad_enabled", None)
+    return ask is None or bool(ask())
+
+
+class _OwnThread:
+    """A thread that runs one call or generator at a time, and ends when it is dropped.
+
+    One of anyio's threads waits for each piece of work, and lends it the means to notice
+    cancellation.
     """
 
     def __init__(self, initializer: Callable[[], object] | None) -> None:
-        self.users = 0
         self._initializer = initializer
-        self._limiter = anyio.CapacityLimiter(1)
+        self._settings: dict[contextvars.ContextVar[Any], Any] = {}  # that the initializer made
+        self._grad_mode = True
+        self._context: contextvars.Context | None = None  # of the present call or generator
         self._jobs: SimpleQueue[tuple[Work, Future[Any]] | None] = SimpleQueue()
         threading.Thread(target=_work, args=[self._jobs], name="aiordma-rpc", daemon=True).start()
-        weakref.finalize(self, self._jobs.put, None).atexit = False
+        self.end = weakref.finalize(self, self._jobs.put, None)
+        self.end.atexit = False
 
-    def run(self, work: Work) -> Awaitable[Any]:
-        return _in_anyios_thread(partial(self._hand_over, work), self._limiter)
-
-    def _hand_over(self, work: Work) -> Any:
+    def run(self, work: Work) -> Any:
+        """Call it in one of anyio's threads. All work until `forget` has the same context."""
         holders = [getattr(sys.modules.get(module), name, None) for module, name in _THREAD_LOCALS]
         lent = [(holder, dict(vars(holder))) for holder in holders if holder is not None]
+        inherited = contextvars.copy_context()
 
         def job() -> Any:
             for holder, values in lent:
                 vars(holder).update(values)
             try:
-                if self._initializer is not None:
-                    self._initializer()  # if it raises, that call fails and the next tries again
-                    self._initializer = None
-                return work()
+                if self._context is None:
+                    inherited.run(self._begin)
+                    self._context = inherited
+                return self._context.run(work)
             finally:
                 for holder, _ in lent:
                     vars(holder).clear()
 
         outcome: Future[Any] = Future()
-        self._jobs.put((partial(contextvars.copy_context().run, job), outcome))
+        self._jobs.put((job, outcome))
         return outcome.result()
+
+    def forget(self) -> None:
+        self._context = None
+
+    def _begin(self) -> None:
+        """Give a call or generator the state that the initializer left."""
+        if self._initializer is not None:
+            before = contextvars.copy_context()
+            self._initializer()  # if it raises, that call fails and the next tries again
+            self._initializer, self._grad_mode = None, _is_grad_enabled()
+            for variable, value in contextvars.copy_context().items():
+                if variable not in before or before[variable] is not value:
+                    self._settings[variable] = value
+        for variable, value in self._settings.items():
+            variable.set(value)
+        _set_grad_enabled(self._grad_mode)
 
 
 def _work(jobs: SimpleQueue[tuple[Work, Future[Any]] | None]) -> None:
@@ -83,38 +120,65 @@ def _work(jobs: SimpleQueue[tuple[Work, Future[Any]] | None]) -> None:
 
 
 class Threads:
-    """Up to `count` threads for one handler, on each loop that serves it.
+    """The threads of one handler, of which `count` run at a time on each loop that serves it.
 
-    A function shares anyio's threads, unless it has an `initializer`. A generator stays on one of
-    its own, since much state is a thread's, such as torch's `no_grad`.
+    Much state is a thread's, such as torch's `no_grad` and `autocast`, and a generator may be
+    inside those at a `yield`. So each generator has a thread to itself, from start to end. A
+    function shares anyio's threads. With an `initializer`, which may be costly, both use threads
+    that are kept for this handler.
     """
 
     def __init__(self, count: int, initializer: Callable[[], object] | None) -> None:
         self._count = count
         self._initializer = initializer
-        self._state: RunVar[tuple[anyio.CapacityLimiter, list[OwnThread]]] = RunVar("threads")
+        self._state: RunVar[tuple[anyio.CapacityLimiter, list[_OwnThread]]] = RunVar("threads")
 
-    def _on_this_loop(self) -> tuple[anyio.CapacityLimiter, list[OwnThread]]:
+    def _on_this_loop(self) -> tuple[anyio.CapacityLimiter, list[_OwnThread]]:
+        """What a thread holds while it runs, and the threads that are idle."""
         if self._state.get(None) is None:
             self._state.set((anyio.CapacityLimiter(self._count), []))
         return self._state.get()
 
     async def run(self, work: Work) -> Any:
-        limiter, _ = self._on_this_loop()
+        limiter, idle = self._on_this_loop()
         if self._initializer is None:
-            return await _in_anyios_thread(work, limiter)
-        async with limiter:
-            with self.least_used() as thread:
-                return await thread.run(work)
+            return await _in_anyios_thread(partial(_keeping_grad_mode, work), limiter)
+        return await _in_anyios_thread(partial(self._in_kept_thread, work, idle), limiter)
+
+    def _in_kept_thread(self, work: Work, idle: list[_OwnThread]) -> Any:
+        thread = self._take(idle)
+        try:
+            return thread.run(work)
+        finally:
+            self._give_back(thread, idle)
 
     @contextmanager
-    def least_used(self) -> Iterator[OwnThread]:
-        _, threads = self._on_this_loop()
-        if len(threads) < self._count and all(thread.users for thread in threads):
-            threads.append(OwnThread(self._initializer))
-        thread = min(threads, key=lambda thread: thread.users)
-        thread.users += 1
+    def for_generator(self) -> Iterator[Callable[[Work], Awaitable[Any]]]:
+        """Gives a function that runs each of its steps."""
+        limiter, idle = self._on_this_loop()
+        own: list[_OwnThread] = []
+
+        def in_own_thread(work: Work) -> Any:
+            if not own:  # only now, since one may have become idle during the wait
+                own.append(self._take(idle))
+            return own[0].run(work)
+
         try:
-            yield thread
+            yield lambda work: _in_anyios_thread(partial(in_own_thread, work), limiter)
         finally:
-            thread.users -= 1
+            if own:
+                self._give_back(own.pop(), idle)
+
+    def _take(self, idle: list[_OwnThread]) -> _OwnThread:
+        try:
+            return idle.pop()
+        except IndexError:
+            pass
+        return _OwnThread(self._initializer)
+
+    def _give_back(self, thread: _OwnThread, idle: list[_OwnThread]) -> None:
+        thread.forget()
+        if self._initializer is not None and len(idle) < self._count:
+            idle.append(thread)
+        else:
+            thread.end()
