@@ -17,6 +17,8 @@ _MOST_CODECS = 1024  # a program may define a new method for each call
 class PayloadType:
     """The type of one method's request or reply. `what` names it in errors."""
 
+    inline_bytes = 64 << 10  # a larger one gets a queue of its own; an add-on may allow more
+
     def __init__(self, kind: Any, what: str, hooks: Hooks = NO_HOOKS) -> None:
         try:
             Schema(kind, what, msgspec.msgpack.Ext, hooks)  # so that a mistake shows at once

@@ -10,8 +10,6 @@ from .._connection import addons
 from ._payload import Codecs, PayloadType
 from ._wire import Envelope, Message
 
-INLINE_BYTES = 64 << 10  # a larger payload gets a queue of its own
-
 
 class MessageSender:
     """Sends for a `Caller` or a `Responder`.
@@ -43,10 +41,10 @@ class MessageSender:
     ) -> bool:
         """Post `message` inside `envelope`, or return False if it needs `send_on_own_queue`."""
         if isinstance(message, bytes):
-            if len(message) > INLINE_BYTES:
+            if len(message) > payload.inline_bytes:
                 return False
             envelope.encoding, envelope.body = self.codecs[payload].encoding, message
-        elif message.size > INLINE_BYTES or message.on_gpu:  # a GPU must be awaited
+        elif message.size > payload.inline_bytes or message.on_gpu:  # a GPU must be awaited
             return False
         else:
             envelope.encoding, envelope.body = message.encoding, b"".join(message.parts)
