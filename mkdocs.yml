@@ -28,6 +28,7 @@ nav:
   - frameworks.md
   - rpc.md
   - objects.md
+  - files.md
   - pipeline.md
   - integrations.md
   - memory.md

@@ -91,6 +91,11 @@ def _names(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for word in words if (name := str.strip(word))))
 
 
+def _device_names(value: Any) -> tuple[str, ...]:
+    names = _names(value)
+    return _require(names, all(re.fullmatch(r"[\^=]*[^:^=]*(:[1-9]\d*(:.*)?)?", n) for n in names))
+
+
 def _transports(value: Any) -> tuple[str, ...]:
     names = tuple(dict.fromkeys(name.lower() for name in _names(value)))
     if value is TRANSPORTS or names == ("auto",):
@@ -158,7 +163,8 @@ class VerbsConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     Attributes:
         binding: ``"ibverbs"``, which is aiordma's own and the default, or ``"pyverbs"``.
-        devices: The devices to use. With several, transfers are striped over them.
+        devices: The devices to use, written as in ``NCCL_IB_HCA``. If several are named one by one,
+            transfers are striped over them.
         port: The port number on each device.
         gid_index: The entry of the port's GID table.
         mtu: An upper bound on the path MTU.
@@ -179,7 +185,9 @@ class VerbsConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     binding: str | None = _setting("verbs.binding", None, _automatic_or(_one_of(*BINDINGS)))
     devices: tuple[str, ...] = _setting(
-        "verbs.devices", (), _Rule('device names, such as "mlx5_0,mlx5_1"', _names)
+        "verbs.devices",
+        (),
+        _Rule('device names, such as "mlx5_0,mlx5_1:2" or "^mlx5_3"', _device_names),
     )
     port: int | None = _setting("verbs.port", None, _automatic_or(_whole(1, 255)))
     gid_index: int | None = _setting("verbs.gid_index", None, _automatic_or(_whole(0, 255)))

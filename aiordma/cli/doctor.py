@@ -15,7 +15,7 @@ import msgspec
 import aiordma
 from aiordma._base.errors import VersionError
 from aiordma._rdma import binding, inventory, memlock, sysfs, topology
-from aiordma._rdma.device import FORK_REMEDY, fork_is_safe
+from aiordma._rdma.forks import FORK_REMEDY, OLD_KERNEL, fork_is_safe
 
 from . import doctor_host, doctor_peer
 from .common import load_config, run
@@ -79,7 +79,7 @@ def _examine(address: str | None, config: aiordma.Config) -> Report:
     elif not any(finding.verdict == "FAIL" for finding in findings):
         findings.append(run(_self_test(config)))
     if devices and not fork_is_safe():
-        findings.append(Finding("note", "fork", "it can corrupt pinned memory", FORK_REMEDY))
+        findings.append(Finding("note", "fork", f"{OLD_KERNEL}, so that is copied", FORK_REMEDY))
     findings.append(run(_gpu_path(config)))
     if "verbs" not in config.transports:
         findings.append(

@@ -42,9 +42,10 @@ def survey_host(config: aiordma.VerbsConfig) -> Layout:
     """By the same rules as a connection's."""
     try:
         with closing(Survey(config, "")) as survey:
-            endpoints, layout = survey.endpoints, Layout(passed_over=survey.declined)
+            endpoints, named = survey.endpoints, survey.named
+            layout = Layout(passed_over=survey.declined)
     except Declined:
-        endpoints, layout = [], Layout()
+        endpoints, named, layout = [], 0, Layout()
     host = inventory.current()
     topology = host.topology
     for name, slot in topology.cards.items():
@@ -53,13 +54,13 @@ def survey_host(config: aiordma.VerbsConfig) -> Layout:
         subnets = sorted({end.subnet for end in ends} - {""})
         layout.cards.append(Card(name, list(slot.path), slot.node, rate, subnets))
     usable = [name for name in topology.cards if any(end.device == name for end in endpoints)]
-    fast = usable if config.devices else host.fastest(usable)
+    fast = usable if named else host.fastest(usable)
     layout.spare = [name for name in usable if name not in fast]
 
     def cards_for(place: Place) -> tuple[list[str], str]:
         if len(fast) < 2:
             return fast, "the only one" if fast else "no card is usable"
-        if config.devices:
+        if named:
             return fast, "named in the settings"
         if isinstance(place, int) and topology.software.issuperset(fast):
             return fast[:1], "software devices gain nothing by striping"
