@@ -4,6 +4,7 @@ from setuptools import Extension, setup
 MODULES = [
     "_base.guard",
     "_base.raw",
+    "_base.survey",
     "_base.time_slice",
     "_loop.signals",
     "_memory.loan",

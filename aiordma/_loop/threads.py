@@ -7,6 +7,7 @@ from typing import TypeVar
 from .._base.workers import run_in_thread
 from .driver import Driver
 from .signals import Flag
+from .waiting import despite_cancellation
 
 T = TypeVar("T")
 
@@ -37,9 +38,17 @@ def call_off_loop(
 
 
 async def off_loop(
-    driver: Driver, job: Callable[[], T], undo: Callable[[T], object] | None = None
+    driver: Driver,
+    job: Callable[[], T],
+    undo: Callable[[T], object] | None = None,
+    *,
+    to_the_end: bool = False,
 ) -> T:
-    """Wait for `job`. If this is cancelled, the job goes on, and its result is given to `undo`."""
+    """Wait for `job`. If this is cancelled, the job goes on, and its result is given to `undo`.
+
+    Args:
+        to_the_end: Even if cancelled, wait for it, as when it uses the caller's files or buffers.
+    """
     outcomes: list[T | Exception] = []
     finished, wanted = Flag(driver), True
 
@@ -50,9 +59,9 @@ async def off_loop(
     def done(outcome: T | Exception) -> None:
         if wanted:
             outcomes.append(outcome)
-            finished.set()
         else:
             abandon(outcome)
+        finished.set()
 
     call_off_loop(driver, job, done, abandon if undo else None)
     try:
@@ -61,6 +70,8 @@ async def off_loop(
         wanted = False
         if outcomes:
             done(outcomes.pop())
+        elif to_the_end:
+            await despite_cancellation(finished.wait)
         raise
     if isinstance(outcome := outcomes.pop(), Exception):
         raise outcome

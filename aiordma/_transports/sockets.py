@@ -6,13 +6,12 @@ import os
 import socket
 import struct
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
-
-import anyio
 
 from .._base import fork
 from .._base.log import address_text
-from .._loop import Driver, Flag
+from .._loop import Driver, Flag, current_driver, off_loop
 
 _SINCE_LAST_HEARD = struct.Struct("52xII")  # in tcp_info: ms since data, and since an ACK, arrived
 
@@ -37,7 +36,9 @@ async def resolve(host: str, port: int) -> list[tuple[int, Any]]:
                 host or None, port, type=socket.SOCK_STREAM, flags=flags | socket.AI_NUMERICHOST
             )
         except socket.gaierror:
-            found = await anyio.getaddrinfo(host, port, type=socket.SOCK_STREAM)  # type: ignore[assignment]
+            # Not in the loop's own executor, which takes no work once the program is ending.
+            look_up = partial(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
+            found = await off_loop(current_driver(), look_up)
     except (socket.gaierror, UnicodeError) as error:
         raise OSError(f"cannot look up {host!r}: {error}") from None
     return list(dict.fromkeys((family, address) for family, _, _, _, address in found))
