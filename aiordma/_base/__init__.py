@@ -2,6 +2,8 @@
 
 - `config.py`, `address.py`, `errors.py`, `log.py`: settings, addresses, exceptions and logging.
 - `schema.py`, `types.py`, `refusals.py`: encoding a message, its type, and saying why it failed.
+- `survey.pyx`, `dropped_fields.py`, `array_types.py`: finding what a message would lose.
+- `stand_ins.py`, `post_init.py`: decoding dataclasses that would change their own fields.
 - `raw.pyx`, with its `.pxi` files, and `copy.h`: raw memory, and fast copies of it.
 - `interruptions.py`, `guard.pyx`: surviving an exception from a signal handler.
 - `fork.py`: cutting off a forked child. `time_slice.pyx`: making a busy task yield.

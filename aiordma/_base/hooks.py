@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from .interruptions import raise_if_from_signal
-from .raw import check_views, is_array, is_tensor
+from .raw import is_array, is_tensor
 from .types import check_custom, is_own_type, type_name
 
 EncHook = Callable[[Any], Any]
@@ -33,11 +33,9 @@ class Hooks(msgspec.Struct, frozen=True):
     def encode(self, thing: Any) -> Any:
         assert self.enc_hook is not None
         try:
-            returned = self.enc_hook(thing)
+            return self.enc_hook(thing)
         except Exception as error:
             raise _failure("enc_hook", type(thing), error) from None
-        check_views(returned)
-        return returned
 
     def decode(self, expected: Any, found: Any) -> Any:
         if not is_own_type(expected):

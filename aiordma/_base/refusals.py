@@ -1,6 +1,10 @@
 """Saying where in a message the value lies that could not be encoded, as in `$.layers[2]`."""
 
+import itertools
 from typing import Any
+
+from .log import printable
+from .survey import fields_of, index_in, trail_to
 
 
 class Attachments(list[Any]):
@@ -13,25 +17,19 @@ class Attachments(list[Any]):
 def explain_refusal(error: Exception, item: Any) -> str:
     """The error's text, with the place in `item` of the value whose id is its `culprit`."""
     culprit = getattr(error, "culprit", None)
-    pending, seen = [("$", item)] if culprit else [], set()
-    while pending:
-        path, value = pending.pop()
-        if id(value) == culprit:
-            return str(error) if path == "$" else f"{error} - at `{path}`"
-        if isinstance(value, Attachments):
-            pending.append(("$", value.message))
-        elif id(value) not in seen:
-            seen.add(id(value))
-            pending += reversed([(path + step, child) for step, child in _children(value)])
-    return str(error)
+    try:
+        trail = trail_to(culprit, item) if culprit else []
+        if attached := [each for each in trail if isinstance(each, Attachments)]:
+            trail = trail_to(id(trail[-1]), attached[0].message)
+    except RecursionError:
+        return str(error)
+    path = "".join(itertools.starmap(_step, itertools.pairwise(trail)))
+    return f"{error} - at `${printable(path)}`" if path else str(error)
 
 
-def _children(value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, dict):
-        return [(f"[{key!r}]", child) for key, child in value.items()]
-    if isinstance(value, list | tuple):
-        return [(f"[{index}]", child) for index, child in enumerate(value)]
-    kind = type(value)
-    names = getattr(kind, "__struct_fields__", None) or getattr(kind, "__dataclass_fields__", None)
-    names = names or [field.name for field in getattr(kind, "__attrs_attrs__", ())]
-    return [(f".{name}", getattr(value, name, None)) for name in names]
+def _step(parent: Any, child: Any) -> str:
+    if isinstance(parent, list | tuple):
+        return f"[{index_in(parent, child)}]"
+    if isinstance(parent, dict):
+        return next((f"[{key!r}]" for key, value in parent.items() if value is child), "")
+    return next((f".{name}" for name, value in fields_of(parent).items() if value is child), "")

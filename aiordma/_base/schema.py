@@ -10,11 +10,15 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
+from .array_types import has_own_meaning
+from .dropped_fields import rule_for
 from .errors import MessageError, with_cause
 from .hooks import NO_HOOKS, Hooks, ItemMemory
 from .interruptions import raise_if_from_signal
-from .raw import check_views, is_array, is_tensor
+from .raw import is_array, is_tensor
 from .refusals import explain_refusal
+from .stand_ins import make_real, stand_in_for
+from .survey import Survey, TooLarge, is_plain
 from .types import (
     NumpyScalar,
     accepted_classes,
@@ -50,10 +54,16 @@ class Schema:
         hooks: Hooks = NO_HOOKS,
     ) -> None:
         dec_hook = hooks.decode if hooks else check_custom
-        decoder = msgspec.msgpack.Decoder(kind, ext_hook=ext_hook, dec_hook=dec_hook)
+        stand_in = stand_in_for(kind)
+        decode = msgspec.msgpack.Decoder(
+            stand_in or kind, ext_hook=ext_hook, dec_hook=dec_hook
+        ).decode
         self.kind = kind
         self.hooks = hooks
-        self.decode: Callable[[Any], Any] = decoder.decode
+        self.decode: Callable[[Any], Any] = (
+            decode if stand_in is None else lambda body: make_real(decode(body))
+        )
+        self.rule = rule_for(kind)
         self.libraries, self._own_classes = needs_of(kind)
         if self._own_classes and not hooks:
             name = min(map(type_name, self._own_classes))
@@ -70,9 +80,11 @@ class Schema:
         return with_cause(MessageError, self._failure, cause)
 
     def is_for_hook(self, thing: Any) -> bool:
-        """A subclass of an array or tensor is for `enc_hook` only if the type names it."""
+        """A subclass of an array or tensor is, if the type names it or it is more than values."""
         if not self._own_classes.isdisjoint(type(thing).__mro__):
             return True
+        if is_array(thing) or is_tensor(thing):
+            return has_own_meaning(thing)
         return not (travels_separately(thing) or isinstance(thing, NumpyScalar))
 
 
@@ -94,13 +106,19 @@ class _Hooked(ItemMemory):
     """An item that is being encoded for a schema with an `enc_hook`."""
 
     hook_has_run = False
+    survey: Survey
 
 
 class Encoder(Generic[C]):
-    """Encodes items, in one thread at a time. Its errors name the place of the value at fault."""
+    """Encodes items, in one thread at a time. Its errors name the place of the value at fault.
 
-    def __init__(self, new_collector: Callable[[], C]) -> None:
+    Args:
+        limit: For an item that is sure to be larger, `encode` raises `TooLarge` before it copies.
+    """
+
+    def __init__(self, new_collector: Callable[[], C], limit: int = 1 << 62) -> None:
         self._new_collector = new_collector
+        self._limit = limit
         self._encode_plain = msgspec.msgpack.Encoder().encode
         self._encode = msgspec.msgpack.Encoder(enc_hook=self._encode_other).encode
         self._current: tuple[C, Schema, type] | None = None
@@ -112,16 +130,20 @@ class Encoder(Generic[C]):
             raise schema.refusal(f"expected {type_name(schema.kind)}, got {type(item).__name__}")
         outer = self._current, self._hooked  # the program's code may run, and send too
         try:
-            if check_views(item):
+            if is_plain(item, schema.rule, self._limit):
                 return self._encode_plain(item), None
+            survey = Survey(self._limit)
+            prepared = survey.prepare(item, schema.rule)
             collector = self._new_collector()
-            self._current = collector, schema, type(item)
-            self._hooked = None if schema.hooks.enc_hook is None else _Hooked(item)
-            body = self._encode(item)
+            self._current, self._hooked = (collector, schema, type(item)), None
+            if schema.hooks.enc_hook is not None:
+                self._hooked = _Hooked(item)
+                self._hooked.survey = survey
+            body = self._encode(prepared)
             if self._hooked is not None and self._hooked.hook_has_run:
                 collector.unshare(self._hooked)
             return body, collector
-        except (GiveUp, MemoryError):
+        except (GiveUp, TooLarge, MemoryError):
             raise
         except Exception as error:  # any at all, since encoding can run the program's code
             raise_if_from_signal(error)
@@ -136,7 +158,7 @@ class Encoder(Generic[C]):
             if self._hooked is not None and schema.is_for_hook(thing):
                 collector.unshare(self._hooked)  # the hook may refill what it returned before
                 self._hooked.hook_has_run = True
-                return schema.hooks.encode(thing)
+                return self._hooked.survey.prepare(schema.hooks.encode(thing))
             if is_array(thing) or is_tensor(thing) or not isinstance(thing, NumpyScalar):
                 return collector.add(thing)
             return plain_scalar(thing, schema.kind, item_class)

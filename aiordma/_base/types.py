@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 import msgspec
 import msgspec.inspect
 
+from .array_types import check_array
+
 _REMOTE_BUFFER = "aiordma._protocol.descriptor", "RemoteBuffer"
 _TIMES = msgspec.inspect.DateTimeType, msgspec.inspect.DateType, msgspec.inspect.TimeDeltaType
 _BYTES = {
@@ -21,6 +23,17 @@ _BYTES = {
     msgspec.inspect.ByteArrayType: bytearray,
     msgspec.inspect.MemoryViewType: memoryview,
 }
+
+_FLAT = (
+    *(msgspec.inspect.IntType, msgspec.inspect.FloatType, msgspec.inspect.BoolType),
+    *(msgspec.inspect.StrType, msgspec.inspect.NoneType, msgspec.inspect.LiteralType, *_TIMES),
+)
+RECORDS = (
+    msgspec.inspect.StructType,
+    msgspec.inspect.DataclassType,
+    msgspec.inspect.TypedDictType,
+    msgspec.inspect.NamedTupleType,
+)
 
 T = TypeVar("T")
 
@@ -46,9 +59,13 @@ def type_name(kind: Any) -> str:
 
 def check_custom(expected: Any, found: Any) -> Any:
     """msgspec's `dec_hook`: check that what an extension hook made is of the expected type."""
-    expected = typing.get_origin(expected) or expected
-    if not isinstance(found, expected):
-        raise TypeError(f"Expected `{expected.__name__}`, got `{type(found).__name__}`")
+    if type(found) is expected:
+        return found
+    cls = typing.get_origin(expected) or expected
+    if not isinstance(found, cls):
+        raise TypeError(f"Expected `{cls.__name__}`, got `{type(found).__name__}`")
+    if cls is not expected and _library_of(cls) == "numpy":
+        check_array(expected, found)
     return found
 
 
@@ -83,9 +100,7 @@ def plain_scalar(scalar: Any, *kinds: Any) -> Any:
 def mentions(kind: Any, nodes: Any) -> bool:
     """Whether the type has, at any depth, one of these classes of `msgspec.inspect`."""
     try:
-        return any(
-            isinstance(node, nodes) for node in _walk(msgspec.inspect.type_info(kind), set())
-        )
+        return any(isinstance(node, nodes) for node in walk(msgspec.inspect.type_info(kind)))
     except (TypeError, NameError):  # a class that can be encoded need not be one that can be read
         return False
 
@@ -93,13 +108,30 @@ def mentions(kind: Any, nodes: Any) -> bool:
 @once_for_each_type
 def bytes_class_of(kind: Any) -> type | None:
     """What plain bytes arrive as, if the type is a class for them or a union with one."""
-    node = _without_metadata(msgspec.inspect.type_info(kind))
-    choices = node.types if isinstance(node, msgspec.inspect.UnionType) else (node,)
-    return next(filter(None, (_BYTES.get(type(_without_metadata(c))) for c in choices)), None)
+    choices = choices_of(msgspec.inspect.type_info(kind))
+    return next((_BYTES[type(each)] for each in choices if type(each) in _BYTES), None)
 
 
-def _without_metadata(node: Any) -> Any:
-    return node.type if isinstance(node, msgspec.inspect.Metadata) else node
+@once_for_each_type
+def is_flat_record(kind: Any) -> bool:
+    """Whether it is a Struct or dataclass of only numbers and text, so that it needs no survey."""
+    node = msgspec.inspect.type_info(kind)
+    if not (isinstance(node, msgspec.inspect.StructType) or dataclasses.is_dataclass(kind)):
+        return False
+    fields = getattr(node, "fields", ())
+    return all(isinstance(each, _FLAT) for field in fields for each in choices_of(field.type))
+
+
+def choices_of(node: Any) -> list[Any]:
+    """The members of a union of `msgspec.inspect`, or else the one type."""
+    if isinstance(node, msgspec.inspect.UnionType):
+        return [choice for member in node.types for choice in choices_of(member)]
+    return choices_of(node.type) if isinstance(node, msgspec.inspect.Metadata) else [node]
+
+
+def post_init_of(cls: type) -> Callable[[Any], object] | None:
+    name = "__post_init__" if dataclasses.is_dataclass(cls) else "__attrs_post_init__"
+    return getattr(cls, name, None)
 
 
 def accepted_classes(kind: Any, own: set[Any]) -> Any:
@@ -135,7 +167,7 @@ def is_own_type(custom: Any) -> bool:
 def needs_of(kind: Any) -> tuple[set[str], set[Any]]:
     """The modules that a message of this type may need, and its classes that need hooks."""
     libraries, own = set(), set()
-    for node in _walk(msgspec.inspect.type_info(kind), set()):
+    for node in walk(msgspec.inspect.type_info(kind)):
         custom = node.cls if isinstance(node, msgspec.inspect.CustomType) else None
         if isinstance(node, msgspec.inspect.AnyType) or custom is object:
             libraries |= {"numpy", "torch"}
@@ -147,6 +179,11 @@ def needs_of(kind: Any) -> tuple[set[str], set[Any]]:
                 own.add(custom)
                 libraries |= {"numpy", "torch"}  # a hook may return either
     return libraries, own
+
+
+def walk(node: Any) -> Iterator[Any]:
+    """A type of `msgspec.inspect`, and each type and field inside it."""
+    return _walk(node, set())
 
 
 def _walk(node: Any, seen: set[int]) -> Iterator[Any]:

@@ -12,6 +12,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from aiordma._base.guard cimport Guard
+from aiordma._base.survey cimport Rule, is_plain
 from aiordma._base.time_slice cimport TimeSlice
 
 from aiordma._base.errors import ProtocolError

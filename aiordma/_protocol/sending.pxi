@@ -78,6 +78,8 @@ cdef class Outflow:
     cdef int64_t window, max_message, capacity
     cdef int encoding  # of a message that is a plain `bytes`
     cdef object encode, plain_class, encode_into
+    cdef Rule rule
+    cdef bint takes_any_class, is_flat
     cdef bint is_blocked  # messages wait ahead of a new one, or the queue takes no more
     cdef int64_t unacknowledged_cost
     cdef readonly uint64_t id  # 0 until this side opens the queue
@@ -100,6 +102,8 @@ cdef class Outflow:
         self.capacity = capacity or 1 << 62
         self.encoding, self.encode = codec.encoding, codec.encode
         self.plain_class, self.encode_into = codec.plain_class, codec.encode_into
+        self.rule, self.is_flat = codec.rule, codec.is_flat
+        self.takes_any_class = codec.takes_any_class
 
     def peer_opened(self):
         self.is_open_at_peer = True
@@ -157,12 +161,12 @@ cdef class Outflow:
         self.path.guard.check_thread()
         if type(item) is bytes and self.encoding == RAW:
             message = item
-        elif type(item) is self.plain_class:
+        elif type(item) is not self.plain_class and type(item) is Snapshot:
+            return None if self.send_at_once(item.message, can_wait) else item.freeze()
+        elif type(item) is self.plain_class or self.takes_any_class:
             message = self.encode_in_frame(item)
             if type(message) is bytearray:
                 return self.offer_frame(message, can_wait)
-        elif type(item) is Snapshot:
-            return None if self.send_at_once(item.message, can_wait) else item.freeze()
         else:
             message = self.encode(item)
         return None if self.send_at_once(message, can_wait) else message
@@ -185,12 +189,16 @@ cdef class Outflow:
 
         Returns that frame as a `bytearray` if it is small, and else an ordinary message.
         """
-        cdef bytearray frame = self.path.spare_frame or bytearray(OVERHEAD)
-        self.path.spare_frame = None  # encoding can run the program's code, which may send too
+        cdef bytearray frame = None
         try:
-            self.encode_into(item, frame, sizeof(Header))
+            if self.is_flat or is_plain(item, self.rule, self.max_message):
+                frame = self.path.spare_frame or bytearray(OVERHEAD)
+                self.path.spare_frame = None  # encoding can run the program's code, which may send
+                self.encode_into(item, frame, sizeof(Header))
         except Exception as error:
             raise_if_from_signal(error)
+            frame = None
+        if frame is None:
             return self.encode(item)  # which copes, or says why not
         cdef Py_ssize_t size = PyByteArray_GET_SIZE(frame) - sizeof(Header)
         if size > self.path.largest_joined:

@@ -11,8 +11,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from .._base.array_types import has_own_meaning
 from .._base.raw import is_tensor, remember_as_ours
-from .._memory.views import Flat, flat_view
+from .._memory.views import Flat, flat_view, is_flat
 
 Library = Literal["numpy", "torch"]
 _Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -32,12 +33,11 @@ decode_header = msgspec.msgpack.Decoder(Header).decode
 
 def take_apart(array: Any, offset: int, same_long_double: bool = True) -> tuple[Header, Flat]:
     """Copies only what is not contiguous already."""
+    if has_own_meaning(array):
+        raise _loses_its_meaning(array)
     if is_tensor(array):
         view = flat_view(array, copy=True)
         return Header("torch", dtype_name(array.dtype), [*array.shape], offset), view
-    # Not `hasattr(array, ...)`, which a recarray's field of that name would satisfy.
-    if hasattr(array, "mask") and (hasattr(type(array), "mask") or "mask" in vars(array)):
-        raise TypeError("a masked array would lose its mask; send .data and .mask")
     header = Header("numpy", _describe(array.dtype), list(array.shape), offset)
     if not same_long_double and any(part.char in "gG" for part in _parts_of(array.dtype)):
         raise TypeError(
@@ -45,6 +45,19 @@ def take_apart(array: Any, offset: int, same_long_double: bool = True) -> tuple[
             "to float64 or complex128"
         )
     return header, flat_view(array, copy=True)
+
+
+def _loses_its_meaning(array: Any) -> TypeError:
+    is_flat(array, False)  # which has better advice for one with no memory of its own
+    if hasattr(type(array), "mask"):
+        return TypeError("a masked array would lose its mask; send .data and .mask")
+    what, plain = "array", "numpy.asarray(value)"
+    if is_tensor(array):
+        what, plain = "tensor", "value.as_subclass(torch.Tensor)"
+    return TypeError(
+        f"a {type(array).__name__} would arrive as a plain {what}; send {plain} if that will do, "
+        "or else name its class in the type, with an enc_hook and a dec_hook"
+    )
 
 
 def copy_of(array: Any) -> Any:
@@ -85,6 +98,11 @@ def _describe(dtype: Any) -> Any:
     if not dtype.itemsize:
         raise TypeError(f"the items of dtype {dtype} have no size")
     if dtype.type.__module__.startswith("ml_dtypes"):  # bfloat16 and float8, which numpy lacks
+        if not dtype.isnative and dtype.itemsize > 1:
+            raise TypeError(
+                f"its {dtype.name} is not in this machine's byte order; "
+                'send array.byteswap().view(array.dtype.newbyteorder("="))'
+            )
         return f"ml_dtypes.{dtype.name}"
     if any(len(field) > 2 for part in _parts_of(dtype) for field in (part.fields or {}).values()):
         raise TypeError(f"a field of dtype {dtype} has a title, which a message cannot carry")

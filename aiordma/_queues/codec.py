@@ -5,15 +5,15 @@ from functools import partial
 from typing import Any
 
 import msgspec
-import msgspec.inspect
 
 from .._base.errors import AccessError, MessageError, with_cause
 from .._base.hooks import NO_HOOKS, Hooks, ItemMemory
 from .._base.interruptions import raise_if_from_signal
-from .._base.log import printable
-from .._base.raw import address_of, encode_checked, is_array, is_tensor, start_of
+from .._base.log import printable, size_text
+from .._base.raw import address_of, is_array, is_tensor, start_of
 from .._base.schema import Encoder, Schema
-from .._base.types import mentions, type_name
+from .._base.survey import TooLarge
+from .._base.types import is_flat_record, type_name
 from .._memory.gpu import GpuMemory
 from .._memory.parts import flat_views, is_in_parts
 from .._memory.views import Flat, allocation_of, flat_view
@@ -106,15 +106,17 @@ class Codec:
         self.encoding = RAW if schema.is_raw else MSGPACK
         self.wants_views = schema.bytes_class is memoryview
         self.is_for_bytes = schema.bytes_class is not None and not schema.libraries
+        self.max_message = ties.max_message
         self._ties = ties
-        self._encoder = Encoder(partial(_ArrayParts, same_long_double))
+        self._encoder = Encoder(partial(_ArrayParts, same_long_double), ties.max_message)
         self.encode = self._encode_raw if schema.is_raw else self._encode_msgpack
 
-        # An item of exactly this class holds no array, so `Outflow` encodes it into its frame.
+        # `Outflow` encodes such items straight into their frames, if they turn out to be plain.
         self.plain_class = None if schema.is_raw or schema.libraries else kind
+        self.is_flat = schema.accepted is kind and is_flat_record(kind)
         self.encode_into: Callable[..., None] = msgspec.msgpack.Encoder().encode_into
-        if self.plain_class and mentions(kind, msgspec.inspect.MemoryViewType):
-            self.encode_into = partial(encode_checked, self.encode_into)
+        self.takes_any_class = schema.accepted is object and not schema.is_raw
+        self.rule = schema.rule
 
         self._make_array: _ArrayMaker | None = None  # for the message being decoded
         from_raw: Callable[[Any], Any] = self._decode_raw
@@ -134,8 +136,14 @@ class Codec:
             return item
         try:
             if type(item) is not memoryview and is_in_parts(item):
-                return _laid_end_to_end(flat_views(item))
+                return _laid_end_to_end(flat_views(item), self.max_message)
+            if type(item) is memoryview and item.nbytes > self.max_message:
+                raise TooLarge(item.nbytes)
             view = flat_view(item, copy=type(item) is memoryview)
+            if len(view) > self.max_message:
+                raise TooLarge(len(view))
+        except TooLarge as error:
+            raise self._too_large(*error.args) from None
         except (TypeError, ValueError, BufferError) as error:
             raise_if_from_signal(error)
             raise self._schema.refusal(str(error)) from None
@@ -144,22 +152,21 @@ class Codec:
         return bytes(view) if len(view) < _COPY_BELOW else Scattered(RAW, len(view), [view])
 
     def _encode_msgpack(self, item: Any) -> Encoded:
-        body, collected = self._encoder.encode(item, self._schema)
+        try:
+            body, collected = self._encoder.encode(item, self._schema)
+        except TooLarge as error:
+            raise self._too_large(*error.args) from None
         if collected is None or not (parts := collected.parts):
             return body
         parts.append(body + NUMBER.pack(len(body) | (HAS_TIES if collected.tied_bytes else 0)))
-        if collected.tied_bytes:
-            self._require_room(sum(map(len, parts)) + collected.tied_bytes)
+        if (size := sum(map(len, parts))) + collected.tied_bytes > self.max_message:
+            raise self._too_large(size + collected.tied_bytes)
         if len(parts) > _MAX_PARTS:
             parts = _join_small(parts)
-        return Scattered(WITH_ARRAYS, sum(map(len, parts)), parts, GpuMemory in map(type, parts))
+        return Scattered(WITH_ARRAYS, size, parts, GpuMemory in map(type, parts))
 
-    def _require_room(self, size: int) -> None:
-        if size > self._ties.max_message:
-            raise self._schema.refusal(
-                f"it is {size} bytes once its tied arrays have memory of their own, and "
-                f"max_message allows {self._ties.max_message}"
-            )
+    def _too_large(self, size: int) -> MessageError:
+        return self._schema.refusal(too_large(size, self.max_message))
 
     def decode(self, encoding: int, payload: Any) -> Any:
         """As the queue's `Inflow` does."""
@@ -220,6 +227,14 @@ class Codec:
         return with_cause(MessageError, f"a message does not fit {self._where}", printable(cause))
 
 
+def too_large(size: int, max_message: int) -> str:
+    return (
+        f"the message is at least {size} bytes, counting tied arrays each time, and max_message "
+        f"allows {max_message} ({size_text(max_message)}); raise it on both sides, or send the "
+        "data in parts"
+    )
+
+
 def body_of(message: memoryview) -> slice:
     """Where the msgpack is, in a message with arrays."""
     end = len(message) - NUMBER.size
@@ -228,9 +243,11 @@ def body_of(message: memoryview) -> slice:
     return slice(start, end)
 
 
-def _laid_end_to_end(views: list[Flat]) -> Encoded:
+def _laid_end_to_end(views: list[Flat], limit: int) -> Encoded:
     parts: list[Any] = [view for view in views if len(view)]
     size, on_gpu = sum(map(len, parts)), GpuMemory in map(type, parts)
+    if size > limit:
+        raise TooLarge(size)
     if size < _COPY_BELOW and not on_gpu:
         return b"".join(parts)
     return Scattered(RAW, size, _join_small(parts) if len(parts) > _MAX_PARTS else parts, on_gpu)

@@ -13,7 +13,8 @@ import msgspec
 from .._base.errors import MessageError, UnusableMemoryError
 from .._base.interruptions import raise_if_from_signal
 from .._base.log import printable
-from .._base.raw import address_of, check_views, is_array, is_tensor
+from .._base.raw import address_of, is_array, is_tensor
+from .._base.survey import Survey
 from .._memory import autograd, borrow
 from .._memory.gpu import GpuMemory, GpuParts
 from .._memory.parts import is_in_parts, parts_of
@@ -79,8 +80,7 @@ class Into:
             found.append(thing)
             return msgspec.msgpack.Ext(ARRAY, NUMBER.pack(len(found) - 1))
 
-        check_views(memory)
-        body = msgspec.msgpack.encode(memory, enc_hook=note)
+        body = msgspec.msgpack.encode(Survey().prepare(memory), enc_hook=note)
         if not found and not (isinstance(memory, dict | list | tuple) and not memory):
             raise TypeError(
                 f"`into` must be an array or tensor, or a dict or list of them, and this "
@@ -103,6 +103,10 @@ class Into:
 
     def tell_autograd(self) -> None:
         autograd.filled(self._views)
+
+    def close(self) -> None:
+        """Let go of the memory, whatever timer, task or cycle still refers to the call."""
+        self._arrays, self._views = {}, []
 
     def misfit(self, cause: str) -> MessageError:
         return MessageError(f"the message does not fit `into`, and stays in the queue: {cause}")

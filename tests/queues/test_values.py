@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 import numpy as np
 import pytest
+from numpy.typing import NDArray
 
 import aiordma
-from aiordma import rpc
 from aiordma._connection import negotiate
 from aiordma._protocol import handshake
 from aiordma._queues.codec import Codec
@@ -35,33 +35,6 @@ class Chunk(msgspec.Struct, gc=False):
 @dataclasses.dataclass
 class Holder:
     inner: Any
-
-
-@pytest.fixture(params=["queue", "rpc"])
-async def carry(request, pair, configure):
-    """Sends an item as the given type, and returns what arrives."""
-
-    async def by_queue(item, kind):
-        await pair[0].queue(str(kind), kind).send(item)
-        return await pair[1].queue(str(kind), kind).recv()
-
-    async def by_rpc(item, kind):
-        method, service, arrived = rpc.Method("m", kind, None), rpc.Service(), []
-
-        @service.handle(method)
-        async def keep(item):
-            arrived.append(item)
-
-        async with aiordma.serve(service, "127.0.0.1", 0, config=configure()) as server:
-            async with aiordma.connect("127.0.0.1", server.port, config=configure()) as conn:
-                try:
-                    await rpc.Client(conn).call(method, item)
-                    return arrived[0]
-                except aiordma.MessageError as error:
-                    refusal = error  # raised outside, so that the server ends cleanly
-        raise refusal
-
-    return by_queue if request.param == "queue" else by_rpc
 
 
 async def test_numpy_scalars(carry):
@@ -95,6 +68,68 @@ async def test_memoryview_fields_are_checked(carry):
     for item, kind in ((lost, Chunk), (Holder((0, lost)), Holder)):
         with pytest.raises(aiordma.MessageError, match=r"truncated - at `\$(.inner\[1\])?.data`"):
             await carry(item, kind)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_an_array_has_the_dtype_and_dimensions_of_its_type(carry):
+    matrix = np.ndarray[tuple[int, int], np.dtype[np.float32]]
+    for kind, fits, misfit, cause in [
+        (NDArray[np.float32], np.ones(2, ">f4"), np.ones(2, "i8"), "of float32, got int64"),
+        (NDArray[np.float32], np.ones(99_999, "f4"), np.ones(99_999), "of float32, got float64"),
+        (NDArray[np.floating[Any]], np.ones(2, "f2"), np.ones(2, "c8"), "of floating, got"),
+        (NDArray[np.int8 | np.longlong], np.ones(2, "q"), np.ones(2, "u1"), "int8 or longlong"),
+        (matrix, np.ones((1, 2), "f4"), np.ones(2, "f4"), "of 2 dimensions, got 1"),
+    ]:
+        assert np.array_equal((await carry({"a": fits}, dict[str, kind]))["a"], fits)
+        with pytest.raises(aiordma.MessageError, match=cause):
+            await carry({"a": misfit}, dict[str, kind | None])
+    for kind in (NDArray, NDArray[Any]):
+        assert (await carry(np.ones(1, "u2"), kind)).dtype == "u2"
+
+
+class Marked(np.ndarray):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_an_array_that_is_more_than_its_values_needs_a_hook(carry, tmp_path):
+    (metres := np.ones(2).view(Marked)).unit = "m"
+    for array in (np.matrix([[1, 2]]), np.matrix(np.ones((300, 300))), metres):
+        with pytest.raises(aiordma.MessageError, match=r"arrive as a plain array.* at `\$\[0\]`"):
+            await carry([array], list[np.ndarray])
+    assert await carry([metres], Any, enc_hook=lambda array: array.unit) == ["m"]
+    on_disk = np.memmap(tmp_path / "file", "u1", "w+", shape=3)
+    for array in (on_disk, np.rec.fromarrays([[1], [2.0]]), np.ones(2).view(Marked)):
+        assert (await carry(array, np.ndarray, enc_hook=repr)).tolist() == array.tolist()
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_tensors_that_are_more_than_their_values_need_a_hook(carry):
+    torch = pytest.importorskip("torch")
+    quantized = type("Quantized", (torch.nn.Parameter,), {"dequantize": print})(torch.ones(2))
+    with pytest.raises(aiordma.MessageError, match="Quantized would arrive as a plain tensor"):
+        await carry(quantized, torch.Tensor)
+    assert await carry(quantized, Any, enc_hook=lambda tensor: "hooked") == "hooked"
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_bfloat16_in_the_other_byte_order_is_refused(carry):
+    native = np.ones(2, pytest.importorskip("ml_dtypes").bfloat16)
+    array = native.byteswap().view(native.dtype.newbyteorder())
+    with pytest.raises(aiordma.MessageError, match="byte order") as refusal:
+        await carry(array, np.ndarray)
+    advised = eval(str(refusal.value).partition("; send ")[2])
+    assert (await carry(advised, np.ndarray)).tolist() == [1, 1]
+
+
+class Blob(msgspec.Struct):
+    data: bytes
+
+
+async def test_a_memoryview_in_a_field_of_bytes_is_checked(carry):
+    with pytest.raises(aiordma.MessageError, match=r"truncated - at `\$.data`"):
+        await carry(Blob(mapped(bytes(8192), over=memoryview, then="truncate")), Blob)
 
 
 async def test_a_cycle_is_refused(carry):

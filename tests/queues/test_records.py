@@ -1,0 +1,305 @@
+"""Dataclasses and other classes with fields arrive with the values that were sent, or not at all."""
+
+import dataclasses
+import functools
+import itertools
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Generic, NamedTuple, NewType, NotRequired, TypedDict, TypeVar
+
+import attrs
+import msgspec
+import numpy as np
+import pytest
+from numpy.typing import NDArray
+
+import aiordma
+
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.transports("shm"),
+    pytest.mark.parametrize("anyio_backend", ["asyncio"]),
+]
+
+T = TypeVar("T")
+
+
+class Wrap(msgspec.Struct, Generic[T], tag=True, rename="upper"):
+    inner: T
+    note: str = "none"
+
+
+class Other(msgspec.Struct, tag=True):
+    pass
+
+
+class Packed(msgspec.Struct, Generic[T], array_like=True):
+    inner: T
+
+
+@dataclass
+class Held(Generic[T]):
+    inner: T
+    more: list[int] = field(default_factory=list)
+
+
+class Row(NamedTuple, Generic[T]):
+    inner: T
+    number: int = 7
+
+
+class Keyed(TypedDict, Generic[T]):
+    inner: T
+    absent: NotRequired[T]
+
+
+def nestings(value, kind):
+    """The value at each sort of place, with the type of the whole."""
+
+    class Derived(Wrap[list[kind]]):
+        pass
+
+    return [
+        (value, kind),
+        (value, kind | None),
+        ([value], Annotated[list[NewType("New", kind)], msgspec.Meta(max_length=1)]),
+        ({"key": (1, value)}, dict[str, tuple[int, kind]]),
+        ((value,), tuple[kind, ...]),
+        (Wrap(value), Wrap[kind] | Other),
+        (Derived([value]), Derived),
+        (Packed(value), Packed[kind]),
+        (Held(value), Held[kind]),
+        ([Row(value)], list[Row[kind]]),
+        ({"inner": value}, Keyed[kind]),
+    ]
+
+
+@dataclass(frozen=True)
+class Scaled:
+    level: float
+
+    def __post_init__(self):
+        object.__setattr__(self, "level", self.level / 255)
+
+
+@attrs.define
+class ScaledByAttrs:
+    level: float = attrs.field(validator=attrs.validators.ge(0))
+
+    def __attrs_post_init__(self):
+        self.level /= 255
+
+
+@dataclass
+class Tree:
+    children: "list[Tree]"
+    serial: int = field(init=False)
+
+    def __post_init__(self, serials=itertools.count()):  # noqa: B008
+        self.serial = next(serials)
+
+
+@pytest.mark.parametrize("value", [Scaled(51), ScaledByAttrs(51), Tree([Tree([])])], ids=type)
+async def test_post_init_does_not_change_a_field_again(carry, value):
+    for item, kind in nestings(value, type(value)):
+        got = await carry(item, kind)
+        assert got == item and type(got) is type(item)
+
+
+async def test_post_init_leaves_the_members_of_a_set_as_they_were(carry):
+    sent = {Scaled(1), Scaled(2)}
+    assert await carry(sent, set[Scaled]) == sent
+
+
+@dataclass
+class Checked:
+    pixels: NDArray[np.float32]
+    tags: Any = ()
+
+    def __post_init__(self):
+        if not len(self.pixels):
+            raise ValueError("no pixels")
+        self.tags, self.flat = tuple(self.tags), self.pixels.reshape(-1)
+
+
+async def test_post_init_still_checks_and_completes_the_value(carry):
+    got = await carry(sent := Checked(np.ones((2, 2), "f4"), ["a"]), Checked)
+    got.flat[0] = got.pixels[1, 1] = 5
+    assert (got.tags, got.pixels.tolist()) == (("a",), [[5, 1], [1, 5]])
+    for sent.pixels, cause in ((np.ones(0, "f4"), "no pixels"), (np.ones(1), "of float32")):
+        with pytest.raises(aiordma.MessageError, match=cause):
+            await carry(sent, Checked)
+    (negative := ScaledByAttrs(0)).__setstate__({"level": -1.0})
+    with pytest.raises(aiordma.MessageError, match="must be >= 0"):
+        await carry(negative, ScaledByAttrs)
+
+
+def with_post_init(step):
+    return dataclasses.make_dataclass("Sample", [("x", Any)], namespace={"__post_init__": step})
+
+
+def divide(self):
+    self.x = self.x / 255
+
+
+def divide_in_place(self):
+    self.x /= 255
+
+
+async def test_arrays_and_tensors_are_not_scaled_twice(carry):
+    torch = pytest.importorskip("torch")
+    for full, size in itertools.product((np.full, torch.full), (3, 100_000)):
+        cls = with_post_init(divide)
+        assert (await carry(cls(full((size,), 510.0)), cls)).x.tolist() == [2] * size
+        cls = with_post_init(divide_in_place)
+        with pytest.raises(aiordma.MessageError, match=r"making a Sample changes .* in place"):
+            await carry(cls(full((size,), 510.0)), cls)
+
+
+@dataclass
+class Halved:
+    x: float = property(lambda self: self._x, lambda self, x: setattr(self, "_x", x / 2))
+
+
+async def test_a_change_that_cannot_be_undone_is_refused(carry):
+    appends = with_post_init(lambda self: self.x.append("end"))
+    derives = with_post_init(lambda self: vars(self).update(x=self.x / 2, was=self.x))
+    for item, cause in (
+        (appends([]), "in place"),
+        (derives(1), "'was' too"),
+        (Halved(1), "is set"),
+    ):
+        with pytest.raises(aiordma.MessageError, match=cause):
+            await carry(item, type(item))
+
+
+class Doubled(msgspec.Struct):
+    number: int
+    scaled: Scaled
+
+    def __post_init__(self):
+        self.number *= 2
+
+
+async def test_a_struct_keeps_msgspecs_rule(carry):
+    got = await carry(Doubled(1, Scaled(51)), Doubled)
+    assert (got.number, got.scaled) == (4, Scaled(51))
+
+
+@dataclass
+class Point:
+    x: int
+
+    @functools.cached_property
+    def double(self):
+        return 2 * self.x
+
+
+@dataclass
+class Point3(Point):
+    z: int = field(init=False, default=3)
+
+
+class Undeclared(Point):
+    def __init__(self, x):
+        self.x, self.z = x, 3
+
+
+class Spot(msgspec.Struct, omit_defaults=True):
+    x: int = 0
+
+
+class Spot3(Spot):
+    z: int = 3
+
+
+class Shifted(Spot):
+    x: int = 1
+
+
+class Tight(msgspec.Struct, array_like=True):
+    x: int
+
+
+class Tight3(Tight):
+    z: int
+
+
+@attrs.define
+class Dot:
+    x: int
+
+
+@attrs.define
+class Dot3(Dot):
+    z: int
+
+
+class Place(TypedDict):
+    x: int
+
+
+class Pair(NamedTuple):
+    x: int
+
+
+class Pair3(Pair):
+    def __init__(self, x):
+        self.z = 3
+
+
+@pytest.mark.parametrize(
+    ("value", "kind", "lost"),
+    [
+        (Point3(1), Point, "field 'z'"),
+        (Undeclared(1), Point, "attribute 'z'"),
+        (Spot3(1, 2), Spot, "field 'z'"),
+        (Shifted(), Spot, "default for 'x'"),
+        (Tight3(1, 2), Tight, "field 'z'"),
+        (Dot3(1, 2), Dot, "field 'z'"),
+        ({"x": 1, "z": 3}, Place, "key 'z'"),
+        (Pair3(1), Pair, "attribute 'z'"),
+    ],
+)
+async def test_a_field_that_the_type_lacks_is_not_dropped(carry, value, kind, lost):
+    for item, whole in nestings(value, kind):
+        with pytest.raises(aiordma.MessageError, match=f"lose its {lost}, which {kind.__name__}"):
+            await carry(item, whole)
+
+
+async def test_a_refusal_names_the_place_of_the_extra_field(carry):
+    for inner in (Point3(1), {"x": 1, "z": 3}, Dot3(1, 3)):
+        with pytest.raises(aiordma.MessageError, match=r"'z'.* - at `\$.inner\[1\]`"):
+            await carry(Held([Point(1), inner]), Held[list[Point]])
+
+
+async def test_a_subclass_that_adds_no_field_passes(carry):
+    sent = type("Polite", (Point,), {"greet": print})(2)
+    assert sent.double == 4 and await carry([sent], list[Point]) == [Point(2)]
+
+
+async def test_one_side_may_add_a_field_before_the_other(pair):
+    await pair[0].queue("q", Spot3).send(Spot3(1, 2))
+    assert await pair[1].queue("q", Spot).recv() == Spot(1)
+
+
+@attrs.define
+class Account:
+    _balance: int = 0
+    _changes: int = attrs.field(init=False, default=0)
+
+
+async def test_private_fields_of_an_attrs_class_arrive(carry):
+    (sent := Account(5))._changes = 2
+    for item, kind in nestings(sent, Account):
+        assert await carry(item, kind) == item
+
+
+async def test_an_ordered_dict_keeps_its_order(carry):
+    sent = OrderedDict(a=1, b=2, c=3)
+    sent.move_to_end("a")
+    for inner in (dict[str, int], Any):
+        for item, kind in nestings(sent, inner):
+            got = await carry(item, kind)
+            assert got == item and "{'b': 2, 'c': 3, 'a': 1}" in repr(got)
+    assert list(await carry(1j, Any, enc_hook=lambda _: sent)) == list(sent) == ["b", "c", "a"]
