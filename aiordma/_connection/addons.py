@@ -3,16 +3,19 @@
 They import this module, `_base` and `_loop`, and nothing else that is private.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sized
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import anyio
 
 from .._base import services
 from .._base.config import Config
-from .._base.errors import Error, fresh
+from .._base.errors import Error, QueueEmpty, fresh
 from .._base.hooks import NO_HOOKS, Hooks
+from .._base.interruptions import forget_locals
 from .._loop import Driver, protect_from_ctrl_c
 from .._memory.autograd import filled as filled
 from .._memory.gpu import gpus_settled as gpus_settled
@@ -30,9 +33,10 @@ from .._protocol.frames import Kind, pack
 from .._protocol.frames import Snapshot as Snapshot
 from .._queues.arrays import copy_of as copy_of
 from .._queues.arrays import dtype_name as dtype_name
+from .._queues.batches import Batches
 from .._queues.codec import Codec as Codec
 from .._queues.into import Into
-from .._queues.into_call import IntoCall
+from .._queues.into_call import IntoCall, Timeout
 from .._queues.queue import Queue
 from .._queues.queue import QueueStatistics as QueueStatistics
 from .._queues.receiver import Receiver
@@ -42,6 +46,7 @@ from .._remote_memory.pages import Pages as Pages
 from .connection import Connection
 from .connection import ConnectionStatistics as ConnectionStatistics
 from .listener import address_to_listen_on as address_to_listen_on
+from .stalls import when_stalled
 
 
 def driver_of(conn: Connection) -> Driver:
@@ -175,13 +180,11 @@ async def flushed(queue: Queue[Any]) -> None:
     await queue._sender.flushed()
 
 
-def encode_all(queue: Queue[Any], items: Iterable[Any]) -> list[Encoded]:
+def batches_for(queue: Queue[Any], items: Iterable[Any]) -> Batches:
     """The first half of `send_many`, in any thread. `send_encoded` is the second."""
-    conn = queue._session
-    codec = Codec(queue._name, queue._kind, conn.same_long_double, *queue._codec.options)
-    if type(items) in (list, tuple):
-        return list(map(codec.encode, items))
-    return [snapshot(message).freeze() for message in map(codec.encode, items)]
+    session = queue._session
+    codec = Codec(queue._name, queue._kind, session.same_long_double, *queue._codec.options)
+    return Batches(items, codec, session.limits.queue_bytes)
 
 
 async def send_encoded(
@@ -202,6 +205,19 @@ async def send_or_undo(
         raise
     if message is not None:
         await queue._sender.send([message], undo)
+
+
+async def recv_into(queue: Queue[Any], memory: Any, stream: Any, seconds: float | None) -> Any:
+    """As `recv(into=memory)`, with the timeout that `sync.Queue.recv` describes."""
+    timeout = None
+    if seconds is not None and seconds != math.inf:
+        patience = max(seconds, queue._session.config.peer_timeout)
+        timeout = Timeout(seconds, partial(when_stalled, queue, patience))
+    try:
+        return await queue._recv_into(memory, stream, timeout)
+    except QueueEmpty as error:
+        forget_locals(error)
+        raise TimeoutError(*error.args) from None
 
 
 async def copy_into(queue: Queue[Any], taken: tuple[int, Any], memory: Any, stream: Any) -> Any:

@@ -6,11 +6,14 @@ of it is in `into`, so a call that ends early takes nothing. Meanwhile the call 
 and other calls wait.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from .._base.errors import Error
+import anyio
+
+from .._base.errors import EndOfQueue, Error, MessageError, QueueEmpty
 from .._base.interruptions import raise_if_from_signal
-from .._loop import despite_cancellation
+from .._loop import Stop, despite_cancellation, nothing, within
 from .._memory import borrow, copying
 from .._memory.blocks import BlockCache
 from .._memory.copying import STEP
@@ -22,9 +25,18 @@ from .into import Clash, Fit, Into, Place
 from .placement import Placement, lay_out
 from .receiver import Receiver
 
+_ABANDONED = "`into` has part of a message that the peer gave up sending"
+
+
+class Timeout(NamedTuple):
+    """It bounds the wait for the first byte. Only a stall ends a call whose memory is partly new."""
+
+    seconds: float
+    when_stalled: Callable[[Callable[[], object]], Stop]
+
 
 class IntoCall:
-    """`Queue.recv` awaits `run`. The `Receiver` calls `place` and `drop_placement`."""
+    """`Queue.recv` awaits `run`. The `Receiver` calls `place`, and what undoes that."""
 
     def __init__(self, session: Session, receiver: Receiver, codec: Codec, into: Into) -> None:
         self._session = session
@@ -35,17 +47,19 @@ class IntoCall:
         self._into = into
         self._holds = False
         self._placed: tuple[Placement, Fit, list[Place], int] | None = None
+        self._has_stray_bytes = False  # of a message that was placed, and then abandoned
+        self._give_up: Callable[[], object] = nothing  # once its timeout has passed
 
-    async def run(self) -> Any:
+    async def run(self, timeout: Timeout | None = None) -> Any:
+        """Raises `QueueEmpty` for the timeout, since a `TimeoutError` counts as an interruption."""
         session, receiver = self._session, self._receiver
         await self._into.settled()
         with session.guard:
             try:
                 receiver.add_call(self)
                 await session.time_slice.yield_if_over()
-                while not self._flow.unread or (self._flow.is_held and not self._holds):
-                    await receiver.wait()
-                    session.time_slice.restart()
+                if self._must_wait():
+                    await (self._wait() if timeout is None else self._wait_within(timeout))
                 self._hold()
                 fit = await (self._finish_placed() if self._placed else self._copy_oldest())
                 receiver.check()  # it may have been closed meanwhile
@@ -55,14 +69,60 @@ class IntoCall:
                 receiver.remove_call(self)  # first, or another message might be placed
                 session.guard.notice(error)
                 await self._keep_message(may_wait=not isinstance(error, GeneratorExit))
+                if self._has_stray_bytes and isinstance(error, EndOfQueue | MessageError):
+                    raise MessageError(f"{_ABANDONED}; and then {error}") from None
                 raise
             finally:
                 receiver.remove_call(self)
                 self.drop_placement()
         return fit.message()
 
+    def _must_wait(self) -> bool:
+        return not self._flow.unread or (self._flow.is_held and not self._holds)
+
+    async def _wait(self) -> None:
+        while self._must_wait():
+            self._receiver.put_last(self)
+            await self._receiver.wait()
+            self._session.time_slice.restart()
+
+    async def _wait_within(self, timeout: Timeout) -> None:
+        """Only the wait is ever cancelled, and not the copy that follows it."""
+        scope = anyio.CancelScope()
+
+        def give_up() -> None:
+            self._receiver.remove_call(
+                self
+            )  # now, since a message could begin before the task runs
+            scope.cancel()
+
+        def passed() -> None:
+            self._give_up = give_up
+            if self._placed or self._has_stray_bytes:
+                stops.append(timeout.when_stalled(give_up))
+            else:
+                give_up()
+
+        stops = [self._session.driver.call_later(max(timeout.seconds, 0), passed)]
+        try:
+            await within(scope, self._wait)
+        finally:
+            self._give_up = nothing
+            while stops:
+                stops.pop()()
+        if not self._must_wait():
+            return
+        if self._placed:
+            raise QueueEmpty(
+                "the peer stalled in the middle of a message, so `into` is partly new; "
+                "the next `recv` goes on with that message"
+            )
+        late = f"no message came within the timeout ({timeout.seconds:g} s)"
+        raise QueueEmpty(f"{_ABANDONED}; and then {late}" if self._has_stray_bytes else late)
+
     def _hold(self) -> None:
-        self._holds = self._flow.is_held = True
+        self._holds = True
+        self._receiver.hold()
 
     def place(self, encoding: int, size: int, tail: bytes, is_direct: bool) -> Placement | None:
         """For a message that begins now, and is next. `tail` is its end, if that came ahead."""
@@ -89,6 +149,12 @@ class IntoCall:
         self._into.tell_autograd()
         return placement
 
+    def placement_abandoned(self) -> None:
+        self._has_stray_bytes |= self._placed is not None and self._placed[0].was_written
+        self.drop_placement()
+        if not self._has_stray_bytes:
+            self._give_up()
+
     def drop_placement(self) -> None:
         """Let go of it, if there is one, and of the queue."""
         if self._placed is not None:
@@ -97,8 +163,8 @@ class IntoCall:
             self._placed[0].close()
             self._placed = None
         if self._holds:
-            self._holds = self._flow.is_held = False
-            self._receiver.waiters.wake_all()
+            self._receiver.release()
+            self._holds = False
 
     async def _finish_placed(self) -> Fit:
         assert self._placed is not None

@@ -48,13 +48,14 @@ class Placement:
     Attributes:
         is_lost: The program freed the memory under it, or the message is no longer wanted. The
             rest of its bytes are dropped.
+        was_written: Some of its bytes may be in the program's memory.
         moved_to: The message's new memory, once it has moved out.
     """
 
     def __init__(self, session: Session, views: list[Flat]) -> None:
         self.loan = borrow(views, True, remote=True)
         self.size = self.loan.nbytes
-        self.is_lost = False
+        self.is_lost = self.was_written = False
         self.moved_to: Memory | None = None
         self._session = session
         self._gpu_writes: staging.IncomingWrites | None = None
@@ -77,6 +78,7 @@ class Placement:
         if self.is_lost:
             return None
         self._written.update(steps)
+        self.was_written = True
         if (gpu := self.loan.gpu) is None:
             return self.loan.views(offset, length)
         if self._gpu_writes is None:
@@ -90,6 +92,7 @@ class Placement:
         """
         if self.moved_to is None:
             self._check(offset, length)
+            self.was_written = True
             return None if self.is_lost else self.loan.layout
         layout = Layout()
         layout.append(self.moved_to._address, self.size)
@@ -101,6 +104,7 @@ class Placement:
     def all_may_be_written(self, *, by_card: bool) -> None:
         if self.moved_to is None:
             self._written.update(range(-(-self.size // STEP)))
+            self.was_written = True
             self._has_card_writes |= by_card
 
     def finish_writing(self) -> None:

@@ -1,8 +1,6 @@
 """`Queue`, the public face of a `Sender` and a `Receiver`."""
 
-import itertools
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, Generic, Self, TypeVar, overload
 
@@ -10,21 +8,18 @@ import msgspec
 from anyio.abc import ObjectStream
 
 from .._base.errors import ClosedError, EndOfQueue, MessageError, QueueEmpty
-from .._loop import forget_locals, is_expected, public_call, unprotected
+from .._loop import forget_locals, is_expected, public_call
 from .._memory.gpu import using_stream
 from .._protocol.flow import EMPTY
-from .._protocol.frames import Encoded
 from .._session.session import Session
+from .batches import Batches
 from .codec import Codec
 from .into import Into
-from .into_call import IntoCall
+from .into_call import IntoCall, Timeout
 from .receiver import Receiver
 from .sender import Sender
-from .snapshot import snapshot
 
 T = TypeVar("T")
-
-_ITEMS_PER_SLICE = 1024
 
 
 class QueueStatistics(msgspec.Struct, frozen=True, kw_only=True):
@@ -120,21 +115,17 @@ class Queue(ObjectStream[T], Generic[T]):
     async def send_many(self, items: Iterable[T]) -> None:
         """Send `items` in order, with as few system calls or work requests as they fit in.
 
-        If one is unfit, none is sent. If cancelled, it delivers some first ones, each whole.
-        A generator may refill one array: what it yields is copied before it runs again.
+        If an item of a list, tuple or deque is unfit, none is sent. Any other iterable is read
+        about `queue_bytes` ahead of what has gone, so some first items may have been sent by then.
+        If cancelled, it delivers some first ones, each whole. A generator may refill one array:
+        what it yields is copied before it runs again.
         """
-        is_stored = type(items) in (list, tuple, deque)
-        source, messages = iter(items), []
-        while some := self._encode_some(source, is_stored):
-            messages += some
-            if len(some) == _ITEMS_PER_SLICE:
-                await self._session.time_slice.yield_now()
-        await self._sender.send(messages)
-
-    @unprotected
-    def _encode_some(self, items: Iterator[T], is_stored: bool) -> list[Encoded]:
-        messages = map(self._codec.encode, itertools.islice(items, _ITEMS_PER_SLICE))
-        return list(messages) if is_stored else [snapshot(each).freeze() for each in messages]
+        batches = Batches(items, self._codec, self._session.limits.queue_bytes)
+        while not batches.is_done:
+            if (messages := batches.step()) or batches.is_done:
+                await self._sender.send(messages)
+            else:
+                await self._session.time_slice.yield_if_over()
 
     @overload
     async def recv(self, *, into: None = None, stream: Any = None) -> T: ...
@@ -149,7 +140,8 @@ class Queue(ObjectStream[T], Generic[T]):
             into: Memory for the message's bytes, on any device. On a `bytes` or `memoryview` queue
                 it is any memory that is long enough, and the result is a view of the part that was
                 filled. Otherwise it has the shape of the message: an array, a tensor, or a dict or
-                list of them. A cancelled call may have written to it, but is done with it.
+                list of them. A call that is cancelled, or whose connection breaks, may have filled
+                part of it. After a cancellation that message is still next in the queue.
             stream: The CUDA stream whose work must end first. By default, the current one.
 
         Raises:
@@ -187,7 +179,7 @@ class Queue(ObjectStream[T], Generic[T]):
 
     receive = recv
 
-    async def _recv_into(self, memory: object, stream: Any) -> Any:
+    async def _recv_into(self, memory: object, stream: Any, timeout: Timeout | None = None) -> Any:
         self._session.guard.check_thread()
         try:
             with nullcontext() if stream is None else using_stream(stream):
@@ -196,7 +188,7 @@ class Queue(ObjectStream[T], Generic[T]):
             await self._session.time_slice.yield_if_over()
             raise
         try:
-            return await IntoCall(self._session, self._receiver, self._codec, into).run()
+            return await IntoCall(self._session, self._receiver, self._codec, into).run(timeout)
         except MessageError:
             raise  # as in `recv`
         except BaseException as error:
@@ -204,6 +196,8 @@ class Queue(ObjectStream[T], Generic[T]):
                 self._receiver.interrupted(error)
             await self._driver.call_failed(error)
             raise
+        finally:
+            into.close()
 
     def recv_nowait(self) -> T:
         """As `recv`, but raises `QueueEmpty` rather than wait."""

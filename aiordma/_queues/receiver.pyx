@@ -1,6 +1,6 @@
 """The receiving side of one queue, beyond the work for each small message."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -81,7 +81,9 @@ cdef class Receiver:
     cdef object id  # this side's number for the queue, once it is open here
     cdef object peers_id
     cdef object assemblies  # PIECE, OFFER, COMMIT and ABANDON mean the oldest
-    cdef dict calls  # an ordered set of those that have given their own memory
+    cdef object calls  # an ordered set of those that have given their own memory
+    cdef int64_t turned_away  # tasks that have found the next message held, and parked
+    cdef int64_t wakes_to_pass  # at most, until one reaches the call whose message is complete
     cdef bint has_had_calls
     cdef double spin_slice_ends
     cdef readonly object waiters, flow, blocks
@@ -101,7 +103,7 @@ cdef class Receiver:
         self.session, self.blocks, self.id, self.assemblies = session, blocks, 0, deque()
         direct = session.link.direct
         self.direct = direct if direct and direct.suits_messages else None
-        self.prefaces, self.offers, self.calls = session.prefaces, session.link.offers, {}
+        self.prefaces, self.offers, self.calls = session.prefaces, session.link.offers, OrderedDict()
 
     def open(self, id, codec):
         self.id = id
@@ -117,6 +119,7 @@ cdef class Receiver:
         self.check()
         session, flow = self.session, self.flow
         if flow.unread and flow.is_held:
+            self.turn_away(True)
             return await self.waiters.wait()
         if flow.unread:  # so it is only the time slice that is over
             try:
@@ -163,6 +166,30 @@ cdef class Receiver:
 
     def add_call(self, call):
         self.calls[call], self.has_had_calls = None, True
+
+    def put_last(self, call):
+        """It is about to park. So the call that gets a placement is also the first to be woken."""
+        if call in self.calls:
+            self.calls.move_to_end(call)
+
+    def hold(self):
+        self.flow.is_held, self.wakes_to_pass = True, 0
+
+    cpdef turn_away(self, bint may_pass_on):
+        """A task is about to park, since another holds the queue."""
+        self.turned_away += 1
+        if may_pass_on and self.wakes_to_pass:
+            self.wakes_to_pass -= 1
+            self.waiters.wake()
+
+    def release(self):
+        """Wake only as many as have a message to take, or each message would wake every task."""
+        self.flow.is_held = False
+        if self.error is not None:
+            self.waiters.wake_all()
+        for _ in range(min(self.turned_away, self.flow.unread)):
+            self.waiters.wake()
+        self.turned_away = self.wakes_to_pass = 0
 
     def remove_call(self, call):
         self.calls.pop(call, None)
@@ -241,7 +268,7 @@ cdef class Receiver:
             return
         assembly.key.stop_pinning()
         self.session.parser.skip(Kind.PIECE, self.peers_id)
-        assembly.call.drop_placement()
+        assembly.call.placement_abandoned()
         assembly.call = assembly.placement = assembly.key = None
         self.find_memory(assembly)
 
@@ -333,8 +360,9 @@ cdef class Receiver:
             self.flow.deliver(assembly.encoding, placement.moved_to)
         else:  # a call that ends without it puts the bytes back
             placement.all_may_be_written(by_card=False)
+            self.wakes_to_pass = len(self.waiters.parked) if assembly.call is not None else 0
             self.flow.deliver(LOST, range(assembly.size))
-            self.waiters.wake_all()
+        assembly.key = None  # which refers back to it
 
     def abandon(self):
         cdef Assembly assembly = self.end_oldest()
@@ -346,7 +374,8 @@ cdef class Receiver:
         if assembly.key is not None:
             assembly.key.take_back(by_force=True)
         if assembly.call is not None:
-            assembly.call.drop_placement()
+            assembly.call.placement_abandoned()
+        assembly.key = None
 
     cdef Assembly oldest(self):
         if not self.assemblies:

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from .._base.errors import Error
 from .._protocol.flow import Outflow
@@ -26,3 +26,7 @@ class Sender:
     def fail(self, error: Error) -> None: ...
     def fail_waiting(self, error: Error) -> None: ...
     def forked(self, error: Error) -> None: ...
+
+def take_some(
+    messages: Iterator[Encoded], count: int, room: int, max_message: int
+) -> tuple[list[Encoded], int, bool]: ...

@@ -14,14 +14,15 @@ from aiordma._base.guard cimport Guard
 from aiordma._base.time_slice cimport TimeSlice
 
 from aiordma._base.errors import Error, MessageError, QueueFull
-from aiordma._base.log import size_text
 from aiordma._loop import Flag, despite_cancellation
 from aiordma._memory.gpu import GpuMemory
 from aiordma._protocol.flow import Outflow
 from aiordma._protocol.frames import MAX_OPEN_MESSAGES, Kind, Scattered, pack
+from aiordma._queues.codec import too_large
 
 cdef enum:
     JOIN_BELOW = 8192  # copying these into one run of frames is cheaper than passing them separately
+    BOOKKEEPING = 128  # as in flow.pyx
 
 cdef Py_ssize_t MOST_OPEN = MAX_OPEN_MESSAGES
 
@@ -211,10 +212,7 @@ cdef class Sender:
         if self.error is not None:
             raise self.session.reported(self.error)
         if size > self.max_message:
-            raise MessageError(
-                f"the message is {size} bytes, and max_message allows {self.max_message} "
-                f"({size_text(self.max_message)}); raise it on both sides, or send the data in parts"
-            )
+            raise MessageError(too_large(size, self.max_message))
 
     cdef copied_to_host(self, message):
         self.session.gpu_path = "staged"
@@ -400,3 +398,20 @@ cdef int64_t largest_of(list messages) except -1:
     for message in messages:
         largest = max(largest, size_of(message))
     return largest
+
+
+def take_some(messages, Py_ssize_t count, int64_t room, int64_t max_message):
+    """The next `count` of an iterator, or fewer once their cost in credit has filled `room`.
+
+    Returns them, that cost, and whether the iterator has ended.
+    """
+    cdef list some = []
+    cdef int64_t cost = 0, size
+    for message in messages:
+        if (size := size_of(message)) > max_message:
+            raise MessageError(too_large(size, max_message))
+        some.append(message)
+        cost += size + BOOKKEEPING
+        if len(some) == count or cost >= room:
+            return some, cost, False
+    return some, cost, True

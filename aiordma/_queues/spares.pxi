@@ -41,7 +41,7 @@ cdef class Spares:
         return self.begun.pop(0) if self.begun else begin_message(self.sender, size, encoding, parts)
 
     cdef top_up(self):
-        if self.repeats <= PATIENCE:
+        if self.repeats <= PATIENCE and not self.begun:  # those that are left still need the timer
             return
         cdef Sender sender = self.sender
         cdef int64_t places = MOST_OPEN - len(sender.begun)

@@ -7,6 +7,7 @@ file asks for them, so Ctrl-C never finds a call half handed over, and never los
 from asyncio import CancelledError, _get_running_loop, _set_running_loop
 from contextvars import copy_context
 from functools import partial
+from numbers import Real
 from sys import is_finalizing
 
 cimport cython
@@ -119,22 +120,24 @@ cdef class Call:
     ):
         self.gate, self.function, self.mode, self.then = gate, function, mode, then
         self.leftovers, self.uses_memory = leftovers, uses_memory
+        timeout = self.set_timeout(timeout)
         if passes_timeout:
-            if type(timeout) is Submission:
-                self.future, timeout = (<Submission>timeout).future, (<Submission>timeout).timeout
-            self.function, timeout = partial(function, timeout=timeout), None
-        self.set_timeout(timeout)
+            self.function, self.timeout = partial(function, timeout=timeout), INFINITY
 
     def __dealloc__(self):
         if self.lock != NULL:
             PyThread_free_lock(self.lock)
 
     cdef set_timeout(self, timeout):
+        """Returns it as a float or None."""
         if type(timeout) is Submission:
             self.future, timeout = (<Submission>timeout).future, (<Submission>timeout).timeout
-        if timeout is not None and (not isinstance(timeout, (int, float)) or isnan(timeout)):
-            raise TypeError(f"timeout is a number of seconds or None, not {timeout!r}")
+        if timeout is not None:
+            if not isinstance(timeout, (int, float, Real)) or isnan(timeout):
+                raise TypeError(f"timeout is a number of seconds or None, not {timeout!r}")
+            timeout = float(timeout)
         self.timeout = INFINITY if timeout is None or self.mode == _FINISH else timeout
+        return timeout
 
     # In the calling thread.
 

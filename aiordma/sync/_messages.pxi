@@ -60,7 +60,7 @@ cdef class Receive(Call):
 
     cdef QueueEnds ends
     cdef object encoded  # the message that it has taken
-    cdef bint may_wait
+    cdef bint may_wait, was_woken
 
     def __init__(self, QueueEnds ends not None, timeout, bint may_wait=True):
         self.gate, self.ends, self.leftovers = ends.gate, ends, ends.leftovers
@@ -93,7 +93,11 @@ cdef class Receive(Call):
         if self.leftovers:
             item, self.encoded = self.leftovers.pop(0)
             self.end(item, None)
+            if self.was_woken and ends.inflow.unread:
+                ends.receiver.waiters.wake()
         elif self.must_wait():
+            if ends.inflow.unread:
+                ends.receiver.turn_away(self.was_woken)
             if self.future is None and self.lock == NULL:
                 self.lock = new_held_lock()
             ends.parked[self] = None
@@ -126,4 +130,5 @@ cdef class Receive(Call):
         return False
 
     def set_result(self, _):
+        self.was_woken = True
         self.gate.woken.append(self)

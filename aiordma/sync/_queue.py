@@ -1,15 +1,17 @@
 """The blocking twin of `aiordma.Queue`."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any, Generic, Self, TypeVar, overload
 
 import aiordma
 
+from .._base.interruptions import raise_if_from_signal
 from .._connection import addons
 from .._loop import Semaphore
-from ._call import ALL_OR_NOTHING, CLOSE, Call, Gate, QueueEnds, Receive, Resource, Send
+from ._call import ALL_OR_NOTHING, CLOSE, Call, Gate, QueueEnds, Receive, Resource, Send, Submission
 
 T = TypeVar("T")
 
@@ -71,29 +73,53 @@ class Queue(Resource, Generic[T]):
         self._inner.send_nowait(item)
 
     def send_many(self, items: Iterable[T], *, timeout: float | None = None) -> None:
-        """`items` is iterated in this thread, before any is sent and before `timeout` starts."""
-        messages = addons.encode_all(self._inner, items)
-        send = partial(addons.send_encoded, self._inner, messages)
-        return Call(self._gate, partial(self._in_turn, send), timeout).result
+        """`items` is iterated in this thread, and `timeout` does not count the time for that.
+
+        `submit` is done with `items` when it returns, so it holds all their messages at once.
+        """
+        batches, left = addons.batches_for(self._inner, items), timeout
+        messages: list[addons.Encoded] = []
+        while True:
+            messages += batches.step()
+            if not batches.is_done and (not messages or isinstance(timeout, Submission)):
+                continue
+            send = partial(self._in_turn, partial(addons.send_encoded, self._inner, messages))
+            began, messages = time.monotonic(), []
+            try:
+                result = Call(self._gate, send, left).result
+            except TimeoutError as error:
+                raise_if_from_signal(error)
+                raise TimeoutError(
+                    f"the call did not end within its timeout ({timeout} s)"
+                ) from None
+            if batches.is_done:
+                return result
+            left = left and max(left - (time.monotonic() - began), 0)
 
     @overload
     def recv(self, *, into: None = None, stream: Any = None, timeout: float | None = None) -> T: ...
     @overload
     def recv(self, *, into: object, stream: Any = None, timeout: float | None = None) -> Any: ...
     def recv(self, *, into: object = None, stream: Any = None, timeout: float | None = None) -> Any:
-        """If it raises `TimeoutError` or `KeyboardInterrupt`, it has taken nothing."""
+        """If it raises `TimeoutError` or `KeyboardInterrupt`, it has taken nothing.
+
+        With `into`, `timeout` bounds the wait for the first byte. After that, only a stall longer
+        than both it and `peer_timeout` ends the call, since that leaves `into` partly new.
+        """
         if into is not None:
             fill = partial(self._recv_into, into, stream)
-            return Call(self._gate, fill, timeout, ALL_OR_NOTHING, uses_memory=True).result
+            return Call(
+                self._gate, fill, timeout, ALL_OR_NOTHING, uses_memory=True, passes_timeout=True
+            ).result
         if stream is not None:
             addons.using_stream(stream)
         return Receive(self._ends, timeout).result
 
     receive = recv
 
-    async def _recv_into(self, into: object, stream: Any) -> Any:
+    async def _recv_into(self, into: object, stream: Any, timeout: float | None) -> Any:
         if not (leftovers := self._ends.leftovers):
-            return await self._inner.recv(into=into, stream=stream)
+            return await addons.recv_into(self._inner, into, stream, timeout)
         leftover = leftovers.pop(0)
         try:
             return await addons.copy_into(self._inner, leftover[1], into, stream)

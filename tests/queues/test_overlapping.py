@@ -8,7 +8,7 @@ import pytest
 
 import aiordma
 
-from ..support.helpers import KIB, MIB, background, cancellers, noise, round_trip, until
+from ..support.helpers import KIB, MIB, SLOW, background, cancellers, noise, round_trip, until
 
 pytestmark = pytest.mark.anyio
 
@@ -99,6 +99,17 @@ async def test_memory_is_offered_ahead_for_a_repeated_size_and_then_given_back(p
     assert (figures.messages_sent, figures.unacknowledged_messages) == (6, 6)
     await until(lambda: len(counts) > 6 and not blocks_being_filled(pair[1]))
     assert back.statistics().unread_messages == 6
+
+
+@on_a_card
+async def test_memory_that_was_offered_ahead_is_given_back_after_a_recv_into(pair):
+    """That tells the sender to begin no more messages ahead, after it has begun some."""
+    out, back = queues(pair)
+    await out.send(b"x")
+    await back.recv(into=bytearray(1))
+    await out.send_many([noise(SIZE)] * 8)
+    assert [await back.recv() == noise(SIZE) for _ in range(8)] == [True] * 8
+    await until(lambda: not pair[1].statistics().pooled_bytes, 60 if SLOW else 15)
 
 
 @pytest.mark.parametrize("then", ["small", "nowait", "larger", "eof", "close", "goodbye"])

@@ -1,0 +1,141 @@
+"""A queue's work and memory grow no faster than the job. Nothing is timed."""
+
+import sys
+import tracemalloc
+from collections import OrderedDict
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import anyio
+import msgspec
+import numpy as np
+import pytest
+
+import aiordma
+
+from ..support.helpers import KIB, MIB, background, scaled, until
+
+pytestmark = [pytest.mark.anyio, pytest.mark.transports("shm")]
+on_one_loop = pytest.mark.parametrize("anyio_backend", ["asyncio"])
+
+
+@contextmanager
+def counting_calls():
+    """Of Python functions, and each time that a coroutine runs again."""
+    calls, before = [0], sys.getprofile()
+
+    def count(frame, event, _):
+        calls[0] += event == "call"
+
+    sys.setprofile(count)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(before)
+
+
+@contextmanager
+def at_most(nbytes):
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < nbytes
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("size", [8, MIB + 1])  # copied from the inbox, and placed
+@pytest.mark.parametrize("plain_ones", [False, True])
+async def test_a_message_wakes_few_of_the_tasks_that_wait_with_memory(pair, size, plain_ones):
+    async def work_for(count):
+        out, back = (conn.queue(str(count), bytes) for conn in pair)
+        memory, message = bytearray(size), bytes(size)
+        async with anyio.create_task_group() as tasks:
+            for number in range(count):
+                into = None if plain_ones and number % 3 == 0 else memory
+                tasks.start_soon(partial(back.recv, into=into))
+            await until(lambda: back.statistics().tasks_waiting_receive == count)
+            with counting_calls() as calls:
+                for sent in range(1, count + 1):
+                    await out.send(message)
+                    while (figures := back.statistics()).unread_messages or (
+                        figures.messages_received < sent
+                    ):
+                        await anyio.lowlevel.checkpoint()
+        return calls[0]
+
+    assert await work_for(150) < 15 * await work_for(15)
+
+
+class Blobs(msgspec.Struct):
+    blobs: list[bytes]
+
+
+@on_one_loop
+async def test_an_item_above_max_message_is_refused_before_it_is_copied(make_pair):
+    near, _ = await make_pair(max_message=4 * MIB)
+    square, blobs = np.zeros((4096, 4096), "u1"), [bytes(MIB)] * 16
+    for kind, item in [
+        (np.ndarray, square.T),
+        (list[np.ndarray], list(square)),
+        (list[np.ndarray], list(square.T)),
+        (list[bytes], blobs),
+        (Blobs, Blobs(blobs)),
+        (Any, {"text": ["x" * MIB] * 16, "views": [memoryview(blobs[0])]}),
+        (Any, [[[0.5] * 1000] * 1000] * 1000),
+        (Any, [1j] * 16),
+        (bytes, list(square[:2048])),
+        (bytes, memoryview(square.T)),
+    ]:
+        queue = near.queue(str(id(item)), kind, enc_hook=lambda _: blobs[0])
+        for send in (queue.send, lambda item, queue=queue: queue.send_many(iter([item]))):
+            with at_most(6 * MIB), pytest.raises(aiordma.MessageError, match="max_message allows"):
+                await send(item)
+
+
+@on_one_loop
+@pytest.mark.parametrize("count", [10_000, 100_000])
+async def test_one_odd_value_among_many_costs_no_step_for_each(pair, count):
+    queue, many = pair[0].queue("q", Any), [*range(count), *[Blobs([])] * count]
+    with at_most(100 * count), counting_calls() as calls:
+        with pytest.raises(aiordma.MessageError, match=rf"at `\$\['all'\]\[{2 * count}\]`"):
+            await queue.send({"many": many, "all": [*many, object()]})
+    assert calls[0] < 1000
+    (reordered := OrderedDict(a=1, b=2)).move_to_end("a")
+    with counting_calls() as calls:
+        await queue.send([many[: count // 2], reordered])
+    assert calls[0] < 1000
+
+
+@on_one_loop
+@pytest.mark.parametrize("count", [20, 200])
+async def test_send_many_reads_a_generator_only_as_fast_as_it_sends(make_pair, count):
+    pair = await make_pair(queue_bytes=256 * KIB)
+    out, back = (conn.queue("q", np.ndarray) for conn in pair)
+    array, made = np.empty(64 * KIB, "u1"), []
+
+    def refilled():
+        for number in range(count):
+            array[:] = number
+            made.append(number)
+            yield array
+
+    async with background(out.send_many, refilled()) as sending:
+        for number in range(count):
+            assert set((await back.recv())[::KIB]) == {number} and len(made) < number + 30
+        assert await sending() is None
+
+
+@on_one_loop
+async def test_send_many_checks_all_of_a_list_and_holds_copies_of_only_some(pair, monkeypatch):
+    monkeypatch.setattr("aiordma._queues.batches._STORED_BATCH", MIB)
+    out, back = (conn.queue("q", Any) for conn in pair)
+    strided = np.zeros((512, 512), "u1").T
+    items = [(number, strided) for number in range(scaled(100))]
+    with pytest.raises(aiordma.MessageError, match="object is not a type"):
+        await out.send_many([*items, object()])
+    assert out.statistics().messages_sent == 0
+    with at_most(12 * MIB):
+        async with background(out.send_many, items):
+            assert [(await back.recv())[0] for _ in items] == list(range(len(items)))
