@@ -23,6 +23,7 @@ import aiordma
 
 from ._base.errors import VersionError
 from ._connection import addons
+from ._connection.stalls import when_stalled
 
 try:
     import dask.config
@@ -104,13 +105,11 @@ class _Comm(Comm):
         conn: aiordma.Connection | asyncio.Future[aiordma.Connection],
         peer: str,
         deserialize: bool,
-        patience: float,
         local_host: str = "",
     ) -> None:
         super().__init__(deserialize=deserialize)
         self._peer_addr = _SCHEME + peer
         self._writing = asyncio.Lock()
-        self._patience = patience
         self._closing = self._write_failed = False
         self._dialling: asyncio.Future[aiordma.Connection] | None = None
         abort: Callable[[], None]
@@ -221,12 +220,20 @@ class _Comm(Comm):
     async def close(self) -> None:
         self._closing = True
         try:
-            with suppress(aiordma.BrokenError, TimeoutError):
-                async with asyncio.timeout(self._patience), self._writing:
-                    if self._abort.alive and self._dialling is None:
-                        await self._conn.aclose()
+            if self._abort.alive and self._dialling is None:
+                await self._close_after_writes(self._conn)
         finally:
             self.abort()
+
+    async def _close_after_writes(self, conn: aiordma.Connection) -> None:
+        stop = when_stalled(conn, addons.config_of(conn).close_timeout, conn.abort)
+        try:
+            async with self._writing:
+                stop()  # `aclose` has its own limit
+                with suppress(aiordma.BrokenError):
+                    await conn.aclose()
+        finally:
+            stop()
 
     def abort(self) -> None:
         self._abort()
@@ -287,13 +294,13 @@ class _Connector(Connector):
         host, port = parse_host_port(address)
         if _is_set("connect_timeout"):
             conn = await _dial(host, port, config)
-            return _Comm(conn, address, deserialize, config.close_timeout)
+            return _Comm(conn, address, deserialize)
         dialling = asyncio.ensure_future(_dial_patiently(host, port, config))
         try:
             await asyncio.wait([dialling], timeout=_SLOW_HANDSHAKE_SECONDS)
             local_host = "" if dialling.done() else await _probe(host, port)
             made = dialling.result() if dialling.done() else dialling
-            return _Comm(made, address, deserialize, config.close_timeout, local_host)
+            return _Comm(made, address, deserialize, local_host)
         except BaseException:
             _abandon(dialling)
             raise
@@ -336,7 +343,7 @@ class _Listener(BaseListener):
     async def _accept(self, listener: aiordma.Listener) -> None:
         async for conn in listener:
             peer = unparse_host_port(*conn.peer_address)
-            comm = _Comm(conn, peer, self._deserialize, self._config.close_timeout)
+            comm = _Comm(conn, peer, self._deserialize)
             comm.allow_offload = self._allow_offload
             _keep(self._attend(comm))
             del comm

@@ -1,7 +1,8 @@
 """A connection's queue as an anyio byte stream."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -55,7 +56,7 @@ class _Stream(ByteStream):
     async def _send(self, item: Any) -> None:
         state, size = self._state, self._state.chunk
         try:
-            item = _host_views(item)
+            item = deque(_host_views(item))
             await checkpoint()
             while True:
                 try:
@@ -66,7 +67,8 @@ class _Stream(ByteStream):
                         raise
                     continue
                 state.chunk = size
-                if not (item := _after(item, size)):
+                _drop_first(item, size)
+                if not item:
                     return
         finally:
             del item
@@ -149,16 +151,18 @@ def _host_views(item: Any) -> list[Any]:
         del item
 
 
-def _first(views: list[memoryview], size: int) -> Any:
+def _first(views: deque[memoryview], size: int) -> Any:
     if len(views) == 1:
         return views[0][:size]
-    starts = accumulate(map(len, views), initial=0)
-    return [view[: size - at] for view, at in zip(views, starts, strict=False) if at < size]
+    starts = takewhile(size.__gt__, accumulate(map(len, views), initial=0))
+    return [view[: size - at] for view, at in zip(views, starts, strict=False)]
 
 
-def _after(views: list[memoryview], size: int) -> list[memoryview]:
-    ends = accumulate(map(len, views))
-    return [view[size - end :] for view, end in zip(views, ends, strict=True) if end > size]
+def _drop_first(views: deque[memoryview], size: int) -> None:
+    while views and len(views[0]) <= size:
+        size -= len(views.popleft())
+    if views:
+        views[0] = views[0][size:]
 
 
 def byte_stream(conn: aiordma.Connection, name: str = "stream") -> ByteStream:

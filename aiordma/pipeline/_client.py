@@ -1,5 +1,6 @@
 """`Pipeline`: sending items to the first stage, and matching outputs to them by their order."""
 
+import numbers
 from collections import deque
 from contextlib import suppress
 from typing import Any, Generic, Self, TypeVar, overload
@@ -53,14 +54,14 @@ class Pipeline(Generic[T]):
     def __init__(
         self, address: str, output: Any, *, in_flight: int = 4, config: aiordma.Config | None = None
     ) -> None:
-        if type(in_flight) is not int or in_flight < 1:
+        if not isinstance(in_flight, numbers.Integral) or in_flight is True or in_flight < 1:
             raise ValueError(f"in_flight must be a whole number from 1 up, not {in_flight!r}")
         parse_peer_address(address)
         config_or_default(config)
         self._hello = Hello(1, address)
         self._output = output
         self._config = config
-        self._places = Semaphore(in_flight)
+        self._places = Semaphore(int(in_flight))
         self._sending = Semaphore(1)
         self._runs: deque[_Run] = deque()
         self._driver: Driver | None = None

@@ -1,6 +1,7 @@
 """`Method` and `Stream`, and what a handler can learn about its call."""
 
 import math
+import numbers
 from contextvars import ContextVar
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
@@ -122,9 +123,9 @@ def check_method(method: object, kind: type[Signature]) -> None:
 def checked_timeout(seconds: float | None, name: str = "timeout") -> float | None:
     if seconds is None or seconds == math.inf:
         return None
-    if not isinstance(seconds, int | float) or math.isnan(seconds):
+    if not isinstance(seconds, numbers.Real) or math.isnan(seconds):
         raise TypeError(f"{name} is a number of seconds or None, not {seconds!r}")
-    return seconds
+    return float(seconds)
 
 
 class Context(msgspec.Struct, frozen=True):

@@ -1,8 +1,8 @@
 """The queues that streams and large payloads have to themselves, within `max_queues`.
 
 One side opens such a queue and announces its number, and the other joins or refuses it. It counts
-until both have closed it. When none is free, each waits its turn. The side that announces leaves
-the last one free, so that both can always go on by joining.
+until both have closed it. When none is free, each waits its turn. The last one is only for
+joining a payload's, which needs nothing else to end. So the two sides never wait for each other.
 """
 
 import random
@@ -32,8 +32,8 @@ class OwnQueues:
         self.changes = Changes()
         self._conn = conn
         self._freed_soon: set[aiordma.Queue[Any]] = set()  # payloads', and streams' once closed
-        self._opening, self._joining = Semaphore(1), Semaphore(1)
-        self._openers = 0
+        self._line, self._line_for_last = Semaphore(1), Semaphore(1)
+        self._waiting = 0  # in either line
         self._to_refuse: deque[int] = deque(maxlen=addons.max_queues(conn))
         self._is_refusing = False
 
@@ -46,18 +46,15 @@ class OwnQueues:
     @property
     def has_room(self) -> bool:
         """Whether `open` would not wait."""
-        return not self._openers and addons.free_queues(self._conn) > 1
+        return not self._waiting and addons.free_queues(self._conn) > 1
 
     async def open(
         self, payload: PayloadType, unless: Callable[[], object], *, is_stream: bool = False
     ) -> tuple[int, aiordma.Queue[Any]]:
         """A new queue and its number, which must be announced. It waits no more once `unless()`."""
-        self._openers += 1
-        try:
-            async with self._opening:
-                await self._until_free(2, payload, is_stream, unless)
-        finally:
-            self._openers -= 1
+        if not self.has_room:
+            await self._wait_in(self._line, 2, unless)
+        self._check_room(2, payload, is_stream)
         token = _tokens.getrandbits(62) + 1
         return token, self._open(token, payload, is_stream)
 
@@ -66,9 +63,11 @@ class OwnQueues:
     ) -> aiordma.Queue[Any]:
         """The queue that the peer has announced. If it raises, that is refused."""
         is_stream = stream_capacity is not None
+        line, needed = (self._line, 2) if is_stream else (self._line_for_last, 1)
         try:
-            async with self._joining:
-                await self._until_free(1, payload, is_stream, lambda: False)
+            if self._waiting or addons.free_queues(self._conn) < needed:
+                await self._wait_in(line, needed, lambda: False)
+            self._check_room(needed, payload, is_stream)
             return self._open(token, payload, is_stream, stream_capacity)
         except BaseException:
             self.refuse(token)
@@ -93,18 +92,23 @@ class OwnQueues:
             self._freed_soon.add(queue)
             addons.close_now(queue)
 
-    async def _until_free(
-        self, needed: int, payload: PayloadType, is_stream: bool, unless: Callable[[], object]
-    ) -> None:
-        conn, soon = self._conn, self._freed_soon
-        self._catch_up()
-        await self.changes.until(
-            lambda: (
-                addons.free_queues(conn) >= needed or not (soon and conn.is_connected) or unless()
-            )
-        )
-        free = addons.free_queues(conn)
-        if free < needed or (is_stream and free + len(soon) <= _LEFT_BY_STREAMS):
+    async def _wait_in(self, line: Semaphore, needed: int, unless: Callable[[], object]) -> None:
+        conn = self._conn
+
+        def is_over() -> object:
+            is_of_use = self._freed_soon and conn.is_connected
+            return addons.free_queues(conn) >= needed or not is_of_use or unless()
+
+        self._waiting += 1
+        try:
+            async with line:
+                await self.changes.until(is_over)
+        finally:
+            self._waiting -= 1
+
+    def _check_room(self, needed: int, payload: PayloadType, is_stream: bool) -> None:
+        conn, free = self._conn, addons.free_queues(self._conn)
+        if free < needed or (is_stream and free + len(self._freed_soon) <= _LEFT_BY_STREAMS):
             raise Unavailable(
                 f"no queue is free for {payload.what}: max_queues is {addons.max_queues(conn)}; "
                 "raise it on both sides"
@@ -128,7 +132,8 @@ class OwnQueues:
 
     def _freed(self, queue: aiordma.Queue[Any]) -> None:
         self._freed_soon.discard(queue)
-        self._catch_up()
+        if self._to_refuse:
+            self._catch_up()
         self.changes.announce()
 
     def _catch_up(self) -> None:

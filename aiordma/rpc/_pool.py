@@ -13,6 +13,7 @@ from .._base.address import parse_peer_address
 from .._base.config import config_or_default
 from .._base.errors import VersionError
 from .._base.log import address_text, log
+from .._connection.stalls import move_on_if_stalled
 from .._loop import Driver, current_driver, public_call
 from ._backoff import Backoff
 from ._caller import Caller
@@ -218,7 +219,7 @@ class Pool:
         member.conn, caller.on_change = conn, changed
         try:
             changed()
-            with anyio.move_on_after(self._config.connect_timeout):
+            with move_on_if_stalled(conn, self._config.connect_timeout):
                 await self._until(lambda: caller.status or over())
             if caller.status is not None:
                 await self._until(over)

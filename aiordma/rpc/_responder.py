@@ -329,11 +329,20 @@ class Responder:
         queue = None
         self._streams += 1
         try:
-            queue = await self._items_queue(call, method)
-            if call.queue:
-                request = await self._large_request(call, method, waiting)
-            else:
-                request = self._inline_request(call, method)
+            try:  # the request comes first, since its queue must not wait for another
+                if call.queue:
+                    request = await self._large_request(call, method, waiting)
+                else:
+                    request = self._inline_request(call, method)
+            except BaseException:
+                self._own_queues.refuse(call.items)
+                raise
+            try:
+                queue = await self._own_queues.join(
+                    call.items, method._reply, stream_capacity=_wire.ITEMS_AHEAD
+                )
+            except (aiordma.Error, TypeError, ValueError) as error:
+                raise Unavailable(str(error)) from None
             try:
                 items, outlet = handler(request), Outlet(queue, method._reply, waiting)
                 del request
@@ -348,18 +357,6 @@ class Responder:
             if queue is not None:
                 self._own_queues.close(queue)
         self._sender.post(_wire.Reply(call.id))
-
-    async def _items_queue(self, call: _wire.Call, method: Signature) -> aiordma.Queue[Any]:
-        try:
-            return await self._own_queues.join(
-                call.items, method._reply, stream_capacity=_wire.ITEMS_AHEAD
-            )
-        except BaseException as error:
-            if call.queue:
-                self._own_queues.refuse(call.queue)
-            if isinstance(error, aiordma.Error | TypeError | ValueError):
-                raise Unavailable(str(error)) from None
-            raise
 
     def _reason_to_refuse(self, call: _wire.Call, registered: Registered | None) -> str | None:
         if self._draining and not (registered and registered.method._is_step):

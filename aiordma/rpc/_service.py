@@ -1,5 +1,6 @@
 """`Service`: a worker's handlers and labels. A `Responder` runs the calls of each connection."""
 
+import numbers
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
@@ -12,9 +13,11 @@ import aiordma
 from .._base import services
 from .._base.errors import VersionError
 from .._base.log import log
+from .._connection import addons
 from .._loop import Changes, current_driver
 from ._admission import Admission
 from ._backoff import Backoff
+from ._errors import NoService
 from ._method import Method, Reply, Request, Signature, Stream, check_method, current
 from ._responder import Registered, Responder
 from ._threads import Threads
@@ -71,9 +74,9 @@ class Service:
     _kind = services.RPC
 
     def __init__(self, labels: Iterable[str] = (), *, max_calls: int | None = None) -> None:
-        if max_calls is not None and (type(max_calls) is not int or max_calls < 1):
+        if max_calls is not None and not _is_whole(max_calls, 1):
             raise ValueError(f"max_calls must be a whole number from 1, or None, not {max_calls!r}")
-        self._admission = None if max_calls is None else Admission(max_calls)
+        self._admission = None if max_calls is None else Admission(int(max_calls))
         self._labels = _checked_labels(labels)
         self._methods: dict[str, Registered] = {}
         self._responders: set[Responder] = set()
@@ -121,14 +124,16 @@ class Service:
     ) -> Any:
         """Decorate the function that takes `method`'s request and returns or yields its answer.
 
-        An async one runs on the loop. A plain one runs in up to `threads` threads, and can notice
-        that its call was cancelled with `anyio.from_thread.check_cancelled`.
+        An async one runs on the loop. A plain one runs in threads, up to `threads` at a time, and
+        can notice that its call was cancelled with `anyio.from_thread.check_cancelled`. A plain
+        generator has a thread to itself from start to end, so that the thread's state is its own.
 
         Args:
-            initializer: Runs once in each of those threads, before the handler first does.
+            initializer: Runs once in each thread, before the handler first does. There is a
+                thread for each stream that is open, which may be more than `threads`.
         """
         check_method(method, Signature)
-        if type(threads) is not int or threads < 0:
+        if not _is_whole(threads, 0):
             raise ValueError(f"threads must be a whole number from 0 up, not {threads!r}")
         if initializer is not None and not (threads and callable(initializer)):
             raise TypeError("initializer must be a function, and needs threads=1 or more")
@@ -137,7 +142,7 @@ class Service:
             if method.name in self._methods:
                 raise ValueError(f"the service already has a method {method.name!r}")
             _check_handler(handler, method, bool(threads))
-            pool = Threads(threads, initializer) if threads else None
+            pool = Threads(int(threads), initializer) if threads else None
             self._methods[method.name] = Registered(method, handler, pool)
 
         return (_StreamRegistration if isinstance(method, Stream) else _Registration)(register)
@@ -162,6 +167,7 @@ class Service:
 
         Raises:
             AuthError: the controller holds another secret.
+            ConnectError: the server runs another kind of service.
         """
         backoff = Backoff()
         warned_of: set[bool] = set()  # a pool that is away, and one of another version
@@ -172,8 +178,10 @@ class Service:
                 if conn is not None:
                     warned_of.clear()
                     async with conn:
+                        if reason := addons.wrong_service(conn, services.POOL):
+                            raise NoService(reason)
                         await self(conn)
-            except aiordma.AuthError:
+            except (aiordma.AuthError, NoService):
                 raise
             except (aiordma.ConnectError, aiordma.BrokenError) as error:
                 needs_upgrade = isinstance(error, VersionError)
@@ -218,6 +226,12 @@ class Service:
         finally:
             for responder in tuple(self._responders):
                 responder.abort_if_busy()
+
+
+def _is_whole(number: object, least: int) -> bool:
+    return (
+        isinstance(number, numbers.Integral) and type(number) is not bool and int(number) >= least
+    )
 
 
 def _checked_labels(labels: Iterable[str]) -> frozenset[str]:

@@ -58,3 +58,9 @@ async def test_an_add_ons_service_shares_a_connection_with_the_programs(pair):
     async with background(ours, pair[1]), background(other, pair[1]):
         assert await OtherClient(pair[0]).call(WHO, None) == "other"
         assert await rpc.Client(pair[0]).call(WHO, None) == "ours"
+
+
+async def test_joining_a_server_of_another_kind_raises(configure):
+    async with aiordma.serve(Stall().service, port=0, config=configure()) as server:
+        with pytest.raises(aiordma.ConnectError, match="runs an RPC Service, not an RPC Pool"):
+            await rpc.Service().join(f"127.0.0.1:{server.port}", config=configure())

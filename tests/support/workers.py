@@ -34,8 +34,8 @@ def hurry(conn, **timeouts):
 class Stall:
     """A service whose `hold` calls run until their key is released."""
 
-    def __init__(self, name="", labels=()):
-        self.service = service = rpc.Service(labels)
+    def __init__(self, name="", labels=(), **options):
+        self.service = service = rpc.Service(labels, **options)
         self.started, self.cancelled, self.deadlines = [], [], []
         self._gates = {}
 
