@@ -10,7 +10,7 @@ import pytest
 
 import aiordma
 from aiordma import rpc
-from aiordma._connection.addons import free_queues
+from aiordma._connection.addons import free_queues, max_queues
 
 from ..support.helpers import KIB, LARGE, background, noise, until
 from ..support.workers import BYTES, HOLD, WHO, Stall, hurry
@@ -64,10 +64,10 @@ async def until_only(queues, pair):
 
 
 @pytest.mark.parametrize(
-    ("max_queues", "streams"), [(32, 16), (6, 2), pytest.param(1024, 1000, marks=pytest.mark.long)]
+    ("most", "streams"), [(32, 16), (6, 2), pytest.param(1024, 1000, marks=pytest.mark.long)]
 )
-async def test_large_calls_wait_their_turn_for_a_queue(make_pair, max_queues, streams):
-    pair = await make_pair(max_queues=max_queues)
+async def test_large_calls_wait_their_turn_for_a_queue(make_pair, most, streams):
+    pair = await make_pair(max_queues=most)
     client = rpc.Client(pair[0])
 
     async def call(seed):
@@ -232,7 +232,7 @@ async def test_a_frozen_client_loses_only_the_places_that_others_need(
 
     async with background(stall.service, peer.conn), background(stall.service, pair[1]):
         await peer.said()
-        await until(lambda: peer.conn.statistics().queues == 4)
+        await until(lambda: free_queues(peer.conn) == max_queues(peer.conn) - 4)
         with anyio.fail_after(20):
             while not await is_served():
                 await anyio.sleep(0.02)
