@@ -1,6 +1,7 @@
 """`listen`: accepting sockets, and running each handshake in a task of its own."""
 
 import errno
+import itertools
 import math
 import os
 import socket
@@ -32,7 +33,7 @@ from .negotiate import attempt, authenticate, negotiate
 from .second_sockets import OUT_OF_DESCRIPTORS, SecondSockets
 
 _MAX_UNAUTHENTICATED = 1024  # past it, the oldest is sent away
-_IDLER_SECONDS = 1.0  # when descriptors run out, one that is this old is sent away too
+_IDLER_SECONDS = 1.0  # when descriptors run out, one that is this old may be sent away too
 _BACK_OFF_SECONDS = 0.05
 _SECONDS_BETWEEN_WARNINGS = 60
 
@@ -152,15 +153,16 @@ class Listener:
 
     def _back_off(self, listening: socket.socket, error: OSError) -> None:
         """Stop accepting for a moment. The socket stays readable, so watching it would spin."""
-        self._warn_of_shortage(error.strerror)
-        for stranger in self._unauthenticated.values():
-            if time.monotonic() - stranger.accepted_at > _IDLER_SECONDS:
-                stranger.scope.cancel()
+        self._make_room(error.strerror, idlers=8)
         self._watches[listening]()
         resume = partial(self._watch, listening)
         self._watches[listening] = self._driver.call_later(_BACK_OFF_SECONDS, resume)
 
-    def _warn_of_shortage(self, reason: str | None) -> None:
+    def _make_room(self, reason: str | None, idlers: int) -> None:
+        """Send away only a few at a time, since in a crowd honest clients are slow too."""
+        for stranger in itertools.islice(self._unauthenticated.values(), idlers):
+            if time.monotonic() - stranger.accepted_at > _IDLER_SECONDS:
+                stranger.scope.cancel()
         if time.monotonic() >= self._warned_at + _SECONDS_BETWEEN_WARNINGS:
             self._warned_at = time.monotonic()
             log("warning", "cannot accept for now; see `ulimit -n`", reason=reason)
@@ -196,7 +198,7 @@ class Listener:
                     undo.pop_all()
                     self._offer(connection)
         except BusyError:
-            self._warn_of_shortage(os.strerror(errno.EMFILE))
+            self._make_room(os.strerror(errno.EMFILE), idlers=1)
         except ConnectError as error:
             log("warning", "turned a client away", peer=peer, reason=str(error))
         except Exception:
@@ -292,7 +294,13 @@ async def open_listener(address: Address, config: Config, service: str = "") -> 
             address=address_text(listening[0].getsockname()[:2]),
             remedy="leave out insecure, and AIORDMA_INSECURE",
         )
-    return Listener(listening, config, secret, service)
+    listener = Listener(listening, config, secret, service)
+    try:
+        await listener._driver.pause()  # or its task could be cancelled before it had begun
+    except BaseException:
+        listener.close()
+        raise
+    return listener
 
 
 async def _close_with_the_loop(listener: Callable[[], Listener | None], closed: Flag) -> None:

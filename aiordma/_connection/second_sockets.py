@@ -29,18 +29,17 @@ class SecondSockets:
 
     @contextmanager
     def expecting(self, token: bytes) -> Iterator[None]:
-        """Raises `BusyError` if there is no descriptor to spare."""
+        """Around a handshake. Raises `BusyError` if descriptors are short, before or during it."""
         try:
             with ExitStack() as probes:
                 for _ in range(_HEADROOM):
                     probes.enter_context(sockets.placeholder())
                 self._spares[token] = sockets.placeholder()
+            yield
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 raise BusyError(OUT_OF_DESCRIPTORS) from None
             raise
-        try:
-            yield
         finally:
             for held in (self._spares, self._arrived):
                 if (sock := held.pop(token, None)) is not None:
@@ -49,7 +48,7 @@ class SecondSockets:
     async def attach(self, handshake: Handshake, token: bytes) -> None:
         """`handshake` is on a new socket, which says that it is the second one for `token`."""
         if token not in self._spares or token in self._attaching:
-            await handshake.refuse("no such connection is being made here", "transport")
+            await handshake.refuse("no such connection is being made here", "later")
             raise ConnectError("it sent an unknown token")
         self._attaching.add(token)
         try:

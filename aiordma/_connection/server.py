@@ -124,6 +124,9 @@ class Server:
             with anyio.move_on_after(grace):
                 await self._until(lambda: self._cancel.keys() <= exempt)
             for connection in self._cancel.keys() - exempt:
+                if not connection.is_connected and (unread := _unread(connection)):
+                    event = "cancelled a handler before it had taken all that its peer sent"
+                    log("warning", event, peer=connection._session.peer, messages=unread)
                 self._cancel[connection]()
             await self._until(lambda: exempt.issuperset(self._connections.values()))
             await self._listener.aclose()
@@ -148,6 +151,23 @@ class Server:
         while not condition():
             await self._changed.wait()
 
+    async def _let_departed_peers_be_heard(self) -> None:
+        """A peer that has closed believes that its messages were delivered, and cannot resend."""
+
+        def backlogs() -> dict[Connection, int]:
+            return {each: _unread(each) for each in self._cancel if not each.is_connected}
+
+        patience = max(self._listener._config.close_timeout, _MIN_GRACE_SECONDS)
+        before = backlogs()
+        deadline = anyio.current_time() + (patience if any(before.values()) else _MIN_GRACE_SECONDS)
+        while before and (left := deadline - anyio.current_time()) > 0:
+            with anyio.move_on_after(min(left, _MIN_GRACE_SECONDS)):
+                await self._until(lambda: all(each.is_connected for each in self._cancel))
+            now = backlogs()
+            if any(unread != before.get(each, 0) for each, unread in now.items()):
+                deadline = anyio.current_time() + patience
+            before = now
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -161,13 +181,16 @@ class Server:
         try:
             if kind is None:
                 self._begin_closing()
-                with anyio.move_on_after(_MIN_GRACE_SECONDS):
-                    await self._driver.pause()  # for handlers that `wait_closing`
-                    await self._until(lambda: all(c.is_connected for c in self._cancel))
+                await self._driver.pause()  # for handlers that `wait_closing`
+                await self._let_departed_peers_be_heard()
                 await self.shutdown()
         finally:
             self._abort()
             await despite_cancellation(self.shutdown)
+
+
+def _unread(connection: Connection) -> int:
+    return sum(pair.receiver.flow.unread for pair in connection._queues.pairs)
 
 
 def serve(
@@ -179,8 +202,9 @@ def serve(
 ) -> Opening[Server]:
     """Run `handler(connection)` in a task for each connection. Use it with `async with`.
 
-    Leaving the block is `shutdown` with no grace, after up to a second for handlers whose peers
-    have already left. The other arguments are those of `listen`.
+    Leaving the block is `shutdown` with no grace, but first the handlers whose peers have already
+    left go on: for a second or, while they have messages to take, until they take none for
+    `close_timeout`. The other arguments are those of `listen`.
     """
     if not callable(handler):
         raise TypeError(f"the handler must be an async function, not {type(handler).__name__}")

@@ -5,17 +5,21 @@ A fixed time for a step would take a slow link for a dead one. Add-ons may impor
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import anyio
 
 from .._loop import Stop
+from .._queues.queue import Queue
 from .connection import Connection
 
 # Quiet checks are counted, and not seconds, so that a pause of this side's loop blames nobody.
 _QUIET_CHECKS = 4
 
 
-def when_stalled(conn: Connection, seconds: float, callback: Callable[[], object]) -> Stop:
+def when_stalled(
+    conn: Connection | Queue[Any], seconds: float, callback: Callable[[], object]
+) -> Stop:
     """Call back once, when no byte has moved either way, in frames or directly, for `seconds`.
 
     That is noticed within half as long again. Calling the result ends the watch.

@@ -9,6 +9,7 @@ import threading
 from contextlib import suppress
 from functools import partial
 
+from .._base.errors import BusyError
 from .._base.interruptions import raise_if_from_signal
 from .._loop import Stop, nothing
 from .._protocol.frames import VOID, Part
@@ -46,6 +47,8 @@ async def open_link(handshake: Handshake) -> Link:
         if handshake.initiator:
             try:
                 sock = await handshake.second_socket(token)
+            except BusyError:
+                raise
             except (OSError, EOFError) as error:
                 raise Declined(f"cannot open a second socket to the listener: {error}") from None
         await handshake.swap(Ready())

@@ -4,7 +4,9 @@ import _thread
 import asyncio
 import atexit
 import os
+import select
 import selectors
+import socket
 import threading
 from collections.abc import Awaitable
 from contextlib import suppress
@@ -14,6 +16,8 @@ from typing import Any
 from .._base import fork
 from .._base.log import log
 from ._call import Call, Gate, keep_for_good
+
+_PAUSE_SECONDS = 5.0  # that a fork waits for the loop, which may be waiting for the forking thread
 
 
 class LoopThread(Gate):
@@ -57,6 +61,17 @@ class LoopThread(Gate):
             call.end(None, error)
         self._tasks.discard(asyncio.current_task())
 
+    def pause(self, resumed: threading.Event) -> None:
+        """Return once the loop is between two callbacks, where it then stays until `resumed`."""
+        paused = threading.Event()
+
+        def wait() -> None:
+            paused.set()
+            resumed.wait(2 * _PAUSE_SECONDS)  # in case Ctrl-C keeps the other thread from saying so
+
+        self.loop.call_soon_threadsafe(wait)
+        paused.wait(_PAUSE_SECONDS)
+
     def keep_tasks(self) -> None:
         """They will never run again, and freeing one would run its clean-up with no loop."""
         keep_for_good((self, asyncio.all_tasks(self.loop)))
@@ -64,9 +79,16 @@ class LoopThread(Gate):
 
 _running: list[LoopThread] = []
 _starting = [threading.RLock()]
+_forking: dict[int, threading.Event] = {}  # by thread
 
 
 def loop_thread() -> LoopThread:
+    for patched in (socket.socket, select.select, _thread.start_new_thread):
+        if (library := str(patched.__module__).partition(".")[0]) in ("gevent", "eventlet"):
+            raise RuntimeError(
+                f"aiordma.sync needs real threads and sockets, which {library}'s monkey-patching "
+                "has replaced; use it in a process that is not patched"
+            )
     if not _running:
         with _starting[0]:
             if not _running:
@@ -84,7 +106,20 @@ def _keep_tasks() -> None:
         thread.keep_tasks()
 
 
+def _before_fork() -> None:
+    """A lock that the loop thread held, such as an import's, would stay held in the child."""
+    for thread in _running:
+        if not thread.holds_the_loop():
+            thread.pause(_forking.setdefault(threading.get_ident(), threading.Event()))
+
+
+def _in_parent() -> None:
+    if resumed := _forking.pop(threading.get_ident(), None):
+        resumed.set()
+
+
 def _in_child() -> None:
+    _forking.clear()
     _starting[0] = threading.RLock()
     while _running:
         thread = _running.pop()
@@ -92,4 +127,4 @@ def _in_child() -> None:
         thread.keep_tasks()
 
 
-os.register_at_fork(after_in_child=_in_child)
+os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

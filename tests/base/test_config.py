@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy as np
 import pytest
 
 from aiordma import Config, RemoteBuffer, VerbsConfig
@@ -70,6 +71,31 @@ def test_arguments_beat_variables_and_a_bad_variable_is_named(monkeypatch):
     assert "sesame" not in repr(Config(spin=0))
     with pytest.raises(AttributeError):
         Config(spin=0).spin = 1
+
+
+def test_numpys_numbers_are_numbers():
+    given = Config(queue_bytes=np.int64(1 << 20), max_queues=np.uint8(8), spin=np.float32(0.5))
+    assert repr(given) == repr(Config(queue_bytes=1 << 20, max_queues=8, spin=0.5))
+    with pytest.raises(ValueError, match="max_queues must be"):
+        Config(max_queues=np.True_)
+
+
+@pytest.mark.parametrize(
+    ("name", "nearest"),
+    [
+        ("AIORDMA_TRANSPORT", "AIORDMA_TRANSPORTS"),
+        ("AIORDMA_GID_INDEX", "AIORDMA_VERBS_GID_INDEX"),
+        ("aiordma_secret", "AIORDMA_SECRET"),
+        ("AIORDMA_SERVICE_HOST", None),
+        ("AIORDMA_PORT_7471_TCP", None),
+    ],
+)
+def test_a_misspelt_variable_warns_once_without_its_value(monkeypatch, logs, name, nearest):
+    monkeypatch.setenv(name, "sesame")
+    assert Config() == Config()
+    warnings = logs()
+    assert [each["nearest"] for each in warnings] == ([nearest] if nearest else [])
+    assert "sesame" not in str(warnings)
 
 
 @pytest.mark.parametrize(

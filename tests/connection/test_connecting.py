@@ -13,6 +13,7 @@ from aiordma import Config
 from aiordma._protocol import handshake
 
 from ..support.helpers import ask, background, echo, round_trip, until
+from ..support.programs import NO_NETWORK, run
 
 pytestmark = pytest.mark.anyio
 
@@ -112,6 +113,27 @@ async def test_nobody_listening_and_a_port_in_use():
             await aiordma.connect("127.0.0.1", reserved.getsockname()[1])
         with pytest.raises(OSError, match=r"cannot listen on 127.0.0.1:\d+: Address already"):
             await aiordma.listen(port=reserved.getsockname()[1])
+
+
+async def test_a_port_that_drops_packets_is_not_blamed_on_the_other_end():
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as full:
+        with socket.create_connection(full.getsockname()):  # so that Linux ignores further ones
+            with pytest.raises(
+                aiordma.ConnectError, match=r"nothing answered at that port.*firewall"
+            ):
+                await aiordma.connect(*full.getsockname(), config=Config(connect_timeout=0.1))
+
+
+def test_an_address_keeps_its_zone():
+    script = """if True:
+        import os
+        from aiordma import sync
+        os.system("ip address add fe80::a/64 dev lo nodad")
+        with sync.listen("[fe80::a%lo]:7471"), sync.connect("[fe80::a%lo]:7471") as conn:
+            sync.listen(conn.local_address[0], 0).close()
+            print(*conn.peer_address)
+    """
+    assert run("-c", script, wrapper=NO_NETWORK).stdout == "fe80::a%lo 7471\n"
 
 
 async def test_listening_beyond_loopback_without_a_secret_warns(logs):

@@ -1,6 +1,7 @@
 """`serve`: its handlers, and shutting down."""
 
 import asyncio
+from functools import partial
 
 import anyio
 import pytest
@@ -13,6 +14,7 @@ from ..support.helpers import (
     echo,
     until,
 )
+from ..support.processes import run_on
 
 pytestmark = pytest.mark.anyio
 
@@ -118,3 +120,45 @@ def test_plain_asyncio_habits_work():
 
     asyncio.run(main())
     assert cleaned == [True]
+
+
+async def _send_and_leave(server, count):
+    async with aiordma.connect("127.0.0.1", server.port) as conn:
+        await conn.queue("q", int).send_many(range(count))
+
+
+async def test_a_departed_peers_handler_goes_on_while_it_takes_messages(monkeypatch, logs):
+    async def slow(conn):
+        async for number in conn.queue("q", int):
+            await anyio.sleep(0.05)
+            handled.append(number)
+
+    handled = []
+    monkeypatch.setattr("aiordma._connection.server._MIN_GRACE_SECONDS", 0.01)
+    async with aiordma.serve(slow, port=0) as server:
+        await _send_and_leave(server, 6)
+    assert (handled, logs()) == (list(range(6)), [])
+
+
+async def test_one_that_stops_taking_them_is_cancelled_with_a_warning(monkeypatch, logs):
+    async def stuck(conn):
+        await conn.queue("q", int).recv()
+        await anyio.sleep_forever()
+
+    monkeypatch.setattr("aiordma._connection.server._MIN_GRACE_SECONDS", 0.01)
+    async with aiordma.serve(stuck, port=0, config=aiordma.Config(close_timeout=0.1)) as server:
+        await _send_and_leave(server, 6)
+    assert [entry["messages"] for entry in logs()] == [5]
+
+
+@pytest.mark.parametrize("opening", [aiordma.listen, partial(aiordma.serve, echo)])
+def test_a_listener_ends_with_its_loop(opening, port):
+    async def main():
+        kept.append(await opening(port=port))
+        raise KeyboardInterrupt
+
+    kept = []
+    for loop in ("asyncio", "uvloop", "trio", "asyncio"):
+        with pytest.raises(KeyboardInterrupt):
+            run_on(loop, main)
+    assert len(kept) == 4

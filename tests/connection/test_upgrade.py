@@ -1,21 +1,25 @@
 """`upgrade`, over streams that the program already has."""
 
 import asyncio
+import pickle
 import socket
 import ssl
 
 import anyio
+import msgspec
 import pytest
 import trustme
 from anyio.streams.tls import TLSStream
 
 import aiordma
+from aiordma._transports.link import Declined
 
 from ..support.helpers import (
     LARGE,
     background,
     noise,
     open_fds,
+    round_trip,
     until,
 )
 
@@ -62,6 +66,32 @@ async def test_upgrade(configure, transport, loop_name, ending):
             await back.recv()
         await far.aclose()
         await anyio.wait_all_tasks_blocked()
+
+
+@pytest.mark.transports("strict")
+@pytest.mark.parametrize("naming", [(), ("near",), ("far",), ("near", "far")], ids="+".join)
+async def test_over_tls_verbs_is_taken_only_if_both_name_it(transport, monkeypatch, naming, logs):
+    async def on_another_host(handshake):
+        raise Declined("the peer is on another host")
+
+    async def upgrade(stream, side):
+        settings = {"transports": "shm,verbs,tcp"} if side in naming else {}
+        config = pickle.loads(pickle.dumps(aiordma.Config(**settings)))
+        config = msgspec.structs.replace(config, spin=0)
+        return await aiordma.upgrade(stream, initiator=side == "near", config=config)
+
+    monkeypatch.setattr("aiordma._transports.shm.rendezvous.open_link", on_another_host)
+    streams = await _stream_pair("tls")
+    async with background(upgrade, streams[1], "far") as accepted:
+        near, far = await upgrade(streams[0], "near"), await accepted()
+    await round_trip(near, far)
+    assert near.transport == ("verbs" if len(naming) == 2 else "tcp")
+    assert ["the stream has TLS" in each["reasons"] for each in logs()] == [True] * (
+        len(naming) < 2
+    )
+    await near.aclose()
+    await far.aclose()
+    await anyio.wait_all_tasks_blocked()
 
 
 async def test_upgrade_needs_exactly_one_initiator():

@@ -1,5 +1,6 @@
 """Whole synchronous programs. `python -m` runs the one that is named, which must print nothing."""
 
+import importlib.machinery
 import os
 import random
 import signal
@@ -168,6 +169,32 @@ def trains():
             while time.monotonic() < until or not server._inner.connections:
                 weights = weights @ weights
             assert torch.cat(list(batches)).tolist() == list(range(8))
+
+
+def forks_while_the_loop_imports():
+    class SlowFinder:
+        def find_spec(self, name, path, target=None):
+            if name == "aiordma._transports.tcp" and os.getpid() == parent:
+                spec = importlib.machinery.PathFinder.find_spec(name, path)
+                load = spec.loader.exec_module
+                spec.loader.exec_module = lambda m: (importing.set(), time.sleep(0.3), load(m))
+                return spec
+
+    parent, importing = os.getpid(), threading.Event()
+    warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside threads
+    sys.meta_path.insert(0, SlowFinder())
+    with sync.listen(port=0) as listener:
+        connecting = threading.Thread(
+            target=lambda: sync.connect("localhost", listener.port).close()
+        )
+        connecting.start()
+        assert importing.wait(60)
+        if not (child := os.fork()):
+            signal.alarm(60)
+            sync.connect("127.0.0.1", listener.port).close()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        connecting.join()
 
 
 if __name__ == "__main__":

@@ -46,3 +46,18 @@ def test_a_forked_child_starts_afresh(run):
 @pytest.mark.transports("shm")
 def test_loaders_of_tensors_are_served_while_the_parent_computes(run):
     run("trains")
+
+
+@pytest.mark.transports("tcp")
+def test_a_fork_waits_for_the_loop_to_finish_an_import(run):
+    run("forks_while_the_loop_imports")
+
+
+@pytest.mark.parametrize("patched_first", [True, False])
+def test_gevent_is_refused_by_name(patched_first):
+    steps = ["from aiordma import sync", "from gevent import monkey; monkey.patch_all()"]
+    script = "\n".join([*(steps[::-1] if patched_first else steps), "sync.listen(port=0)"])
+    ran = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=100
+    )
+    assert "RuntimeError: aiordma.sync needs real threads and sockets, which gevent" in ran.stderr
