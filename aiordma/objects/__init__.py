@@ -1,11 +1,10 @@
 """An object server that writes into, and reads from, its clients' memory.
 
-- `_client.py`, `_service.py`: the two ends. `_wire.py`, `_errors.py`: what passes between them.
+- `_client.py`, `_service.py`: the two ends. `_wire.py`, `_errors.py`: the RPC methods between them.
 - `_store.py`: what a store must do. `_memory.py` and `_directory.py` are the two stores.
-- `_folder.py`: safe access to a tree of files. `_fd_budget.py`: staying within the limit on open
-  files.
-- `_peeks.py`: short gets. `_scanning.py`, `_paging.py`: listing a page at a time.
-- `_mover.py`, `_buffers.py`: moving bytes between disk and client. `_blank.py`: fresh memory.
+- `_folder.py`: safe access to a tree of files. `_scanning.py`: listing it.
+- `_fd_budget.py`: running disk work in threads, within the limit on open files.
+- `_mover.py`: moving bytes between disk and client. `_blank.py`: fresh memory.
 """
 
 from ._client import ObjectClient, ObjectReader

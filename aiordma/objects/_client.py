@@ -1,77 +1,130 @@
-"""`ObjectClient`: each operation exposes the caller's memory, for the server to read or write."""
+"""`ObjectClient`: calling the server, and exposing the caller's memory for it to read or write."""
 
 import builtins
-import heapq
+import errno
 import operator
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
-from typing import Any, TypeVar, cast
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    nullcontext,
+    suppress,
+)
+from contextvars import ContextVar
+from types import SimpleNamespace
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
+from msgspec.structs import replace
+
 import aiordma
+from aiordma import rpc
 
 from .._base import services
 from .._base.raw import check_views
 from .._connection import addons
-from .._loop import Driver, Semaphore, public_call
+from .._loop import Semaphore, public_call
 from . import _wire
 from ._blank import blank
 from ._errors import RangeError, TooShort
-from ._peeks import Peeker
-from ._store import ObjectInfo, Page, checked_key, flaw_of
+from ._store import ObjectInfo, checked_key, flaw_of
 
-M = TypeVar("M")
+_FIRST_PAGE = 4096  # bytes, since many a caller only wants to know that a folder exists
+_PAGE = 128 << 10
 
 
-class _Channels:
-    """Which queues of a connection are free. All its clients share them."""
+class _Places:
+    """Limits for one connection, which all its clients share."""
 
     def __init__(self) -> None:
-        self.free = list(range(_wire.CHANNELS))
-        self.places = Semaphore(_wire.CHANNELS)
+        # These may wait for the server's files, so they leave room for the calls that close some.
+        self.transfers = Semaphore(128)
         # These run the caller's code, which may begin another operation and wait for it.
-        self.readers = Semaphore(_wire.CHANNELS // 2)
-        self.streaming_puts = Semaphore(_wire.CHANNELS // 4)
-        self.peeker: Peeker | None = None
+        self.readers = Semaphore(64)
+        self.streaming_puts = Semaphore(32)
 
 
-_channels: WeakKeyDictionary[aiordma.Connection, _Channels] = WeakKeyDictionary()
+_places: WeakKeyDictionary[aiordma.Connection, _Places] = WeakKeyDictionary()
 
 
-class _Operation:
-    """The client's side of one request, on a queue of its own. It raises the server's failures."""
+class _Server(rpc.Client):
+    """Sends requests as batches of one, and raises their failures."""
 
-    def __init__(
-        self, conn: aiordma.Connection, queue: aiordma.Queue[Any], request: _wire.Request
-    ) -> None:
-        self._conn = conn
-        self._queue = queue
-        self._request = request
+    _kind = services.OBJECTS
+    # For the blocking calls' timeouts. If set, it is called once the server has answered a get,
+    # and before the server is given any of the caller's memory to fill.
+    before_filling = ContextVar[Callable[[], None] | None]("before_filling", default=None)
 
-    async def say(self, message: _wire.Message) -> None:
-        with suppress(aiordma.BrokenError):  # the answer says why
-            await self._queue.send(message)
+    def __init__(self, conn: aiordma.Connection) -> None:
+        super().__init__(conn)
+        self.conn, self.driver = conn, addons.driver_of(conn)
+        self.places = _places.get(conn) or _places.setdefault(conn, _Places())
+        self.room = max(0, min(_wire.SHORT_GET, addons.max_message(conn) - _wire.OVERHEAD))
 
-    async def hear(self, kind: type[M]) -> M:
+    async def ask(
+        self, method: Any, request: _wire.Request, stack: AsyncExitStack | None = None
+    ) -> Any:
+        """A stream needs a `stack`, and holds its object open until that is closed."""
         try:
-            answer = await self._queue.recv()
-        except aiordma.EndOfQueue:
-            raise aiordma.BrokenError("the object server left without answering") from None
-        if isinstance(answer, _wire.Failure):
-            raise _wire.error_of(answer, self._request)
-        if not isinstance(answer, kind):
-            raise aiordma.MessageError(f"the server answered with {type(answer).__name__}")
-        return answer
+            if stack is None:
+                outcome = (await self.call(method, [request]))[0]
+            else:
+                outcome = await anext(await stack.enter_async_context(self.stream(method, request)))
+        except aiordma.ConnectError:
+            raise
+        except (rpc.Unavailable, rpc.RemoteError) as error:
+            if not self.conn.is_connected:
+                raise aiordma.BrokenError(str(error)) from None
+            is_ending = isinstance(error, rpc.Unavailable) and not self._caller.accepts_calls
+            outcome = _wire.Failure(
+                "store", str(error), errno.ESHUTDOWN if is_ending else errno.EIO
+            )
+        if type(outcome) is _wire.Failure:
+            raise _wire.error_of(outcome, method, request.key)
+        return outcome
 
-    async def offer(self, memory: Any, access: Any, nbytes: int | None = None) -> int:
-        """Expose `memory` until the server has used it. Return the size that the server reports."""
-        async with self._conn.expose(memory, access) as grant:
-            await self.say(_wire.Window(grant.remote[:nbytes]))
-            return (await self.hear(_wire.Done)).size
+    def place_for(self, method: _wire.Method) -> AbstractAsyncContextManager[object]:
+        return nullcontext() if method._is_step else self.places.transfers
 
-    async def abandon(self) -> None:
-        await self._queue.aclose()
+    async def send(self, method: _wire.Method, put: _wire.Put, data: Any) -> None:
+        async with self.place_for(method):
+            view = None if addons.is_in_parts(data) else addons.flat_view(data)
+            if type(view) is memoryview and len(view) <= min(self.room, _wire.SHORT_PUT):
+                await self.ask(method, replace(put, data=view))
+            else:
+                async with self.conn.expose(data, "r") as grant:
+                    await self.ask(method, replace(put, remote=grant.remote))
+
+    async def fetch(self, method: _wire.Method, get: _wire.Get, into: Any) -> memoryview:
+        memory, before_filling = None if into is None else _flat(into), self.before_filling.get()
+        if is_plain := memory is None or (type(memory) is memoryview and not memory.readonly):
+            get.room = self.room if memory is None else min(self.room, len(memory))
+        if memory is None or before_filling or (is_plain and (get.length or 0) <= get.room):
+            got: _wire.Got = await self.ask(method, get)
+            if is_plain and got.data is not None:
+                return _delivered(got.data, get, memory)
+            size = room = got.size
+        else:
+            size, room = 0, get.length or len(memory)
+        while True:  # it goes round again only if the object does not fit
+            whole = blank(room) if memory is None else memory
+            if size > len(whole):
+                raise TooShort(
+                    f"`into` has {len(whole)} bytes, and {size} of {get.key!r} were asked for"
+                )
+            part = whole[:room] if type(whole) is memoryview else whole  # to pin no more
+            async with self.place_for(method), self.conn.expose(part, "w") as grant:
+                if before_filling is not None:
+                    before_filling()
+                size = (await self.ask(method, replace(get, remote=grant.remote))).size
+            if size <= len(part):
+                break
+            room = max(size, 2 * room)
+        if addons.is_in_parts(whole) or getattr(whole, "device", "cpu") != "cpu":
+            return cast(memoryview, into)
+        return memoryview(whole)[:size]
 
 
 class ObjectReader:
@@ -82,52 +135,70 @@ class ObjectReader:
         version: As in `ObjectInfo`.
     """
 
-    def __init__(self, driver: Driver, operation: _Operation, opened: _wire.Opened) -> None:
-        self._driver = driver
-        self.size = self._left = opened.size
-        self.version = opened.version
-        self._operation = operation
+    def __init__(self, server: _Server, get: _wire.Get, opened: _wire.Opened) -> None:
+        self.size, self.version = opened.size, opened.version
+        self._server, self._driver = server, server.driver
+        self._next = _wire.Read(get.key, get.offset, 0, None, handle=opened.handle)
+        self._left = opened.size
         self._reading = Semaphore(1)
 
     @public_call
     async def readinto(self, into: Any) -> int:
         """Fill `into`, or as much of it as there is left to read. Returns the number of bytes.
 
-        After an error or a cancellation the position is unknown, so the reader is closed.
+        If it raises or is cancelled, part of `into` may have been written, and the position stays.
         """
         memory = _flat(into)
         async with self._reading:
-            if not (nbytes := min(len(memory), self._left)):
-                return 0
-            try:
-                part = memory[:nbytes] if isinstance(memory, memoryview) else memory
-                if await self._operation.offer(part, "w", nbytes) != nbytes:
-                    raise aiordma.TransferError("the server wrote less than was asked for")
+            if nbytes := min(len(memory), self._left):
+                read = replace(self._next, length=nbytes, is_last=nbytes == self._left)
+                await self._server.fetch(_wire.READ, read, memory)
+                self._next.offset += nbytes
                 self._left -= nbytes
-                return nbytes
-            except BaseException:
-                await self._operation.abandon()
-                raise
+            return nbytes
 
 
-class _Scan:
-    """Unlike a generator, it needs no closing when the caller stops early."""
+class Pages:
+    """A scan. Unlike a generator, it needs no closing when the caller stops early."""
 
-    def __init__(self, page_after: Callable[[str], Awaitable[Page]]) -> None:
-        self._page_after = page_after
-        self._resume: str | None = ""
-        self._left: deque[ObjectInfo] = deque()
+    def __init__(self, server: _Server, prefix: str, *, recursive: bool, keys_only: bool) -> None:
+        self._server, self._driver = server, server.driver
+        first = _PAGE if recursive else _FIRST_PAGE
+        self._scan = _wire.Scan(prefix, recursive, keys_only, min(server.room, first))
+        self._has_ended = False
+        self._left_out: _wire.Failure | None = None
+        self._unread: deque[ObjectInfo] = deque()
 
-    def __aiter__(self) -> "_Scan":
+    @public_call
+    async def next_page(self) -> list[Any] | None:
+        """None after the last, unless something was left out."""
+        scan = self._scan
+        if self._has_ended:
+            if self._left_out is not None:
+                raise _wire.error_of(self._left_out, _wire.SCAN, scan.key)
+            return None
+        if not isinstance(scan.key, str):
+            raise TypeError(f"a prefix is a string, not {type(scan.key).__name__}")
+        scan.key.encode()  # raises for a lone surrogate
+        page: _wire.Page = await self._server.ask(_wire.SCAN, scan)
+        for entry in page.entries:  # a program may well make a path of a key
+            key = entry if isinstance(entry, str) else entry.key
+            if not key.startswith(scan.key) or flaw_of(key.removesuffix("/")):
+                raise aiordma.MessageError(f"the server listed {key[:200]!r}, which it must not")
+            scan.after = key
+        scan.began, scan.room = page.began, min(self._server.room, _PAGE)
+        self._has_ended, self._left_out = page.began is None, self._left_out or page.left_out
+        return page.entries
+
+    def __aiter__(self) -> "Pages":
         return self
 
     async def __anext__(self) -> ObjectInfo:
-        while not self._left:
-            if self._resume is None:
+        while not self._unread:
+            if (page := await self.next_page()) is None:
                 raise StopAsyncIteration
-            infos, self._resume = await self._page_after(self._resume)
-            self._left += infos
-        return self._left.popleft()
+            self._unread += page
+        return self._unread.popleft()
 
 
 class ObjectClient:
@@ -137,15 +208,12 @@ class ObjectClient:
     `PermissionError` from a read-only server, and `StoreError` when the store fails.
     """
 
-    def __init__(self, conn: aiordma.Connection) -> None:
-        if not isinstance(conn, aiordma.Connection):
-            raise TypeError(f"expected a Connection, not {type(conn).__name__}")
-        self._conn = conn
-        self._driver = addons.driver_of(conn)
-        self._channels = _channels.get(conn) or _channels.setdefault(conn, _Channels())
-        self._may_peek = not addons.wrong_service(conn, services.OBJECTS)
+    _as_files = False  # fsspec sets it; see `_wire.Put`
 
-    @public_call
+    def __init__(self, conn: aiordma.Connection) -> None:
+        self._server = _Server(conn)
+        self._driver = self._server.driver
+
     async def get(
         self,
         key: str,
@@ -169,20 +237,14 @@ class ObjectClient:
             RangeError: the range goes past the end of the object.
             ValueError: `into` is too short. Nothing was written to it.
         """
-        memory = None if into is None else _flat(into)
-        request = self._checked_get(key, offset, length, version)
-        if (peeked := await self._peek(memory, request)) is not None:
-            return peeked
-        async with self._open(request) as reader:
-            memory = blank(reader.size) if memory is None else memory
-            if len(memory) < reader.size:
-                raise TooShort(
-                    f"`into` has {len(memory)} bytes, and {reader.size} of {key!r} were asked for"
-                )
-            await reader.readinto(memory)
-        if addons.is_in_parts(memory) or getattr(memory, "device", "cpu") != "cpu":
-            return cast(memoryview, into)
-        return memoryview(memory)[: reader.size]
+        try:  # as `public_call` does, without the cost of another coroutine
+            self._driver.guard.check_thread()
+            get = _checked_get(key, offset, length, version)
+            return await self._server.fetch(_wire.GET, get, into)
+        except BaseException as error:
+            del into
+            await self._driver.call_failed(error)
+            raise
 
     @asynccontextmanager
     async def open(
@@ -194,41 +256,9 @@ class ObjectClient:
 
     @public_call
     async def _enter_reader(self, stack: AsyncExitStack, *request: Any) -> ObjectReader:
-        checked = self._checked_get(*request)
-        await stack.enter_async_context(self._channels.readers)
-        return await stack.enter_async_context(self._open(checked))
-
-    def _checked_get(
-        self, key: str, offset: int, length: int | None, version: str | None
-    ) -> _wire.Get:
-        offset, length = operator.index(offset), None if length is None else operator.index(length)
-        if not (0 <= offset < 1 << 63 and 0 <= (length or 0) < 1 << 63):
-            raise RangeError(f"offset {offset} and length {length} are not a range of bytes")
-        if not isinstance(version, str | None):
-            raise TypeError(f"a version is text from `stat`, not {type(version).__name__}")
-        return _wire.Get(checked_key(key), offset, length, version)
-
-    async def _peek(self, memory: Any, get: _wire.Get) -> memoryview | None:
-        if not self._may_peek or not self._conn.is_connected:
-            return None
-        if not (memory is None or (type(memory) is memoryview and not memory.readonly)):
-            return None
-        peeker = self._channels.peeker = self._channels.peeker or Peeker(self._conn)
-        most = peeker.most if memory is None else min(peeker.most, len(memory))
-        if (get.length or 0) > most or (data := await peeker.peek(get, most)) is None:
-            return None
-        if len(data) > most or get.length not in (None, len(data)):
-            raise aiordma.TransferError("the server sent more or less than was asked for")
-        if memory is None:
-            return memoryview(data)
-        addons.flat_view(memory, True)  # which raises if it has been freed meanwhile
-        memory[: len(data)] = data
-        return cast(memoryview, memory[: len(data)])
-
-    @asynccontextmanager
-    async def _open(self, get: _wire.Get) -> AsyncIterator[ObjectReader]:
-        async with self._begin(get) as operation:
-            yield ObjectReader(self._driver, operation, await operation.hear(_wire.Opened))
+        get, server = _checked_get(*request), self._server
+        await stack.enter_async_context(server.places.readers)
+        return ObjectReader(server, get, await server.ask(_wire.OPEN, get, stack))
 
     @public_call
     async def put(self, key: str, data: Any, *, exclusive: bool = False) -> None:
@@ -241,32 +271,30 @@ class ObjectClient:
                 those, each of which may be reused as soon as the next is asked for.
             exclusive: Raise `FileExistsError` if there is such an object. Of two at once, one does.
         """
-        streaming = isinstance(data, AsyncIterable)
-        async with (
-            self._channels.streaming_puts if streaming else nullcontext(),
-            self._begin(_wire.Put(checked_key(key), bool(exclusive))) as operation,
-        ):
-            await operation.hear(_wire.Done)
-            if streaming:
-                chunks = aiter(data)
-                with suppress(StopAsyncIteration):
-                    while True:
-                        await operation.offer(await self._driver.call_program(anext, chunks), "r")
-            else:
-                await operation.offer(data, "r")
-            await operation.say(_wire.Commit())
-            await operation.hear(_wire.Done)
+        server, target = self._server, (checked_key(key), bool(exclusive), self._as_files)
+        if not isinstance(data, AsyncIterable):
+            return await server.send(_wire.PUT, _wire.Put(*target), data)
+        async with server.places.streaming_puts, AsyncExitStack() as stack:
+            opened = await server.ask(_wire.CREATE, _wire.Put(*target), stack)
+            append, chunks = _wire.Append(*target, handle=opened.handle), aiter(data)
+            with suppress(StopAsyncIteration):
+                while True:
+                    next_chunk = self._driver.call_program(anext, chunks)
+                    await server.send(_wire.APPEND, append, await next_chunk)
+            await server.ask(_wire.APPEND, replace(append, is_last=True))
 
     @public_call
     async def stat(self, key: str) -> ObjectInfo:
         """An object's size and version, and when it was stored."""
-        async with self._begin(_wire.Stat(checked_key(key))) as operation:
-            return (await operation.hear(_wire.Info)).info
+        found: _wire.Info = await self._server.ask(_wire.STAT, _wire.Request(checked_key(key)))
+        return found.info
 
-    @public_call
     async def list(self, prefix: str = "") -> builtins.list[str]:
-        """The keys that begin with `prefix`, sorted."""
-        return [info.key async for info in self.scan(prefix)]
+        """The keys that begin with `prefix`, sorted. It raises if a `scan` would."""
+        keys, pages = [], Pages(self._server, prefix, recursive=True, keys_only=True)
+        while (page := await pages.next_page()) is not None:
+            keys += page
+        return keys
 
     def scan(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[ObjectInfo]:
         """The objects whose keys begin with `prefix`, in order, fetched a page at a time.
@@ -276,56 +304,46 @@ class ObjectClient:
         Args:
             recursive: If false, it goes no further than the next ``/``. A folder is then listed
                 once, with a key that ends in that.
-        """
-        return _Scan(lambda after: self._scan_page(prefix, after, bool(recursive)))
 
-    @public_call
-    async def _scan_page(self, prefix: str, after: str, recursive: bool) -> Page:
-        infos: builtins.list[ObjectInfo] = []
-        async with self._begin(_wire.Scan(_checked_prefix(prefix), after, recursive)) as operation:
-            while (more := await operation.hear(_wire.Infos)).infos:
-                infos += more.infos
-        for key in (info.key for info in infos):  # a program may well make a path of it
-            if not key.startswith(prefix) or flaw_of(key.removesuffix("/")):
-                raise aiordma.MessageError(f"the server listed {key[:200]!r}, which it must not")
-        return Page(infos, more.resume)
+        Raises:
+            StoreError: after the last object, if something in the store's folder was left out.
+        """
+        return Pages(self._server, prefix, recursive=bool(recursive), keys_only=False)
+
+    async def _scan_page(self, prefix: str, after: str, recursive: bool) -> Any:
+        return SimpleNamespace(infos=await anext(self.scan(prefix, recursive=recursive), None))
 
     @public_call
     async def copy(self, source: str, key: str) -> None:
         """Store the object `source` as `key` too, as `put` would. The server makes the copy."""
-        async with self._begin(_wire.Copy(checked_key(key), checked_key(source))) as operation:
-            await operation.hear(_wire.Done)
+        copy = _wire.Copy(checked_key(key), False, self._as_files, source=checked_key(source))
+        async with self._server.places.transfers:
+            await self._server.ask(_wire.COPY, copy)
 
     @public_call
     async def delete(self, key: str) -> None:
         """Remove an object. Reads that have begun still finish."""
-        async with self._begin(_wire.Delete(checked_key(key))) as operation:
-            await operation.hear(_wire.Done)
-
-    @asynccontextmanager
-    async def _begin(self, request: _wire.Request) -> AsyncIterator[_Operation]:
-        channels = self._channels
-        if reason := addons.wrong_service(self._conn, services.OBJECTS):
-            raise aiordma.ConnectError(reason)
-        async with channels.places:
-            queue = _wire.channel(self._conn, channels.free[0])
-            number = heapq.heappop(channels.free)
-            try:
-                async with queue:
-                    operation = _Operation(self._conn, queue, request)
-                    await operation.say(request)
-                    yield operation
-            finally:
-                # If closing it was interrupted, the next operation would read this one's answers.
-                await queue.aclose()
-                heapq.heappush(channels.free, number)
+        await self._server.ask(_wire.DELETE, _wire.Request(checked_key(key)))
 
 
-def _checked_prefix(prefix: str) -> str:
-    if not isinstance(prefix, str):
-        raise TypeError(f"a prefix is a string, not {type(prefix).__name__}")
-    prefix.encode()  # raises for a lone surrogate
-    return prefix
+def _checked_get(key: str, offset: int, length: int | None, version: str | None) -> _wire.Get:
+    offset, length = operator.index(offset), None if length is None else operator.index(length)
+    if not (0 <= offset < 1 << 63 and 0 <= (length or 0) < 1 << 63):
+        raise RangeError(f"offset {offset} and length {length} are not a range of bytes")
+    if version is not None and not isinstance(version, str):
+        raise TypeError(f"a version is text from `stat`, not {type(version).__name__}")
+    return _wire.Get(checked_key(key), offset, length, version)
+
+
+def _delivered(data: memoryview, get: _wire.Get, memory: memoryview | None) -> memoryview:
+    if len(data) > get.room or get.length not in (None, len(data)):
+        raise aiordma.TransferError("the server sent more or less than was asked for")
+    if memory is None:
+        return memoryview(bytearray(data))
+    addons.flat_view(memory, True)  # which raises if it has been freed meanwhile
+    (start := memory[: len(data)])[:] = data
+    addons.filled(memory)
+    return start
 
 
 def _flat(memory: Any) -> Any:

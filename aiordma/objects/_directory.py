@@ -3,20 +3,21 @@
 import errno
 import os
 import time
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, closing
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from functools import partial
-
-from anyio.to_thread import run_sync
 
 import aiordma
 
+from .._base.partial_file import PartialFile
+from .._loop import current_driver
 from ._errors import ChangedError
-from ._fd_budget import held_open, run_job
+from ._fd_budget import Client, held_open, run_job
 from ._folder import Folder, info_of
 from ._mover import Mover
-from ._scanning import scan
-from ._store import ObjectInfo, Page, Picker
+from ._scanning import KEEP_SECONDS, Scanner
+from ._store import ObjectInfo, length_of
+from ._wire import Get, Got, Page, Put, Scan
 
 _COPY_STEP = 64 << 20
 
@@ -30,46 +31,52 @@ class _File:
         self._contents = status.st_size, status.st_mtime_ns
 
     @classmethod
-    def open(cls, folder: Folder, key: str) -> "_File":
-        return cls(key, fd := folder.open(key), os.fstat(fd))
+    def open(cls, folder: Folder, key: str, stack: ExitStack) -> "_File":
+        stack.callback(os.close, fd := folder.open(key))
+        return cls(key, fd, os.fstat(fd))
 
     def require_unchanged(self, *, was_whole: bool) -> None:
         status = os.fstat(self.fd)
         if not was_whole or (status.st_size, status.st_mtime_ns) != self._contents:
             raise ChangedError(errno.ESTALE, "another program changed the file while it was read")
 
-    def peek(self, pick: Picker) -> bytearray:
-        offset, length = pick(self.info)
-        self._fill(offset, memoryview(data := bytearray(length)), 0)
-        return data
+    async def peek(self, get: Get) -> Got:
+        return await run_job(partial(self.read, get))
+
+    def read(self, get: Get, flags: int = 0) -> Got:
+        if (size := length_of(get, self.info)) > get.room:
+            return Got(size)
+        self._fill(get.offset, data := memoryview(bytearray(size)), 0, flags)
+        return Got(size, data)
 
     async def send(self, mover: Mover, offset: int, remote: aiordma.RemoteBuffer) -> None:
-        await mover.write_from_disk(remote, partial(self._fill, offset))
+        await mover.move(remote, fill=partial(self._fill, offset))
 
-    def _fill(self, offset: int, buffer: memoryview, position: int) -> None:
+    def _fill(self, offset: int, buffer: memoryview, position: int, flags: int = 0) -> None:
         filled = 0
         while filled < len(buffer):
-            if not (count := os.preadv(self.fd, [buffer[filled:]], offset + position + filled)):
+            start = offset + position + filled
+            if not (count := os.preadv(self.fd, [buffer[filled:]], start, flags)):
                 break
             filled += count
         self.require_unchanged(was_whole=filled == len(buffer))
 
-    def close(self) -> None:
-        os.close(self.fd)
-
 
 class _Upload:
-    """An object being written, to a partial file that `commit` renames into place."""
+    """An object being written, to a partial file that `commit` puts into place."""
 
-    def __init__(self, folder: Folder, key: str) -> None:
+    def __init__(self, folder: Folder, file: PartialFile) -> None:
         self._folder = folder
-        self._key = key
-        self._fd, self._name = folder.begin_partial(key)
+        self._file = file
+        self._fd = file.fd
         self._size = 0
 
-    async def append(self, mover: Mover, remote: aiordma.RemoteBuffer) -> None:
-        await mover.read_to_disk(remote, partial(self._drain, self._size))
-        self._size += len(remote)
+    async def append(self, mover: Mover, put: Put) -> None:
+        if put.remote is not None:
+            await mover.move(put.remote, drain=partial(self._drain, self._size))
+        elif put.data:
+            await run_job(partial(self._drain, self._size, put.data, 0))
+        self._size += len(put.remote or put.data or b"")
 
     def _drain(self, offset: int, buffer: memoryview, position: int) -> None:
         written = 0
@@ -78,7 +85,7 @@ class _Upload:
 
     async def copy(self, source: _File) -> None:
         while left := min(source.info.size - self._size, _COPY_STEP):
-            count = await run_sync(os.sendfile, self._fd, source.fd, self._size, left)
+            count = await run_job(partial(os.sendfile, self._fd, source.fd, self._size, left))
             source.require_unchanged(was_whole=count > 0)
             self._size += count
 
@@ -88,16 +95,13 @@ class _Upload:
         os.utime(self._fd, ns=(now := time.time_ns(), now))
         os.fsync(self._fd)
 
-    async def commit(self, *, exclusive: bool = False) -> None:
-        await run_sync(self._seal)
-        publish = partial(self._folder.publish, self._name, self._key, exclusive=exclusive)
-        await _change(publish, partial(self._folder.sync_folders, self._key))
+    async def commit(self, put: Put) -> None:
+        def sync() -> None:
+            os.fsync(self._fd)  # again, now that it has a name
+            self._folder.sync_folders(put.key)
 
-    def close(self) -> None:
-        try:
-            self._folder.discard(self._name)
-        finally:
-            os.close(self._fd)
+        await run_job(self._seal)
+        await _change(partial(self._folder.publish, self._file, put.key, put.exclusive), sync)
 
 
 async def _change(change: Callable[[], None], finish: Callable[[], None]) -> None:
@@ -116,50 +120,63 @@ class DirectoryStore:
     """Objects as plain files under `path`, with each key as the file's relative path.
 
     Files that are there already are served. A symbolic link is followed only within the folder.
-    Making the store removes what a killed server had half written.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._folder = Folder(path)
         self._folder.sweep()
+        self._scanner = Scanner(self._folder)
         self._can_ask_the_cache = True
 
-    def open(self, key: str) -> AbstractAsyncContextManager[_File]:
-        return held_open(partial(_File.open, self._folder, key), _File.close)
+    def open(self, key: str, client: Client) -> AbstractAsyncContextManager[_File]:
+        return held_open(partial(_File.open, self._folder, key), client)
 
-    def create(self, key: str) -> AbstractAsyncContextManager[_Upload]:
-        return held_open(partial(_Upload, self._folder, key), _Upload.close)
+    def create(self, key: str, client: Client) -> AbstractAsyncContextManager[_Upload]:
+        return held_open(partial(self._begin, key, None), client)
+
+    def _begin(self, key: str, source: _File | None, stack: ExitStack) -> _Upload:
+        file = self._folder.begin_partial(key, (source.info.key, source.fd) if source else None)
+        return _Upload(self._folder, stack.enter_context(file))
+
+    @asynccontextmanager
+    async def copy(self, source: str, key: str) -> AsyncIterator[_Upload]:
+        def open_both(stack: ExitStack) -> tuple[_File, _Upload]:
+            return (file := _File.open(self._folder, source, stack)), self._begin(key, file, stack)
+
+        # At once, or many copies could each hold one file descriptor, and wait for another.
+        async with held_open(open_both, None, 2) as (file, upload):
+            await upload.copy(file)
+            yield upload
 
     async def stat(self, key: str) -> ObjectInfo:
         return info_of(key, await run_job(partial(self._folder.stat, key)))
 
-    async def peek(self, key: str, pick: Picker) -> bytearray:
-        def job() -> bytearray:
-            with closing(_File.open(self._folder, key)) as file:
-                return file.peek(pick)
+    async def peek(self, get: Get) -> Got:
+        def job() -> Got:
+            with ExitStack() as stack:
+                return _File.open(self._folder, get.key, stack).read(get)
 
-        return await run_job(job)
+        return self._peek_in_cache(get) or await run_job(job)
 
-    def peek_at_once(self, key: str, pick: Picker) -> bytearray | None:
+    def _peek_in_cache(self, get: Get) -> Got | None:
         """A thread takes longer to wake than a short file does to copy from the kernel's cache."""
-        if not self._can_ask_the_cache or (opened := self._folder.open_cached(key)) is None:
+        if not self._can_ask_the_cache or (opened := self._folder.open_cached(get.key)) is None:
             return None
-        file = _File(key, *opened)
         try:
-            offset, length = pick(file.info)
-            if os.preadv(file.fd, [data := bytearray(length)], offset, os.RWF_NOWAIT) < length:
-                return None
-            file.require_unchanged(was_whole=True)
-            return data
+            return _File(get.key, *opened).read(get, os.RWF_NOWAIT)
         except OSError as error:
             if error.errno == errno.EOPNOTSUPP:  # as over a network, where opening waits too
                 self._can_ask_the_cache = False
             return None
         finally:
-            file.close()
+            os.close(opened[0])
 
-    async def scan(self, prefix: str, after: str, recursive: bool) -> Page:
-        return await run_job(partial(scan, self._folder, prefix, after, recursive))
+    async def scan(self, scan: Scan) -> Page:
+        try:
+            return await run_job(partial(self._scanner.page, scan))
+        finally:
+            if self._scanner.listings:
+                current_driver().call_later(KEEP_SECONDS * 1.1, self._scanner.forget_unused)
 
     async def delete(self, key: str) -> None:
         await _change(partial(self._folder.unlink, key), partial(self._folder.prune, key))

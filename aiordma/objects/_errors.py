@@ -42,5 +42,9 @@ def exists_error() -> Exists:
     return Exists(errno.EEXIST, "there is such an object already")
 
 
+def clash_error(key: str) -> BadKey:
+    return BadKey(f"{key!r} clashes with another key: a name cannot be both a file and a folder")
+
+
 def changed_error() -> ChangedError:
     return ChangedError(errno.ESTALE, "it is no longer the version that was asked for")

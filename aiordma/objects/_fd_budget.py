@@ -2,7 +2,7 @@
 
 A get or put holds one file descriptor until it ends (`held_open`), and a job in a thread needs a
 few for a moment (`run_job`). They have separate wait queues, so that the jobs which end a put never
-wait behind new puts.
+wait behind new puts. If none can be let in, clients that hold files and have stalled are dropped.
 """
 
 import errno
@@ -11,33 +11,77 @@ import resource
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager
+from functools import partial
 from typing import TypeVar
 
 import anyio
 from anyio.lowlevel import RunVar
-from anyio.to_thread import run_sync
+
+import aiordma
+
+from .._base.log import address_text, log
+from .._connection import addons
+from .._connection.stalls import when_stalled
+from .._loop import Stop, current_driver, off_loop
 
 T = TypeVar("T")
+Client = aiordma.Connection | None  # that an object is held open for
 
 _PER_JOB = 3  # the most file descriptors that one call of a `Folder` has open at once
+_MOST_JOBS = 32  # which leaves threads for the disk buffers, and for pinning
 _RESERVE = 64  # file descriptors that open objects leave for connections, buffers and the program
 _MIN_RESERVE = 24  # enough for the default disk buffers and one more connection
 _STALL_SECONDS = 1.0
 _RECHECK_SECONDS = 0.05  # nothing reports an fd that other code or another loop closes
 _GIVE_UP_SECONDS = 5.0
 
-_Waiters = OrderedDict[object, anyio.Event]
-
 
 def is_shortage(error: OSError) -> bool:
     return error.errno in (errno.EMFILE, errno.ENFILE)
 
 
+def in_thread(job: Callable[[], T]) -> Awaitable[T]:
+    return off_loop(current_driver(), job, to_the_end=True)
+
+
 def _count_open() -> int:
     """Linux gives the count as the folder's size from 6.2 on."""
     return os.stat("/proc/self/fd").st_size or len(os.listdir("/proc/self/fd"))
+
+
+class _Line:
+    """One loop's tasks that wait for a place, and the clients of those that have one."""
+
+    def __init__(self) -> None:
+        self.waiters: OrderedDict[object, anyio.Event] = OrderedDict()
+        self.holders: dict[object, Client] = {}
+        self._watches: list[Stop] = []
+
+    def wake_first(self) -> None:
+        if self.waiters:
+            next(iter(self.waiters.values())).set()
+        else:
+            self.stop_watching()
+
+    def watch_holders(self) -> None:
+        self._watches = self._watches or [
+            when_stalled(conn, addons.config_of(conn).peer_timeout, partial(self._drop, conn))
+            for conn in dict.fromkeys(self.holders.values())
+            if conn is not None
+        ]
+
+    def stop_watching(self) -> None:
+        while self._watches:
+            self._watches.pop()()
+
+    def _drop(self, conn: aiordma.Connection) -> None:
+        self.stop_watching()  # one may be enough
+        if conn in self.holders.values():
+            peer = address_text(conn.peer_address)
+            log("warning", "dropped a stalled client whose file descriptors others need", peer=peer)
+            conn.abort()
 
 
 class _WaitQueue:
@@ -47,45 +91,44 @@ class _WaitQueue:
         self.inside = 0
         self._has_room = has_room
         self._lock = threading.Lock()
-        self._waiters: RunVar[_Waiters] = RunVar("waiters")
+        self._line: RunVar[_Line] = RunVar("line")
 
     @asynccontextmanager
-    async def place(self) -> AsyncIterator[None]:
-        if (waiters := self._waiters.get(None)) is None:
-            self._waiters.set(waiters := OrderedDict())
-        if waiters or not self._try_enter():
-            await self._wait(waiters)
+    async def place(self, count: int = 1, client: Client = None) -> AsyncIterator[None]:
+        if (line := self._line.get(None)) is None:
+            self._line.set(line := _Line())
+        if line.waiters or not self._try_enter(count):
+            await self._wait(line, count)
+        line.holders[me := object()] = client
         try:
             yield
         finally:
             with self._lock:
-                self.inside -= 1
-            _wake_first(waiters)
+                self.inside -= count
+            del line.holders[me]
+            line.wake_first()
 
-    def _try_enter(self) -> bool:
+    def _try_enter(self, count: int) -> bool:
         if has_room := self._has_room():
             with self._lock:
-                self.inside += 1
+                self.inside += count
         return has_room
 
-    async def _wait(self, waiters: _Waiters) -> None:
+    async def _wait(self, line: _Line, count: int) -> None:
         me = object()
         try:
             while True:
-                waiters[me] = woken = anyio.Event()
-                is_first = next(iter(waiters)) is me
-                if is_first and self._try_enter():
-                    return
-                with anyio.move_on_after(_RECHECK_SECONDS if is_first else None):
+                line.waiters[me] = woken = anyio.Event()
+                is_first = next(iter(line.waiters)) is me
+                if is_first and self._try_enter(count):
+                    return line.stop_watching()
+                with anyio.move_on_after(_RECHECK_SECONDS if is_first else None) as scope:
                     await woken.wait()
+                if scope.cancelled_caught:
+                    line.watch_holders()
         finally:
-            waiters.pop(me, None)
-            _wake_first(waiters)
-
-
-def _wake_first(waiters: _Waiters) -> None:
-    if waiters:
-        next(iter(waiters.values())).set()
+            line.waiters.pop(me, None)
+            line.wake_first()
 
 
 class _Budget:
@@ -125,7 +168,9 @@ class _Budget:
 
     def _has_room_for_job(self) -> bool:
         running = self.jobs.inside
-        return not running or self._free() - _PER_JOB * (running + 1) >= _MIN_RESERVE
+        if not 0 < running < _MOST_JOBS:
+            return not running
+        return self._free() - _PER_JOB * (running + 1) >= _MIN_RESERVE
 
 
 def _start_afresh() -> None:
@@ -143,7 +188,7 @@ async def run_job(job: Callable[[], T]) -> T:
     async with budget.jobs.place():
         while True:
             try:
-                result = await run_sync(job)
+                result = await in_thread(job)
             except OSError as error:
                 if not is_shortage(error):
                     budget.failing_since = None
@@ -159,28 +204,30 @@ async def run_job(job: Callable[[], T]) -> T:
 
 
 @asynccontextmanager
-async def held_open(open: Callable[[], T], close: Callable[[T], None]) -> AsyncIterator[T]:
-    """Wait for a free file descriptor, and keep the file that `open` makes until the block ends."""
-    budget = _budget
+async def held_open(
+    open: Callable[[ExitStack], T], client: Client, count: int = 1
+) -> AsyncIterator[T]:
+    """Wait for `count` free file descriptors, and hold what `open` makes until the block ends.
 
-    def count(change: int) -> None:
+    `open` runs in a thread, and leaves on the stack what must be closed.
+    """
+    budget, opened = _budget, list[ExitStack]()
+
+    def add(change: int) -> None:
         with budget.counting:
             budget.open_files += change
 
     def open_and_count() -> T:
-        file = open()
-        count(1)
-        return file
+        with ExitStack() as stack:
+            file = open(stack)
+            add(count)
+            stack.callback(add, -count)
+            opened.append(stack.pop_all())
+            return file
 
-    def close_and_count(file: T) -> None:
-        count(-1)
-        close(file)
-
-    async with budget.files.place():
-        file = await run_job(open_and_count)
+    async with budget.files.place(count, client):
         try:
-            yield file
+            yield await run_job(open_and_count)
         finally:
-            # In a thread, since the last close of a deleted file frees its blocks.
-            with anyio.CancelScope(shield=True):
-                await run_sync(close_and_count, file)
+            if opened:  # in a thread, since the last close of a deleted file frees its blocks
+                await in_thread(opened[0].close)

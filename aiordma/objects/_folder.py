@@ -10,10 +10,9 @@ one can be made again.
 
 import ctypes
 import errno
-import fcntl
 import hashlib
 import os
-import secrets
+import re
 import stat
 import struct
 import threading
@@ -21,9 +20,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ._errors import BadKey, NoSuchKey, exists_error
+from .._base.partial_file import PartialFile, remove_if_abandoned
+from ._errors import BadKey, Forbidden, NoSuchKey, clash_error, exists_error
 from ._fd_budget import is_shortage
-from ._store import PARTIAL, ObjectInfo, flaw_of
+from ._store import ObjectInfo
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
@@ -34,8 +34,8 @@ _syscall = ctypes.PyDLL(None).syscall
 _syscall.argtypes = ctypes.c_long, ctypes.c_long, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t
 
 
-def _path_of(fd: int) -> str:
-    return f"/proc/self/fd/{fd}"
+def path_of(fd: int, name: str | None = None) -> str:
+    return f"/proc/self/fd/{fd}" if name is None else f"/proc/self/fd/{fd}/{name}"
 
 
 @contextmanager
@@ -68,6 +68,27 @@ def _sync(folder: int) -> None:
         os.fsync(fd)
 
 
+def _keeps_people_out(parent: int, name: str) -> bool:
+    """Whether a folder that is made in its place would be open to more people."""
+    with open("/proc/self/status", "rb") as status:
+        umask = int((re.findall(rb"Umask:\s*(\d+)", status.read()) or [b"0"])[0], 8)
+    outer, inner = os.fstat(parent), os.stat(name, dir_fd=parent)
+    has_own_group = inner.st_gid not in (outer.st_gid, os.getegid())
+    return has_own_group or bool(outer.st_mode & ~umask & ~inner.st_mode & 0o055)
+
+
+def _is_empty(parent: int, name: str) -> bool:
+    """It removes abandoned partial files, up to the first thing that is none."""
+    if os.path.islink(path := path_of(parent, name)):
+        return False
+    with os.scandir(path) as entries:
+        return all(remove_if_abandoned(entry.path) for entry in entries)
+
+
+def _is_same_file(path: str, fd: int) -> bool:
+    return os.path.lexists(path) and os.path.samestat(os.lstat(path), os.fstat(fd))
+
+
 class Folder:
     """The files under `path`, by key. `DirectoryStore` calls it, from several threads at once."""
 
@@ -94,8 +115,8 @@ class Folder:
                 parent, fd = fd, os.open(name, os.O_PATH, dir_fd=fd)
                 if parent != self._root:
                     os.close(parent)
-                inside = os.readlink(_path_of(self._root)).rstrip("/") + "/"
-                if not (os.readlink(_path_of(fd)) + "/").startswith(inside):
+                inside = os.readlink(path_of(self._root)).rstrip("/") + "/"
+                if not (os.readlink(path_of(fd)) + "/").startswith(inside):
                     raise BadKey(f"{key!r} leads out of the folder, by a symbolic link")
             yield fd
         finally:
@@ -111,7 +132,7 @@ class Folder:
 
     def open(self, key: str) -> int:
         with self._find(key) as fd:
-            return os.open(_path_of(fd), os.O_RDONLY)
+            return os.open(path_of(fd), os.O_RDONLY)
 
     def open_cached(self, key: str) -> tuple[int, os.stat_result] | None:
         """As `open`, if the kernel can find it inside the folder without waiting for a disk."""
@@ -122,7 +143,7 @@ class Folder:
         try:
             if not stat.S_ISREG((status := os.fstat(found)).st_mode):
                 return None
-            return os.open(_path_of(found), os.O_RDONLY | os.O_NONBLOCK), status
+            return os.open(path_of(found), os.O_RDONLY | os.O_NONBLOCK), status
         except OSError:
             return None
         finally:
@@ -132,20 +153,29 @@ class Folder:
         with self._find(key) as fd:
             return os.fstat(fd)
 
-    @contextmanager
-    def opened_folder(self, base: str) -> Iterator[int]:
-        """`base` is empty, or ends in a slash."""
-        if base and flaw_of(base[:-1]):
-            raise NoSuchKey(base)
-        with self._find(base[:-1], stat.S_ISDIR) as folder, _opened(".", os.O_RDONLY, folder) as fd:
-            yield fd
+    def open_folder(self, key: str) -> int:
+        with self._find(key, stat.S_ISDIR) as folder:
+            return os.open(".", os.O_RDONLY, dir_fd=folder)
 
     def unlink(self, key: str) -> None:
-        """Remove an object. `prune` must follow."""
+        """Remove an object, or a link that leads to a folder or to nothing. `prune` must follow."""
         *folders, name = key.split("/")
+        links = []
+
+        def note_link(parent: int, folder: str) -> None:
+            if os.path.islink(path_of(parent, folder)):
+                links.append(folder)
+
         with self._reshaping, _absent_as_no_key(key):
-            self.stat(key)
-            with self._walk(folders, key) as folder:
+            with suppress(NoSuchKey):
+                self.stat(key)  # which refuses a link that leads out
+            with self._walk(folders, key, note_link) as folder:
+                mode = os.lstat(name, dir_fd=folder).st_mode
+                if not (stat.S_ISREG(mode) or stat.S_ISLNK(mode)):
+                    raise NoSuchKey(key)
+                if links:  # or deleting all that a scan lists would empty other folders too
+                    advice = "delete that link, or the file by its own key"
+                    raise Forbidden(errno.EPERM, f"{links[0]!r} is a linked folder; {advice}")
                 os.unlink(name, dir_fd=folder)
 
     def prune(self, key: str) -> None:
@@ -158,61 +188,70 @@ class Folder:
                 _sync(folder)
 
     def _remove_if_empty(self, names: list[str], key: str) -> bool:
-        """Whether the folder is gone."""
+        """Whether the folder is gone. One that guards its files stays, to guard later ones."""
+        name = names[-1]
         try:
             with self._walk(names[:-1], key) as parent:
-                os.rmdir(names[-1], dir_fd=parent)
+                if not _is_empty(parent, name) or _keeps_people_out(parent, name):
+                    return False
+                os.rmdir(name, dir_fd=parent)
         except OSError as error:
             if is_shortage(error):
                 raise
             return error.errno == errno.ENOENT
         return True
 
-    def begin_partial(self, key: str) -> tuple[int, str]:
-        """A new file, whose lock tells a server that starts meanwhile to leave it alone."""
-        mode = None
-        with suppress(NoSuchKey):
-            mode = self.stat(key).st_mode & 0o777
-        name = PARTIAL + secrets.token_hex(8)
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        fd = os.open(name, flags, 0o666 if mode is None else mode, dir_fd=self._root)
-        with suppress(OSError):  # not every file system has locks or modes
-            fcntl.flock(fd, fcntl.LOCK_EX)
-        with suppress(OSError):
-            if mode is not None:
-                os.fchmod(fd, mode)
-        return fd, name
+    def begin_partial(self, key: str, source: tuple[str, int] | None = None) -> PartialFile:
+        """A new file, in the innermost of its folders that exists.
 
-    def publish(self, partial: str, key: str, *, exclusive: bool = False) -> None:
-        """Rename a partial file into place. `sync_folders` must follow."""
+        Args:
+            source: The key and file descriptor of the object that it is to be a copy of.
+        """
+        with suppress(NoSuchKey):
+            self.stat(key)  # which refuses a link that leads out
         *folders, name = key.split("/")
-        reached: list[str] = []
+        while True:
+            try:
+                with self._find("/".join(folders), stat.S_ISDIR) as folder:
+                    path, like = path_of(folder, name), source and path_of(source[1])
+                    if source and source[0] != key and _is_same_file(path, source[1]):
+                        # A move would copy it onto itself, and then delete it.
+                        raise BadKey(f"{source[0]!r} and {key!r} are the same file")
+                    return PartialFile(path, like=like)
+            except NoSuchKey:
+                if not folders:
+                    raise OSError(errno.ENOENT, "the store's folder has been removed") from None
+                name = folders.pop()
+
+    def publish(self, partial: PartialFile, key: str, exclusive: bool) -> None:
+        """Put a partial file into place. `sync_folders` must follow."""
+        *folders, name = key.split("/")
+        made: list[list[str]] = []
+        depths = iter(range(1, len(folders) + 1))
 
         def make(parent: int, folder: str) -> None:
+            names = folders[: next(depths)]
             with suppress(FileExistsError):
                 os.mkdir(folder, dir_fd=parent)
-            reached.append(folder)
+                made.append(names)
 
         with self._reshaping:
             try:
                 with self._walk(folders, key, make) as folder:
                     with suppress(OSError):
-                        os.rmdir(name, dir_fd=folder)  # an empty folder is no key
-                    place = os.link if exclusive else os.rename
-                    place(partial, name, src_dir_fd=self._root, dst_dir_fd=folder)
-                    if exclusive:
-                        self.discard(partial)
+                        if _is_empty(folder, name):
+                            os.rmdir(name, dir_fd=folder)  # an empty folder is no key
+                    if os.path.isdir(path := path_of(folder, name)):
+                        raise IsADirectoryError
+                    partial.publish(path, exclusive=exclusive)
             except BaseException as error:
                 with suppress(OSError, BadKey):
-                    while reached and self._remove_if_empty(reached, key):
-                        reached.pop()
+                    while made and self._remove_if_empty(made.pop(), key):
+                        pass
                 if isinstance(error, FileExistsError):
                     raise exists_error() from None
                 if isinstance(error, NotADirectoryError | IsADirectoryError):
-                    raise BadKey(
-                        f"{key!r} clashes with another key: "
-                        "a name cannot be both a file and a folder"
-                    ) from None
+                    raise clash_error(key) from None
                 raise
 
     def sync_folders(self, key: str) -> None:
@@ -226,15 +265,7 @@ class Folder:
                     if os.path.samestat(os.fstat(fd), root):  # early, by a symbolic link
                         break
 
-    def discard(self, partial: str) -> None:
-        with suppress(FileNotFoundError):
-            os.unlink(partial, dir_fd=self._root)
-
     def sweep(self) -> None:
-        """Remove what servers that were killed had half written."""
+        """Remove what servers that were killed had half written in the top folder."""
         for name in os.listdir(self._root):
-            if name.startswith(PARTIAL):
-                flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-                with suppress(OSError), _opened(name, flags, self._root) as fd:
-                    fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                    self.discard(name)
+            remove_if_abandoned(path_of(self._root, name))

@@ -1,18 +1,22 @@
 """`MemoryStore`: objects kept in the server's memory, in segments that are pinned one by one."""
 
 import bisect
+import copy
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import asynccontextmanager
+
+from sortedcontainers import SortedDict
 
 import aiordma
 
 from ._blank import blank
-from ._errors import NoSuchKey, exists_error
+from ._errors import NoSuchKey, clash_error, exists_error
+from ._fd_budget import Client
 from ._mover import Mover
-from ._paging import first_sorted
-from ._store import ObjectInfo, Page, Picker
+from ._store import Entry, ObjectInfo, length_of, page_of
+from ._wire import Get, Got, Page, Put, Scan
 
 _SEGMENT = 64 << 20  # the most that is pinned for one transfer
 
@@ -22,27 +26,35 @@ class _Object:
 
     info: ObjectInfo
 
-    def __init__(self, objects: dict[str, "_Object"], key: str) -> None:
+    def __init__(self, store: "MemoryStore") -> None:
         self.size = 0
-        self._objects, self._key = objects, key
+        self._store = store
         self._starts: list[int] = []
         self._segments: list[memoryview] = []
 
-    async def append(self, mover: Mover, remote: aiordma.RemoteBuffer) -> None:
-        for position in range(0, len(remote), _SEGMENT):
-            chunk = remote[position : position + _SEGMENT]
-            self._segments.append(await mover.conn.read(chunk, blank(len(chunk))))
-            self._starts.append(self.size)
-            self.size += len(chunk)
+    def _add(self, segment: memoryview) -> None:
+        self._segments.append(segment)
+        self._starts.append(self.size)
+        self.size += len(segment)
 
-    async def copy(self, source: "_Object") -> None:
-        self.size, self._starts, self._segments = source.size, source._starts, source._segments
+    async def append(self, mover: Mover, put: Put) -> None:
+        if put.remote is not None:
+            for position in range(0, len(put.remote), _SEGMENT):
+                chunk = put.remote[position : position + _SEGMENT]
+                self._add(await mover.conn.read(chunk, blank(len(chunk))))
+        elif put.data:
+            self._add(memoryview(bytearray(put.data)))
 
-    async def commit(self, *, exclusive: bool = False) -> None:
-        if exclusive and self._key in self._objects:
-            raise exists_error()
-        self.info = ObjectInfo(self._key, self.size, time.time(), secrets.token_hex(12))
-        self._objects[self._key] = self
+    async def commit(self, put: Put) -> None:
+        self.info = ObjectInfo(put.key, self.size, time.time(), secrets.token_hex(12))
+        self._store._publish(put, self)
+
+    async def peek(self, get: Get) -> Got:
+        if (size := length_of(get, self.info)) > get.room:
+            return Got(size)
+        if len(self._segments) == 1:
+            return Got(size, self._segments[0][get.offset : get.offset + size])
+        return Got(size, memoryview(b"".join(self.views(get.offset, size))))
 
     def views(self, offset: int, length: int) -> Iterator[memoryview]:
         end = offset + length
@@ -61,49 +73,60 @@ class MemoryStore:
     """Objects in the server's own memory, which move with no buffer between. It has no limit."""
 
     def __init__(self) -> None:
-        self._objects: dict[str, _Object] = {}
+        self._objects = SortedDict()
 
     def _find(self, key: str) -> _Object:
-        if (found := self._objects.get(key)) is None:
+        found: _Object | None = self._objects.get(key)
+        if found is None:
             raise NoSuchKey(key)
         return found
 
+    def _publish(self, put: Put, made: _Object) -> None:
+        key = put.key
+        if put.as_file and key not in self._objects:
+            folders = (key[:end] for end, char in enumerate(key) if char == "/")
+            below = self._objects.irange(key + "/", _past(key + "/"), (True, False))
+            if any(below) or any(folder in self._objects for folder in folders):
+                raise clash_error(key)
+        if put.exclusive and key in self._objects:
+            raise exists_error()
+        self._objects[key] = made
+
     @asynccontextmanager
-    async def open(self, key: str) -> AsyncIterator[_Object]:
+    async def open(self, key: str, client: Client) -> AsyncIterator[_Object]:
         yield self._find(key)
 
     @asynccontextmanager
-    async def create(self, key: str) -> AsyncIterator[_Object]:
-        yield _Object(self._objects, key)
+    async def create(self, key: str, client: Client) -> AsyncIterator[_Object]:
+        yield _Object(self)
+
+    @asynccontextmanager
+    async def copy(self, source: str, key: str) -> AsyncIterator[_Object]:
+        yield copy.copy(self._find(source))  # which shares the segments
 
     async def stat(self, key: str) -> ObjectInfo:
         return self._find(key).info
 
-    async def peek(self, key: str, pick: Picker) -> bytes:
-        return self.peek_at_once(key, pick)
+    def peek(self, get: Get) -> Awaitable[Got]:
+        return self._find(get.key).peek(get)
 
-    def peek_at_once(self, key: str, pick: Picker) -> bytes:
-        found = self._find(key)
-        return b"".join(found.views(*pick(found.info)))
+    async def scan(self, scan: Scan) -> Page:
+        return page_of(scan, self._entries(scan))
 
-    async def scan(self, prefix: str, after: str, recursive: bool) -> Page:
-        keys: Iterable[str] = (key for key in self._objects if key.startswith(prefix))
-        if not recursive:
-            keys = _one_level(keys, len(prefix))
-        page, is_all = first_sorted(key for key in keys if key > after)
-        infos = [ObjectInfo(k, 0, 0.0) if k.endswith("/") else self._objects[k].info for k in page]
-        return Page(infos, None if is_all else page[-1])
+    def _entries(self, scan: Scan) -> Iterator[Entry]:
+        keys = self._objects.irange(max(scan.key, _past(scan.after)))
+        while (key := next(keys, "")) and key.startswith(scan.key):
+            if not scan.recursive and (end := key.find("/", len(scan.key)) + 1):
+                yield ObjectInfo(key[:end], 0, 0.0)
+                keys = self._objects.irange(_past(key[:end]))
+            else:
+                yield key if scan.keys_only else self._objects[key].info
 
     async def delete(self, key: str) -> None:
         self._find(key)
         del self._objects[key]
 
 
-def _one_level(keys: Iterable[str], start: int) -> Iterator[str]:
-    folders = set()
-    for key in keys:
-        if not (end := key.find("/", start) + 1):
-            yield key
-        elif key[:end] not in folders:
-            folders.add(key[:end])
-            yield key[:end]
+def _past(listed: str) -> str:
+    """The least text after a key, or after all that a folder holds. `0` follows the slash."""
+    return listed[:-1] + "0" if listed.endswith("/") else listed + "\0"

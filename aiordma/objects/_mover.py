@@ -1,96 +1,104 @@
 """Moving bytes between a disk and a client's memory, through the server's disk buffers."""
 
-from collections.abc import Awaitable, Callable, Iterator
+import os
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import partial
-
-import anyio
 
 import aiordma
 
-from .._connection import addons
-from .._loop import Semaphore, despite_cancellation, run_all
-from ._buffers import DiskBuffers
+from .._connection.stalls import move_on_if_stalled
+from .._loop import Semaphore, run_all
+from ._blank import blank
+from ._fd_budget import in_thread, is_shortage
 
 _PER_CONNECTION = 4  # buffers: enough for the disk and the link to be busy at once
-_PATIENCE = 2.0  # seconds that a client may keep a buffer from others, doubled each time it does
+_PATIENCE = 2.0  # seconds that a stalled client keeps a buffer, doubled each time it does
+_LEAST_CHUNK = 64 << 10
+_CHUNK_SECONDS = 1.0
 
-DiskStep = Callable[[memoryview, int], None]  # with the chunk's position in the transfer
+DiskStep = Callable[[memoryview, int], None] | None  # with the chunk's position in the transfer
+
+
+class DiskBuffers:
+    """At most `count` buffers, made at first use, which a service's `Mover`s borrow in order."""
+
+    def __init__(self, count: int, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self._count = count
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._process, self._places = os.getpid(), Semaphore(self._count)
+        self._free: list[memoryview] = []
+
+    @asynccontextmanager
+    async def lend(self, nbytes: int) -> AsyncIterator[memoryview]:
+        if self._process != os.getpid():  # a forked child needs its own
+            self._start_afresh()
+        async with self._places:
+            buffer = self._free.pop() if self._free else self._new_buffer()
+            try:
+                yield buffer[:nbytes]
+            finally:
+                self._free.append(buffer)
+
+    def _new_buffer(self) -> memoryview:
+        try:
+            return memoryview(aiordma.allocate(self.nbytes))
+        except OSError as error:
+            if not is_shortage(error):
+                raise
+            return blank(self.nbytes)  # needs no file descriptor, but is pinned at each use
 
 
 class Mover:
-    """Moves one connection's files, a buffer's worth (a chunk) at a time. The stores call it.
+    """Moves one connection's files, a chunk at a time. The stores call it.
 
-    It holds at most `_PER_CONNECTION` disk buffers, and gives one back if its client stalls.
+    No client keeps the disk buffers from others. It holds at most `_PER_CONNECTION`, a slow one
+    gets chunks that it can take in about `_CHUNK_SECONDS`, and one that stalls gives them back.
     """
 
     def __init__(self, conn: aiordma.Connection, disk_buffers: DiskBuffers) -> None:
         self.conn = conn
         self._disk_buffers = disk_buffers
-        self._driver = addons.driver_of(conn)
         self._share = Semaphore(_PER_CONNECTION)
+        self._chunk = self._least_chunk = min(_LEAST_CHUNK, disk_buffers.nbytes)
 
-    async def write_from_disk(self, remote: aiordma.RemoteBuffer, fill: DiskStep) -> None:
-        async def attempt(chunk: aiordma.RemoteBuffer, position: int, patience: float) -> bool:
-            async with self._disk_buffers.lend(len(chunk)) as buffer:
-                await self._in_thread(fill, buffer, position)
-                with anyio.move_on_after(patience):
-                    await self.conn.write(chunk, buffer)
-                    return True
-            await self.conn.write(chunk[:1], b"\0")
-            return False
-
-        await self._in_chunks(remote, attempt)
-
-    async def read_to_disk(self, remote: aiordma.RemoteBuffer, drain: DiskStep) -> None:
-        async def attempt(chunk: aiordma.RemoteBuffer, position: int, patience: float) -> bool:
-            async with self._disk_buffers.lend(len(chunk)) as buffer:
-                with anyio.move_on_after(patience) as scope:
-                    await self.conn.read(chunk, buffer)
-                if not scope.cancelled_caught:
-                    await self._in_thread(drain, buffer, position)
-                    return True
-            await self.conn.read(chunk[:1])
-            return False
-
-        await self._in_chunks(remote, attempt)
-
-    async def _in_thread(self, step: DiskStep, buffer: memoryview, position: int) -> None:
-        """Run `step` in a disk thread, and wait for it even if cancelled.
-
-        It starts at once. anyio would yield first, and leave the disk idle during others' copies.
-        """
-        driver, outcome = self._driver, self._disk_buffers.submit(partial(step, buffer, position))
-
-        async def ended() -> None:
-            done = driver.signal()
-            outcome.add_done_callback(lambda _: driver.call_in_loop(done.set))
-            await done.wait()
-
-        try:
-            await ended()
-        except BaseException:
-            await despite_cancellation(ended)  # the thread still has the buffer and the file
-            raise
-        outcome.result()
-
-    async def _in_chunks(
-        self,
-        remote: aiordma.RemoteBuffer,
-        attempt: Callable[[aiordma.RemoteBuffer, int, float], Awaitable[bool]],
+    async def move(
+        self, remote: aiordma.RemoteBuffer, *, fill: DiskStep = None, drain: DiskStep = None
     ) -> None:
-        """Call `attempt` for each chunk of `remote`, several at once, until each has succeeded.
+        """Write `remote` with what `fill` gives, or read it for `drain`, several chunks at once."""
+        taken = 0
 
-        An attempt that fails has given its buffer back, and waited for the client without it.
-        Otherwise a few clients that had stopped would starve all the others.
-        """
-        step = self._disk_buffers.nbytes
-        starts = range(0, len(remote), step)
+        async def attempt(chunk: aiordma.RemoteBuffer, position: int, patience: float) -> bool:
+            async with self._disk_buffers.lend(len(chunk)) as buffer:
+                if fill:
+                    await in_thread(partial(fill, buffer, position))
+                began = time.monotonic()
+                with move_on_if_stalled(self.conn, patience) as stall:
+                    await (self.conn.write if fill else self.conn.read)(chunk, buffer)
+                self._adapt(len(chunk), time.monotonic() - began)
+                if drain and not stall.cancelled_caught:
+                    await in_thread(partial(drain, buffer, position))
+            return not stall.cancelled_caught
 
-        async def work(positions: Iterator[int]) -> None:
-            for position in positions:
+        async def work() -> None:
+            nonlocal taken
+            while taken < len(remote):
                 async with self._share:
-                    patience = _PATIENCE
-                    while not await attempt(remote[position : position + step], position, patience):
+                    position, taken, patience = taken, taken + self._chunk, _PATIENCE
+                    chunk = remote[position:taken]
+                    while len(chunk) and not await attempt(chunk, position, patience):
                         patience *= 2
+                        # Wait for the client to go on, without a buffer.
+                        await (self.conn.write if fill else self.conn.read)(chunk[:1], bytearray(1))
 
-        await run_all(*[partial(work, iter(starts))] * len(starts[:_PER_CONNECTION]))
+        await (work() if len(remote) <= self._chunk else run_all(*[work] * _PER_CONNECTION))
+
+    def _adapt(self, nbytes: int, seconds: float) -> None:
+        if seconds > _CHUNK_SECONDS:
+            self._chunk = max(min(nbytes // 2, self._chunk), self._least_chunk)
+        elif seconds < _CHUNK_SECONDS / 2:
+            self._chunk = min(max(nbytes * 2, self._chunk), self._disk_buffers.nbytes)

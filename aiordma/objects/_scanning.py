@@ -1,65 +1,161 @@
-"""One page of a scan of a `Folder`. It blocks."""
+"""Listing a `Folder` in order, a page at a time. It blocks."""
 
+import bisect
+import errno
+import heapq
+import itertools
 import os
 import stat
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
 
+from .._base.partial_file import PARTIAL, remove_if_abandoned
 from ._errors import BadKey, NoSuchKey
-from ._folder import Folder, info_of
-from ._paging import PAGE, first_sorted
-from ._store import ObjectInfo, Page, flaw_of
+from ._fd_budget import is_shortage
+from ._folder import Folder, info_of, path_of
+from ._store import Entry, ObjectInfo, flaw_of, page_of
+from ._wire import Failure, Page, Scan
 
-_PAST_EVERY_NAME = "\U0010ffff" * 64  # a name has 255 bytes at most
-
-
-def scan(folder: Folder, prefix: str, after: str, recursive: bool) -> Page:
-    """Links to folders are not entered, unless `prefix` itself leads through them."""
-    found: list[ObjectInfo] = []
-
-    def is_wanted(key: str) -> bool:
-        holds_after = recursive and key.endswith("/") and after.startswith(key)
-        return key.startswith(prefix) and (key > after or holds_after)
-
-    def walk(base: str) -> str | None:
-        """Returns the key to go on after, if the page ends in this folder."""
-        described, last = _first_in(folder, base, is_wanted)
-        for key, info in described.items():
-            if recursive and key.endswith("/"):
-                if len(found) >= PAGE:
-                    return key
-                if (resume := walk(key)) is not None:
-                    return resume
-            elif info is not None:
-                found.append(info)
-        return last + _PAST_EVERY_NAME if last and last.endswith("/") else last
-
-    return Page(found, walk(prefix[: prefix.rfind("/") + 1]))
+KEEP_SECONDS = 30.0  # for a listing that no scan has come back to
+_RUN = 8192  # names that are sorted at once, which holds the GIL
+_LITTER_SECONDS = 3600  # by then a partial file's writer has surely taken its lock
 
 
-def _first_in(
-    folder: Folder, base: str, is_wanted: Callable[[str], bool]
-) -> tuple[dict[str, ObjectInfo | None], str | None]:
-    """A page of the keys in one folder, and the last one that was looked at if there are more.
+class _Listing:
+    """The names in a folder that begin with `start`, in sorted runs. A folder's ends in a slash."""
 
-    What is neither a file nor a folder has no description.
-    """
-    described: dict[str, ObjectInfo | None] = {}
-    links, last = [], None
-    with suppress(NoSuchKey, BadKey, PermissionError), folder.opened_folder(base) as fd:
+    def __init__(self, fd: int, start: str) -> None:
+        self.made = self.used = time.monotonic_ns()
+        status = os.fstat(fd)
+        self.identity = status.st_dev, status.st_ino
+        self.unusual: set[str] = set()  # links, pipes and the like
+        self._runs: list[list[str]] = []
         with os.scandir(fd) as entries:
-            names = (each.name + "/" * each.is_dir(follow_symlinks=False) for each in entries)
-            keys, is_all = first_sorted(filter(is_wanted, (base + name for name in names)))
-        last = None if is_all else keys[-1]
-        for key in (key for key in keys if not flaw_of(key.removesuffix("/"))):
-            with suppress(FileNotFoundError, NotADirectoryError):
-                status = os.stat(key[len(base) :], dir_fd=fd, follow_symlinks=False)
-                if key.endswith("/"):
-                    described[key] = ObjectInfo(key, 0, status.st_mtime)
+            names = self._names(fd, (each for each in entries if each.name.startswith(start)))
+            while run := sorted(itertools.islice(names, _RUN)):
+                self._runs.append(run)
+
+    def _names(self, fd: int, entries: Iterator[os.DirEntry[str]]) -> Iterator[str]:
+        for entry in entries:
+            if entry.name.startswith(PARTIAL):
+                with suppress(OSError):
+                    if entry.stat(follow_symlinks=False).st_mtime < time.time() - _LITTER_SECONDS:
+                        remove_if_abandoned(path_of(fd, entry.name))
+            elif entry.is_file(follow_symlinks=False):
+                yield entry.name
+            elif entry.is_dir(follow_symlinks=False):
+                yield entry.name + "/"
+            else:
+                name = entry.name + "/" * os.path.isdir(path_of(fd, entry.name))
+                self.unusual.add(name)
+                yield name
+
+    def names_from(self, first: str) -> Iterator[str]:
+        self.used = time.monotonic_ns()
+        rests = ((run, range(bisect.bisect_left(run, first), len(run))) for run in self._runs)
+        return heapq.merge(*(map(run.__getitem__, rest) for run, rest in rests))
+
+
+class Scanner:
+    """Keeps the listings of the folders in which a page ended, so that each is read only once.
+
+    Scans share them. One serves any scan that began before it was made.
+    """
+
+    def __init__(self, folder: Folder) -> None:
+        self.listings: dict[str, _Listing] = {}  # by what their keys begin with
+        self._folder = folder
+
+    def page(self, scan: Scan) -> Page:
+        scan.began = scan.began or time.monotonic_ns()
+        base = scan.key[: scan.key.rfind("/") + 1]
+        if base and flaw_of(base[:-1]):
+            return Page([], None, None)
+        with closing(_Walk(self._folder, self.listings, scan)) as walk:
+            return page_of(scan, walk.entries_in(base, ()))
+
+    def forget_unused(self) -> None:
+        for prefix, listing in self.listings.copy().items():
+            if time.monotonic_ns() - listing.used > KEEP_SECONDS * 1e9:
+                self.listings.pop(prefix, None)
+
+
+class _Walk:
+    """One page's way through the tree. Only the folder that it last used is open."""
+
+    def __init__(self, folder: Folder, listings: dict[str, _Listing], scan: Scan) -> None:
+        self._folder, self._listings, self._scan = folder, listings, scan
+        self._open: tuple[str, int] | None = None
+
+    def _fd_of(self, base: str) -> int:
+        if self._open is None or self._open[0] != base:
+            self.close()
+            self._open = base, self._folder.open_folder(base[:-1])
+        return self._open[1]
+
+    def close(self) -> None:
+        opened, self._open = self._open, None
+        if opened is not None:
+            os.close(opened[1])
+
+    def entries_in(self, base: str, above: tuple[object, ...]) -> Iterator[Entry]:
+        scan, prefix = self._scan, max(base, self._scan.key)
+        try:
+            listing = self._listings.get(prefix)
+            if listing is None or listing.made < (scan.began or 0):
+                listing = _Listing(self._fd_of(base), prefix[len(base) :])
+            if listing.identity in above:
+                raise OSError(errno.ELOOP, "it is a link to a folder that holds it")
+        except (OSError, BadKey, NoSuchKey) as error:
+            yield from _left_out(base, error)
+            return
+        self._listings[prefix] = listing
+        rest = scan.after[len(base) :] if scan.after.startswith(base) else ""
+        for name in listing.names_from(rest[: rest.find("/") + 1 or None]):
+            try:
+                if (key := base + name) == scan.after:
+                    continue
+                if flaw := flaw_of(key.removesuffix("/")):
+                    raise OSError(errno.EINVAL, f"it cannot be a key: {flaw}")
+                if scan.recursive and name.endswith("/"):
+                    yield from self.entries_in(key, (*above, listing.identity))
+                elif name in listing.unusual:
+                    yield from self._unusual(base, name)
                 else:
-                    described[key] = info_of(key, status) if stat.S_ISREG(status.st_mode) else None
-                    links += [key] if stat.S_ISLNK(status.st_mode) else []
-    for key in links:  # only now, since each needs file descriptors of its own
-        with suppress(NoSuchKey, BadKey, PermissionError):
-            described[key] = info_of(key, folder.stat(key))
-    return described, last
+                    yield key if scan.keys_only else _described(key, self._status(base, name))
+            except (OSError, BadKey, NoSuchKey) as error:
+                yield from _left_out(key, error)
+        self._listings.pop(prefix, None)
+
+    def _status(self, base: str, name: str) -> os.stat_result:
+        return os.lstat(name.removesuffix("/"), dir_fd=self._fd_of(base))
+
+    def _unusual(self, base: str, name: str) -> Iterator[Entry]:
+        """Without `recursive`, a link is shown wherever it leads, and reading it says the rest."""
+        key, own, scan = base + name, self._status(base, name), self._scan
+        try:
+            info = info_of(key, self._folder.stat(key.removesuffix("/")))
+            yield key if scan.keys_only else info
+        except (NoSuchKey, BadKey, PermissionError) as error:
+            if scan.recursive and isinstance(error, NoSuchKey):
+                raise OSError(errno.EINVAL, "it is no file or folder, nor a link to one") from None
+            if scan.recursive:
+                raise
+            if stat.S_ISLNK(own.st_mode):
+                yield ObjectInfo(key, 0, own.st_mtime)
+
+
+def _described(key: str, status: os.stat_result) -> ObjectInfo:
+    return ObjectInfo(key, 0, status.st_mtime) if key.endswith("/") else info_of(key, status)
+
+
+def _left_out(key: str, error: Exception) -> Iterator[Failure]:
+    """Nothing, if it has been deleted meanwhile."""
+    if isinstance(error, BadKey):
+        error = OSError(errno.EXDEV, "a symbolic link leads out of the store's folder")
+    if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+        if is_shortage(error):
+            raise error
+        text = f"{key[:200]!r} is left out: {error.strerror}"
+        yield Failure("store", text, error.errno or errno.EIO)

@@ -1,30 +1,38 @@
-"""`ObjectService`: answering clients' requests from a store, by accessing their memory."""
+"""`ObjectService`: answering clients' calls from a store, by accessing their memory."""
 
 import errno
+import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import anyio
 
 import aiordma
+from aiordma import rpc
 
 from .._base import services
 from .._base.log import log, printable
-from .._loop import Changes, run_all
+from .._loop import Semaphore, despite_cancellation
 from . import _wire
-from ._buffers import DiskBuffers
 from ._errors import Forbidden, NoSuchKey, StoreError, TooShort, changed_error, exists_error
-from ._mover import Mover
-from ._peeks import answer_peeks
-from ._store import Store, Upload, checked_key, length_of_range
+from ._mover import DiskBuffers, Mover
+from ._store import OpenObject, Store, Upload, checked_key, length_of
 
-M = TypeVar("M")
+_FAILURES = aiordma.Error, OSError, MemoryError
 
-_KEYS_PER_MESSAGE = 64
-_PEER_LEFT = aiordma.EndOfQueue, aiordma.BrokenError, aiordma.ClosedError
+
+class _Held(NamedTuple):
+    """An open object or an upload, which a stream keeps for its steps. They take turns."""
+
+    opened: Any
+    turn: Semaphore
+    has_ended: anyio.Event
+
+
+class _Service(rpc.Service):
+    _kind = services.OBJECTS
 
 
 class ObjectService:
@@ -53,15 +61,28 @@ class ObjectService:
         self._store = store
         self._read_only = read_only
         self._disk_buffers = DiskBuffers(buffers, buffer_size)
-        self._key_locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
+        self._key_locks: WeakValueDictionary[str, Semaphore] = WeakValueDictionary()
         self._movers: dict[aiordma.Connection, Mover] = {}
+        self._handles = itertools.count()
+        self._held: dict[tuple[aiordma.Connection, int], _Held] = {}
+        self._service = service = _Service()
+        service.handle(_wire.GET)(_batched(self._get))
+        service.handle(_wire.PUT)(_batched(self._put))
+        service.handle(_wire.COPY)(_batched(self._copy))
+        service.handle(_wire.STAT)(_batched(self._stat))
+        service.handle(_wire.DELETE)(_batched(self._delete))
+        service.handle(_wire.SCAN)(_batched(store.scan))
+        service.handle(_wire.OPEN)(self._hold)
+        service.handle(_wire.READ)(_batched(self._read))
+        service.handle(_wire.CREATE)(self._hold)
+        service.handle(_wire.APPEND)(_batched(self._append))
 
     @services.provides(services.OBJECTS)
     async def __call__(self, conn: aiordma.Connection) -> None:
         """Serve an `ObjectClient` on `conn`, until the connection ends."""
-        mover = self._movers[conn] = Mover(conn, self._disk_buffers)
+        self._movers[conn] = Mover(conn, self._disk_buffers)
         try:
-            await _Visit(conn, self._store, partial(self._operate, mover)).run()
+            await self._service(conn)
         finally:
             del self._movers[conn]
 
@@ -75,184 +96,140 @@ class ObjectService:
         length: int | None = None,
     ) -> int:
         """Write an object to `remote`, for a request that came another way. Returns its length."""
-        lengths = []
-
-        async def send() -> None:
-            async with self._store.open(checked_key(key)) as opened:
-                lengths.append(nbytes := length_of_range(opened.info, offset, length))
-                if nbytes > len(remote):
-                    raise TooShort(f"{nbytes} bytes do not fit a descriptor of {len(remote)}")
-                await conn.write(remote, b"")  # checks it, even for an empty object
-                await opened.send(self._mover(conn), offset, remote[:nbytes])
-
-        await run_all(send)
-        return lengths[0]
+        get = _wire.Get(checked_key(key), offset, length, None, 0, remote)
+        await conn.write(remote, b"")  # checks it, even for an empty object
+        if (size := (await self._get(get, conn)).size) > len(remote):
+            raise TooShort(f"{size} bytes do not fit a descriptor of {len(remote)}")
+        return size
 
     async def put(self, conn: aiordma.Connection, key: str, remote: aiordma.RemoteBuffer) -> None:
         """Store all of `remote` as an object, for a request that came another way."""
+        await conn.read(remote[:0])  # checks it, even for an empty object
+        await self._put(_wire.Put(key, False, False, None, remote), conn)
 
-        async def receive() -> None:
-            async with self._creating(key) as upload:
-                await conn.read(remote[:0])  # checks it, even for an empty object
-                await upload.append(self._mover(conn), remote)
-                async with self._key_lock(key):
-                    await upload.commit(exclusive=False)
-
-        await run_all(receive)
-
-    def _mover(self, conn: aiordma.Connection) -> Mover:
+    def _mover(self, conn: aiordma.Connection | None = None) -> Mover:
+        conn = conn or rpc.context().connection
         return self._movers.get(conn) or Mover(conn, self._disk_buffers)
 
-    def _key_lock(self, key: str) -> anyio.Lock:
+    def _key_lock(self, key: str) -> Semaphore:
         """Changes to a key apply in order, or a cancelled put could land on top of a later one."""
-        return self._key_locks.setdefault(key, anyio.Lock(fast_acquire=True))
+        return self._key_locks.setdefault(key, Semaphore(1))
 
-    def _check_writable(self) -> None:
+    def _check_writable(self, key: str) -> None:
         if self._read_only:
             raise Forbidden(errno.EROFS, "the store is read-only")
+        checked_key(key)
+
+    async def _get(self, get: _wire.Get, conn: aiordma.Connection | None = None) -> _wire.Got:
+        checked_key(get.key)
+        if get.remote is None:
+            return await self._store.peek(get)
+        mover = self._mover(conn)
+        async with self._store.open(get.key, mover.conn) as opened:
+            return await _send(opened, mover, get)
+
+    async def _put(self, put: _wire.Put, conn: aiordma.Connection | None = None) -> None:
+        mover = self._mover(conn)
+        async with self._creating(put, mover.conn) as upload:
+            await upload.append(mover, put)
+            await self._commit(upload, put)
+
+    async def _copy(self, copy: _wire.Copy) -> None:
+        self._check_writable(copy.key)
+        async with self._store.copy(checked_key(copy.source), copy.key) as upload:
+            await self._commit(upload, copy)
+
+    async def _stat(self, request: _wire.Request) -> _wire.Info:
+        return _wire.Info(await self._store.stat(checked_key(request.key)))
+
+    async def _delete(self, request: _wire.Request) -> None:
+        self._check_writable(request.key)
+        async with self._key_lock(request.key):
+            await self._store.delete(request.key)
 
     @asynccontextmanager
-    async def _creating(self, key: str) -> AsyncIterator[Upload]:
-        self._check_writable()
-        async with self._store.create(checked_key(key)) as upload:
+    async def _creating(self, put: _wire.Put, conn: aiordma.Connection) -> AsyncIterator[Upload]:
+        self._check_writable(put.key)
+        if put.exclusive:
+            with suppress(NoSuchKey):  # now too, so that no byte moves in vain
+                await self._store.stat(put.key)
+                raise exists_error()
+        async with self._store.create(put.key, conn) as upload:
             yield upload
 
-    async def _operate(
-        self, mover: Mover, queue: aiordma.Queue[Any], request: _wire.Request
-    ) -> None:
-        key = request.key
-        match request:
-            case _wire.Get():
-                try:
-                    await self._answer_get(queue, mover, request)
-                except NoSuchKey:
-                    if request.version is None:
-                        raise
-                    raise changed_error() from None
-            case _wire.Put():
-                await self._answer_put(queue, mover, key, exclusive=request.exclusive)
-            case _wire.Copy():
-                async with (
-                    self._store.open(checked_key(request.source)) as source,
-                    self._creating(key) as upload,
-                ):
-                    await upload.copy(source)
-                    async with self._key_lock(key):
-                        await upload.commit(exclusive=False)
-                await queue.send(_wire.Done())
-            case _wire.Scan():
-                infos, resume = await self._store.scan(key, request.after, request.recursive)
-                for start in range(0, len(infos), _KEYS_PER_MESSAGE):
-                    await queue.send(_wire.Infos(infos[start : start + _KEYS_PER_MESSAGE]))
-                await queue.send(_wire.Infos([], resume))
-            case _wire.Stat():
-                await queue.send(_wire.Info(await self._store.stat(checked_key(key))))
-            case _wire.Delete():
-                self._check_writable()
-                async with self._key_lock(key):
-                    await self._store.delete(checked_key(key))
-                await queue.send(_wire.Done())
+    async def _commit(self, upload: Upload, put: _wire.Put) -> None:
+        async with self._key_lock(put.key):
+            await upload.commit(put)
 
-    async def _answer_get(
-        self, queue: aiordma.Queue[Any], mover: Mover, request: _wire.Get
-    ) -> None:
-        async with self._store.open(checked_key(request.key)) as opened:
-            if request.version not in (None, opened.info.version):
-                raise changed_error()
-            offset = request.offset
-            left = length_of_range(opened.info, offset, request.length)
-            await queue.send(_wire.Opened(left, opened.info.version))
-            while left:
-                remote = _expect(await queue.recv(), _wire.Window).remote[:left]
-                await opened.send(mover, offset, remote)
-                offset, left = offset + len(remote), left - len(remote)
-                await queue.send(_wire.Done(len(remote)))
-
-    async def _answer_put(
-        self, queue: aiordma.Queue[Any], mover: Mover, key: str, *, exclusive: bool
-    ) -> None:
-        async with self._creating(key) as upload:
-            if exclusive:
-                with suppress(NoSuchKey):  # now too, so that no byte moves in vain
-                    await self._store.stat(key)
-                    raise exists_error()
-            await queue.send(_wire.Done())
-            while not isinstance(message := await queue.recv(), _wire.Commit):
-                await upload.append(mover, _expect(message, _wire.Window).remote)
-                await queue.send(_wire.Done())
-            async with self._key_lock(key):
-                await upload.commit(exclusive=exclusive)
-        await queue.send(_wire.Done())
-
-
-class _Visit:
-    """One connection: a task for each queue that its client has used, and one for the next."""
-
-    def __init__(
-        self,
-        conn: aiordma.Connection,
-        store: Store,
-        operate: Callable[[aiordma.Queue[Any], _wire.Request], Awaitable[None]],
-    ) -> None:
-        self._conn = conn
-        self._store = store
-        self._operate = operate
-        self._tasks = anyio.create_task_group()
-        self._changes = Changes()
-        self._running = 0
-        self._closing = False
-
-    async def run(self) -> None:
-        async with self._tasks as tasks:
-            tasks.start_soon(self._attend, 0)
-            tasks.start_soon(answer_peeks, self._conn, self._store, lambda: not self._closing)
-            if (server := aiordma.Server.of(self._conn)) is not None:
-                tasks.start_soon(self._drain_with, server)
-            await self._conn.wait_closed()
-            tasks.cancel_scope.cancel()
-
-    async def _drain_with(self, server: aiordma.Server) -> None:
-        await server.wait_closing()
-        self._closing = True
-        await self._changes.until(lambda: not self._running)
-        self._tasks.cancel_scope.cancel()
-
-    async def _attend(self, number: int) -> None:
-        has_successor = number + 1 == _wire.CHANNELS
-        while self._conn.is_connected:
-            async with _wire.channel(self._conn, number) as queue:
-                try:
-                    first = await queue.recv()
-                except aiordma.Error as error:
-                    first = error
-                if not has_successor and self._conn.is_connected:
-                    has_successor = True
-                    self._tasks.start_soon(self._attend, number + 1)
-                self._running += 1
-                try:
-                    with suppress(*_PEER_LEFT):
-                        await self._answer(queue, first)
-                finally:
-                    self._running -= 1
-                    self._changes.announce()
-
-    async def _answer(self, queue: aiordma.Queue[Any], first: object) -> None:
+    async def _hold(self, request: _wire.Get | _wire.Put) -> AsyncIterator[_wire.Outcome]:
+        """Keep an object open until its last step, or until the client leaves the stream."""
+        conn, answer = rpc.context().connection, _wire.Opened(next(self._handles))
+        opened: Any
         try:
-            if isinstance(first, aiordma.Error):
-                raise first
-            request = _expect(first, _wire.Request)
-            if self._closing:
-                raise StoreError(errno.ESHUTDOWN, "it is shutting down")
-            await self._operate(queue, request)
-        except _PEER_LEFT:
-            raise
-        except (aiordma.Error, OSError, MemoryError) as error:
-            if not isinstance(error, aiordma.Error):
-                log("warning", "the store failed", key=printable(request.key), why=repr(error))
-            await queue.send(_wire.failure_of(error))
+            async with (
+                self._creating(request, conn)
+                if isinstance(request, _wire.Put)
+                else self._store.open(checked_key(request.key), conn)
+            ) as opened:
+                if isinstance(request, _wire.Get):
+                    answer.size = length_of(request, opened.info)
+                    answer.version = opened.info.version
+                self._held[conn, answer.handle] = held = _Held(opened, Semaphore(1), anyio.Event())
+                try:
+                    yield answer
+                    await held.has_ended.wait()
+                finally:
+                    del self._held[conn, answer.handle]
+                    if not held.turn.try_acquire():  # a step still uses the file
+                        await despite_cancellation(held.turn.acquire)
+        except _FAILURES as error:
+            yield _failure(request, error)
+
+    def _held_for(self, step: _wire.Read | _wire.Append) -> _Held:
+        if (held := self._held.get((rpc.context().connection, step.handle))) is None:
+            raise StoreError(errno.EBADF, "it is no longer open")
+        return held
+
+    async def _read(self, read: _wire.Read) -> _wire.Got:
+        async with (held := self._held_for(read)).turn:
+            got = await _send(held.opened, self._mover(), read)
+        if read.is_last and (read.remote is not None or got.data is not None):
+            held.has_ended.set()
+        return got
+
+    async def _append(self, append: _wire.Append) -> None:
+        self._check_writable(append.key)
+        async with (held := self._held_for(append)).turn:
+            await held.opened.append(self._mover(), append)
+            if append.is_last:
+                await self._commit(held.opened, append)
+                held.has_ended.set()
 
 
-def _expect(message: object, kind: type[M]) -> M:
-    if not isinstance(message, kind):
-        raise aiordma.MessageError(f"expected {kind.__name__}, not {type(message).__name__}")
-    return message
+async def _send(opened: OpenObject, mover: Mover, get: _wire.Get) -> _wire.Got:
+    if get.remote is None:
+        return await opened.peek(get)
+    if (size := length_of(get, opened.info)) <= len(get.remote):
+        await opened.send(mover, get.offset, get.remote[:size])
+    return _wire.Got(size)
+
+
+def _batched(handler: Callable[[Any], Awaitable[Any]]) -> Callable[[Any], Awaitable[list[Any]]]:
+    async def answer(batch: list[_wire.Request]) -> list[Any]:
+        outcomes = []
+        for request in batch:
+            try:
+                outcomes.append(await handler(request))
+            except _FAILURES as error:
+                outcomes.append(_failure(request, error))
+        return outcomes
+
+    return answer
+
+
+def _failure(request: _wire.Request, error: Exception) -> _wire.Failure:
+    if not isinstance(error, aiordma.Error):
+        log("warning", "the store failed", key=printable(request.key), why=repr(error))
+    elif isinstance(error, NoSuchKey) and getattr(request, "version", None) is not None:
+        error = changed_error()
+    return _wire.failure_of(error)

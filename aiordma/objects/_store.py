@@ -1,41 +1,23 @@
 """What the service needs of a store, and the rules for keys that all stores share."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Iterator
 from contextlib import AbstractAsyncContextManager
-from typing import Any, NamedTuple, Protocol
-
-import msgspec
+from typing import Protocol
 
 import aiordma
 
-from ._errors import BadKey, RangeError
+from .._base.partial_file import PARTIAL as PARTIAL
+from ._errors import BadKey, RangeError, changed_error
+from ._fd_budget import Client
 from ._mover import Mover
+from ._wire import Failure, Get, Got, Page, Put, Scan
+from ._wire import ObjectInfo as ObjectInfo  # older pickles name this module
 
-PARTIAL = ".aiordma-partial-"  # begins the name of a file that is still being written
 _MAX_KEY, _MAX_PART, _MAX_DEPTH = 1024, 255, 64
+_INFO_BYTES = 80  # the most that an encoded `ObjectInfo` has beside its key
 
-
-class ObjectInfo(msgspec.Struct, frozen=True):
-    """An object's key, its size in bytes, and when it was stored, in seconds since the epoch.
-
-    Attributes:
-        version: Text that changes with each put. None for a folder.
-    """
-
-    key: str
-    size: int
-    modified: float
-    version: str | None = None
-
-
-class Page(NamedTuple):
-    """Part of a scan, in order. If there may be more, the next is asked for after `resume`."""
-
-    infos: list[ObjectInfo]
-    resume: str | None
-
-
-Picker = Callable[[ObjectInfo], tuple[int, int]]  # gives an offset and a length
+Entry = str | ObjectInfo | Failure  # a key, a key with its details, or what cannot be listed
 
 
 class OpenObject(Protocol):
@@ -46,32 +28,33 @@ class OpenObject(Protocol):
     async def send(self, mover: Mover, offset: int, remote: aiordma.RemoteBuffer) -> None:
         """Fill `remote` with the bytes from `offset` on."""
 
+    async def peek(self, get: Get) -> Got:
+        """Answer a get that has no `remote`."""
+
 
 class Upload(Protocol):
     """Nothing of it is seen until `commit`."""
 
-    async def append(self, mover: Mover, remote: aiordma.RemoteBuffer) -> None: ...
-    async def copy(self, source: Any) -> None:
-        """Take all of an open object of the same store."""
-
-    async def commit(self, *, exclusive: bool = False) -> None: ...
+    async def append(self, mover: Mover, put: Put) -> None: ...
+    async def commit(self, put: Put) -> None: ...
 
 
 class Store(Protocol):
-    def open(self, key: str) -> AbstractAsyncContextManager[OpenObject]: ...
-    def create(self, key: str) -> AbstractAsyncContextManager[Upload]: ...
-    async def peek(self, key: str, pick: Picker) -> bytes | bytearray:
-        """A short range, which `pick` chooses once it has the object's info."""
+    def open(self, key: str, client: Client) -> AbstractAsyncContextManager[OpenObject]: ...
+    def create(self, key: str, client: Client) -> AbstractAsyncContextManager[Upload]: ...
+    def copy(self, source: str, key: str) -> AbstractAsyncContextManager[Upload]:
+        """An upload that has all of `source` already."""
 
-    def peek_at_once(self, key: str, pick: Picker) -> bytes | bytearray | None:
-        """As `peek`, or None if that would have to wait."""
-
-    async def scan(self, prefix: str, after: str, recursive: bool) -> Page: ...
+    def peek(self, get: Get) -> Awaitable[Got]: ...
+    async def scan(self, scan: Scan) -> Page: ...
     async def stat(self, key: str) -> ObjectInfo: ...
     async def delete(self, key: str) -> None: ...
 
 
 def flaw_of(key: str) -> str | None:
+    path, is_short = f"/{key}/", len(key) < 2 * _MAX_DEPTH and key.isascii()
+    if is_short and "/." not in path and "//" not in path and "\0" not in path:
+        return None  # the usual key needs no more than this
     try:
         parts = key.encode().split(b"/")
     except UnicodeEncodeError:
@@ -97,9 +80,28 @@ def checked_key(key: str) -> str:
     return key
 
 
-def length_of_range(info: ObjectInfo, offset: int, length: int | None) -> int:
+def length_of(get: Get, info: ObjectInfo) -> int:
+    """How many bytes of that object are asked for."""
+    if get.version is not None and get.version != info.version:
+        raise changed_error()
+    offset, length = get.offset, get.length
     end = max(info.size, offset) if length is None else offset + length
     if not 0 <= offset <= end <= info.size:
         asked = f"offset {offset}" if length is None else f"the range {offset} to {end}"
         raise RangeError(f"{asked} goes past the end of {info.key!r}, which has {info.size} bytes")
     return end - offset
+
+
+def page_of(scan: Scan, entries: Iterator[Entry]) -> Page:
+    """As many of `entries` as fit, and at least one."""
+    page, room = Page([], scan.began or time.monotonic_ns(), None), scan.room
+    for entry in entries:
+        if isinstance(entry, Failure):
+            page.left_out = page.left_out or entry
+            continue
+        key, beside = (entry, 3) if isinstance(entry, str) else (entry.key, _INFO_BYTES)
+        if (room := room - len(key.encode()) - beside) < 0 and page.entries:
+            return page
+        page.entries.append(entry)
+    page.began = None
+    return page

@@ -1,7 +1,10 @@
-"""The object protocol's messages, and its errors as they are sent.
+"""The object server's RPC methods, and its errors as they are sent.
 
-An operation is a short conversation on a queue, which both sides close when it is over. So
-cancelling is only closing. The queues are numbered, and a client takes the lowest free one.
+Each call takes a batch of requests, and gives an outcome for each, which may be a `Failure`.
+
+Short data travels in the call. For more, the client exposes its memory and sends the descriptor.
+An object that moves in parts is held open by a stream, OPEN or CREATE. Each part is then a *step*:
+a call with the stream's handle, READ or APPEND. The last step ends the stream, and commits a put.
 """
 
 import errno
@@ -10,119 +13,132 @@ from typing import Annotated, Any
 import msgspec
 
 import aiordma
+from aiordma import rpc
 
 from .._base.log import printable
 from ._errors import BadKey, ChangedError, Exists, Forbidden, NoSuchKey, RangeError, StoreError
-from ._store import ObjectInfo
 
-CHANNELS = 128  # operations at once on one connection
-MOST_PEEKED = 256 << 10
+SHORT_GET = 256 << 10
+SHORT_PUT = 64 << 10  # less, since the server holds these while they wait for its disk
+OVERHEAD = 4096  # the most bytes of a request or reply beside its data
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
+Method = rpc.Method[list[Any], list[Any]]
+Stream = rpc.Stream[Any, Any]
 
 
-class Message(msgspec.Struct, array_like=True, tag=str.lower):
-    pass
+class ObjectInfo(msgspec.Struct, frozen=True):
+    """An object's key, its size in bytes, and when it was stored, in seconds since the epoch.
+
+    Attributes:
+        version: Text that changes with each put. None for what is listed but is no object.
+    """
+
+    key: str
+    size: int
+    modified: float
+    version: str | None = None
 
 
-class Request(Message, gc=False):
-    """What opens an operation."""
-
+class Request(msgspec.Struct, array_like=True, gc=False):
     key: str
 
 
 class Get(Request):
+    """The bytes go to `remote`, or else come back if they fit `room`. If not, none move."""
+
     offset: _Size
     length: _Size | None
     version: str | None
+    room: Annotated[int, msgspec.Meta(ge=0, le=SHORT_GET)] = 0
+    remote: aiordma.RemoteBuffer | None = None
+
+
+class Read(Get):
+    handle: int = 0
+    is_last: bool = False
 
 
 class Put(Request):
+    """With `as_file`, even a `MemoryStore` refuses a key that clashes with another's folder."""
+
     exclusive: bool
+    as_file: bool
+    data: memoryview | None = None
+    remote: aiordma.RemoteBuffer | None = None
 
 
-class Copy(Request):
-    source: str
+class Append(Put):
+    handle: int = 0
+    is_last: bool = False
 
 
-class Stat(Request):
-    pass
-
-
-class Delete(Request):
-    pass
+class Copy(Put):
+    source: str = ""
 
 
 class Scan(Request):
-    """Its `key` is what each key begins with."""
+    """`key` is the prefix, and `room` is in bytes. `after` and `began` are from the page before."""
 
-    after: str
     recursive: bool
+    keys_only: bool
+    room: _Size
+    after: str = ""
+    began: int | None = None
 
 
-class Opened(Message):
-    """The first answer to a `Get`."""
-
-    size: _Size
-    version: str | None
-
-
-class Window(Message):
-    """Memory for the server to fill with the next bytes of a get, or to read for a put."""
-
-    remote: aiordma.RemoteBuffer
-
-
-class Commit(Message):
+class Outcome(msgspec.Struct, array_like=True, gc=False):
     pass
 
 
-class Done(Message):
-    size: _Size = 0
-
-
-class Info(Message):
-    info: ObjectInfo
-
-
-class Infos(Message):
-    """A page of a scan takes several. Its last is empty, and says where to resume, if anywhere."""
-
-    infos: list[ObjectInfo]
-    resume: str | None = None
-
-
-class Failure(Message):
+class Failure(Outcome, tag=0):
     kind: str
     text: str
     errno: int = 0
 
 
-class Peek(Message, gc=False):
-    """A get that is answered with the bytes themselves, if there are at most `most`."""
-
-    id: int
-    get: Get
-    most: _Size
+class Got(Outcome, tag=1):
+    size: _Size
+    data: memoryview | None = None
 
 
-class Peeked(Message, gc=False):
-    """With no `data`, the client makes an ordinary get, which also reports any failure."""
-
-    id: int
-    data: bytearray | None
+class Info(Outcome, tag=2):
+    info: ObjectInfo
 
 
-def peeks(conn: aiordma.Connection) -> aiordma.Queue[Any]:
-    return conn.queue("aiordma.objects.peeks", Peek | Peeked)
+class Opened(Outcome, tag=3):
+    handle: int
+    size: _Size = 0
+    version: str | None = None
 
 
-def channel(conn: aiordma.Connection, number: int) -> aiordma.Queue[Any]:
-    requests = Get | Put | Copy | Stat | Delete | Scan
-    kinds = requests | Opened | Window | Commit | Done | Info | Infos | Failure
-    return conn.queue(f"aiordma.objects.{number}", kinds)
+class Page(Outcome, tag=4):
+    """`began` is None on the last. `left_out` is the first thing that could not be listed."""
+
+    entries: list[str | ObjectInfo]
+    began: int | None
+    left_out: Failure | None
 
 
+def _method(name: str, request: Any, outcome: Any, *, is_step: bool = False) -> Method:
+    method: Method = rpc.Method(f"aiordma.objects.{name}", list[request], list[outcome | Failure])
+    method._request.inline_bytes = method._reply.inline_bytes = SHORT_GET + OVERHEAD
+    method._is_step = is_step
+    return method
+
+
+GET = _method("get", Get, Got)
+PUT = _method("put", Put, None)
+COPY = _method("copy", Copy, None)
+STAT = _method("stat", Request, Info)
+DELETE = _method("delete", Request, None)
+SCAN = _method("scan", Scan, Page)
+OPEN: Stream = rpc.Stream("aiordma.objects.open", Get, Opened | Failure)
+READ = _method("read", Read, Got, is_step=True)
+CREATE: Stream = rpc.Stream("aiordma.objects.create", Put, Opened | Failure)
+APPEND = _method("append", Append, None, is_step=True)
+
+_OPERATIONS = {OPEN: "get", READ: "get", CREATE: "put", APPEND: "put", SCAN: "list"}
 _PLAIN: dict[str, type[Exception]] = {
     "key": BadKey,
     "range": RangeError,
@@ -139,19 +155,18 @@ _BY_ERRNO: dict[int, type[StoreError]] = {
 
 def failure_of(error: Exception) -> Failure:
     if isinstance(error, NoSuchKey):
-        return Failure("missing", "")
+        return Failure("missing", error.args[0])
     if isinstance(error, OSError):
         return Failure("store", error.strerror or str(error), error.errno or errno.EIO)
     kind = next((kind for kind in _PLAIN if isinstance(error, _PLAIN[kind])), "store")
     return Failure(kind, str(error), errno.EIO)
 
 
-def error_of(failure: Failure, request: Request) -> Exception:
+def error_of(failure: Failure, method: Method | Stream, key: str) -> Exception:
     if failure.kind == "missing":
-        return NoSuchKey(request.source if isinstance(request, Copy) else request.key)
+        return NoSuchKey(failure.text)
     if failure.kind in _PLAIN:
         return _PLAIN[failure.kind](printable(failure.text))
-    kind = _BY_ERRNO.get(failure.errno, StoreError)
-    operation = type(request).__name__.lower()
-    text = f"the server cannot {operation} {request.key!r}: {printable(failure.text)}"
-    return kind(failure.errno, text)
+    operation = _OPERATIONS.get(method) or method.name.rpartition(".")[2]
+    text = f"the server cannot {operation} {key!r}: {printable(failure.text)}"
+    return _BY_ERRNO.get(failure.errno, StoreError)(failure.errno, text)

@@ -2,18 +2,23 @@
 
 import builtins
 import itertools
-from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import aclosing
+import math
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import ExitStack, aclosing
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import anyio
 
 from aiordma import objects
 
+from .._connection import addons
+from .._connection.stalls import when_stalled
 from .._loop import run_all
 from ._call import ALL_OR_NOTHING, Call, Gate, Resource
 from ._connection import Connection, checked_connection
+
+T = TypeVar("T")
 
 
 class ObjectReader(Resource):
@@ -46,9 +51,12 @@ class ObjectReader(Resource):
         return self._entered().version
 
     def readinto(self, into: Any, *, timeout: float | None = None) -> int:
-        """After an error, a timeout or Ctrl-C the position is unknown, so the reader is closed."""
-        read = partial(self._entered().readinto, into)
-        return Call(self._gate, read, timeout, ALL_OR_NOTHING, uses_memory=True).result
+        """`timeout` is as in `ObjectClient.get`."""
+        reader = self._entered()
+        read = partial(_fill, reader._server, partial(reader.readinto, into))
+        return Call(
+            self._gate, read, timeout, ALL_OR_NOTHING, uses_memory=True, passes_timeout=True
+        ).result
 
 
 class ObjectClient:
@@ -68,10 +76,17 @@ class ObjectClient:
         version: str | None = None,
         timeout: float | None = None,
     ) -> memoryview:
+        """With `into`, `timeout` bounds the wait for the first byte, and leaves it untouched.
+
+        After that, only a stall longer than both it and `peer_timeout` ends the call.
+        """
         get = partial(
             self._inner.get, key, into=into, offset=offset, length=length, version=version
         )
-        return Call(self._gate, get, timeout, uses_memory=True).result
+        if into is None:
+            return Call(self._gate, get, timeout).result
+        fill = partial(_fill, self._inner._server, get)
+        return Call(self._gate, fill, timeout, uses_memory=True, passes_timeout=True).result
 
     def open(
         self,
@@ -108,17 +123,38 @@ class ObjectClient:
         self, prefix: str = "", *, recursive: bool = True, timeout: float | None = None
     ) -> Iterator[objects.ObjectInfo]:
         """`timeout` is for each page of the answer."""
-        resume: str | None = ""
-        while resume is not None:
-            page = partial(self._inner._scan_page, prefix, resume, bool(recursive))
-            infos, resume = Call(self._gate, page, timeout).result
-            yield from infos
+        pages: Any = self._inner.scan(prefix, recursive=recursive)
+        while (page := Call(self._gate, pages.next_page, timeout).result) is not None:
+            yield from page
 
     def copy(self, source: str, key: str, *, timeout: float | None = None) -> None:
         return Call(self._gate, partial(self._inner.copy, source, key), timeout).result
 
     def delete(self, key: str, *, timeout: float | None = None) -> None:
         return Call(self._gate, partial(self._inner.delete, key), timeout).result
+
+
+async def _fill(server: Any, read: Callable[[], Awaitable[T]], timeout: float | None) -> T:
+    """Await `read`. Once `server` may have written a byte, only a stall ends it."""
+    if timeout is None:
+        return await read()
+    if not isinstance(timeout, int | float) or math.isnan(timeout):
+        raise TypeError(f"timeout is a number of seconds or None, not {timeout!r}")
+    patience = max(timeout, addons.config_of(server.conn).peer_timeout)
+    problem = f"the server did not answer within the timeout ({timeout:g} s)"
+
+    def before_filling() -> None:
+        nonlocal problem
+        if scope.cancel_called:
+            raise TimeoutError(problem)
+        problem = f"no byte has moved for {patience:g} s, and `into` may be partly written"
+        scope.deadline = math.inf
+        stack.callback(when_stalled(server.conn, patience, scope.cancel))
+
+    with ExitStack() as stack, anyio.move_on_after(timeout) as scope:
+        stack.callback(server.before_filling.reset, server.before_filling.set(before_filling))
+        return await read()
+    raise TimeoutError(problem)
 
 
 async def _off_the_loop(data: Iterator[Any]) -> AsyncGenerator[Any, None]:

@@ -1,11 +1,10 @@
 """The object service and its client, with each store."""
 
 import errno
-import gc
 import os
 import signal
 import threading
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from functools import partial
 
 import anyio
@@ -13,6 +12,8 @@ import numpy as np
 import pytest
 
 import aiordma
+from aiordma import rpc
+from aiordma._connection.stalls import move_on_if_stalled
 from aiordma.objects import (
     DirectoryStore,
     MemoryStore,
@@ -25,7 +26,7 @@ from aiordma.objects import (
 
 from ..support import roles
 from ..support.helpers import KIB, LARGE, SLOW, background, cancellers, noise, scaled, until
-from .conftest import CHUNK
+from .conftest import CHUNK, files_open_in, once
 
 pytestmark = pytest.mark.anyio
 
@@ -139,7 +140,7 @@ async def test_many_transfers_share_a_small_pool_and_never_see_a_mix(served, sto
         async with anyio.create_task_group() as tasks:
             for number in range(scaled(40)):
                 tasks.start_soon(work, number)
-            for _ in range(0 if SLOW else 200):  # more than a connection has queues for
+            for _ in range(0 if SLOW else 300):  # more than may be in flight
                 tasks.start_soon(client.stat, "k")
         assert len(client.service._disk_buffers._free) <= 2
 
@@ -174,31 +175,30 @@ async def test_cancelling_leaves_a_whole_object_and_no_litter(served, store, fol
                 await cancel(partial(client.put, "k", new), iterations)
                 await cancel(partial(client.get, "k"), iterations)
         assert await client.get("k") in (old, new)
-        await until(lambda: set(os.listdir(folder)) <= {"k"})
+        await until(lambda: not files_open_in(folder))
+        assert set(os.listdir(folder)) <= {"k"}
 
 
 async def test_a_cancelled_put_cannot_overwrite_a_later_one(served, folder, monkeypatch):
-    go, syncs, fsync = threading.Event(), [], os.fsync
+    go, links, link = threading.Event(), [], os.link
 
-    def first_is_slow(fd):
-        syncs.append(fd)
-        if len(syncs) == 1:
+    def first_is_slow(*arguments, **options):
+        links.append(arguments)
+        if len(links) == 1:
             go.wait()
-        fsync(fd)
+        link(*arguments, **options)
 
-    monkeypatch.setattr(os, "fsync", first_is_slow)
+    monkeypatch.setattr(os, "link", first_is_slow)
+    monkeypatch.setattr("aiordma.objects._folder.Folder._reshaping", nullcontext())
     async with served(DirectoryStore(folder)) as client:
-        async with (
-            client._begin(_wire.Put("holds queue 0", False)),
-            background(client.put, "k", b"cancelled"),
-        ):
-            await until(lambda: syncs)
+        async with background(client.put, "k", b"cancelled"):
+            await until(lambda: links)
         async with background(client.put, "k", b"later") as later:
             lock = client.service._key_lock("k")
-            await until(lambda: later.done() or lock.statistics().tasks_waiting)
+            await until(lambda: later.done() or lock._waiting)
             go.set()
             await later()
-        await until(lambda: os.listdir(folder) == ["k"])
+        await until(lambda: not files_open_in(folder))
         assert await client.get("k") == b"later"
 
 
@@ -220,18 +220,27 @@ async def test_copies_that_nest_operations_do_not_run_out_of_queues(served):
         assert await client.get("149") == b"abc"
 
 
-async def test_shutdown_lets_a_running_operation_finish(served):
-    async with served(MemoryStore()) as client:
-        await client.put("k", b"abc")
-        async with client.open("k") as reader, background(client.server.shutdown, 200) as shutdown:
+async def test_shutdown_lets_running_operations_finish(served):
+    async def chunks():
+        async with client.open("k") as reader:
+            tasks.start_soon(client.server.shutdown, 200)
             await client.server.wait_closing()
             await anyio.wait_all_tasks_blocked()
-            with pytest.raises(StoreError, match="shutting down"):
+            with pytest.raises(StoreError, match="shutting down") as caught:
                 await client.stat("k")
-            assert await reader.readinto(bytearray(5)) == 3
-            await shutdown()
+            assert caught.value.errno == errno.ESHUTDOWN
+            yield window[: await reader.readinto(window)]
+
+    store, window = MemoryStore(), bytearray(5)
+    async with served(store) as client:
+        await client.put("k", b"abc")
+        async with anyio.create_task_group() as tasks:
+            await client.put("copy", chunks())
+        await client.conn.wait_closed()
         with pytest.raises(aiordma.BrokenError):
             await client.stat("k")
+    async with served(store) as client:
+        assert await client.get("copy") == b"abc"
 
 
 async def test_no_key_reaches_outside_the_folder(served, folder, monkeypatch):
@@ -254,11 +263,11 @@ async def test_no_key_reaches_outside_the_folder(served, folder, monkeypatch):
         for key in ("fifo", "loop"):
             with pytest.raises(KeyError):
                 await client.get(key)
-        assert await client.list() == ["alias", "plain"]
         assert await client.get("alias") == b"plain"
         (root / "latest").symlink_to(".")
         assert await client.list("latest/p") == ["latest/plain"]
-        assert await client.list("door/") == []
+        with pytest.raises(StoreError, match=r"'door/' is left out: .* leads out"):
+            await anext(client.scan("door/"))
     assert {path.name: path.read_text() for path in outside.iterdir()} == {"secret": "secret"}
 
 
@@ -266,13 +275,13 @@ async def test_objects_are_plain_files_and_durable(served, folder, monkeypatch):
     synced, fsync = [], os.fsync
 
     def record(fd):
-        synced.append(os.readlink(f"/proc/self/fd/{fd}").removeprefix(str(folder))[:17])
+        synced.append(os.readlink(f"/proc/self/fd/{fd}").removeprefix(str(folder))[:2])
         fsync(fd)
 
     monkeypatch.setattr(os, "fsync", record)
     async with served(DirectoryStore(folder)) as client:
         await client.put("a/b", b"one")
-        assert synced == ["/.aiordma-partial", "/a", ""]
+        assert synced == ["/#", "/#", "/a", ""], "the file before and after it has a name"
         (folder / "a/b").chmod(0o600)
         await client.put("a/b", b"two")
         assert (folder / "a/b").read_bytes() == b"two"
@@ -305,20 +314,19 @@ async def test_a_client_killed_during_a_put_leaves_the_old_object(spawn, folder)
     peer = await spawn(roles.put_for_ever)
     async with background(ObjectService(DirectoryStore(folder)), peer.conn) as service:
         await peer.said()
-        assert len(os.listdir(folder)) == 2
+        assert files_open_in(folder)
         peer.signal(signal.SIGKILL)
         assert await service() is None
+    assert not files_open_in(folder)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == {"k": b"old"}
 
 
-async def test_a_server_killed_during_a_put_leaves_no_litter_after_a_start(spawn, folder):
+async def test_a_server_killed_during_a_put_leaves_no_litter(spawn, folder):
     (folder / "k").write_bytes(b"old")
     peer = await spawn(roles.serve_folder, folder)
 
     async def chunks():
         yield b"new"
-        DirectoryStore(folder)
-        assert len(os.listdir(folder)) == 2, "a live server's file is left alone"
         peer.signal(signal.SIGKILL)
         await peer.exit_code()
         yield b"more"
@@ -326,7 +334,6 @@ async def test_a_server_killed_during_a_put_leaves_no_litter_after_a_start(spawn
     with pytest.raises(aiordma.BrokenError):
         async with aclosing(chunks()) as data:
             await ObjectClient(peer.conn).put("k", data)
-    DirectoryStore(folder)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == {"k": b"old"}
 
 
@@ -351,12 +358,104 @@ async def test_an_array_of_objects_is_not_written_over(served):
             await client.get("k", into=np.array([object()]))
 
 
-@pytest.mark.transports("shm")
-async def test_a_dropped_service_leaves_no_thread(served, folder):
-    before = set(threading.enumerate())
+@pytest.mark.transports("tcp")
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_a_frozen_client_loses_its_files_only_when_others_need_them(
+    spawn, served, folder, monkeypatch, logs
+):
+    (folder / "k").write_bytes(data := noise(LARGE))
+    peer = await spawn(roles.get_but_block, LARGE, peer_timeout=0.2)
     async with served(DirectoryStore(folder)) as client:
-        await client.put("k", bytes(LARGE))
-    threads = [each for each in set(threading.enumerate()) - before if each.name == "aiordma-disk"]
-    assert threads
-    del client
-    await until(lambda: gc.collect() >= 0 and not any(each.is_alive() for each in threads))
+        async with background(client.service, peer.conn) as service:
+            await peer.said()
+            await until(lambda: peer.conn.statistics().transfers)
+            with move_on_if_stalled(peer.conn, 0.4):
+                await service()
+            assert peer.conn.is_connected
+            monkeypatch.setattr("aiordma.objects._fd_budget._Budget._free", lambda _: 0)
+            assert await client.get("k") == data
+            await service()
+    assert "dropped a stalled client" in logs()[-1]["event"]
+
+
+@once
+async def test_copies_do_not_each_hold_a_file_and_wait_for_another(served, folder, monkeypatch):
+    monkeypatch.setattr("aiordma.objects._fd_budget._Budget._free", lambda _: 0)
+    async with served(DirectoryStore(folder)) as client:
+        await client.put("k", b"abc")
+        await client.copy("k", "copy")
+        assert await client.get("copy") == b"abc"
+
+
+@once
+async def test_a_get_follows_an_object_that_grows_meanwhile(served, monkeypatch):
+    async def peek_and_replace(get):
+        got = await MemoryStore.peek(store, get)
+        await client.put("k", larger)
+        return got
+
+    store, larger = MemoryStore(), noise(300 * KIB)
+    monkeypatch.setattr(store, "peek", peek_and_replace)
+    async with served(store) as client:
+        for into in (None, bytearray(len(larger))):
+            await client.put("k", bytes(200 * KIB))
+            assert await client.get("k", into=into) == larger
+        await client.put("k", bytes(200 * KIB))
+        with pytest.raises(ValueError, match="`into` has"):
+            await client.get("k", into=(into := bytearray(len(larger) - 1)))
+        assert not any(into)
+
+
+@once
+async def test_a_handler_that_never_answers_is_a_connect_error(configure):
+    async with (
+        aiordma.serve(aiordma.Connection.wait_closed, port=0, config=configure()) as server,
+        aiordma.connect("127.0.0.1", server.port, config=configure(connect_timeout=1)) as conn,
+        background((client := ObjectClient(conn)).put, "k", b"") as put,
+        background(client.list) as listing,
+        background(client.open("k").__aenter__) as opening,
+    ):
+        for outcome in (put, listing, opening):
+            assert isinstance(await outcome(), aiordma.ConnectError)
+
+
+@once
+async def test_it_shares_a_connection_with_the_programs_own_service(pair):
+    (service := rpc.Service()).handle(upper := rpc.Method("upper", str, str), threads=1)(str.upper)
+    async with background(service, pair[1]), background(ObjectService(MemoryStore()), pair[1]):
+        for text in "abc":
+            await ObjectClient(pair[0]).put(text, b"")
+            assert await rpc.Client(pair[0]).call(upper, text) == text.upper()
+        assert await ObjectClient(pair[0]).list() == list("abc")
+
+
+@once
+async def test_each_request_of_a_batch_has_its_own_outcome(served, store):
+    async with served(store) as client:
+        puts = [_wire.Put(key, False, False, memoryview(b"abc")) for key in ("a", "../b", "c")]
+        stored = await client._server.call(_wire.PUT, puts)
+        assert [outcome and outcome.kind for outcome in stored] == [None, "key", None]
+        gets = [_wire.Get(key, 0, None, None, room) for key, room in [("a", 3), ("b", 3), ("c", 2)]]
+        fits, missing, too_long = await client._server.call(_wire.GET, gets)
+        assert (fits.data, missing.kind, too_long) == (b"abc", "missing", _wire.Got(3))
+
+
+@once
+@pytest.mark.parametrize("size", [8, 80_000])
+async def test_filling_tensors_tells_autograd(served, size):
+    import torch
+
+    async def read(into):
+        async with client.open("k") as reader:
+            await reader.readinto(into)
+
+    async with served(MemoryStore()) as client:
+        await client.put("k", torch.zeros(size))
+        for fill in (lambda into: client.get("k", into=into), read):
+            for form in (lambda tensor: tensor, lambda tensor: [tensor], aiordma.register):
+                into = form(weight := torch.ones(size, requires_grad=True))
+                loss = (weight * weight).sum()
+                await fill(into)
+                assert not weight.any()
+                with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                    loss.backward()

@@ -1,4 +1,4 @@
-"""`aiordma objects`, the HTTP gateway, and a real model's weights."""
+"""Servers that are short of file descriptors or fork, the HTTP gateway, and a real model."""
 
 import asyncio
 import errno
@@ -16,7 +16,7 @@ import anyio
 import pytest
 
 import aiordma
-from aiordma.objects import DirectoryStore, ObjectClient, ObjectService, _fd_budget
+from aiordma.objects import DirectoryStore, ObjectClient, ObjectService, _fd_budget, _wire
 
 from ..support.helpers import MIB, background, noise, until
 from ..support.programs import OBJECTS, cli, expect, run, serving, started
@@ -143,10 +143,10 @@ def test_waiting_for_fds_is_linear_and_cancellable_on_any_loop(tmp_path, monkeyp
         order = []
 
         async def read(number):
-            async with store.open("k"):
+            async with store.open("k", None):
                 order.append(number)
 
-        async with anyio.create_task_group() as patient, store.open("k"):
+        async with anyio.create_task_group() as patient, store.open("k", None):
             async with anyio.create_task_group() as hasty:
                 for number in range(1000):
                     (hasty if number % 10 else patient).start_soon(read, number)
@@ -164,14 +164,14 @@ def test_waiting_for_fds_is_linear_and_cancellable_on_any_loop(tmp_path, monkeyp
 def test_a_forked_child_does_not_wait_for_its_parents_waiters(tmp_path):
     program = """
 import asyncio, os, sys
-from aiordma.objects import DirectoryStore, _fd_budget
+from aiordma.objects import DirectoryStore, _fd_budget, _wire
 store = DirectoryStore(sys.argv[1])
 _fd_budget._Budget._free = lambda _: 0
 async def replace():
-    async with asyncio.timeout(60), store.create("k") as upload:
-        await upload.commit()
+    async with asyncio.timeout(60), store.create("k", None) as upload:
+        await upload.commit(_wire.Put("k", False, False))
 asyncio.run(replace())
-held = store.open("k")
+held = store.open("k", None)
 (loop := asyncio.new_event_loop()).run_until_complete(held.__aenter__())
 with store._folder._reshaping:
     if not os.fork():
@@ -193,9 +193,9 @@ def test_a_change_survives_running_out_of_fds_at_any_step(tmp_path, monkeypatch)
         return real_open(*args, **options)
 
     async def main():
-        async with store.create("a/b/c") as upload:
-            await upload.commit()
-        assert [info.key for info in (await store.scan("", "", True)).infos] == ["a/b/c"]
+        async with store.create("a/b/c", None) as upload:
+            await upload.commit(_wire.Put("a/b/c", False, False))
+        assert (await store.scan(_wire.Scan("", True, True, 100))).entries == ["a/b/c"]
         await store.delete("a/b/c")
 
     monkeypatch.setattr(os, "open", failing_open)
@@ -358,7 +358,7 @@ from aiordma.objects import DirectoryStore, ObjectClient, ObjectService
 async def main(data):
     async with aiordma.serve(service, port=0) as server:
         async with aiordma.connect("127.0.0.1", server.port) as conn:
-            await ObjectClient(conn).put("k", data)
+            await ObjectClient(conn).put("k", [data])  # a list passes through a disk buffer
             print(bytes(await ObjectClient(conn).get("k")), flush=True)
     return service._disk_buffers._free[-1]
 

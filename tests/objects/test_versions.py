@@ -5,10 +5,8 @@ import random
 
 import anyio
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from aiordma.objects import ChangedError, DirectoryStore, RangeError, _paging
+from aiordma.objects import ChangedError, DirectoryStore, RangeError
 
 from ..support.helpers import KIB, noise
 from .conftest import CHUNK
@@ -63,7 +61,7 @@ async def test_short_gets_give_what_long_ones_do(served, store):
     async with served(store) as client:
         await client.put("key", data := noise(140 * KIB))
         async with anyio.create_task_group() as tasks:
-            for size in (0, 1, 64 * KIB, *range(128 * KIB - 96, 128 * KIB + 1, 32)):
+            for size in (0, 1, 64 * KIB, *range(124 * KIB - 1, 124 * KIB + 2), 128 * KIB):
                 tasks.start_soon(get, size)
         with pytest.raises(RangeError):
             await client.get("key", offset=len(data), length=1)
@@ -91,26 +89,17 @@ async def test_scan(served, store):
 @pytest.mark.transports("shm")
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_scan_of_many_pages_lists_each_key_once(served, store, monkeypatch):
-    for module in ("_paging", "_scanning"):
-        monkeypatch.setattr(f"aiordma.objects.{module}.PAGE", 2)
+    for name, value in (("_client._PAGE", 40), ("_client._FIRST_PAGE", 1), ("_scanning._RUN", 3)):
+        monkeypatch.setattr(f"aiordma.objects.{name}", value)
     choose = random.Random(1).choices
     names = {"/".join([*choose(["a", "a.b", "z"], k=n % 4), f"a-{n % 9}"]) for n in range(120)}
     async with served(store) as client:
         for key in names:
             await client.put(key, b"")
         assert [info.key async for info in client.scan()] == sorted(names)
+        assert await client.list("a") == sorted(key for key in names if key.startswith("a"))
         top = sorted({"".join(key.partition("/")[:2]) for key in names})
         assert [info.key async for info in client.scan(recursive=False)] == top
-
-
-@given(st.lists(st.text(max_size=3), unique=True, max_size=80))
-def test_a_page_is_the_start_of_the_sorted_names(names):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_paging, "PAGE", 3)
-        page, is_all = _paging.first_sorted(names)
-    assert page == sorted(names)[: len(page)]
-    assert is_all == (len(page) == len(names))
-    assert min(3, len(names)) <= len(page) <= 11
 
 
 async def test_copy(served, store):

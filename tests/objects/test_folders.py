@@ -1,0 +1,168 @@
+"""A `DirectoryStore`'s links, rights and partial files."""
+
+import errno
+import os
+
+import pytest
+
+from aiordma._base.partial_file import PARTIAL
+from aiordma.objects import DirectoryStore, MemoryStore, StoreError
+
+from .conftest import files_open_in, once
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def tree(folder):
+    for key in ("d/a", "d/z", "other/b"):
+        (folder / key).parent.mkdir(exist_ok=True)
+        (folder / key).write_text(key)
+    folder.chmod(0o755)
+    umask = os.umask(0o022)
+    yield folder
+    os.umask(umask)
+
+
+def mode_of(path):
+    return os.stat(path).st_mode & 0o777
+
+
+@once
+async def test_linked_folders_that_stay_inside_are_listed(served, tree):
+    (tree / "d/link").symlink_to("../other")
+    (tree / "d/link.txt").symlink_to(tree / "other/b")
+    async with served(DirectoryStore(tree)) as client:
+        assert await client.list("d/") == ["d/a", "d/link.txt", "d/link/b", "d/z"]
+        assert [info async for info in client.scan("d/l")] == [
+            await client.stat(key) for key in ("d/link.txt", "d/link/b")
+        ]
+        level = [info.key async for info in client.scan("d/l", recursive=False)]
+        assert level == ["d/link.txt", "d/link/"]
+
+
+@once
+@pytest.mark.parametrize(
+    ("make", "why", "shown"),
+    [
+        (lambda path: path.symlink_to("."), "a link to a folder that holds it", ["d/m/"]),
+        (lambda path: path.symlink_to("../.."), "leads out", ["d/m/"]),
+        (lambda path: path.symlink_to(__file__), "leads out", ["d/m"]),
+        (lambda path: path.symlink_to("gone"), "no file or folder", ["d/m"]),
+        (os.mkfifo, "no file or folder", []),
+        (lambda path: path.with_name("m\udcff").touch(), "not valid Unicode", None),
+    ],
+    ids=["cycle", "folder outside", "file outside", "dangling", "pipe", "bad name"],
+)
+async def test_what_a_scan_leaves_out_is_an_error_at_its_end(
+    served, tree, monkeypatch, make, why, shown
+):
+    monkeypatch.setattr("aiordma.objects._client._PAGE", 1)
+    make(tree / "d/m")
+    async with served(DirectoryStore(tree)) as client:
+        listed = []
+        with pytest.raises(StoreError, match=f"'d/m.*' is left out: .*{why}"):
+            async for info in client.scan():
+                listed.append(info.key)
+        assert listed == ["d/a", "d/z", "other/b"]
+        with pytest.raises(StoreError, match=why):
+            await client.list("d")
+        assert await client.list("other") == ["other/b"]
+        if shown is not None:
+            assert [info.key async for info in client.scan("d/m", recursive=False)] == shown
+
+
+@once
+async def test_an_unreadable_folder_is_an_error(served, tree, monkeypatch):
+    def scandir(fd, real=os.scandir):
+        if os.path.samefile(fd, tree / "other"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(fd)
+
+    monkeypatch.setattr(os, "scandir", scandir)  # since root may read anything
+    async with served(DirectoryStore(tree)) as client:
+        with pytest.raises(PermissionError, match="'other/' is left out: Permission denied"):
+            await client.list()
+        with pytest.raises(PermissionError):
+            await anext(client.scan("other/", recursive=False))
+
+
+@once
+async def test_no_file_is_lost_through_a_link(served, tree):
+    (tree / "d/link").symlink_to("../other")
+    (tree / "d/dangling").symlink_to("gone")
+    async with served(DirectoryStore(tree)) as client:
+        with pytest.raises(PermissionError, match="'link' is a linked folder"):
+            await client.delete("d/link/b")
+        with pytest.raises(ValueError, match="the same file"):
+            await client.copy("other/b", "d/link/b")
+        with pytest.raises(ValueError, match="both a file and a folder"):
+            await client.put("d/link", b"")
+        with pytest.raises(KeyError):
+            await client.delete("d")
+        for key in ("d/link", "d/dangling"):
+            await client.delete(key)
+        assert await client.list() == ["d/a", "d/z", "other/b"]
+
+
+@once
+@pytest.mark.parametrize("has_a_name", [False, True])
+async def test_a_put_is_guarded_by_its_folder_from_the_start(served, tree, request, has_a_name):
+    async def chunks():
+        yield b"secret"
+        seen.extend(os.path.dirname(path) for path in files_open_in(tree))
+        DirectoryStore(tree / "d")  # which leaves a live server's partial file alone
+        assert await client.list("d/") == ["d/a", "d/z"]
+
+    if has_a_name:
+        request.getfixturevalue("as_on_nfs")
+    (tree / "d").chmod(0o700)
+    async with served(DirectoryStore(tree)) as client:
+        seen = []
+        await client.put("d/new/k", chunks())
+        assert seen == [str(tree / "d")]
+        assert sorted(os.listdir(tree / "d")) == ["a", "new", "z"]
+
+
+@once
+async def test_no_change_opens_a_file_to_more_people(served, tree):
+    group = 4321 if os.geteuid() == 0 else os.getgroups()[-1]
+    os.chown(tree / "d/a", -1, group)
+    (tree / "d/a").chmod(0o640)
+    (tree / "other").chmod(0o700)
+    async with served(DirectoryStore(tree)) as client:
+        await client.put("d/a", b"new")
+        await client.copy("d/a", "moved/a")
+        for key in ("d/a", "moved/a"):
+            assert (mode_of(tree / key), (tree / key).stat().st_gid) == (0o640, group)
+        for key in ("moved/a", "other/b"):
+            await client.delete(key)
+        await client.put("other/b", b"again")
+    assert (sorted(os.listdir(tree)), mode_of(tree / "other")) == (["d", "other"], 0o700)
+
+
+@once
+async def test_an_old_partial_file_fails_no_call(served, tree):
+    for name in (".", "d", "other", "only"):
+        (tree / name).mkdir(exist_ok=True)
+        (tree / name / f"{PARTIAL}old").touch()
+    os.utime(tree / f"d/{PARTIAL}old", (0, 0))
+    async with served(DirectoryStore(tree)) as client:
+        await client.put("only", b"")
+        await client.delete("other/b")
+        assert await client.list() == ["d/a", "d/z", "only"]
+    assert sorted(path.name for path in tree.rglob("*")) == ["a", "d", "only", "z"]
+
+
+@once
+async def test_a_memory_store_can_refuse_clashes_as_a_folder_does(served):
+    async with served(MemoryStore()) as client:
+        for key in ("a", "a/b", "c/d", "e", "f0", "f.g"):
+            await client.put(key, b"")
+        client._as_files = True
+        for key in ("c", "e/f/g"):
+            with pytest.raises(ValueError, match="both a file and a folder"):
+                await client.put(key, b"")
+            with pytest.raises(ValueError, match="both a file and a folder"):
+                await client.copy("a", key)
+        await client.put("f", b"")
