@@ -1,13 +1,18 @@
 """A tensor transport for Ray: call `register`, then use ``tensor_transport="aiordma"``.
 
-The process that made an object lends its tensors until Ray frees it. Each receiver reads them
-itself, so the actor that made them may be busy meanwhile.
+The process that made an object lends a copy of its tensors until Ray frees it. Each receiver reads
+that itself, so the actor that made them may be busy meanwhile.
 """
 
+import asyncio
 import concurrent.futures
+import secrets
 import threading
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from itertools import accumulate
 from typing import Any
 
 import ray
@@ -19,18 +24,23 @@ from ray.experimental.rdt import tensor_transport_manager as rdt
 import aiordma
 from aiordma import sync
 
-from ._lending import Address, Borrower, Lender, new_ticket
+from ._connection import addons
+from ._lending import Address, Borrower, Lender, Spares, new_ticket
+from ._loop import despite_cancellation, nothing
 
 __all__ = ["register"]
 
 _NAME = "AIORDMA"
-_PATIENCE = 10.0  # seconds; `lend` is submitted before its ticket leaves the process
+_PATIENCE = 60.0  # seconds without a byte. An actor that holds the GIL is silent too
+_SPARE_FROM = 1 << 20  # bytes; smaller objects are not worth a buffer's file descriptor
+_ALIGNMENT = 64
 
 
 def register() -> None:
     """Make the transport known to Ray. Call it in the driver, before the actors' classes.
 
-    Each process takes its settings from ``AIORDMA_*``, and listens on its node's address.
+    Each process listens on its node's address. It needs no secret, since an object's metadata
+    carries a key, and takes its other settings from ``AIORDMA_*``.
     """
     with suppress(ValueError):  # it is known already
         register_tensor_transport(_NAME, ["cpu", "cuda"], _Transport, torch.Tensor)
@@ -39,7 +49,8 @@ def register() -> None:
 @dataclass
 class _Metadata(rdt.TensorTransportMetadata):
     address: Address | None = None  # None if the tensors hold no bytes
-    ticket: str = ""
+    ticket: str = field(default="", repr=False)
+    key: str = field(default="", repr=False)  # the secret of the lender at `address`
 
 
 @dataclass
@@ -55,10 +66,12 @@ class _Transport(rdt.TensorTransportManager):
     """Ray makes one in each process, and calls it from several threads."""
 
     def __init__(self) -> None:
-        self._lender, self._borrower = Lender(_PATIENCE), Borrower()
+        self._key = secrets.token_hex(32)
+        self._lender = Lender(_PATIENCE, _config_with(self._key))
+        self._borrower, self._spares = Borrower(_PATIENCE), Spares()
         self._lock = threading.Lock()
         self._address: Address | None = None
-        self._tickets: dict[str, list[str]] = {}  # an object has several if its task was retried
+        self._lent: dict[str, _Metadata] = {}
         self._reads: dict[concurrent.futures.Future[None], str] = {}
 
     def tensor_transport_backend(self) -> str:
@@ -79,28 +92,63 @@ class _Transport(rdt.TensorTransportManager):
         return rdt.CommunicatorMetadata()
 
     def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[Any]) -> _Metadata:
+        if obj_id in self._lent:  # a retry, for which Ray brings the first attempt's tensors again
+            return self._lent[obj_id]
         if len(kinds := {tensor.device.type for tensor in rdt_object}) > 1:
             raise ValueError(f"Ray needs an object's tensors on one kind of device, not {kinds}")
+        tensors = [_checked(tensor) for tensor in rdt_object if tensor.numel()]
         described = [(tensor.shape, tensor.dtype) for tensor in rdt_object]
         metadata = _Metadata(described, next(iter(kinds), None))
-        if parts := [_plain(tensor) for tensor in rdt_object if tensor.numel()]:
-            memory = aiordma.register(parts)
-            for device in {part.device for part in parts if part.is_cuda}:
-                torch.cuda.current_stream(device).synchronize()
-            metadata.ticket = new_ticket()
-            with self._lock:
-                if self._address is None:
-                    host = ray.util.get_node_ip_address()
-                    self._address = sync.submit(self._lender.listen, host).result()
-                metadata.address = self._address
-                self._tickets.setdefault(obj_id, []).append(metadata.ticket)
-                sync.submit(self._lender.lend, metadata.ticket, memory)
+        if tensors:
+            metadata.address, metadata.ticket, metadata.key = (
+                self._listen(),
+                new_ticket(),
+                self._key,
+            )
+            copies, spare = self._copy(tensors)
+            sync.submit(self._lend, metadata.ticket, aiordma.register(copies), spare)
+            self._lent[obj_id] = metadata
         return metadata
 
-    def garbage_collect(self, obj_id: str, tensor_transport_meta: Any, tensors: Any) -> None:
+    def _listen(self) -> Address:
         with self._lock:
-            for ticket in self._tickets.pop(obj_id, ()):
-                sync.submit(self._lender.end, ticket)
+            if self._address is None:
+                host = ray.util.get_node_ip_address()
+                self._address = sync.submit(self._lender.listen, host).result()
+            return self._address
+
+    def _copy(self, tensors: list[Any]) -> tuple[list[Any], aiordma.Buffer | None]:
+        """Contiguous copies, and the spare buffer that they lie in, if any.
+
+        The actor may change its tensors before a receiver comes, and nothing would show that for
+        certain: writes through `.data`, numpy or a fused optimizer leave torch's version as it was.
+        """
+        *starts, end = accumulate((t.nbytes + -t.nbytes % _ALIGNMENT for t in tensors), initial=0)
+        spare = self._spares.take(end) if tensors[0].is_cpu and end >= _SPARE_FROM else None
+        if spare is None:
+            copies = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in tensors]
+        else:
+            whole = torch.frombuffer(spare, dtype=torch.uint8)
+            copies = [
+                whole[start : start + t.nbytes].view(t.dtype).view(t.shape)
+                for start, t in zip(starts, tensors, strict=True)
+            ]
+        for copy, tensor in zip(copies, tensors, strict=True):
+            copy.copy_(tensor)
+        for device in {copy.device for copy in copies if copy.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+        return copies, spare
+
+    async def _lend(
+        self, ticket: str, copies: aiordma.Buffer, spare: aiordma.Buffer | None
+    ) -> None:
+        await self._lender.lend(ticket, copies)
+        if spare is not None:
+            self._spares.give_back(spare)
+
+    def garbage_collect(self, obj_id: str, tensor_transport_meta: Any, tensors: Any) -> None:
+        if (metadata := self._lent.pop(obj_id, None)) is not None:
+            sync.submit(self._lender.end, metadata.ticket)
 
     def fetch_multiple_tensors(
         self,
@@ -115,24 +163,49 @@ class _Transport(rdt.TensorTransportManager):
             for shape, dtype in metadata.tensor_meta
         ]
         into = [tensor.detach() for tensor in tensors if tensor.numel()]
-        reading = sync.submit(self._read, metadata, into)
+        reading = sync.submit(self._fill if target_buffers else self._read, metadata, into)
         self._reads[reading] = obj_id
         reading.add_done_callback(self._reads.pop)
         return _Fetch(obj_id, tensors, reading)
 
-    async def _read(self, metadata: _Metadata, into: list[Any]) -> None:
-        if metadata.address is not None:
-            conn, remote, _ = await self._borrower.borrow(metadata.address, metadata.ticket)
-            await conn.read(remote, into)
+    async def _read(
+        self, metadata: _Metadata, into: list[Any], on_begin: Callable[[], object] = nothing
+    ) -> None:
+        if metadata.address is None:
+            return
+        config = _config_with(metadata.key)
+        async with self._borrower.borrow(metadata.address, metadata.ticket, config) as loan:
+            on_begin()
+            await loan.conn.read(loan.remote, into)
+
+    async def _fill(self, metadata: _Metadata, targets: list[Any]) -> None:
+        """`_read`, but once begun it cannot be cancelled, which would leave `targets` half new."""
+        begun = asyncio.Event()
+        reading = asyncio.create_task(self._read(metadata, targets, begun.set))
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait([reading])
+        if not begun.is_set():
+            reading.cancel()
+        with suppress(asyncio.CancelledError):
+            await despite_cancellation(partial(asyncio.wait, [reading]))
+        reading.result()
 
     def wait_fetch_complete(self, fetch_request: _Fetch, timeout: float = -1) -> list[Any]:
+        reading = fetch_request.reading
         try:
-            fetch_request.reading.result(None if timeout < 0 else timeout)
+            with suppress(concurrent.futures.CancelledError, TimeoutError):
+                reading.exception(None if timeout < 0 else timeout)
+            if not reading.done() and reading.cancel():
+                raise TimeoutError
+            reading.result()
+        except aiordma.AuthError:  # whose advice about secrets would mislead
+            cause = "the process that made the object has ended, and another has its port"
+            raise RayDirectTransportError(f"an aiordma transfer failed: {cause}") from None
         except (aiordma.Error, concurrent.futures.CancelledError) as error:
             cause = str(error) or "Ray aborted it"
             raise RayDirectTransportError(f"an aiordma transfer failed: {cause}") from None
         finally:
-            fetch_request.reading.cancel()
+            reading.cancel()
         tensors: list[Any] = fetch_request.tensors
         return tensors
 
@@ -148,8 +221,14 @@ class _Transport(rdt.TensorTransportManager):
                 reading.cancel()
 
 
-def _plain(tensor: Any) -> Any:
-    """The values, laid end to end. Most tensors are that already, and are not copied."""
+@lru_cache(1024)
+def _config_with(key: str) -> aiordma.Config:
+    return aiordma.Config(secret=key, insecure=False)
+
+
+def _checked(tensor: Any) -> Any:
+    """torch would crash in copying from a storage that has been freed."""
     if tensor.layout != torch.strided:
         raise ValueError(f"aiordma moves dense tensors, not one with the layout {tensor.layout}")
-    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+    addons.is_flat(tensor, write=False)
+    return tensor.detach()

@@ -3,11 +3,12 @@
 It runs on asyncio, since both frameworks reach it through the loop thread of `aiordma.sync`.
 
 - `lender.py`: the side that has the memory. `borrower.py`: the side that reads it.
-- `wire.py`: what they say to each other.
+- `wire.py`: what they say to each other. `spares.py`: memory for copies to lend.
 """
 
 from .borrower import Borrower
 from .lender import Lender
+from .spares import Spares
 from .wire import Address, new_ticket
 
-__all__ = ["Address", "Borrower", "Lender", "new_ticket"]
+__all__ = ["Address", "Borrower", "Lender", "Spares", "new_ticket"]

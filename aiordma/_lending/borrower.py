@@ -1,7 +1,9 @@
 """`Borrower`: reaching loans, over connections that are kept between them."""
 
 import asyncio
-from contextlib import suppress
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple
 
 import anyio
@@ -10,6 +12,9 @@ import aiordma
 from aiordma import rpc
 
 from .._base.log import address_text
+from .._connection import addons
+from .._connection.stalls import move_on_if_stalled
+from .._loop import Semaphore
 from . import wire
 
 _RENEWALS = 4  # in the time of one lease
@@ -24,57 +29,105 @@ class Borrowed(NamedTuple):
 class _Link(NamedTuple):
     conn: aiordma.Connection
     client: rpc.Client
+    places: Semaphore  # for streams, each of which takes one of the connection's queues
+
+
+class _Claims(NamedTuple):
+    """The loans of one lender that are being kept, and how many users each has."""
+
+    users: Counter[str]
+    renewing: asyncio.Task[None]
 
 
 class Borrower:
-    """One connection to each lender, which is dialled when first needed and after it is lost."""
+    """One connection to each lender, which is dialled when first needed and after it is lost.
 
-    def __init__(self, config: aiordma.Config | None = None) -> None:
-        self._config = config
-        self._links: dict[wire.Address, asyncio.Task[_Link]] = {}
+    Args:
+        patience: Seconds that a lender may move no byte before a read of its loan fails.
+    """
 
-    async def borrow(self, address: wire.Address, ticket: str) -> Borrowed:
-        """Raises `AccessError` if the loan has ended. A later read does too, once it has."""
-        link = await self._link(address)
-        lent = await link.client.call(wire.BORROW, wire.Claim(address.run, ticket))
-        if lent.remote is None:
-            lender = address_text((address.host, address.port))
-            raise aiordma.AccessError(f"{lender} no longer holds it: it was freed, or has expired")
-        return Borrowed(link.conn, lent.remote, lent.detail)
+    def __init__(self, patience: float, config: aiordma.Config | None = None) -> None:
+        self._patience, self._config = patience, config
+        self._links: dict[object, asyncio.Task[_Link]] = {}
+        self._claims: dict[wire.Address, _Claims] = {}
 
-    async def keep(self, address: wire.Address, ticket: str, lease: float) -> None:
-        """Renew a loan, until cancelled."""
-        while True:
-            with anyio.move_on_after(lease / _RENEWALS):
-                await self._tell(address, wire.RENEW, ticket)
-                await anyio.sleep_forever()
+    @asynccontextmanager
+    async def borrow(
+        self, address: wire.Address, ticket: str, config: aiordma.Config | None = None
+    ) -> AsyncIterator[Borrowed]:
+        """The loan lasts as long as the block does, if bytes keep moving.
+
+        Args:
+            config: For dialling a lender that has a secret of its own.
+
+        Raises:
+            AccessError: the loan has ended.
+            TransferError: the lender has stalled.
+        """
+        lender = address_text((address.host, address.port))
+        conn, client, places = await self._link(address, config)
+        with move_on_if_stalled(conn, self._patience):
+            async with places, client.stream(wire.BORROW, wire.Claim(address.run, ticket)) as items:
+                if (lent := await anext(items, None)) is None:
+                    problem = "no longer holds it: it was freed, or has expired"
+                    raise aiordma.AccessError(f"{lender} {problem}")
+                yield Borrowed(conn, lent.remote, lent.detail)
+                return
+        raise aiordma.TransferError(f"{lender} has moved no byte for {self._patience:g} s")
+
+    async def claim(self, address: wire.Address, ticket: str, lease: float) -> None:
+        """Have a loan renewed until `release` has been called as often. It returns at once."""
+        if address not in self._claims:
+            renewing = asyncio.create_task(self._renew(address, lease))
+            self._claims[address] = _Claims(Counter(), renewing)
+        self._claims[address].users[ticket] += 1
 
     async def release(self, address: wire.Address, ticket: str, lease: float) -> None:
-        """End a loan. If the lender cannot be told, the lease ends it."""
+        """Undo a `claim`. The last ends the loan, or else its lease does, if the lender is away."""
+        users, renewing = self._claims[address]
+        users[ticket] -= 1
+        if users[ticket]:
+            return
+        del users[ticket]
+        if not users:
+            del self._claims[address]
+            renewing.cancel()
         with anyio.move_on_after(lease):
-            await self._tell(address, wire.RELEASE, ticket)
+            await self._tell(address, wire.RELEASE, wire.Claim(address.run, ticket))
 
     async def aclose(self) -> None:
+        while self._claims:
+            self._claims.popitem()[1].renewing.cancel()
         while self._links:
             _, dialling = self._links.popitem()
             if not dialling.cancel() and _is_usable(dialling):
                 dialling.result().conn.abort()
 
+    async def _renew(self, address: wire.Address, lease: float) -> None:
+        while True:
+            # The answer may be behind many seconds of data, so the next call does not wait for it.
+            with anyio.move_on_after(lease / _RENEWALS):
+                claims = [wire.Claim(address.run, each) for each in self._claims[address].users]
+                await self._tell(address, wire.RENEW, claims)
+                await anyio.sleep_forever()
+
     async def _tell(
-        self, address: wire.Address, method: rpc.Method[Any, None], ticket: str
+        self, address: wire.Address, method: rpc.Method[Any, None], request: object
     ) -> None:
         with suppress(aiordma.Error, ValueError):
-            await (await self._link(address)).client.call(method, wire.Claim(address.run, ticket))
+            await (await self._link(address)).client.call(method, request)
 
-    async def _link(self, address: wire.Address) -> _Link:
+    async def _link(self, address: wire.Address, config: aiordma.Config | None = None) -> _Link:
         async def dial() -> _Link:
-            conn = await aiordma.connect(address.host, address.port, config=self._config)
-            return _Link(conn, rpc.Client(conn))
+            conn = await aiordma.connect(address.host, address.port, config=config or self._config)
+            return _Link(conn, rpc.Client(conn), Semaphore(max(addons.max_queues(conn) // 2, 1)))
 
-        if address not in self._links or not _is_usable(self._links[address]):
+        # Without the run, or old tickets could open a connection for each restart of a lender.
+        listener = address.host, address.port, config
+        if listener not in self._links or not _is_usable(self._links[listener]):
             self._links = {known: link for known, link in self._links.items() if _is_usable(link)}
-            self._links[address] = asyncio.create_task(dial())
-        return await asyncio.shield(self._links[address])  # others may wait for the same
+            self._links[listener] = asyncio.create_task(dial())
+        return await asyncio.shield(self._links[listener])  # others may wait for the same
 
 
 def _is_usable(dialling: asyncio.Task[_Link]) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator
 from functools import partial
 
 import anyio
@@ -11,36 +11,42 @@ import aiordma
 from aiordma import rpc
 
 from .._connection import addons
-from .._loop import Changes, despite_cancellation, run_all
+from .._connection.stalls import when_stalled
+from .._loop import Changes, despite_cancellation
 from . import wire
 
 _REMEMBERED = 1 << 16  # tickets that have ended
+_MOST_LEASES = 20  # that renewals can make a loan last
 
 
-@dataclass
 class _Loan:
-    memory: aiordma.Buffer
-    detail: bytes
-    lease: float
-    lasting: anyio.CancelScope
-    grants: list[tuple[aiordma.Connection, aiordma.Grant]] = field(default_factory=list)
+    def __init__(
+        self, memory: aiordma.Buffer, mask: addons.PageMask | None, detail: bytes, lease: float
+    ) -> None:
+        self.memory, self.mask, self.detail = memory, mask, detail
+        self.readers = 0
+        self.reader_left = Changes()
+        self.on_offer = anyio.CancelScope()
+        self._lease = lease
+        self._last_deadline = anyio.current_time() + _MOST_LEASES * lease
+        self.renew()
 
     def renew(self) -> None:
-        self.lasting.deadline = anyio.current_time() + self.lease
+        self.on_offer.deadline = min(anyio.current_time() + self._lease, self._last_deadline)
 
 
 class Lender:
     """Serves `Borrower`s. No read of a loan succeeds with bytes from after `lend` has ended.
 
     Args:
-        patience: Seconds that a borrower waits for a loan which has not begun. A ticket travels by
-            another way than the call to `lend`, and may be first.
+        patience: Seconds that a reader may move no byte before it is cut off. Also how long one
+            waits for a loan that has not begun, since a ticket may overtake the call to `lend`.
     """
 
     def __init__(self, patience: float, config: aiordma.Config | None = None) -> None:
         self._patience, self._config = patience, config
         self._run = wire.new_ticket()
-        self._loans: dict[str, _Loan] = {}
+        self._loans: dict[str, _Loan] = {}  # that take new readers
         self._ended: OrderedDict[str, None] = OrderedDict()
         self._changes = Changes()
 
@@ -60,57 +66,75 @@ class Lender:
         await self._server.shutdown()
 
     async def lend(
-        self, ticket: str, memory: aiordma.Buffer, detail: bytes = b"", lease: float = math.inf
+        self,
+        ticket: str,
+        memory: aiordma.Buffer,
+        *,
+        mask: addons.PageMask | None = None,
+        detail: bytes = b"",
+        lease: float = math.inf,
     ) -> bool:
-        """Last as long as the loan does. False if nobody renewed it for `lease` seconds.
+        """Offer `memory` until `end`, a release or the lease's end, and then wait for its readers.
+
+        Returns False if it was the lease that ended the offer.
 
         Args:
-            detail: For the borrower, such as which part of `memory` is meant.
+            mask: The only pages of `memory` that can be read.
+            detail: For the borrower, such as what those pages hold.
         """
         if ticket in self._ended:
             return True
-        self._loans[ticket] = loan = _Loan(memory, detail, lease, anyio.CancelScope())
+        self._loans[ticket] = loan = _Loan(memory, mask, detail, lease)
         self._changes.announce()
         try:
-            with loan.lasting:
-                loan.renew()
+            with loan.on_offer:
                 await anyio.sleep_forever()
             return ticket in self._ended
         finally:
             await self.end(ticket)
-            stops = [partial(addons.stop_reads, *lent) for lent in loan.grants]
-            await despite_cancellation(partial(run_all, *stops))
+            await despite_cancellation(partial(loan.reader_left.until, lambda: not loan.readers))
 
     async def end(self, ticket: str) -> None:
-        """Make `lend` return, even if it has yet to be called."""
+        """Let no new reader have the loan, even if `lend` has yet to be called."""
         self._ended[ticket] = None
         if len(self._ended) > _REMEMBERED:
             self._ended.popitem(last=False)
         if loan := self._loans.pop(ticket, None):
-            loan.lasting.cancel()
+            loan.on_offer.cancel()
         self._changes.announce()
 
-    async def _borrow(self, claim: wire.Claim) -> wire.Lent:
-        conn, ticket = rpc.context().connection, claim.ticket
+    async def _borrow(self, claim: wire.Claim) -> AsyncIterator[wire.Lent]:
+        if (loan := await self._find(claim)) is None:
+            return
+        conn, grant = rpc.context().connection, None
+        # Only aborting is sure to end this handler, which may be waiting for room to send.
+        stop_watching = when_stalled(conn, self._patience, conn.abort)
+        loan.readers += 1
+        try:
+            grant = await addons.expose_for_reading(conn, loan.memory, loan.mask)
+            yield wire.Lent(grant.remote, loan.detail)
+            await anyio.sleep_forever()
+        finally:
+            try:
+                if grant is not None:
+                    await despite_cancellation(partial(addons.stop_reads, conn, grant))
+            finally:
+                stop_watching()
+                loan.readers -= 1
+                loan.reader_left.announce()
+
+    async def _find(self, claim: wire.Claim) -> _Loan | None:
         if claim.run != self._run:
-            return wire.Lent(None)
-        if ticket not in self._loans:
+            return None
+        if (ticket := claim.ticket) not in self._loans:
             with anyio.move_on_after(self._patience):
                 await self._changes.until(lambda: ticket in self._loans or ticket in self._ended)
-        if (loan := self._loans.get(ticket)) is None:
-            return wire.Lent(None)
-        loan.renew()
-        if (grant := next((grant for to, grant in loan.grants if to is conn), None)) is None:
-            grant = await conn.expose(loan.memory, "r")
-            if ticket not in self._loans:  # it ended while the memory was being pinned
-                await grant.revoke()
-                return wire.Lent(None)
-            loan.grants.append((conn, grant))
-        return wire.Lent(grant.remote, loan.detail)
+        return self._loans.get(ticket)
 
-    async def _renew(self, claim: wire.Claim) -> None:
-        if claim.run == self._run and (loan := self._loans.get(claim.ticket)):
-            loan.renew()
+    async def _renew(self, claims: list[wire.Claim]) -> None:
+        for claim in claims:
+            if claim.run == self._run and (loan := self._loans.get(claim.ticket)):
+                loan.renew()
 
     async def _release(self, claim: wire.Claim) -> None:
         if claim.run == self._run and len(claim.ticket) == len(self._run):

@@ -24,10 +24,11 @@ class Claim(msgspec.Struct):
 
 
 class Lent(msgspec.Struct):
-    remote: aiordma.RemoteBuffer | None  # None if the loan has ended, or never began
-    detail: bytes = b""
+    remote: aiordma.RemoteBuffer
+    detail: bytes
 
 
-BORROW = rpc.Method("aiordma.lending.borrow", Claim, Lent)
-RENEW = rpc.Method("aiordma.lending.renew", Claim, None)
+# It yields once, and the grant lasts until the stream is left. Without a loan it yields nothing.
+BORROW = rpc.Stream("aiordma.lending.borrow", Claim, Lent)
+RENEW = rpc.Method("aiordma.lending.renew", list[Claim], None)
 RELEASE = rpc.Method("aiordma.lending.release", Claim, None)

@@ -1,8 +1,11 @@
 """aiordma inside vLLM, which loads this package as a plugin. A program imports nothing from it.
 
-- `_connector.py`: the KV connector, whose halves are `_scheduling.py` and `_moving.py`.
-- `_cache.py`: a KV cache as pages. `_messages.py`: what the halves and the servers tell each other.
+- `_connector.py`: the KV connector, whose halves are `_scheduler_side.py` and `_worker_side.py`.
+- `_cache.py`: a KV cache as pages. `_messages.py`: what the halves and the workers tell each other.
+- `_handover.py`: what prefill tells decode by way of the client, who is not trusted.
 - `_weights.py`: the weight engine.
+
+Only the first and the last import vLLM, so the rest can be tested without it.
 """
 
 from contextlib import suppress

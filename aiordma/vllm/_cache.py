@@ -5,23 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from vllm.v1.kv_cache_interface import FullAttentionSpec, MLAAttentionSpec
 
 import aiordma
+
+from .._connection.addons import PageMask
+
+_PADDED = "a KV cache with padding between its blocks"
 
 
 def refuse(what: str) -> ValueError:
     return ValueError(f"AiordmaConnector does not support {what}")
-
-
-def check_supported(vllm_config: Any, cache_config: Any) -> None:
-    for kind in ("pipeline", "decode_context", "prefill_context"):
-        if getattr(vllm_config.parallel_config, f"{kind}_parallel_size") > 1:
-            raise refuse(f"{kind.replace('_', ' ')} parallelism")
-    specs = [type(group.kv_cache_spec) for group in cache_config.kv_cache_groups]
-    if specs not in ([FullAttentionSpec], [MLAAttentionSpec]):
-        names = ", ".join(spec.__name__ for spec in specs)
-        raise refuse(f"a KV cache of {names}: every layer must keep every token's block")
 
 
 def traits_of(vllm_config: Any, model: str | None) -> dict[str, str]:
@@ -41,40 +34,48 @@ def traits_of(vllm_config: Any, model: str | None) -> dict[str, str]:
 
 
 class Cache:
-    """Block `b` of layer `l` is page `first_pages[l] + b * steps[l]` of `memory`.
+    """Block `b` of layer `l` is page `first_pages[l] + b * step` of `memory`.
+
+    `memory` is slabs laid end to end. Each has a row of `step` pages for every block, and holds one
+    layer, or several that are interleaved.
 
     Args:
         layers: As vLLM registers them: the first dimension counts blocks, or equal parts of them.
     """
 
     def __init__(self, layers: dict[str, Any], blocks: int) -> None:
-        names = sorted(layers)
-        views = [layers[name].unflatten(0, (blocks, -1)) for name in names]
+        views = [layers[name].unflatten(0, (blocks, -1)) for name in sorted(layers)]
         shapes = {(view.dtype, view.shape[1:], _order(view[0])) for view in views}
-        if len(shapes) != 1:
+        rows = {view.stride(0) * view.itemsize for view in views}
+        if len(shapes) != 1 or len(rows) != 1:
             raise refuse("layers whose blocks differ in shape")
         self.layout = f"{len(views)} layers of {shapes.pop()}"
         self.page_size: int = views[0][0].nbytes
-        self.steps = [self._in_pages(view.stride(0) * view.itemsize) for view in views]
+        self._blocks, self._row = blocks, rows.pop()
+        self.step = self._in_pages(self._row)
         self.first_pages = [0] * len(views)
-        storages: dict[int, list[int]] = {}
-        for layer, view in enumerate(views):
-            storages.setdefault(view.untyped_storage().data_ptr(), []).append(layer)
-        parts: list[Any] = []
-        pages = 0
-        for base, members in storages.items():
-            start = min(views[layer].data_ptr() for layer in members)
-            end = max(views[layer][-1].data_ptr() for layer in members) + self.page_size
-            for layer in members:
-                self.first_pages[layer] = pages + self._in_pages(views[layer].data_ptr() - start)
-            whole = torch.empty(0, dtype=torch.uint8, device=views[members[0]].device)
-            parts.append(whole.set_(views[members[0]].untyped_storage())[start - base : end - base])
-            pages += self._in_pages(end - start)
-        self.memory = aiordma.register(parts)
+        slabs: list[Any] = []
+        for layer, view in sorted(enumerate(views), key=lambda each: each[1].data_ptr()):
+            if not slabs or view.data_ptr() >= slabs[-1].data_ptr() + self._row:
+                slabs.append(self._slab_from(view))
+            column = self._in_pages(view.data_ptr() - slabs[-1].data_ptr())
+            self.first_pages[layer] = (len(slabs) - 1) * blocks * self.step + column
+        self.memory = aiordma.register(slabs)
+
+    def mask(self, blocks: list[int]) -> PageMask:
+        """The pages of these blocks, in every layer."""
+        return PageMask.of(self._row, self._blocks, blocks)
+
+    def _slab_from(self, view: Any) -> Any:
+        storage, nbytes = view.untyped_storage(), self._blocks * self._row
+        whole = torch.empty(0, dtype=torch.uint8, device=view.device).set_(storage)
+        if len(slab := whole[view.data_ptr() - storage.data_ptr() :][:nbytes]) < nbytes:
+            raise refuse(_PADDED)
+        return slab
 
     def _in_pages(self, nbytes: int) -> int:
         if nbytes % self.page_size:
-            raise refuse("a KV cache with padding between its blocks")
+            raise refuse(_PADDED)
         return nbytes // self.page_size
 
 
@@ -87,5 +88,5 @@ def _order(block: Any) -> tuple[int, ...]:
     return tuple(order)
 
 
-def pages_of(blocks: list[int], first_pages: list[int], steps: list[int]) -> Any:
-    return (np.outer(steps, blocks) + np.array(first_pages)[:, None]).ravel()
+def pages_of(blocks: list[int], first_pages: list[int], step: int) -> Any:
+    return np.add.outer(first_pages, np.multiply(blocks, step)).ravel()

@@ -45,6 +45,11 @@ class Actor:
         weakref.finalize((tensor := torch.ones(1 << 20)).untyped_storage(), self.freed.set)
         return tensor
 
+    @ray.method(tensor_transport="aiordma")
+    def weights(self):
+        self.model = torch.ones(1 << 20)
+        return self.model
+
     def put(self):
         return [ray.put(torch.arange(9.0), _tensor_transport="aiordma")]
 
@@ -73,7 +78,8 @@ def start_two_nodes():
     start += "--num-cpus=0", "--object-store-memory=80000000", '--resources={"far": 1}'
     command = "unshare", "-n", "sh", "-c", script, "-", *start, f"--node-ip-address={FAR}"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    far = subprocess.Popen([*command, f"--address={NEAR}:6379"], **pipes)
+    elsewhere = os.environ | {"XDG_CONFIG_HOME": f"{os.environ['HOME']}/far"}  # with its own secret
+    far = subprocess.Popen([*command, f"--address={NEAR}:6379"], env=elsewhere, **pipes)
     far.stdout.readline()
     ip("link set lo up")
     ip(f"link add name near type veth peer name far netns {far.pid}")
@@ -111,6 +117,12 @@ def main():
     with pytest.raises(Exception, match="dense tensors"):
         ray.get(source.make.remote(lambda: torch.eye(2).to_sparse()))
     print("moved")
+
+    ref = source.weights.remote()
+    ray.get(source.run.remote(lambda actor: actor.model.data.zero_().numel()))
+    assert ray.get(far.run.remote(lambda _, ones: ones.sum().item(), ref)) == 1 << 20
+    assert ray.get(ref).eq(1).all()
+    print("kept")
 
     ray.get(far.run.remote(fill, source.put.remote()))
     ray.get(near.run.remote(fill, [ray.put(torch.arange(9.0), _tensor_transport="aiordma")]))

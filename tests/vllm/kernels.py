@@ -49,4 +49,5 @@ def install():
     _custom_ops.cpu_attn_reshape_and_cache = store
     torch.ops._C.compute_slot_mapping_kernel_impl = map_slots
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(dim=-1).flatten()
+    torch.ops._C.fused_gumbel_argmax = lambda logits, _: logits.softmax(-1).multinomial(1).flatten()
     torch.ops._C.init_cpu_memory_env = lambda _: None

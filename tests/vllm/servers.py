@@ -1,5 +1,6 @@
 """Real `vllm serve` processes. `nox -s vllm` gives them a network namespace of their own."""
 
+import asyncio
 import json
 import os
 import re
@@ -11,14 +12,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import psutil
 
-from ..support.helpers import reserved_port
+from ..support.helpers import reserved_port, stop_process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEASE = 6
 BLOCK = 32
 VARIABLES = {
-    "AIORDMA_SECRET": "known to both servers",
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
@@ -116,8 +117,10 @@ class Server:
 
     @contextmanager
     def frozen(self):
-        self.signal(signal.SIGSTOP)
         try:
+            leader = psutil.Process(self.process.pid)
+            for process in (leader, *leader.children(recursive=True)):
+                asyncio.run(stop_process(process.pid))
             yield
         finally:
             self.signal(signal.SIGCONT)

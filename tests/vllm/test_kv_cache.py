@@ -65,6 +65,22 @@ def test_parameters_of_another_request_or_connector_are_not_trusted(servers, pro
     foreign = {"do_remote_prefill": True, "remote_block_ids": [1], "aiordma": {"ranks": 1}}
     assert decode.text(tokens := prompt(40), foreign) == prefill.alone(tokens)
     assert "not from an AiordmaConnector" in decode.log.read_text()
+    params = prefill.prefill(tokens := prompt(70))
+    params["aiordma"]["ranks"] *= 1024
+    assert decode.text(tokens, params) == prefill.alone(tokens)
+    assert "they were altered" in decode.log.read_text()
+    for odd in ("text", 7, ["list"], "", 0):
+        decode.ask(tokens, vllm_xargs={"kv_transfer_params": odd})
+    assert decode.text(tokens) == prefill.alone(tokens)
+    both_free(prefill, decode)
+
+
+def test_each_sample_of_a_request_gets_the_blocks(servers, prompt):
+    prefill, decode = servers
+    params, failures = prefill.prefill(tokens := prompt(70)), decode.log.read_text().count("failed")
+    answer = decode.ask(tokens, params, n=4, temperature=1).raise_for_status().json()
+    assert len(answer["choices"]) == 4
+    assert decode.log.read_text().count("failed") == failures
     both_free(prefill, decode)
 
 
@@ -86,7 +102,7 @@ def test_a_frozen_prefill_server_costs_one_lease(servers, prompt):
     expected, params = prefill.alone(tokens := prompt(70)), prefill.prefill(tokens)
     with prefill.frozen():
         assert decode.text(tokens, params) == expected
-    assert "more than kv_lease_duration" in decode.log.read_text()
+    assert f"no byte for {LEASE} s" in decode.log.read_text()
     both_free(prefill, decode)
 
 

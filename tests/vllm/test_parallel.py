@@ -4,10 +4,9 @@ import pytest
 import torch
 import transformers
 
-import aiordma
 from aiordma import sync
 
-from .servers import LEASE, MODEL, VARIABLES, Server, running, until
+from .servers import LEASE, MODEL, Server, running, until
 
 PROMPTS = [list(range(length, 2 * length)) for length in (5, 64, 150)]
 
@@ -52,8 +51,7 @@ def test_after_an_update_a_server_equals_a_fresh_one(servers, models):
 
     fresh, double, single = servers
     assert (before := texts(single)) == texts(double) != texts(fresh)
-    config = aiordma.Config(secret=VARIABLES["AIORDMA_SECRET"])
-    with sync.Publisher(port=0, config=config) as publisher:
+    with sync.Publisher(port=0) as publisher:
         for server in (double, single):
             info = {"addresses": f"127.0.0.1:{publisher.port}"}
             server.post("/init_weight_transfer_engine", init_info=info).raise_for_status()
