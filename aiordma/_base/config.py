@@ -91,7 +91,7 @@ def _names(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for word in words if (name := str.strip(word))))
 
 
-def _device_names(value: Any) -> tuple[str, ...]:
+def _device_names(value: Any) -> Any:
     names = _names(value)
     return _require(names, all(re.fullmatch(r"[\^=]*[^:^=]*(:[1-9]\d*(:.*)?)?", n) for n in names))
 

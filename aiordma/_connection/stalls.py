@@ -26,6 +26,7 @@ def when_stalled(
     """
     driver, progress = conn._driver, conn._session.progress
     total, quiet = progress.total(), 0
+    stop_timer: Stop
 
     def check() -> None:
         nonlocal total, quiet, stop_timer

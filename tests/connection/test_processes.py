@@ -100,7 +100,7 @@ async def test_a_forked_child_cannot_use_disturb_or_keep_alive(spawn, configure,
         assert [message async for message in childs_own.queue("q", bytes)] == [b"its own"]
     assert await parent.said() == ["closed"] * 3
     remote = await parent.conn.queue("offers", aiordma.RemoteBuffer).recv()
-    assert await parent.conn.read(remote[:5]) == b"child"
+    assert await parent.conn.read(remote[:5]) == bytes(5)  # what the child wrote is its own
     assert await echoes(parent.conn, 300 * KIB)
     parent.signal(signal.SIGKILL)
     with pytest.raises(aiordma.BrokenError):
