@@ -4,7 +4,9 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
+from .._base.interruptions import raise_if_from_signal
 from .._base.raw import Memory
 from .._base.workers import run_in_thread
 from .._loop import Driver, Stop, nothing
@@ -14,6 +16,10 @@ from .reserve import Reserve
 
 _MAX_BYTES = 256 << 20
 _IDLE_SECONDS = 1.0
+
+T = TypeVar("T")
+
+_caches: weakref.WeakValueDictionary[int, "BlockCache"] = weakref.WeakValueDictionary()
 
 
 class Block:
@@ -54,6 +60,9 @@ class BlockCache:
     abandoned one. A block is never reused while the program has a view of it. Blocks that are not
     being filled are dropped beyond `_MAX_BYTES`, and when none has been taken for `_IDLE_SECONDS`.
     Their pages are then unpinned, and go to the `Reserve`.
+
+    Once the other connections together hold `_MAX_BYTES`, one that needs a new block first frees
+    those that it is not using. So each of many holds little more than its messages.
     """
 
     def __init__(self, driver: Driver) -> None:
@@ -65,23 +74,51 @@ class BlockCache:
         self.reserve = Reserve(_MAX_BYTES)
         self._used = False
         self._stop_timer: Stop = nothing
+        _caches[id(self)] = self
 
     def take(self, nbytes: int) -> Block:
         nbytes = _rounded_up(nbytes)
         self._used = True
         if self._stop_timer is nothing:
             self._stop_timer = self._driver.call_later(_IDLE_SECONDS, self._trim)
-        while self._ended_leases:
-            block = self._ended_leases.pop().block
-            self._free[block.nbytes].append(block)
+        self._collect_ended_leases()
         free = self._free[nbytes]
         while free:
             if (block := free.pop()) in self._blocks:
                 block.filling = True
                 return block
-        self._blocks[block := Block(*self.reserve.take(nbytes))] = None
+        block = Block(*self.making_room(lambda: self.reserve.take(nbytes)))
+        if not block.was_in_reserve and _others_hold_too_much(self):
+            self._free_unused()
+        self._blocks[block] = None
         self.nbytes += nbytes
         return block
+
+    def making_room(self, allocate: Callable[[], T]) -> T:
+        """If memory has run out, try again without all that this loop's connections only keep."""
+        try:
+            return allocate()
+        except (OSError, MemoryError) as error:
+            raise_if_from_signal(error)
+        for cache in _every_cache():
+            if cache._driver.is_current():
+                cache._free_unused()
+        finish_unpinning()
+        return allocate()
+
+    def _collect_ended_leases(self) -> None:
+        while self._ended_leases:
+            block = self._ended_leases.pop().block
+            self._free[block.nbytes].append(block)
+
+    def _free_unused(self) -> None:
+        self._collect_ended_leases()
+        self.reserve.close()  # so that it keeps none of these
+        for blocks in self._free.values():
+            for block in filter(self._blocks.__contains__, blocks):
+                self._drop(block)
+        self._free.clear()
+        self.reserve = Reserve(_MAX_BYTES)
 
     def lend(self, block: Block, nbytes: int) -> Memory:
         """The filled block, which comes back when the last view of it is gone."""
@@ -95,7 +132,7 @@ class BlockCache:
 
     def for_good(self, nbytes: int) -> Memory:
         """Memory for the program that no peer writes to. It works even once the loop has ended."""
-        mapping, _ = self.reserve.take(_rounded_up(nbytes))
+        mapping, _ = self.making_room(lambda: self.reserve.take(_rounded_up(nbytes)))
         memory = Memory(mapping._address, nbytes, mapping)
         self.reserve.keep_after(memory, mapping)
         return memory
@@ -139,10 +176,21 @@ class BlockCache:
         return sum(block.loan.pins[0].pinned_bytes() for block in list(self._blocks))
 
     def close(self) -> None:
+        _caches.pop(id(self), None)
         self._stop_timer()
         self.reserve.close()
         for block in list(self._blocks):
             self._drop(block)
+
+
+def _every_cache() -> list[BlockCache]:
+    """By a copy of the references, since other threads have connections too."""
+    return [cache for reference in _caches.valuerefs() if (cache := reference()) is not None]
+
+
+def _others_hold_too_much(cache: BlockCache) -> bool:
+    others = (each for each in _every_cache() if each is not cache)
+    return sum(each.nbytes + each.reserve.nbytes for each in others) > _MAX_BYTES
 
 
 def _once_unpinned(keep: Callable[[Memory], None], mapping: Memory) -> None:

@@ -230,7 +230,7 @@ cdef class Receiver:
     cdef find_memory(self, Assembly assembly):
         size = assembly.size
         if not (assembly.is_direct or self.flow.needs_writable(assembly.encoding)):
-            assembly.payload, assembly.view = blank_bytes(size)
+            assembly.payload, assembly.view = self.blocks.making_room(partial(blank_bytes, size))
         elif assembly.size < BLOCK_FROM:
             assembly.payload = bytearray(size)
             assembly.view = memoryview(assembly.payload)

@@ -1,10 +1,12 @@
 """A queue's work and memory grow no faster than the job. Nothing is timed."""
 
+import resource
 import sys
 import tracemalloc
 from collections import OrderedDict
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -15,6 +17,7 @@ import pytest
 import aiordma
 
 from ..support.helpers import KIB, MIB, background, scaled, until
+from ..support.processes import in_child
 
 pytestmark = [pytest.mark.anyio, pytest.mark.transports("shm")]
 on_one_loop = pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -139,3 +142,38 @@ async def test_send_many_checks_all_of_a_list_and_holds_copies_of_only_some(pair
     with at_most(12 * MIB):
         async with background(out.send_many, items):
             assert [(await back.recv())[0] for _ in items] == list(range(len(items)))
+
+
+@on_one_loop
+@pytest.mark.transports("tcp")
+async def test_each_of_many_connections_keeps_little_more_than_its_messages(make_pair, monkeypatch):
+    monkeypatch.setattr("aiordma._memory.blocks._MAX_BYTES", 16 * MIB)
+    pairs, source = [await make_pair() for _ in range(6)], np.zeros(2 * MIB, "u1")
+    for size in range(MIB + 1, 2 * MIB, 128 * KIB):
+        for pair in pairs:
+            async with background(pair[0].queue("q", np.ndarray).send, source[:size]):
+                assert len(await pair[1].queue("q", np.ndarray).recv()) == size
+    assert sum(far.statistics().pooled_bytes for _, far in pairs) < (16 + 6 * 2) * MIB
+
+
+async def receive_in_turn_with_little_room():
+    config, size = aiordma.Config(transports="tcp"), 32 * MIB
+    source = np.zeros(size, "u1")
+    async with aiordma.listen(port=0, config=config) as listener, AsyncExitStack() as stack:
+        pairs = []
+        for _ in range(6):
+            near = await aiordma.connect("127.0.0.1", listener.port, config=config)
+            pairs.append((near, await listener.accept()))
+            stack.callback(near.abort)
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 4 * size, resource.RLIM_INFINITY))
+        for (near, far), kind in zip(
+            pairs, [np.ndarray] * 3 + [bytes, np.ndarray, bytes], strict=True
+        ):
+            async with background(near.queue("q", kind).send, source):
+                assert len(await far.queue("q", kind).recv()) == size
+
+
+@on_one_loop
+async def test_idle_connections_give_up_their_memory_when_there_is_no_more():
+    await in_child("asyncio", receive_in_turn_with_little_room)
