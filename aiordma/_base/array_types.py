@@ -38,7 +38,7 @@ def _added_by(cls: type) -> set[str] | None:
 
 
 def check_array(expected: Any, array: Any) -> None:
-    """Raise TypeError unless `array` has the dtype and dimensions of `numpy.ndarray[shape, dtype]`."""
+    """Raise TypeError unless `array` has the dtype and dimensions of `ndarray[shape, dtype]`."""
     if cause := _misfit(expected, array.dtype, array.ndim):
         raise TypeError(cause)
 

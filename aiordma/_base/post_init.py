@@ -46,7 +46,8 @@ def make_as_sent(cls: Any, fields: Sequence[Field], sent: dict[str, Any]) -> Any
     for name, state in states.items():
         if _state(sent[name], []) != state:
             raise _cannot_undo(cls, f"changes the field {name!r} in place")
-    others = [name for name in _attributes_of(made) if name not in field_names(cls)]
+    declared = {field.name for field in fields}
+    others = [name for name in _attributes_of(made) if name not in declared]
     for name, value in sent.items():
         if not _is_same(getattr(made, name, UNSET), value):
             object.__setattr__(made, name, value)
@@ -93,7 +94,7 @@ def _attributes_of(made: Any) -> dict[str, Any]:
 
 
 def _state(value: Any, arrays: list[Any]) -> bytes:
-    """Differs once `value` has been changed in place. Its numpy arrays are only added to `arrays`."""
+    """Differs once `value` is changed in place. Its numpy arrays are only added to `arrays`."""
 
     def describe(thing: Any) -> Any:
         if is_array(thing):

@@ -7,20 +7,11 @@ from .log import printable
 from .survey import fields_of, index_in, trail_to
 
 
-class Attachments(list[Any]):
-    """Values taken out of `message` to travel beside it. An error names their place in it."""
-
-    __slots__ = ("message",)
-    message: Any
-
-
 def explain_refusal(error: Exception, item: Any) -> str:
     """The error's text, with the place in `item` of the value whose id is its `culprit`."""
     culprit = getattr(error, "culprit", None)
     try:
         trail = trail_to(culprit, item) if culprit else []
-        if attached := [each for each in trail if isinstance(each, Attachments)]:
-            trail = trail_to(id(trail[-1]), attached[0].message)
     except RecursionError:
         return str(error)
     path = "".join(itertools.starmap(_step, itertools.pairwise(trail)))

@@ -1,4 +1,4 @@
-"""The msgpack form of an item, which queues and RPC share.
+"""The msgpack form of an item.
 
 msgpack carries everything but arrays, tensors and `RemoteBuffer`s. Each of those is handed to a
 `Collector`, which sends it separately, and leaves an extension value in its place. A value of any
@@ -29,10 +29,6 @@ from .types import (
     travels_separately,
     type_name,
 )
-
-
-class GiveUp(Exception):
-    """A `Collector` stops the encoding, for a reason that its owner knows."""
 
 
 class Schema:
@@ -143,7 +139,7 @@ class Encoder(Generic[C]):
             if self._hooked is not None and self._hooked.hook_has_run:
                 collector.unshare(self._hooked)
             return body, collector
-        except (GiveUp, TooLarge, MemoryError):
+        except (TooLarge, MemoryError):
             raise
         except Exception as error:  # any at all, since encoding can run the program's code
             raise_if_from_signal(error)

@@ -31,7 +31,6 @@ from .._protocol.flow import EMPTY as EMPTY
 from .._protocol.frames import Encoded as Encoded
 from .._protocol.frames import Kind, pack
 from .._protocol.frames import Snapshot as Snapshot
-from .._queues.arrays import copy_of as copy_of
 from .._queues.arrays import dtype_name as dtype_name
 from .._queues.batches import Batches
 from .._queues.codec import Codec as Codec

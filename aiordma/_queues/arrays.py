@@ -60,13 +60,6 @@ def _loses_its_meaning(array: Any) -> TypeError:
     )
 
 
-def copy_of(array: Any) -> Any:
-    """A copy of an array or CPU tensor, which is checked as it would be for a message."""
-    header, data = take_apart(array, 0)
-    assert isinstance(data, memoryview)
-    return put_together(header, memoryview(bytearray(data)))
-
-
 def _parts_of(dtype: Any) -> Iterator[Any]:
     """The dtype, and those of its fields at any depth."""
     yield dtype.base

@@ -6,7 +6,8 @@ of it is in `into`, so a call that ends early takes nothing. Meanwhile the call 
 and other calls wait.
 """
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import anyio
@@ -14,7 +15,7 @@ import anyio
 from .._base.errors import EndOfQueue, Error, MessageError, QueueEmpty
 from .._base.interruptions import raise_if_from_signal
 from .._loop import Stop, despite_cancellation, nothing, within
-from .._memory import borrow, copying
+from .._memory import Loan, borrow, copying
 from .._memory.blocks import BlockCache
 from .._memory.copying import STEP
 from .._memory.gpu import GpuMemory
@@ -29,7 +30,7 @@ _ABANDONED = "`into` has part of a message that the peer gave up sending"
 
 
 class Timeout(NamedTuple):
-    """It bounds the wait for the first byte. Only a stall ends a call whose memory is partly new."""
+    """Bounds the wait for the first byte. Only a stall ends a call whose memory is partly new."""
 
     seconds: float
     when_stalled: Callable[[Callable[[], object]], Stop]
@@ -175,7 +176,7 @@ class IntoCall:
             return await self._copy_oldest()  # which finds it lost
         if repeats:
             with borrow([place.view for place in repeats], True) as loan:
-                await copying.fill(loan, placement.contents(repeats), self._session.driver.pause)
+                await self._fill(loan, placement.contents(repeats))
         return fit
 
     async def _copy_oldest(self) -> Fit:
@@ -199,12 +200,26 @@ class IntoCall:
             copying.require_intact(loan)
             self._into.tell_autograd()
             try:
-                await copying.fill(loan, steps, self._session.driver.pause)
+                await self._fill(loan, steps)
             finally:
                 self._into.tell_autograd()
             if loan.gpu:
                 self._session.gpu_path = "staged"
         return fit
+
+    async def _fill(self, loan: Loan, sources: Iterable[memoryview]) -> None:
+        """All of the message is here, so a cancellation waits, and leaves no memory half new."""
+        postponed: list[BaseException] = []
+
+        async def pause() -> None:
+            try:
+                await despite_cancellation(self._session.driver.pause)
+            except asyncio.CancelledError as error:  # a scope's is held off, and not raised
+                postponed[:] = [error]
+
+        await copying.fill(loan, sources, pause)
+        if postponed:
+            raise postponed.pop()
 
     def _fit(self, encoding: int, payload: Any) -> tuple[Fit, memoryview]:
         into = self._into

@@ -140,8 +140,8 @@ class Queue(ObjectStream[T], Generic[T]):
             into: Memory for the message's bytes, on any device. On a `bytes` or `memoryview` queue
                 it is any memory that is long enough, and the result is a view of the part that was
                 filled. Otherwise it has the shape of the message: an array, a tensor, or a dict or
-                list of them. A call that is cancelled, or whose connection breaks, may have filled
-                part of it. After a cancellation that message is still next in the queue.
+                list of them. It is partly new if the call is cancelled, or the connection breaks,
+                while a large message is arriving. The next `recv` goes on with that message.
             stream: The CUDA stream whose work must end first. By default, the current one.
 
         Raises:

@@ -7,6 +7,7 @@ no round trip. A closed name can be used again: the n-th opening here pairs with
 import itertools
 from collections import deque
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 from .._base.errors import BrokenError, EndOfQueue, Error, ProtocolError, with_cause
@@ -65,8 +66,13 @@ class QueueTable:
         session = self._session
         if not isinstance(name, str):
             raise TypeError(f"a queue's name is a string, not {type(name).__name__}")
-        if capacity is not None and (type(capacity) is not int or not 0 < capacity < 1 << 62):
-            raise ValueError(f"capacity must be a whole number from 1, or None, not {capacity!r}")
+        if capacity is not None:
+            is_whole = isinstance(capacity, Integral) and not isinstance(capacity, bool)
+            if not (is_whole and 0 < capacity < 1 << 62):
+                raise ValueError(
+                    f"capacity must be a whole number from 1, or None, not {capacity!r}"
+                )
+            capacity = int(capacity)
         if session.closed_here:
             session.check()
         if (queue := self._open_here.get(name)) is not None:

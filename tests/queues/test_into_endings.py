@@ -3,6 +3,7 @@
 import asyncio
 import gc
 from contextlib import suppress
+from functools import partial
 
 import anyio
 import pytest
@@ -11,7 +12,7 @@ import aiordma
 from aiordma._connection import addons
 from aiordma._protocol.frames import RAW, Kind, pack
 
-from ..support.helpers import KIB, MIB, SLOW, background, noise, round_trip, until
+from ..support.helpers import KIB, MIB, SLOW, background, cancellers, noise, round_trip, until
 
 pytestmark = pytest.mark.anyio
 
@@ -107,31 +108,47 @@ async def test_one_that_is_given_up_before_its_first_byte_leaves_a_plain_timeout
         await message.call
 
 
-@pytest.mark.parametrize("ending", ["filled", "cancelled", "abandoned", "closed"])
-async def test_the_memory_is_free_when_the_call_ends(pair, ending):
-    """With no help from the garbage collector."""
+@pytest.mark.transports("shm")
+async def test_a_cancellation_does_not_cut_short_the_copy_of_a_whole_message(pair, loop_name):
     out, back = (conn.queue("q", bytes) for conn in pair)
-    size = 600 * KIB if SLOW else 2 * MIB + 1
+    message = noise(24 * MIB)  # several pauses' worth
+    for cancel in cancellers(loop_name)[:2]:
+        await out.send(message)
+        await until(lambda: back.statistics().unread_messages)
+        back._session.time_slice.restart()
+        got = await cancel(partial(back.recv, into=(into := bytearray(len(message)))), 2)
+        is_whole = into == message
+        assert is_whole and (got or await back.recv() == message)
 
-    async def receive(scope):
+
+async def test_the_memory_is_free_when_the_call_ends(pair):
+    """With no help from the garbage collector."""
+    gc.disable()
+    try:
+        for ending in ("filled", "cancelled", "abandoned", "closed"):
+            await end_a_call(*(conn.queue(ending, bytes) for conn in pair), ending)
+    finally:
+        gc.enable()
+
+
+async def end_a_call(out, back, ending):
+    size, scope = 600 * KIB if SLOW else 2 * MIB + 1, anyio.CancelScope()
+
+    async def receive():
         with aiordma.allocate(size) as buffer, scope, suppress(aiordma.ClosedError):
             await back.recv(into=buffer)
 
-    gc.disable()
-    try:
-        async with background(receive, scope := anyio.CancelScope()) as receiving:
-            await until(lambda: back.statistics().tasks_waiting_receive)
-            async with background(out.send, noise(size)):
-                while not (back._inflow.is_held or receiving.done()):
-                    await anyio.lowlevel.checkpoint()
-                if ending == "cancelled":
-                    scope.cancel()
-                elif ending == "closed":
-                    await back.aclose()
-                if ending != "abandoned":
-                    await receiving()
-            with suppress(aiordma.BrokenError):
-                await out.send(b"next")
-            assert await receiving() is None
-    finally:
-        gc.enable()
+    async with background(receive) as receiving:
+        await until(lambda: back.statistics().tasks_waiting_receive)
+        async with background(out.send, noise(size)):
+            while not (back._inflow.is_held or receiving.done()):
+                await anyio.lowlevel.checkpoint()
+            if ending == "cancelled":
+                scope.cancel()
+            elif ending == "closed":
+                await back.aclose()
+            if ending != "abandoned":
+                await receiving()
+        with suppress(aiordma.BrokenError):
+            await out.send(b"next")
+        assert await receiving() is None

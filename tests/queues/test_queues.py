@@ -8,6 +8,7 @@ import anyio
 import anyio.abc
 import msgspec
 import numpy
+import numpy as np
 import pytest
 
 import aiordma
@@ -296,6 +297,7 @@ async def test_queue_rejects_what_cannot_work(pair):
     for capacity in (0, -1, 1.5):
         with pytest.raises(ValueError, match="capacity"):
             conn.queue("q", str, capacity=capacity)
+    assert conn.queue("numpy's", str, capacity=np.int64(4)).capacity == 4
     with pytest.raises(ValueError, match="1024 bytes"):
         conn.queue("x" * 1025, str)
     conn.queue("q", str)

@@ -1,4 +1,4 @@
-"""Dataclasses and other classes with fields arrive with the values that were sent, or not at all."""
+"""Classes with fields arrive with the values that were sent, or not at all."""
 
 import dataclasses
 import functools
@@ -22,6 +22,7 @@ pytestmark = [
 ]
 
 T = TypeVar("T")
+SERIALS = itertools.count()
 
 
 class Wrap(msgspec.Struct, Generic[T], tag=True, rename="upper"):
@@ -95,8 +96,8 @@ class Tree:
     children: "list[Tree]"
     serial: int = field(init=False)
 
-    def __post_init__(self, serials=itertools.count()):  # noqa: B008
-        self.serial = next(serials)
+    def __post_init__(self):
+        self.serial = next(SERIALS)
 
 
 @pytest.mark.parametrize("value", [Scaled(51), ScaledByAttrs(51), Tree([Tree([])])], ids=type)
