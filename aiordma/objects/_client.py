@@ -122,7 +122,7 @@ class _Server(rpc.Client):
             if size <= len(part):
                 break
             room = max(size, 2 * room)
-        if addons.is_in_parts(whole) or getattr(whole, "device", "cpu") != "cpu":
+        if addons.is_in_parts(whole) or type(addons.flat_view(whole)) is not memoryview:
             return cast(memoryview, into)
         return memoryview(whole)[:size]
 
