@@ -1,20 +1,19 @@
 """Local files and pipes, for commands that must stay interruptible."""
 
 import asyncio
-import fcntl
 import os
 import re
-import secrets
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, contextmanager, suppress
-from pathlib import Path
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
 import click
 
-from ..objects._store import PARTIAL
+import aiordma
+
+from .._base.partial_file import PartialFile
 
 T = TypeVar("T")
 
@@ -59,6 +58,8 @@ def write_all(fd: int, name: str, data: memoryview) -> None:
 def writing(name: str) -> Iterator[None]:
     try:
         yield
+    except aiordma.Error:
+        raise  # the server's, or the connection's
     except OSError as error:
         raise _cannot_write(name, error) from None
 
@@ -85,26 +86,15 @@ async def destination(name: str) -> AsyncIterator[int]:
     if (own := _own_fd(name)) is not None:
         yield own
         return
-    is_stream = name.endswith("/") or (os.path.exists(name) and not os.path.isfile(name))
-    path = Path(os.path.realpath(name))
-    unfinished = path.with_name(f"{PARTIAL}{secrets.token_hex(8)}")
-    try:
-        if is_stream:
+    if name.endswith("/") or (os.path.exists(name) and not os.path.isfile(name)):
+        with writing(name):
             fd = await in_background(os.open, name, os.O_WRONLY)
-        else:
-            fd = os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-    except OSError as error:
-        raise _cannot_write(name, error) from None
-    if is_stream:
         yield fd
         return
-    try:
-        with suppress(OSError):
-            fcntl.flock(fd, fcntl.LOCK_EX)  # or a store that starts in this folder would remove it
-        with suppress(FileNotFoundError):
-            os.fchmod(fd, path.stat().st_mode & 0o777)
-        yield fd
-        await in_background(os.fsync, fd)
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    with writing(name):
+        unfinished = PartialFile(os.path.realpath(name))
+    with unfinished:
+        yield (fd := os.dup(unfinished.fd))
+        with writing(name):
+            await in_background(os.fsync, fd)
+            unfinished.publish()

@@ -9,16 +9,18 @@ import signal
 import stat
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import PurePosixPath
 
 import click
 
 import aiordma
-from aiordma.objects import DirectoryStore, ObjectClient, ObjectService, StoreError
+from aiordma.objects import DirectoryStore, ObjectClient, ObjectService
 
+from .._base.address import parse_peer_address
 from .._base.log import printable, size_text
+from .._base.secret import secret_of
 from .._loop import run_all
 from . import files, folders
 from .common import load_config, run, transport_option, where
@@ -28,7 +30,7 @@ _GRACE = 10.0
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 server_option = click.option(
-    "--server", "-s", default="127.0.0.1", show_default=True, metavar="HOST[:PORT]"
+    "--server", "-s", metavar="HOST[:PORT]", help="By default, that of KEY's URL, or 127.0.0.1."
 )
 recursive_option = click.option(
     "--recursive",
@@ -40,7 +42,10 @@ recursive_option = click.option(
 
 @click.group()
 def objects() -> None:
-    """Serve a folder, and move files to and from it."""
+    """Serve a folder, and move files to and from it.
+
+    A KEY or PREFIX may be a whole URL, such as aiordma://node1:7471/model/weights.
+    """
 
 
 @objects.command()
@@ -59,20 +64,34 @@ def serve(folder: str, listen: str, read_only: bool, transport: str | None) -> N
             loop.add_signal_handler(number, stop.set)
         async with aiordma.serve(service, listen, config=config) as server:
             click.echo(f"Serving {printable(folder)} on {where(listen, server.port)}")
+            if (secret := secret_of(config)).value is not None:
+                click.echo(f"Clients need this side's secret: {secret.remedy()}", err=True)
             await stop.wait()
             await server.shutdown(_GRACE)
 
     run(main())
 
 
-async def _expect_server(client: ObjectClient, address: str, seconds: float) -> None:
-    """Any other aiordma listener would take the request, and never answer."""
+def _located(server: str | None, *typed: str) -> tuple[str, list[str]]:
+    """The server, and each key without empty or `.` parts. One that meant a folder ends in `/`."""
+    servers, keys = [] if server is None else [server], []
+    for text in typed:
+        if url := re.match(r"([a-zA-Z][\w+.-]*://[^/]*)(.*)", text, re.DOTALL):
+            servers.append(url[1])
+            text = url[2] or "/"
+        *above, last = text.split("/")
+        names = [name for name in (*above, last) if name not in ("", ".")]
+        keys.append("/".join(names) + "/" * (bool(names) and last in ("", ".")))
+    if any("@" in each for each in servers):  # which is not shown, since a secret may be before it
+        raise click.UsageError("an address takes no user or secret; set AIORDMA_SECRET")
     try:
-        async with asyncio.timeout(seconds):
-            with suppress(KeyError, StoreError):
-                await client.stat("anything")
-    except TimeoutError:
-        raise click.ClickException(f"no answer from {address!r}; is it an object server?") from None
+        if len(set(map(parse_peer_address, servers))) > 1:
+            raise ValueError(
+                f"give one server, not {' and '.join(map(repr, dict.fromkeys(servers)))}"
+            )
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    return servers[0] if servers else "127.0.0.1", keys
 
 
 def _as_client(
@@ -86,8 +105,7 @@ def _as_client(
         for number in (signal.SIGTERM, signal.SIGHUP):  # as for Ctrl-C: a partial file must go
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         async with aiordma.connect(server, config=config) as conn:
-            await _expect_server(client := ObjectClient(conn), server, config.connect_timeout)
-            await work(client)
+            await work(ObjectClient(conn))
 
     try:
         run(main())
@@ -121,13 +139,18 @@ def _progress(key: str, size: int | None) -> Iterator[Callable[[int], None]]:
 @recursive_option
 @server_option
 @transport_option
-def get(key: str, file: str | None, recursive: bool, server: str, transport: str | None) -> None:
+def get(
+    key: str, file: str | None, recursive: bool, server: str | None, transport: str | None
+) -> None:
     """Fetch KEY into FILE. That may be a folder, or - for standard output.
 
     With -r, FILE is the folder that gets what is under KEY. By default it has KEY's last name.
     """
+    server, (key,) = _located(server, key)
     if recursive:
-        folder = file or PurePosixPath(folders.prefix_of(key)).name or "."
+        if file == "-":
+            raise click.UsageError("a folder cannot go to standard output")
+        folder = file or PurePosixPath(key).name or "."
         return _as_client(server, transport, partial(folders.get, key, folder))
     file = file or "."
     if file != "-" and os.path.isdir(file):
@@ -137,7 +160,11 @@ def get(key: str, file: str | None, recursive: bool, server: str, transport: str
         async def fetch(window: memoryview) -> None:
             counts.append(await reader.readinto(window))
 
-        async with client.open(key) as reader, files.destination(file) as output:
+        async with (
+            folders.one_object(key, client),
+            client.open(key) as reader,
+            files.destination(file) as output,
+        ):
             size = min(reader.size, _WINDOW)
             filling, spare = (memoryview(aiordma.allocate(size)) for _ in range(2))
             counts = [await reader.readinto(filling)]
@@ -159,12 +186,24 @@ def get(key: str, file: str | None, recursive: bool, server: str, transport: str
 @transport_option
 @click.pass_context
 def put(
-    context: click.Context, key: str, name: str, recursive: bool, server: str, transport: str | None
+    context: click.Context,
+    key: str,
+    name: str,
+    recursive: bool,
+    server: str | None,
+    transport: str | None,
 ) -> None:
-    """Store FILE, or standard input if it is -, as KEY. With -r, store a folder under KEY."""
+    """Store FILE, or standard input if it is -, as KEY. With -r, store a folder under KEY.
+
+    If KEY ends in /, the file keeps its name under it.
+    """
+    typed = key
+    server, (key,) = _located(server, key)
     if recursive:
         folder = click.Path(exists=True, file_okay=False).convert(name, None, context)
         return _as_client(server, transport, partial(folders.put, key, os.fsdecode(folder)))
+    if typed and key[-1:] in ("", "/") and name != "-":
+        key += os.path.basename(name)
     file = click.File("rb").convert(name, None, context)
     status = os.fstat(file.fileno())
     size = status.st_size if stat.S_ISREG(status.st_mode) else None
@@ -189,34 +228,55 @@ def put(
 @click.option("--long", "-l", is_flag=True, help="With each object's size and time.")
 @server_option
 @transport_option
-def ls(prefix: str, long: bool, server: str, transport: str | None) -> None:
+def ls(prefix: str, long: bool, server: str | None, transport: str | None) -> None:
     """List the keys that begin with PREFIX."""
+    server, (prefix,) = _located(server, prefix)
 
     async def work(client: ObjectClient) -> None:
-        for key in await client.list(prefix):
+        folders.prefix_of(prefix.rpartition("/")[0])  # which refuses what no key could begin with
+        async for info in client.scan(prefix):
             details = ""
             if long:
-                try:
-                    info = await client.stat(key)
-                except KeyError:
-                    continue  # deleted since
                 when = datetime.datetime.fromtimestamp(info.modified)
                 details = f"{info.size:>14}  {when:%Y-%m-%d %H:%M}  "
-            click.echo(details + _CONTROL.sub(lambda match: printable(match[0]), key))
+            try:
+                click.echo(details + _CONTROL.sub(lambda match: printable(match[0]), info.key))
+            except BrokenPipeError:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the exit would flush, and fail
+                raise click.exceptions.Exit(1) from None
 
     _as_client(server, transport, work)
 
 
 @objects.command()
-@click.argument("keys", nargs=-1, required=True, metavar="KEY...")
+@click.argument("typed", nargs=-1, required=True, metavar="KEY...")
 @recursive_option
+@click.option("--no-preserve-root", is_flag=True, help="Let -r / remove every object.")
 @server_option
 @transport_option
-def rm(keys: tuple[str, ...], recursive: bool, server: str, transport: str | None) -> None:
+def rm(
+    typed: tuple[str, ...],
+    recursive: bool,
+    no_preserve_root: bool,
+    server: str | None,
+    transport: str | None,
+) -> None:
     """Delete objects."""
+    server, keys = _located(server, *typed)
+    if "" in typed or ("" in keys and not (recursive and no_preserve_root)):
+        raise click.UsageError(
+            "a KEY is empty or /, as an unset variable would make it; "
+            "to remove every object, give -r --no-preserve-root /"
+        )
 
     async def work(client: ObjectClient) -> None:
         for key in keys:
-            await (folders.remove(key, client) if recursive else client.delete(key))
+            folders.prefix_of(key)  # a bad one is refused before anything goes
+        for key in keys:
+            if recursive:
+                await folders.remove(key, client)
+            else:
+                async with folders.one_object(key, client):
+                    await client.delete(key)
 
     _as_client(server, transport, work)

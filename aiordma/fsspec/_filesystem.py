@@ -1,49 +1,92 @@
-"""`FileSystem`. A path is ``host:port/key``, and a folder exists for as long as it has a key."""
+"""`FileSystem`: fsspec's calls."""
 
 import asyncio
 import datetime
 import errno
+import functools
+import glob
 import io
 import os
-import posixpath
-import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
-from anyio.to_thread import run_sync
+from fsspec import AbstractFileSystem
 from fsspec.asyn import AsyncFileSystem
 from fsspec.callbacks import DEFAULT_CALLBACK
+from fsspec.compression import compr
+from fsspec.core import get_compression
+from fsspec.exceptions import FSTimeoutError
 
 import aiordma
 from aiordma import objects
 
-from .._loop import run_all
+from ..objects._trees import AT_ONCE, for_each, in_thread
 from ..sync._thread import loop_thread
-from ._files import ReadFile, WriteFile, blocking
-from ._open import CHUNK, Reading, Writing
-from ._servers import Servers, os_error
+from . import _local, _transfers
+from ._listing import Entry, Listing, depth_below
+from ._open import Reading, Writing, flat
+from ._options import CHAINED, CheckingOptions, config_with, without_secret
+from ._paths import Paths, Place, check_distinct, check_key, ends_in_slash, is_many, tidy
+from ._plans import Planner
+from ._read_file import ReadFile
+from ._removing import Remover
+from ._servers import Servers, blocking
+from ._write_file import WriteFile
 
+T = TypeVar("T")
 Details = dict[str, Any]
 
-_AT_ONCE = 16
 _TRIES = 3  # at a range of a file that keeps being replaced
+_IN_MEMORY_AT_ONCE = 128  # gets and puts that need no memory beyond the caller's
 
 
-class FileSystem(AsyncFileSystem):
-    """Every object server that this process can reach. Nothing is cached.
+def _blocking_twin(name: str) -> Callable[..., Any]:
+    """fsspec would make one too, but after Ctrl-C its call goes on, even one that removes files."""
+
+    @functools.wraps(getattr(AbstractFileSystem, name))
+    def twin(self: Any, *arguments: Any, timeout: float | None = None, **options: Any) -> Any:
+        call = partial(getattr(self, "_" + name), *arguments, **options)
+        try:
+            return blocking(call, timeout=timeout or None)
+        except TimeoutError as error:
+            if not timeout:
+                raise
+            raise FSTimeoutError(*error.args) from None
+
+    return twin
+
+
+class FileSystem(AsyncFileSystem, metaclass=CheckingOptions):
+    """Every object server that this process can reach, or the one at `host`. Nothing is cached.
 
     Args:
         config: For connecting. By default it comes from ``AIORDMA_*``.
+        host: The server, so that a path is only a key.
+        port: For an address that has none.
+        secret: It takes the place of the secret in `config`.
     """
 
     protocol = "aiordma"
 
     def __init__(
-        self, config: aiordma.Config | None = None, *, asynchronous: bool = False, **options: Any
+        self,
+        config: aiordma.Config | None = None,
+        *,
+        host: str | None = None,
+        port: int | None = None,
+        secret: str | bytes | None = None,
+        asynchronous: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(asynchronous=True, **options)  # so that fsspec starts no loop of its own
         self.asynchronous = asynchronous
-        self.servers = Servers(config)
+        self.paths = Paths(host, port)
+        self.servers = Servers(config_with(config, secret))
+        self._listing = Listing(self.servers)
+        self._planner = Planner(self.paths, self._listing)
+        self._remover = Remover(self.paths, self.servers)
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -52,36 +95,135 @@ class FileSystem(AsyncFileSystem):
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
-        if isinstance(path, list):
-            return [cls._strip_protocol(each) for each in path]
-        address, _, key = super()._strip_protocol(path).partition("/")
-        return address + posixpath.normpath("/" + key.lstrip("/")).rstrip("/")
+        return [tidy(each) for each in path] if isinstance(path, list) else tidy(path)
+
+    @staticmethod
+    def _get_kwargs_from_urls(path: str) -> dict[str, Any]:
+        if (address := tidy(path).partition("/")[0]).startswith("[") and "]" not in address:
+            raise ValueError(CHAINED)
+        return {}
+
+    def to_dict(self, *, include_password: bool = True) -> dict[str, Any]:
+        """The secret is never included, here or in `to_json`."""
+        kind = type(self)
+        names = {"cls": f"{kind.__module__}:{kind.__name__}", "protocol": self.protocol, "args": []}
+        return names | without_secret(self.storage_options)
+
+    # Looking.
 
     async def _info(self, path: str, **_: Any) -> Details:
-        async def look(client: objects.ObjectClient, key: str) -> Details:
-            if key:
-                with suppress(KeyError, ValueError):
-                    return _details(path, await client.stat(key))
-                if not (await client._scan_page(key + "/", "", False)).infos:
-                    raise os_error(errno.ENOENT, path)
-            return {"name": path, "size": 0, "type": "directory"}
+        return (await self._listing.existing(self.paths.place(path))).details
 
-        return await self.servers.run(path := self._strip_protocol(path), look)
+    async def _exists(self, path: str, **_: Any) -> bool:
+        return await self._listing.look_up(self.paths.place(path)) is not None
+
+    async def _isfile(self, path: str) -> bool:
+        return await self._listing.stat(self.paths.place(path)) is not None
+
+    async def _isdir(self, path: str) -> bool:
+        return await self._listing.is_folder(self.paths.place(path))
 
     async def _ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
-        async def scan(client: objects.ObjectClient, key: str) -> list[Details]:
-            infos = client.scan(key + "/" * bool(key), recursive=False)
-            return [_details(path, info) async for info in infos]
+        if not (found := await self._listing.under(place := self.paths.place(path), 1)):
+            found = [entry] if (entry := await self._listing.existing(place)).info else []
+        return [entry.details if detail else entry.place.name for entry in found]
 
-        found = await self.servers.run(path := self._strip_protocol(path), scan)
-        if not found and (details := await self._info(path))["type"] == "file":
-            found = [details]
-        return found if detail else [each["name"] for each in found]
+    async def _walk(
+        self,
+        path: str,
+        maxdepth: int | None = None,
+        topdown: bool = True,
+        on_error: Any = "omit",
+        detail: bool = False,
+        **_: Any,
+    ) -> AsyncIterator[tuple[str, Any, Any]]:
+        """It omits only what is absent."""
+        depth = depth_below(recursive=True, maxdepth=maxdepth, is_pattern=True)
+        name = self.paths.place(path).name
+        try:
+            listed = await self._ls(name)
+        except OSError as error:
+            if callable(on_error):
+                on_error(error)
+            elif on_error == "raise" or not isinstance(error, FileNotFoundError):
+                raise
+            return
+        folders, files = dict[str, Details](), dict[str, Details]()
+        for each in listed:
+            last = "" if each["name"] == name else each["name"].rpartition("/")[2]
+            (files if each["type"] == "file" else folders)[last] = each
+        step = (name, folders, files) if detail else (name, list(folders), list(files))
+        if topdown:
+            yield step
+        for last in step[1] if depth != 0 else ():  # which the caller may have pruned
+            async for inner in self._walk(folders[last]["name"], depth, topdown, on_error, detail):
+                yield inner
+        if not topdown:
+            yield step
 
-    async def _file_info(self, path: str) -> Details:
-        if (details := await self._info(path))["type"] != "file":
-            raise os_error(errno.EISDIR, details["name"])
-        return details
+    async def _find(
+        self,
+        path: str,
+        maxdepth: int | None = None,
+        withdirs: bool = False,
+        detail: bool = False,
+        **_: Any,
+    ) -> Any:
+        if found := await self._listing.under(place := self.paths.place(path), maxdepth):
+            found.append(Entry(place, None))
+        elif entry := await self._listing.look_up(place):
+            found = [entry]
+        return _shown([entry for entry in found if withdirs or entry.info], detail)
+
+    async def _glob(
+        self,
+        path: str,
+        maxdepth: int | None = None,
+        detail: bool = False,
+        withdirs: bool = True,
+        **_: Any,
+    ) -> Any:
+        place = self.paths.place(path)
+        pattern = place.key + "/" * (ends_in_slash(path) and bool(place.key))
+        found = await self._listing.matching(place.at(""), pattern, maxdepth)
+        return _shown([entry for entry in found if withdirs or entry.info], detail)
+
+    async def _du(
+        self,
+        path: str,
+        total: bool = True,
+        maxdepth: int | None = None,
+        withdirs: bool = False,
+        **_: Any,
+    ) -> Any:
+        found = await self._find(path, maxdepth, withdirs, detail=True)
+        sizes = {name: details["size"] for name, details in found.items()}
+        return sum(sizes.values()) if total else sizes
+
+    async def _expand_path(
+        self, path: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
+    ) -> list[str]:
+        """A plain name is given back even if it is absent, unless this is `recursive`."""
+        places = self.paths.places(path)
+        plain = {each for each in places if not (recursive or glob.has_magic(each.key))}
+        names = {each.name for each in plain}
+
+        async def add(place: Place) -> None:
+            found, _is_pattern = await self._planner.expand(
+                place.name, recursive=recursive, maxdepth=maxdepth, missing_ok=True
+            )
+            names.update(entry.place.name for entry in found)
+
+        await for_each([each for each in places if each not in plain], add)
+        if places and not names:
+            raise places[0].error(errno.ENOENT)
+        return sorted(names)
+
+    def modified(self, path: str) -> datetime.datetime:
+        entry = blocking(self._listing.file, self.paths.place(path))
+        return datetime.datetime.fromtimestamp(entry.details["mtime"], datetime.UTC)
+
+    # Whole files, to and from memory.
 
     async def _cat_file(
         self, path: str, start: int | None = None, end: int | None = None, **_: Any
@@ -90,27 +232,75 @@ class FileSystem(AsyncFileSystem):
             return bytes(await client.get(key))
 
         async def part() -> bytes:
-            reading = Reading(self.servers, await self._file_info(path))
+            reading = Reading(self.servers, place, (await self._listing.file(place)).details)
             span = range(reading.size)[start:end]
             reading.seek(span.start)
             return await reading.read(len(span))
 
-        if not start and end is None:
+        if (place := self.paths.place(path)).key and not start and end is None:
             with suppress(FileNotFoundError):  # it may be a folder, as `part` will say
-                return await self.servers.run(self._strip_protocol(path), whole)
+                return await self.servers.run(place, whole)
         for _try in range(_TRIES - 1):
             with suppress(objects.ChangedError):
                 return await part()
         return await part()
 
-    async def _pipe_file(self, path: str, value: Any, mode: str = "overwrite", **_: Any) -> None:
-        async with self._writing(path, exclusive=mode == "create") as writing:
-            await writing.write(value)
+    async def _cat(
+        self,
+        path: Any,
+        recursive: bool = False,
+        on_error: str = "raise",
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> Any:
+        """`on_error` covers only absent files, since mappers take any error for absence."""
 
-    def _writing(self, path: str, *, exclusive: bool) -> Writing:
-        if "/" not in (path := self._strip_protocol(path)):
-            raise os_error(errno.EISDIR, path)
-        return Writing(self.servers, path, exclusive=exclusive)
+        async def read(name: str) -> None:
+            try:
+                found[name] = await self._cat_file(name, **options)
+            except (FileNotFoundError, IsADirectoryError) as error:
+                if on_error == "return":
+                    found[name] = error
+                elif on_error == "raise" and not (recursive and error.errno == errno.EISDIR):
+                    raise
+
+        names, found = await self._expand_path(path, recursive), dict[str, Any]()
+        if not is_many(path) and names == [self.paths.place(path).name]:
+            on_error = "return" if on_error == "omit" else on_error
+            await read(names[0])
+            return found.get(names[0], {})
+        await self._each(names, read, batch_size, _IN_MEMORY_AT_ONCE)
+        return {name: found[name] for name in names if name in found}
+
+    async def _pipe_file(self, path: str, value: Any, mode: str = "overwrite", **_: Any) -> None:
+        data, exclusive = flat(value), _is_exclusive(mode)
+        await self.servers.run(
+            check_key(self.paths.place(path)),
+            lambda client, key: client.put(key, data, exclusive=exclusive),
+            may_repeat=not exclusive,
+        )
+
+    async def _pipe(
+        self, path: Any, value: Any = None, batch_size: int | None = None, **options: Any
+    ) -> None:
+        async def store(path: str) -> None:
+            await self._pipe_file(path, values[path], **options)
+
+        values = path if isinstance(path, dict) else {path: value}
+        check_distinct([check_key(self.paths.place(each)).full_name for each in values])
+        await self._each(values, store, batch_size, _IN_MEMORY_AT_ONCE)
+
+    async def _each(
+        self,
+        items: Collection[T],
+        step: Callable[[T], Awaitable[object]],
+        batch_size: int | None,
+        usual: int = AT_ONCE,
+    ) -> None:
+        at_once = batch_size or self.batch_size or usual
+        await for_each(items, step, at_once if at_once > 0 else len(items))
+
+    # Local files.
 
     async def _put_file(
         self,
@@ -120,94 +310,146 @@ class FileSystem(AsyncFileSystem):
         callback: Any = DEFAULT_CALLBACK,
         **_: Any,
     ) -> None:
-        if os.path.isdir(lpath):
-            return
-        with open(lpath, "rb") as file:
-            callback.set_size(os.fstat(file.fileno()).st_size)
-            async with self._writing(rpath, exclusive=mode == "create") as writing:
-                while chunk := await run_sync(file.read, CHUNK):
-                    callback.relative_update(await writing.write(chunk))
+        if not os.path.isdir(lpath):
+            place, exclusive = self.paths.place(rpath), _is_exclusive(mode)
+            await _transfers.put(self.servers, lpath, place, callback, exclusive=exclusive)
+
+    async def _put(
+        self,
+        lpath: Any,
+        rpath: Any,
+        recursive: bool = False,
+        callback: Any = DEFAULT_CALLBACK,
+        batch_size: int | None = None,
+        maxdepth: int | None = None,
+        mode: str = "overwrite",
+        **_: Any,
+    ) -> None:
+        async def put(pair: tuple[str, Place]) -> None:
+            with callback.branched(pair[0], pair[1].name) as child:
+                await _transfers.put(self.servers, *pair, child, exclusive=exclusive)
+            callback.relative_update(1)
+
+        exclusive = _is_exclusive(mode)
+        pairs = await self._planner.puts(lpath, rpath, recursive=recursive, maxdepth=maxdepth)
+        if len(pairs) > 1:
+            replaced = await self._planner.check_targets([target for _, target in pairs])
+            if replaced and exclusive:
+                raise replaced[0].place.error(errno.EEXIST)
+        callback.set_size(len(pairs))
+        await self._each(pairs, put, batch_size)
 
     async def _get_file(
-        self, rpath: str, lpath: Any, callback: Any = DEFAULT_CALLBACK, **_: Any
+        self,
+        rpath: str,
+        lpath: Any = None,
+        callback: Any = DEFAULT_CALLBACK,
+        outfile: Any = None,
+        **_: Any,
     ) -> None:
-        async def copy_to(file: Any) -> None:
-            while chunk := await reading.read(CHUNK):
-                await run_sync(file.write, chunk)
-                callback.relative_update(len(chunk))
-
-        if (details := await self._info(rpath))["type"] != "file":
+        if (source := await self._listing.existing(self.paths.place(rpath))).info is None:
             return os.makedirs(lpath, exist_ok=True)
-        callback.set_size((reading := Reading(self.servers, details)).size)
-        if hasattr(lpath, "write"):
-            return await copy_to(lpath)
-        unfinished = os.path.join(
-            os.path.dirname(lpath), f".aiordma-partial-{secrets.token_hex(8)}"
-        )
-        try:
-            with open(unfinished, "xb") as file:
-                await copy_to(file)
-            os.replace(unfinished, lpath)
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(unfinished)
+        await _transfers.get(self.servers, source, lpath if outfile is None else outfile, callback)
+
+    async def _get(
+        self,
+        rpath: Any,
+        lpath: Any,
+        recursive: bool = False,
+        callback: Any = DEFAULT_CALLBACK,
+        maxdepth: int | None = None,
+        batch_size: int | None = None,
+        **_: Any,
+    ) -> None:
+        async def get(pair: tuple[Entry, str]) -> None:
+            with callback.branched(pair[0].place.name, pair[1]) as child:
+                await _transfers.get(self.servers, *pair, child)
+            callback.relative_update(1)
+
+        pairs = await self._planner.gets(rpath, lpath, recursive=recursive, maxdepth=maxdepth)
+        prepare = partial(_local.prepare, [path for _, path in pairs], sweep=recursive)
+        await in_thread(prepare)
+        callback.set_size(len(pairs))
+        await self._each(pairs, get, batch_size)
+
+    # Copying, moving and removing.
 
     async def _cp_file(self, path1: str, path2: str, **_: Any) -> None:
-        if (details := await self._info(path1))["type"] != "file":
-            return
-        address, _slash, key = self._strip_protocol(path2).partition("/")
-        if details["name"].startswith(address + "/"):
-            return await self.servers.run(
-                details["name"], lambda client, old: client.copy(old, key)
-            )
-        reading = Reading(self.servers, details)
-        async with self._writing(path2, exclusive=False) as writing:
-            while chunk := await reading.read(CHUNK):
-                await writing.write(chunk)
+        if (source := await self._listing.existing(self.paths.place(path1))).info is not None:
+            await _transfers.copy(self.servers, source, self.paths.place(path2))
+
+    async def _copy(
+        self,
+        path1: Any,
+        path2: Any,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        on_error: str | None = None,
+        batch_size: int | None = None,
+        **_: Any,
+    ) -> None:
+        async def copy(pair: tuple[Entry, Place]) -> None:
+            with suppress(*[FileNotFoundError] * missing_ok):
+                await _transfers.copy(self.servers, *pair)
+
+        missing_ok = on_error == "ignore"
+        pairs = await self._planner.copies(
+            path1, path2, recursive=recursive, maxdepth=maxdepth, missing_ok=missing_ok
+        )
+        await self._each(pairs, copy, batch_size)
+
+    async def _mv(
+        self, path1: Any, path2: Any, recursive: bool = True, maxdepth: int | None = None, **_: Any
+    ) -> None:
+        """A folder is moved whatever `recursive` says, as a local one is."""
+        await self._remover.move(path1, path2, maxdepth)
+
+    async def _mv_file(self, path1: str, path2: str, **_: Any) -> None:
+        await self._listing.file(self.paths.place(path1))
+        await self._mv([path1], [path2])
 
     async def _rm_file(self, path: str, **_: Any) -> None:
-        path = (await self._file_info(path))["name"]
-        await self.servers.run(path, objects.ObjectClient.delete, may_repeat=False)
+        if not await self._remover.delete(place := self.paths.place(path)):
+            raise place.error(errno.EISDIR if await self._isdir(path) else errno.ENOENT)
 
     async def _rm(
         self, path: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
     ) -> None:
-        async def remove_the_rest() -> None:
-            for each in paths:
-                try:
-                    await self._rm_file(each)
-                except (FileNotFoundError, IsADirectoryError):  # a folder goes with its last key
-                    if not recursive:
-                        raise
-
-        paths = iter(await self._expand_path(path, recursive=recursive, maxdepth=maxdepth))
-        await run_all(*[remove_the_rest] * _AT_ONCE)
-
-    def mv(self, path1: Any, path2: Any, *arguments: Any, **options: Any) -> None:
-        """Two spellings of one path must not have it copied onto itself, and then removed."""
-        if self._strip_protocol(path1) != self._strip_protocol(path2):
-            super().mv(path1, path2, *arguments, **options)
+        await self._remover.remove(path, recursive=recursive, maxdepth=maxdepth)
 
     def rmdir(self, path: str) -> None:
-        if self.exists(path):
-            number = errno.ENOTEMPTY if self.isdir(path) else errno.ENOTDIR
-            raise os_error(number, self._strip_protocol(path))
+        if entry := blocking(self._listing.look_up, self.paths.place(path)):
+            raise entry.place.error(errno.ENOTEMPTY if entry.info is None else errno.ENOTDIR)
 
-    def modified(self, path: str) -> datetime.datetime:
-        return datetime.datetime.fromtimestamp(
-            blocking(self._file_info, path)["mtime"], datetime.UTC
-        )
+    # Open files.
 
     async def open_async(self, path: str, mode: str = "rb", **options: Any) -> Reading | Writing:
+        place = self.paths.place(path)
         if options.get("compression"):
             raise ValueError("an async file cannot be compressed")
         if mode == "rb":
-            return Reading(self.servers, await self._file_info(path))
+            return Reading(self.servers, place, (await self._listing.file(place)).details)
         if mode not in ("wb", "xb"):
             raise io.UnsupportedOperation(f"an object is read or written whole, not as {mode!r}")
         if mode == "xb" and await self._exists(path):  # closing checks again, atomically
-            raise os_error(errno.EEXIST, self._strip_protocol(path))
-        return self._writing(path, exclusive=mode == "xb")
+            raise place.error(errno.EEXIST)
+        return Writing(self.servers, check_key(place), exclusive=mode == "xb")
+
+    def open(
+        self,
+        path: str,
+        mode: str = "rb",
+        block_size: Any = None,
+        cache_options: Any = None,
+        compression: str | None = None,
+        **options: Any,
+    ) -> Any:
+        if "r" not in mode and compression is not None:
+            # fsspec would give a wrapper that never closes the file, and so never stores it.
+            name, compression = get_compression(tidy(path), compression), None
+            options["compress"] = name and compr[name]
+        name = self.paths.place(path).name
+        return super().open(name, mode, block_size, cache_options, compression, **options)
 
     def _open(
         self,
@@ -215,16 +457,28 @@ class FileSystem(AsyncFileSystem):
         mode: str = "rb",
         block_size: Any = None,
         autocommit: bool = True,
+        compress: Any = None,
         **_: Any,
     ) -> ReadFile | WriteFile:
         if isinstance(opened := blocking(self.open_async, path, mode), Writing):
-            return WriteFile(opened, autocommit=autocommit)
+            return WriteFile(opened, autocommit=autocommit, compress=compress)
         return ReadFile(self, opened.details, block_size if isinstance(block_size, int) else None)
 
 
-def _details(path: str, info: objects.ObjectInfo) -> Details:
-    name = f"{path.partition('/')[0]}/{info.key}"
-    if name.endswith("/"):
-        return {"name": name[:-1], "size": 0, "type": "directory"}
-    fields = {"size": info.size, "mtime": info.modified, "version": info.version}
-    return {"name": name, "type": "file", **fields}
+for _name in (
+    "cat", "cat_file", "copy", "cp_file", "du", "exists", "expand_path", "find", "get", "get_file",
+    "glob", "info", "isdir", "isfile", "ls", "mv", "pipe", "pipe_file", "put", "put_file", "rm",
+    "rm_file",
+):  # fmt: skip
+    setattr(FileSystem, _name, _blocking_twin(_name))
+
+
+def _shown(entries: list[Entry], detail: bool) -> Any:
+    named = sorted({entry.place.name: entry for entry in entries}.items())
+    return {name: entry.details for name, entry in named} if detail else [name for name, _ in named]
+
+
+def _is_exclusive(mode: str) -> bool:
+    if mode not in ("overwrite", "create"):
+        raise io.UnsupportedOperation(f"the mode is 'overwrite' or 'create', not {mode!r}")
+    return mode == "create"

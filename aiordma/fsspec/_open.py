@@ -6,26 +6,29 @@ import io
 import operator
 import os
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any, Self
 
 from aiordma import objects
 
+from .._base.log import log, printable
 from .._base.raw import blank_bytes
 from .._loop import Changes, despite_cancellation
-from ._servers import Servers, as_os_errors, dial, os_error
+from ._paths import Place
+from ._servers import Servers, as_os_errors, client_of, dial
 
-CHUNK = 8 << 20
+_CHUNK = 8 << 20
 
 
 class Reading:
     """Reads the version that `details` names, or raises `ChangedError`."""
 
-    def __init__(self, servers: Servers, details: dict[str, Any]) -> None:
+    def __init__(self, servers: Servers, place: Place, details: dict[str, Any]) -> None:
         self.details = details
         self.path: str = details["name"]
         self.size: int = details["size"]
         self.position = 0
-        self._servers = servers
+        self._servers, self._place = servers, place
 
     def tell(self) -> int:
         return self.position
@@ -33,7 +36,7 @@ class Reading:
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.position, os.SEEK_END: self.size}
         if whence not in origins or (position := origins[whence] + operator.index(offset)) < 0:
-            raise os_error(errno.EINVAL, self.path)
+            raise self._place.error(errno.EINVAL)
         self.position = position
         return position
 
@@ -45,7 +48,7 @@ class Reading:
         start, nbytes = self.position, getattr(into, "nbytes", None) or len(into)
         if (count := min(nbytes, self.size - start)) <= 0:
             return 0
-        await self._servers.run(self.path, get)
+        await self._servers.run(self._place, get)
         self.position = start + count
         return count
 
@@ -73,10 +76,11 @@ class Writing:
     A long one streams on a connection of its own, since a shared one takes only so many at once.
     """
 
-    def __init__(self, servers: Servers, path: str, *, exclusive: bool) -> None:
-        self.path = path
+    def __init__(self, servers: Servers, place: Place, *, exclusive: bool) -> None:
+        self.path = place.name
         self.position = 0
-        self._servers = servers
+        self.process = os.getpid()
+        self._servers, self._place = servers, place
         self._exclusive = exclusive
         self._collected = bytearray()
         self._streaming: asyncio.Task[None] | None = None
@@ -91,7 +95,7 @@ class Writing:
         """Take `data`, if that needs no waiting."""
         if self._has_ended:
             raise OSError(errno.EBADF, "it is closed, or an earlier write failed", self.path)
-        if fits := len(self._collected) + len(data) < CHUNK:
+        if fits := len(self._collected) + len(data) < _CHUNK:
             self._collected += data
             self.position += len(data)
         return fits
@@ -128,11 +132,10 @@ class Writing:
                 self._offered = None
                 self._changes.announce()
 
-        address, _, key = self.path.partition("/")
-        with as_os_errors(self.path):
-            conn = await dial(address, self._servers.config)
+        with as_os_errors(self._place):
+            conn = await dial(self._place.address, self._servers.config)
             try:
-                await objects.ObjectClient(conn).put(key, chunks(), exclusive=self._exclusive)
+                await client_of(conn).put(self._place.key, chunks(), exclusive=self._exclusive)
             finally:
                 conn.abort()
 
@@ -143,7 +146,9 @@ class Writing:
             return
         try:
             if self._streaming is None:
-                await self._servers.run(self.path, self._put_whole, may_repeat=not self._exclusive)
+                await self._servers.run(
+                    self._place, self._put_whole, may_repeat=not self._exclusive
+                )
             else:
                 await self._offer([self._collected])
                 self._is_complete = True
@@ -152,6 +157,19 @@ class Writing:
             self._is_complete = True
         finally:
             await self.discard()
+
+    async def close_if_new(self) -> None:
+        """As `close`, but raises `FileExistsError` rather than replace an object."""
+        self._exclusive = True
+        if self._streaming is not None:  # its put has begun, so it is too late to tell the server
+            try:
+                with suppress(FileNotFoundError):
+                    await self._servers.run(self._place, objects.ObjectClient.stat)
+                    raise self._place.error(errno.EEXIST)
+            except BaseException:
+                await self.discard()
+                raise
+        await self.close()
 
     def _put_whole(self, client: objects.ObjectClient, key: str) -> Any:
         return client.put(key, self._collected, exclusive=self._exclusive)
@@ -170,6 +188,10 @@ class Writing:
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         await (self.close() if kind is None else self.discard())
+
+    def __del__(self) -> None:
+        if not self._has_ended and self.process == os.getpid():
+            log("error", "a file was not closed, so it is not stored", path=printable(self.path))
 
 
 def flat(data: Any) -> memoryview:

@@ -2,35 +2,39 @@
 
 import asyncio
 import errno
-import os
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import aiordma
 from aiordma import objects
 
 from .._loop import Semaphore, current_driver
+from ..sync._call import Call
+from ..sync._thread import loop_thread
+from ._paths import Place
 
 T = TypeVar("T")
 
 
-def os_error(number: int, path: str) -> OSError:
-    return OSError(number, os.strerror(number), f"aiordma://{path}")
+def blocking(call: Callable[..., Awaitable[T]], *arguments: Any, timeout: float | None = None) -> T:
+    """Run `call` on the loop thread. Unlike with fsspec's `sync`, Ctrl-C cancels it."""
+    return Call(loop_thread(), partial(call, *arguments), timeout).result
 
 
 @contextmanager
-def as_os_errors(path: str) -> Iterator[None]:
+def as_os_errors(place: Place) -> Iterator[None]:
     try:
         yield
     except aiordma.Error as error:
         if isinstance(error, KeyError):
-            raise os_error(errno.ENOENT, path) from None
+            raise place.error(errno.ENOENT) from None
         if isinstance(error, OSError):
             raise
         number = errno.EINVAL if isinstance(error, ValueError) else errno.EIO
         number = errno.ENOTDIR if "both a file and a folder" in str(error) else number
-        raise OSError(number, str(error), f"aiordma://{path}") from None
+        raise place.error(number, str(error)) from None
 
 
 class _Server:
@@ -48,8 +52,14 @@ class _Server:
                 # One that was there may be restarting. One that never was is a mistake.
                 is_patient, self._was_up = self._was_up, False
                 conn = await dial(self._address, self._config, wait_for_ready=is_patient)
-                self._connection, self._was_up = (conn, objects.ObjectClient(conn)), True
+                self._connection, self._was_up = (conn, client_of(conn)), True
             return self._connection
+
+
+def client_of(conn: aiordma.Connection) -> objects.ObjectClient:
+    client = objects.ObjectClient(conn)
+    client._as_files = True
+    return client
 
 
 async def dial(
@@ -69,7 +79,7 @@ async def dial(
 
 
 class Servers:
-    """A path is ``host:port/key``. Any loop may use it, and so may a forked child's."""
+    """Any loop may use it, and so may a forked child's."""
 
     def __init__(self, config: aiordma.Config | None) -> None:
         self.config = config
@@ -77,17 +87,17 @@ class Servers:
 
     async def run(
         self,
-        path: str,
+        place: Place,
         work: Callable[[objects.ObjectClient, str], Awaitable[T]],
         *,
         may_repeat: bool = True,
     ) -> T:
         """Await `work(client, key)`. If it `may_repeat`, it does once after the server is lost."""
-        address, _, key = path.partition("/")
+        address, key = place.address, place.key
         if (server := self._known.get(name := (asyncio.get_running_loop(), address))) is None:
             self._known = {n: s for n, s in self._known.copy().items() if not n[0].is_closed()}
             server = self._known[name] = _Server(address, self.config)
-        with as_os_errors(path):
+        with as_os_errors(place):
             conn, client = await server.client()
             try:
                 return await work(client, key)

@@ -39,7 +39,7 @@ def test_ranges_are_as_slices(fs, url, ends):
 
 
 @pytest.mark.parametrize("size", [0, 5, 9 * MIB])
-def test_a_write_shows_only_when_closed(fs, url, size):
+def test_a_write_shows_only_when_closed(fs, url, size, logs):
     with fs.open(url, "wb") as file:
         file.write(data := noise(size))
         file.write(b"end")
@@ -48,8 +48,9 @@ def test_a_write_shows_only_when_closed(fs, url, size):
     with pytest.raises(ZeroDivisionError), fs.open(url, "wb") as file:
         file.write(bytes(size))
         raise ZeroDivisionError
-    with pytest.warns(UserWarning, match="not closed"):
-        fs.open(url, "wb").write(bytes(size))
+    fs.open(url, "wb").write(bytes(size))
+    (error,) = logs("error")
+    assert "not closed" in error["event"]
     assert fs.cat(url) == data + b"end"
 
 
