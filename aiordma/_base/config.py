@@ -227,7 +227,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         cross_memory: On shm, let each side copy straight to and from the other's ordinary memory,
             where the kernel allows that. If false on either side, neither tries.
         connect_timeout: Seconds for dialling and the handshake together.
-        close_timeout: Seconds that `aclose` and `revoke` wait for the peer.
+        close_timeout: Seconds that `aclose` and `revoke` wait for a peer that moves no byte.
         peer_timeout: Seconds until a silent host counts as dead. The kernel needs at least 2.
         queue_bytes: Unread bytes a queue holds before its sender waits.
         max_message: The largest message, once encoded.

@@ -251,8 +251,8 @@ class Connection:
         It may be called twice, from any task. If cancelled, it aborts.
 
         Raises:
-            BrokenError: delivery could not be confirmed by `close_timeout`, or the connection had
-                broken with messages unconfirmed and no other call has said so.
+            BrokenError: no byte moved for `close_timeout` before delivery was confirmed, or the
+                connection had broken with messages unconfirmed and no other call has said so.
         """
         self._driver.check_thread(waits=not self._session.freed.is_set)
         await self._session.aclose(unconfirmed=self._queues.has_unconfirmed())

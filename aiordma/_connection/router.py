@@ -4,6 +4,7 @@ import struct
 from collections.abc import Callable
 
 from .._base.errors import ProtocolError
+from .._loop import Stop
 from .._protocol.flow import Parser
 from .._protocol.frames import Destination, Frame, Kind, pack
 from .._queues.table import QueueTable
@@ -28,7 +29,6 @@ class Router:
         self._transfers = transfers
         self.parser = Parser(queues.flows, self._locate, self._handle)
         session.parser = grants.parser = transfers.framed.parser = self.parser
-        self.parser.on_partial_frame = session.progress.report
         session.when_freed(self.parser.stop)
         self._handlers: dict[int, Callable[[Frame], object]] = {
             Kind.OPEN: queues.peer_opened,
@@ -79,6 +79,9 @@ class Router:
 
     def signal(self, message: bytes) -> None:
         self._session.outbox.post(pack(Kind.LINK, payload=message))
+
+    def when_stalled(self, seconds: float, callback: Callable[[], object]) -> Stop:
+        return self._session.progress.when_stalled(seconds, callback)
 
     def link_lost(self, cause: Exception) -> None:
         self._session.lost(cause)

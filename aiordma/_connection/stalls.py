@@ -1,7 +1,4 @@
-"""The one rule for giving up on a peer that is alive: no byte has moved for a while.
-
-A fixed time for a step would take a slow link for a dead one. Add-ons may import this module.
-"""
+"""How add-ons give up on a peer that is alive, by the rule in `_session/progress.py`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,9 +10,6 @@ from .._loop import Stop
 from .._queues.queue import Queue
 from .connection import Connection
 
-# Quiet checks are counted, and not seconds, so that a pause of this side's loop blames nobody.
-_QUIET_CHECKS = 4
-
 
 def when_stalled(
     conn: Connection | Queue[Any], seconds: float, callback: Callable[[], object]
@@ -24,22 +18,7 @@ def when_stalled(
 
     That is noticed within half as long again. Calling the result ends the watch.
     """
-    driver, progress = conn._driver, conn._session.progress
-    total, quiet = progress.total(), 0
-    stop_timer: Stop
-
-    def check() -> None:
-        nonlocal total, quiet, stop_timer
-        before, total = total, progress.total()
-        quiet = quiet + 1 if total == before else 0
-        if quiet == _QUIET_CHECKS:
-            callback()
-        else:
-            progress.ask()
-            stop_timer = driver.call_later(seconds / _QUIET_CHECKS, check)
-
-    stop_timer = driver.call_later(seconds / _QUIET_CHECKS, check)
-    return lambda: stop_timer()
+    return conn._session.progress.when_stalled(seconds, callback)
 
 
 @contextmanager

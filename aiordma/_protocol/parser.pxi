@@ -3,7 +3,6 @@
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytearray cimport PyByteArray_FromStringAndSize
 from libc.stdint cimport uintptr_t
-from posix.time cimport CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
 
 from aiordma._base.raw import Memory
 
@@ -16,7 +15,6 @@ cdef extern from "copy.h":
 cdef enum:
     MAX_CONTROL_PAYLOAD = 32768
     MAX_WINDOWS = 512  # a system call takes 1,024
-    MILLISECONDS_BETWEEN_REPORTS = 100
 
 
 @cython.final
@@ -29,8 +27,6 @@ cdef class Parser:
     A data frame's payload goes straight to the view or list of views that
     `locate(kind, id, value, length)` gives, or nowhere if that is None. Other frames go to
     `handle(kind, flag, id, value, payload)`.
-
-    While frames keep arriving in parts, it calls `on_partial_frame`, at most ten times a second.
     """
 
     cdef dict flows
@@ -45,8 +41,6 @@ cdef class Parser:
     cdef uint64_t flow_id
     cdef bint stopped
     cdef readonly uint64_t payload_bytes  # that have arrived
-    cdef public object on_partial_frame
-    cdef int64_t next_report
 
     def __init__(self, dict flows, locate, handle):
         self.flows = flows
@@ -84,15 +78,6 @@ cdef class Parser:
                 self.finish(data[0])
             data += step
             left -= step
-        return self.report_partial_frame() if self.remaining else 0
-
-    cdef int report_partial_frame(self) except -1:
-        cdef timespec time
-        clock_gettime(CLOCK_MONOTONIC_COARSE, &time)
-        cdef int64_t milliseconds = time.tv_sec * 1000 + time.tv_nsec // 1000000
-        if milliseconds >= self.next_report and self.on_partial_frame is not None:
-            self.next_report = milliseconds + MILLISECONDS_BETWEEN_REPORTS
-            self.on_partial_frame()
         return 0
 
     cdef inline void place(self, const char *data, size_t size) noexcept:
@@ -180,8 +165,6 @@ cdef class Parser:
             step = min(filled, self.room)
             self.pass_over(step)
             filled -= step
-        if self.remaining:
-            self.report_partial_frame()
 
     def skip(self, int kind, uint64_t id):
         """If such a data frame is half way in, leave its destination alone from now on."""
@@ -205,4 +188,4 @@ cdef class Parser:
     def stop(self):
         self.stopped = True
         self.cursor = NULL
-        self.target = self.later_targets = self.flow = self.on_partial_frame = None
+        self.target = self.later_targets = self.flow = None

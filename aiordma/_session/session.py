@@ -42,7 +42,7 @@ class Session:
     It decides how the connection ends, by the table in `_protocol/states.py`, and that happens in
     two steps. First it *stops*: `error` is set, and `on_stop` makes every waiting call raise. Then
     it is *freed*: the link is gone, and `when_freed` callbacks let go of memory. Between the two,
-    a clean close waits up to `close_timeout` for the peer's answer.
+    a clean close waits for the peer's answer, until no byte has moved for `close_timeout`.
     """
 
     parser: Parser
@@ -62,9 +62,7 @@ class Session:
         self.outbox = Outbox(driver, link, self.time_slice, self.lost)
         self.sent, self.received = Traffic(), Traffic()
         self.requests = Requests(driver)
-        self.progress = Progress(
-            self.outbox, lambda: self.parser.payload_bytes + link.direct_bytes()
-        )
+        self.progress = Progress(driver, link, self.outbox, lambda: self.parser.payload_bytes)
         self.prefaces = Prefaces()
         self.state = State.OPEN
         self.error: Error | None = None  # what sending raises
@@ -193,7 +191,7 @@ class Session:
         if before is State.OPEN:
             timeout = self.config.close_timeout
             late = f"the peer did not answer within close_timeout ({timeout:g} s)"
-            self._stop_timer = self.driver.call_later(
+            self._stop_timer = self.progress.when_stalled(
                 timeout, lambda: self._advance(Event.LOSS, late)
             )
 

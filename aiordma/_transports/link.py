@@ -1,12 +1,13 @@
 """The interface between a transport and everything above it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
 import msgspec
 
+from .._loop import Stop
 from .._protocol.flow import Parser
 from .._protocol.frames import Part
 from .direct import DirectAccess
@@ -38,6 +39,9 @@ class Sink(Protocol):
 
     def signal(self, message: bytes) -> None:
         """Carry `message` to the peer's `DirectAccess.signalled`, in order with all frames."""
+
+    def when_stalled(self, seconds: float, callback: Callable[[], object]) -> Stop:
+        """Call back once no byte has moved for `seconds`."""
 
     def link_lost(self, cause: Exception) -> None:
         """Called after the last byte that arrived has been fed to the parser."""
@@ -115,6 +119,10 @@ class Link(ABC):
 
     def direct_bytes(self) -> int:
         """How much this side has moved so far by direct access, unfinished transfers included."""
+        return 0
+
+    def drained(self) -> int:
+        """A count that grows while the peer's host takes bytes from a long backlog of frames."""
         return 0
 
     def forked(self) -> None:

@@ -1,11 +1,14 @@
 """Plain non-blocking sockets, waited for through the driver."""
 
 import errno
+import fcntl
 import math
 import os
 import socket
 import struct
-from contextlib import ExitStack
+import sys
+import termios
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -14,6 +17,8 @@ from .._base.log import address_text
 from .._loop import Driver, Flag, current_driver, off_loop
 
 _SINCE_LAST_HEARD = struct.Struct("52xII")  # in tcp_info: ms since data, and since an ACK, arrived
+_DELIVERED = struct.Struct("192xI")  # in tcp_info: packets acknowledged, also those beyond a gap
+_LONG_BACKLOG = 4096
 
 
 def new_socket(family: int, kind: int = socket.SOCK_STREAM) -> socket.socket:
@@ -134,6 +139,26 @@ def count_silence_so_far(sock: socket.socket, timeout: float) -> None:
     if len(info) == _SINCE_LAST_HEARD.size:
         left = _silence_limit(timeout) * 1000 - 100 - min(_SINCE_LAST_HEARD.unpack(info))
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, max(left, 1))
+
+
+class Drain:
+    """Counts the packets that the peer's host acknowledges, while many bytes are waiting.
+
+    A frozen process's kernel acknowledges a trickle for a long time, so that does not count.
+    """
+
+    def __init__(self, sock: socket.socket | None) -> None:
+        self._socket = sock
+        self._acknowledged = 0
+
+    def count(self) -> int:
+        with suppress(OSError, ValueError, struct.error):  # it is closed, or is not TCP
+            if (sock := self._socket) is not None:
+                waiting = fcntl.ioctl(sock.fileno(), termios.TIOCOUTQ, bytes(4))
+                if int.from_bytes(waiting, sys.byteorder) > _LONG_BACKLOG:
+                    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _DELIVERED.size)
+                    (self._acknowledged,) = _DELIVERED.unpack(info)
+        return self._acknowledged
 
 
 def _silence_limit(timeout: float) -> int:

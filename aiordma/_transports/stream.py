@@ -35,6 +35,7 @@ class Stream(ABC):
         self._driver = driver
         self._raw = raw  # the socket underneath, if there is one
         self._ours = ours
+        self.drain = sockets.Drain(raw)
         self._stop_reading: Stop = nothing
         self.closed = self._aborted = False
         self.local_address = _address(raw and raw.getsockname)

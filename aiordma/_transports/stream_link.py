@@ -69,6 +69,9 @@ class StreamLink(Link):
             if not self._stream.closed:
                 self._sink.writable()
 
+    def drained(self) -> int:
+        return self._stream.drain.count()
+
     def statistics(self) -> LinkStatistics:
         return LinkStatistics(wakeups=self._wakeups)
 

@@ -75,11 +75,13 @@ class TcpLink(Link):
         self._stream = handshake.stream
         self._peer_timeout = handshake.config.peer_timeout
         self._socket = sock
+        self._drain = sockets.Drain(sock)
         self._backlog: list[Part] = []
         self._stop_reading: Stop = nothing
         self._stop_writing: Stop = nothing
         self._stop_timer: Stop = nothing
         self._closed = False
+        self._is_sending = True
         self._write_error: OSError | None = None
         self._wakeups = 0
 
@@ -92,8 +94,11 @@ class TcpLink(Link):
     def _stream_ended(self, cause: Exception) -> None:
         if isinstance(cause, EOFError):
             # The peer's kernel is still sending what the peer wrote, and then ends this socket too.
+            # It would drop the rest if anything more reached it.
+            self._is_sending = False
+            self._stop_writing()
             give_up = partial(self._give_up, cause)
-            self._stop_timer = self._driver.call_later(self._peer_timeout, give_up)
+            self._stop_timer = self._sink.when_stalled(self._peer_timeout, give_up)
         else:
             self._give_up(cause)
 
@@ -110,6 +115,7 @@ class TcpLink(Link):
         """
         raise_if_from_signal(error)
         self._write_error = error.with_traceback(None)
+        self._is_sending = False
         self._stop_writing()
         self._driver.call_from_thread(self.poll)
 
@@ -152,7 +158,7 @@ class TcpLink(Link):
         return True
 
     def try_send(self, *parts: Part) -> int:
-        if self._backlog or self._closed or self._write_error:
+        if self._backlog or not self._is_sending:
             return REFUSED
         try:
             if len(parts) == 1:
@@ -205,11 +211,14 @@ class TcpLink(Link):
     def retract(self) -> None:
         self._backlog = [b"".join(self._backlog)[:-1] + VOID]
 
+    def drained(self) -> int:
+        return self._drain.count()
+
     def statistics(self) -> LinkStatistics:
         return LinkStatistics(wakeups=self._wakeups)
 
     def abort(self) -> None:
-        self._closed = True
+        self._closed, self._is_sending = True, False
         self._backlog = []
         self._stop_reading()
         self._stop_writing()
