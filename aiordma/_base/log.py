@@ -48,7 +48,8 @@ def _log(level: Level, event: str, fields: dict[str, Any]) -> None:
 
 def printable(text: str, limit: int = 2000) -> str:
     """Escape control characters, so that a peer's words cannot forge lines or drive a terminal."""
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:limit])
+    if not (shown := text[:limit]).isprintable():
+        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
     return shown + "…" if len(text) > limit else shown
 
 
