@@ -5,13 +5,7 @@ import errno
 import operator
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable
-from contextlib import (
-    AbstractAsyncContextManager,
-    AsyncExitStack,
-    asynccontextmanager,
-    nullcontext,
-    suppress,
-)
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, cast
@@ -78,14 +72,13 @@ class _Server(rpc.Client):
             if not self.conn.is_connected:
                 raise aiordma.BrokenError(str(error)) from None
             is_ending = isinstance(error, rpc.Unavailable) and not self._caller.accepts_calls
-            outcome = _wire.Failure(
-                "store", str(error), errno.ESHUTDOWN if is_ending else errno.EIO
-            )
+            number = errno.ESHUTDOWN if is_ending else errno.EIO
+            outcome = _wire.Failure("store", str(error), number)
         if type(outcome) is _wire.Failure:
             raise _wire.error_of(outcome, method, request.key)
         return outcome
 
-    def place_for(self, method: _wire.Method) -> AbstractAsyncContextManager[object]:
+    def place_for(self, method: _wire.Method) -> Semaphore | nullcontext[None]:
         return nullcontext() if method._is_step else self.places.transfers
 
     async def send(self, method: _wire.Method, put: _wire.Put, data: Any) -> None:
@@ -214,6 +207,7 @@ class ObjectClient:
         self._server = _Server(conn)
         self._driver = self._server.driver
 
+    @public_call
     async def get(
         self,
         key: str,
@@ -237,14 +231,7 @@ class ObjectClient:
             RangeError: the range goes past the end of the object.
             ValueError: `into` is too short. Nothing was written to it.
         """
-        try:  # as `public_call` does, without the cost of another coroutine
-            self._driver.guard.check_thread()
-            get = _checked_get(key, offset, length, version)
-            return await self._server.fetch(_wire.GET, get, into)
-        except BaseException as error:
-            del into
-            await self._driver.call_failed(error)
-            raise
+        return await self._server.fetch(_wire.GET, _checked_get(key, offset, length, version), into)
 
     @asynccontextmanager
     async def open(

@@ -9,7 +9,6 @@ from functools import partial
 
 import aiordma
 
-from .._base.partial_file import PartialFile
 from .._loop import current_driver
 from ._errors import ChangedError
 from ._fd_budget import Client, held_open, run_job
@@ -65,11 +64,10 @@ class _File:
 class _Upload:
     """An object being written, to a partial file that `commit` puts into place."""
 
-    def __init__(self, folder: Folder, file: PartialFile) -> None:
-        self._folder = folder
-        self._file = file
-        self._fd = file.fd
-        self._size = 0
+    def __init__(self, folder: Folder, key: str, source: _File | None, stack: ExitStack) -> None:
+        self._folder, self._size = folder, 0
+        self._file = folder.begin_partial(key, (source.info.key, source.fd) if source else None)
+        self._fd = stack.enter_context(self._file).fd
 
     async def append(self, mover: Mover, put: Put) -> None:
         if put.remote is not None:
@@ -124,7 +122,6 @@ class DirectoryStore:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._folder = Folder(path)
-        self._folder.sweep()
         self._scanner = Scanner(self._folder)
         self._can_ask_the_cache = True
 
@@ -132,16 +129,13 @@ class DirectoryStore:
         return held_open(partial(_File.open, self._folder, key), client)
 
     def create(self, key: str, client: Client) -> AbstractAsyncContextManager[_Upload]:
-        return held_open(partial(self._begin, key, None), client)
-
-    def _begin(self, key: str, source: _File | None, stack: ExitStack) -> _Upload:
-        file = self._folder.begin_partial(key, (source.info.key, source.fd) if source else None)
-        return _Upload(self._folder, stack.enter_context(file))
+        return held_open(partial(_Upload, self._folder, key, None), client)
 
     @asynccontextmanager
     async def copy(self, source: str, key: str) -> AsyncIterator[_Upload]:
         def open_both(stack: ExitStack) -> tuple[_File, _Upload]:
-            return (file := _File.open(self._folder, source, stack)), self._begin(key, file, stack)
+            file = _File.open(self._folder, source, stack)
+            return file, _Upload(self._folder, key, file, stack)
 
         # At once, or many copies could each hold one file descriptor, and wait for another.
         async with held_open(open_both, None, 2) as (file, upload):

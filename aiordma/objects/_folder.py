@@ -19,6 +19,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from .._base.partial_file import PartialFile, remove_if_abandoned
 from ._errors import BadKey, Forbidden, NoSuchKey, clash_error, exists_error
@@ -70,22 +71,19 @@ def _sync(folder: int) -> None:
 
 def _keeps_people_out(parent: int, name: str) -> bool:
     """Whether a folder that is made in its place would be open to more people."""
-    with open("/proc/self/status", "rb") as status:
-        umask = int((re.findall(rb"Umask:\s*(\d+)", status.read()) or [b"0"])[0], 8)
     outer, inner = os.fstat(parent), os.stat(name, dir_fd=parent)
-    has_own_group = inner.st_gid not in (outer.st_gid, os.getegid())
-    return has_own_group or bool(outer.st_mode & ~umask & ~inner.st_mode & 0o055)
+    if withheld := outer.st_mode & ~inner.st_mode & 0o055:
+        umask = re.findall(rb"Umask:\s*(\d+)", Path("/proc/self/status").read_bytes())
+        withheld &= ~int(umask[0], 8) if umask else withheld
+    return bool(withheld) or inner.st_gid not in (outer.st_gid, os.getegid())
 
 
-def _is_empty(parent: int, name: str) -> bool:
-    """It removes abandoned partial files, up to the first thing that is none."""
-    if os.path.islink(path := path_of(parent, name)):
-        return False
-    with os.scandir(path) as entries:
-        return all(remove_if_abandoned(entry.path) for entry in entries)
+def _sweep(folder: str) -> bool:
+    """Remove the partial files that killed programs have left. Returns whether it is empty then."""
+    return not [name for name in os.listdir(folder) if not remove_if_abandoned(f"{folder}/{name}")]
 
 
-def _is_same_file(path: str, fd: int) -> bool:
+def _is_named(fd: int, path: str) -> bool:
     return os.path.lexists(path) and os.path.samestat(os.lstat(path), os.fstat(fd))
 
 
@@ -96,6 +94,7 @@ class Folder:
         self._root = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         weakref.finalize(self, os.close, self._root)
         self._locks: dict[int, threading.Lock] = {}
+        _sweep(path_of(self._root))  # where earlier releases wrote all of them
 
     @property
     def _reshaping(self) -> threading.Lock:
@@ -192,7 +191,7 @@ class Folder:
         name = names[-1]
         try:
             with self._walk(names[:-1], key) as parent:
-                if not _is_empty(parent, name) or _keeps_people_out(parent, name):
+                if _keeps_people_out(parent, name):
                     return False
                 os.rmdir(name, dir_fd=parent)
         except OSError as error:
@@ -201,7 +200,7 @@ class Folder:
             return error.errno == errno.ENOENT
         return True
 
-    def begin_partial(self, key: str, source: tuple[str, int] | None = None) -> PartialFile:
+    def begin_partial(self, key: str, source: tuple[str, int] | None) -> PartialFile:
         """A new file, in the innermost of its folders that exists.
 
         Args:
@@ -209,45 +208,39 @@ class Folder:
         """
         with suppress(NoSuchKey):
             self.stat(key)  # which refuses a link that leads out
-        *folders, name = key.split("/")
-        while True:
-            try:
-                with self._find("/".join(folders), stat.S_ISDIR) as folder:
-                    path, like = path_of(folder, name), source and path_of(source[1])
-                    if source and source[0] != key and _is_same_file(path, source[1]):
+        names, like = key.split("/"), source and path_of(source[1])
+        with self._reshaping:
+            for depth in reversed(range(len(names))):
+                with suppress(NoSuchKey), self._find("/".join(names[:depth]), stat.S_ISDIR) as fd:
+                    path = path_of(fd, names[depth])
+                    if source and source[0] != key and _is_named(source[1], path):
                         # A move would copy it onto itself, and then delete it.
                         raise BadKey(f"{source[0]!r} and {key!r} are the same file")
                     return PartialFile(path, like=like)
-            except NoSuchKey:
-                if not folders:
-                    raise OSError(errno.ENOENT, "the store's folder has been removed") from None
-                name = folders.pop()
+        raise OSError(errno.ENOENT, "the store's folder has been removed")
 
     def publish(self, partial: PartialFile, key: str, exclusive: bool) -> None:
         """Put a partial file into place. `sync_folders` must follow."""
         *folders, name = key.split("/")
-        made: list[list[str]] = []
-        depths = iter(range(1, len(folders) + 1))
+        reached: list[str] = []
 
         def make(parent: int, folder: str) -> None:
-            names = folders[: next(depths)]
             with suppress(FileExistsError):
                 os.mkdir(folder, dir_fd=parent)
-                made.append(names)
+            reached.append(folder)
 
         with self._reshaping:
             try:
                 with self._walk(folders, key, make) as folder:
-                    with suppress(OSError):
-                        if _is_empty(folder, name):
-                            os.rmdir(name, dir_fd=folder)  # an empty folder is no key
-                    if os.path.isdir(path := path_of(folder, name)):
-                        raise IsADirectoryError
+                    if os.path.isdir(path := path_of(folder, name)):  # an empty one is no key
+                        if os.path.islink(path) or not _sweep(path):
+                            raise IsADirectoryError
+                        os.rmdir(path)
                     partial.publish(path, exclusive=exclusive)
             except BaseException as error:
                 with suppress(OSError, BadKey):
-                    while made and self._remove_if_empty(made.pop(), key):
-                        pass
+                    while reached and self._remove_if_empty(reached, key):
+                        reached.pop()
                 if isinstance(error, FileExistsError):
                     raise exists_error() from None
                 if isinstance(error, NotADirectoryError | IsADirectoryError):
@@ -264,8 +257,3 @@ class Folder:
                     os.fsync(fd)
                     if os.path.samestat(os.fstat(fd), root):  # early, by a symbolic link
                         break
-
-    def sweep(self) -> None:
-        """Remove what servers that were killed had half written in the top folder."""
-        for name in os.listdir(self._root):
-            remove_if_abandoned(path_of(self._root, name))

@@ -122,8 +122,10 @@ class _Walk:
                     yield from self.entries_in(key, (*above, listing.identity))
                 elif name in listing.unusual:
                     yield from self._unusual(base, name)
+                elif name.endswith("/"):
+                    yield ObjectInfo(key, 0, self._status(base, name).st_mtime)
                 else:
-                    yield key if scan.keys_only else _described(key, self._status(base, name))
+                    yield key if scan.keys_only else info_of(key, self._status(base, name))
             except (OSError, BadKey, NoSuchKey) as error:
                 yield from _left_out(key, error)
         self._listings.pop(prefix, None)
@@ -144,10 +146,6 @@ class _Walk:
                 raise
             if stat.S_ISLNK(own.st_mode):
                 yield ObjectInfo(key, 0, own.st_mtime)
-
-
-def _described(key: str, status: os.stat_result) -> ObjectInfo:
-    return ObjectInfo(key, 0, status.st_mtime) if key.endswith("/") else info_of(key, status)
 
 
 def _left_out(key: str, error: Exception) -> Iterator[Failure]:

@@ -2,12 +2,14 @@
 
 import errno
 import os
+import threading
 
 import pytest
 
 from aiordma._base.partial_file import PARTIAL
 from aiordma.objects import DirectoryStore, MemoryStore, StoreError
 
+from ..support.helpers import background, until
 from .conftest import files_open_in, once
 
 pytestmark = pytest.mark.anyio
@@ -151,7 +153,28 @@ async def test_an_old_partial_file_fails_no_call(served, tree):
         await client.put("only", b"")
         await client.delete("other/b")
         assert await client.list() == ["d/a", "d/z", "only"]
-    assert sorted(path.name for path in tree.rglob("*")) == ["a", "d", "only", "z"]
+        await client.put("other", b"")
+    assert sorted(path.name for path in tree.rglob("*")) == ["a", "d", "only", "other", "z"]
+
+
+@once
+async def test_a_put_survives_a_delete_that_empties_its_folder(served, tree, monkeypatch):
+    def open_slowly(path, flags, *arguments, real_open=os.open, **options):
+        if flags & os.O_TMPFILE == os.O_TMPFILE:
+            has_found_folder.set()
+            has_deleted.wait(0.3)
+        return real_open(path, flags, *arguments, **options)
+
+    has_found_folder, has_deleted = threading.Event(), threading.Event()
+    monkeypatch.setattr(os, "open", open_slowly)
+    async with (
+        served(DirectoryStore(tree)) as client,
+        background(client.put, "other/c", b"") as put,
+    ):
+        await until(has_found_folder.is_set)
+        await client.delete("other/b")
+        has_deleted.set()
+        assert (await put(), await client.list("other")) == (None, ["other/c"])
 
 
 @once
