@@ -29,8 +29,10 @@ from ._store import ObjectInfo
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 _OPENAT2 = 437  # on every architecture
-_RESOLVE_BENEATH, _RESOLVE_CACHED = 0x08, 0x20
-_FROM_CACHE = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_BENEATH | _RESOLVE_CACHED)
+_RESOLVE = 0x08 | 0x20  # BENEATH and CACHED
+_TO_FIND = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE)
+_TO_READ = struct.pack("QQQ", os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC, 0, _RESOLVE)
+_MOST_REMEMBERED = 4096
 _syscall = ctypes.PyDLL(None).syscall
 _syscall.argtypes = ctypes.c_long, ctypes.c_long, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t
 
@@ -94,6 +96,7 @@ class Folder:
         self._root = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         weakref.finalize(self, os.close, self._root)
         self._locks: dict[int, threading.Lock] = {}
+        self._were_files: set[str] = set()
         _sweep(path_of(self._root))  # where earlier releases wrote all of them
 
     @property
@@ -134,19 +137,24 @@ class Folder:
             return os.open(path_of(fd), os.O_RDONLY)
 
     def open_cached(self, key: str) -> tuple[int, os.stat_result] | None:
-        """As `open`, if the kernel can find it inside the folder without waiting for a disk."""
-        if (
-            found := _syscall(_OPENAT2, self._root, key.encode(), _FROM_CACHE, len(_FROM_CACHE))
-        ) < 0:
+        """As `open`, if the kernel can find it inside the folder without waiting for a disk.
+
+        Opening a pipe or device has effects, so a key is looked at first, unless it was a file.
+        """
+        how = _TO_READ if key in self._were_files else _TO_FIND
+        if (fd := _syscall(_OPENAT2, self._root, key.encode(), how, len(how))) < 0:
             return None
-        try:
-            if not stat.S_ISREG((status := os.fstat(found)).st_mode):
-                return None
-            return os.open(path_of(found), os.O_RDONLY | os.O_NONBLOCK), status
-        except OSError:
+        is_file = False
+        with suppress(OSError):
+            if (is_file := stat.S_ISREG((status := os.fstat(fd)).st_mode)) and how is _TO_READ:
+                return fd, status
+        os.close(fd)
+        if not is_file or len(self._were_files) >= _MOST_REMEMBERED:
+            self._were_files.clear()
+        if not is_file:
             return None
-        finally:
-            os.close(found)
+        self._were_files.add(key)
+        return self.open_cached(key)
 
     def stat(self, key: str) -> os.stat_result:
         with self._find(key) as fd:

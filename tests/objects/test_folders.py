@@ -178,6 +178,19 @@ async def test_a_put_survives_a_delete_that_empties_its_folder(served, tree, mon
 
 
 @once
+async def test_a_key_that_was_a_file_is_still_checked(served, tree):
+    (path := tree / "d/a").with_name("outside").symlink_to(__file__)
+    async with served(DirectoryStore(tree)) as client:
+        for error, replace in ((KeyError, os.mkfifo), (ValueError, (tree / "d/outside").rename)):
+            await client.put("d/a", b"a")
+            assert await client.get("d/a") == await client.get("d/a") == b"a"
+            path.unlink()
+            replace(path)
+            with pytest.raises(error):
+                await client.get("d/a")
+
+
+@once
 async def test_a_memory_store_can_refuse_clashes_as_a_folder_does(served):
     async with served(MemoryStore()) as client:
         for key in ("a", "a/b", "c/d", "e", "f0", "f.g"):
