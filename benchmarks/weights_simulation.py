@@ -58,7 +58,7 @@ def simulate(seed: int, failing: int) -> float:
             if now >= replica.fails_at:
                 if not replica.freezes:
                     chain.leave(replica)
-                elif now >= replica.fails_at + 1.25 * SILENT_SECONDS and not replica.is_silent:
+                elif now >= replica.fails_at + 1.125 * SILENT_SECONDS and not replica.is_silent:
                     chain.fell_silent(replica)  # a stall is noticed a little late
                 continue
             replica.advance(now, readers)

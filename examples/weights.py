@@ -2,7 +2,8 @@
 
 python examples/weights.py                          # all on this machine, with two replicas
 
-On several, set the same AIORDMA_SECRET everywhere. Replicas may come and go at any time.
+On several that share no home folder, set AIORDMA_SECRET on the others to what `aiordma secret`
+prints on the trainer's. Replicas may come and go at any time.
 
 python examples/weights.py trainer 0.0.0.0:7471 --steps 100000
 python examples/weights.py replica TRAINER:7471 --steps 100000
@@ -42,7 +43,7 @@ def train(publisher: sync.Publisher, steps: int) -> None:
         loss_of(model).backward()
         optimizer.step()
         if step % EVERY == 0 or step == steps:
-            publisher.publish(model.state_dict(), step)
+            publisher.publish(model, step)
             report("trainer", step, model)
 
 
@@ -50,7 +51,7 @@ def follow(address: str, steps: int) -> None:
     model, step = make_model(), 0
     with sync.Subscriber(address) as subscriber:
         while step < steps:
-            step = subscriber.update(model.state_dict())  # the newest, so a slow one skips some
+            step = subscriber.update(model)  # the newest, so a slow one skips some
             report("replica", step, model)
 
 

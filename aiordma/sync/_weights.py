@@ -47,8 +47,7 @@ class Publisher(Entered):
         dtype: Any = None,
         timeout: float | None = None,
     ) -> None:
-        contents = self._inner._contents_of(state)  # here, on the caller's CUDA stream
-        publish = partial(self._inner._publish, contents, version, dtype)
+        publish = partial(self._inner._publish, self._inner._Source(state), version, dtype)
         return Call(self._gate, publish, timeout, ALL_OR_NOTHING, uses_memory=True).result
 
 
@@ -124,5 +123,5 @@ class Subscriber(Entered):
         return Call(self._gate, fetch, timeout, ALL_OR_NOTHING, uses_memory=True).result
 
     def tensors(self, *, version: int | None = None, timeout: float | None = None) -> Parts:
-        """`timeout` is for the wait for a version, and again for each tensor."""
-        return Parts(self._gate, partial(self._inner.tensors, version=version), timeout)
+        """`timeout` is as in `update`: it bounds the wait for a version, and then any stall."""
+        return Parts(self._gate, partial(self._inner._tensors, version, timeout))

@@ -10,7 +10,7 @@ There is no I/O and no clock here, so that a simulation can run the same code.
 from collections.abc import Callable
 
 TICK_SECONDS = 0.25
-SILENT_SECONDS = 0.75  # with no byte moving, after which others read around a member
+SILENT_SECONDS = 0.5  # with no byte moving, after which others read around a member
 _WINDOW_SECONDS, _WINDOW_CHUNKS = 0.75, 8  # a rate is measured over at least this much
 _SLOWER_BY = 3
 
@@ -28,7 +28,7 @@ class Pace:
 
 
 class Member:
-    """One subscriber's download. `changed` is called when its `source` or `has_readers` is new."""
+    """One subscriber's download. `changed` is called when `source` or `has_readers` may be new."""
 
     def __init__(self, chunks: int, can_relay: bool, changed: Callable[[], object]) -> None:
         self.chunks = chunks
@@ -36,12 +36,19 @@ class Member:
         self.changed = changed
         self.done = 0
         self.source: Member | None = None  # or else the publisher
-        self.has_readers = False
+        self.readers: set[Member] = set()  # but for those that are silent, which nobody waits for
+        self.before: Member | None = None
+        self.after: Member | None = None
+        self.upstream: Member | None = None  # the nearest before it that serves
         self.is_silent = False
         self.failed_sources = 0
         self.was_moved = False
         self.slow_readers = 0
         self.window: tuple[float, int, int] | None = None  # when it began, `done` and the source's
+
+    @property
+    def has_readers(self) -> bool:
+        return bool(self.readers)
 
     @property
     def has_finished(self) -> bool:
@@ -53,27 +60,52 @@ class Member:
 
 
 class Chain:
+    """A linked list, so that a change touches only its neighbours."""
+
     def __init__(self, pace: Pace) -> None:
-        self.members: list[Member] = []
+        self._last: Member | None = None
         self._pace = pace
+
+    @property
+    def members(self) -> list[Member]:
+        found, member = [], self._last
+        while member is not None:
+            found.append(member)
+            member = member.before
+        return found[::-1]
 
     def join(self, member: Member) -> None:
         """At the end, but ahead of doubtful ones there that have little to lose by waiting."""
-        index = len(self.members)
-        while index and _gives_way(self.members[index - 1]):
-            index -= 1
-        self.members.insert(index, member)
-        self._route()
+        before, after = self._last, None
+        while member.can_relay and before is not None and _gives_way(before):
+            before, after = before.before, before
+        self._link(before, member)
+        self._link(member, after)
+        _route(member)
 
     def leave(self, member: Member) -> None:
-        self.members.remove(member)
-        self._route()
+        _set_source(member, None)
+        self._unlink(member)
+
+    def _link(self, before: Member | None, after: Member | None) -> None:
+        if before is not None:
+            before.after = after
+        if after is None:
+            self._last = before
+        else:
+            after.before = before
+
+    def _unlink(self, member: Member) -> None:
+        after = member.after
+        self._link(member.before, after)
+        member.before = member.after = member.upstream = None
+        _route(after)
 
     def heard(self, member: Member, done: int) -> None:
         before = member.is_silent, member.has_finished
         member.done, member.is_silent = done, False
         if (member.is_silent, member.has_finished) != before:
-            self._route()
+            _route(member)
 
     def fell_silent(self, member: Member) -> None:
         member.is_silent = True
@@ -83,14 +115,14 @@ class Chain:
         """The second time, it is more likely `member` that reaches nobody, so it goes alone."""
         member.failed_sources += 1
         if member.failed_sources > 1 or member.source is None:
-            self._route()
+            _route(member)
         else:
             member.source.can_relay = False
             self._move_to_end(member.source)
 
     def tick(self, now: float) -> None:
         """Call it every `TICK_SECONDS` while any member is not silent."""
-        for member in list(self.members):
+        for member in self.members:
             if not (member.is_silent or member.has_finished):
                 self._measure(member, now)
 
@@ -127,23 +159,36 @@ class Chain:
 
     def _move_to_end(self, member: Member) -> None:
         member.was_moved = True
-        self.members.remove(member)
-        self.members.append(member)
-        self._route()
+        self._unlink(member)
+        self._link(self._last, member)
+        self._link(member, None)
+        _route(member)
 
-    def _route(self) -> None:
-        sources: dict[Member, Member | None] = {}
-        latest = None
-        for member in self.members:
-            sources[member] = None if member.has_finished or member.failed_sources > 1 else latest
-            latest = member if member.serves else latest
-        # A relay that has finished does not wait for a reader that has fallen silent.
-        read = {source for each, source in sources.items() if not each.is_silent}
-        for member, source in sources.items():
-            if (member.source, member.has_readers) != (source, member in read):
-                member.window = member.window if source is member.source else None
-                member.source, member.has_readers = source, member in read
-                member.changed()
+
+def _route(first: Member | None) -> None:
+    """Give `first` its source, and those after it for as long as that makes a difference."""
+    member = first
+    while member is not None:
+        before = member.before
+        upstream = before if before is None or before.serves else before.upstream
+        if upstream is member.upstream and member is not first:
+            return
+        goes_alone = member.has_finished or member.failed_sources > 1
+        member.upstream = upstream
+        _set_source(member, None if goes_alone else upstream)
+        member = member.after
+
+
+def _set_source(member: Member, source: Member | None) -> None:
+    old, member.source = member.source, source
+    if old is not None:
+        old.readers.discard(member)
+    if source is not None and not member.is_silent:
+        source.readers.add(member)
+    if old is not source:
+        member.window = None
+    for each in filter(None, (member, old, source)):
+        each.changed()
 
 
 def _gives_way(member: Member) -> bool:

@@ -106,7 +106,8 @@ class Download:
         await run_all(*[work] * _AT_ONCE[self._contact.conn.transport])
         if self._done >= self._total:
             self._link.needs = None
-            self._link.report_now()
+            if self._route and self._route.source:  # which waits for this download to end
+                self._link.report_now()
 
     async def _read_chunk(self, index: int, chunk: Chunk, parts: list[Any], relays: Relays) -> None:
         while (source := self._current_route().source) and source.ticket != self._failed:

@@ -57,7 +57,6 @@ class Link:
         is_silent: The last dial or report has had no answer for a long time.
         version, needs, partners_started: What the publisher is told. See `Report`.
         progress: Gives the state of the download that is under way, if any.
-        is_busy: Whether to send heartbeats.
     """
 
     def __init__(
@@ -70,7 +69,7 @@ class Link:
         self.address = address
         self.contact: Contact | None = None
         self.failure: aiordma.ConnectError | None = None
-        self.is_silent = self.is_busy = False
+        self.is_silent = self._is_busy = False
         self.version: int | None = None
         self.needs: int | None = None
         self.partners_started: float | None = None
@@ -87,6 +86,11 @@ class Link:
 
     def report_now(self) -> None:
         self._queued += 1
+        self._news.announce()
+
+    def set_busy(self, is_busy: bool) -> None:
+        """Whether to send heartbeats."""
+        self._is_busy = is_busy
         self._news.announce()
 
     def ask(self) -> None:
@@ -193,10 +197,14 @@ class Link:
         self._changed()
 
     async def _until_due(self) -> None:
-        while self._queued == self._delivered:
-            with anyio.move_on_after(_wire.HEARTBEAT_SECONDS if self.is_busy else None):
-                await self._news.until(lambda: self._queued != self._delivered)
-            if not self._is_held_up():
+        def has_news() -> bool:
+            return self._queued != self._delivered
+
+        while not has_news():
+            await self._news.until(lambda: has_news() or self._is_busy)
+            with anyio.move_on_after(_wire.HEARTBEAT_SECONDS):
+                await self._news.until(has_news)
+            if self._is_busy and not self._is_held_up():
                 return
 
 

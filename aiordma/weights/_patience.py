@@ -1,4 +1,4 @@
-"""How long one `update` waits: for a version to exist, and then for its bytes."""
+"""How long one call waits: for a version to exist, and then for its bytes."""
 
 import math
 from collections.abc import Iterator
@@ -47,6 +47,8 @@ class Patience:
             deadline = self._began + max(self._timeout, _SECONDS_TO_ASK if is_asking else 0)
         with anyio.CancelScope(deadline=deadline) as scope:
             yield
+        if scope.cancelled_caught and not self._has_written:
+            raise TimeoutError(f"no new weights came within the timeout ({self._timeout:g} s)")
         if scope.cancelled_caught:
             raise self._failure("the version was lost, and no other came")
 
@@ -79,10 +81,6 @@ class Patience:
             raise self._failure("a publisher moved no byte")
 
     def _failure(self, cause: str) -> Exception:
-        if not self._has_written:
-            return TimeoutError(f"no new weights came within the timeout ({self._timeout:g} s)")
         kind = aiordma.TransferError if self._timeout is None else TimeoutError
-        return kind(
-            f"{cause} for {self._stall_seconds:g} s; the state holds a mix of old and new weights "
-            "until an update succeeds"
-        )
+        mix = "; the state holds a mix of old and new weights until an update succeeds"
+        return kind(f"{cause} for {self._stall_seconds:g} s{mix if self._has_written else ''}")

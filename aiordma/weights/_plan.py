@@ -119,6 +119,12 @@ class Plan:
     def _blocks_of(
         self, shard: Shard, holdings: list[Holding], is_buffer: bool
     ) -> Iterator[tuple[int, Block]]:
+        if len(holdings) == 1:  # the usual case, which is worth a shortcut
+            ((rank, entry),) = holdings
+            if (entry.box, entry.shape, entry.dtype) == (shard.box, shard.shape, shard.dtype):
+                if shard.box.volume:
+                    yield rank, Block(entry, shard, shard.box)
+                return
         holders: dict[Box, list[Holding]] = {}
         for rank, entry in holdings:
             for what, ours, theirs in (
@@ -197,7 +203,7 @@ def _tie_denied(name: str, other: str) -> str:
 
 
 def _places(parts: list[tuple[int, Block]]) -> object:
-    return tuple((rank, block.entry.offset, block.box) for rank, block in parts)
+    return tuple([(rank, block.entry.offset, block.box) for rank, block in parts])
 
 
 def _blank_like(shard: Shard) -> Any:

@@ -49,6 +49,8 @@ class Publisher:
         port: 7471 by default. 0 picks a free one.
     """
 
+    _Source = _states.Source  # the blocking twin makes one too
+
     def __init__(
         self,
         host: str = "127.0.0.1",
@@ -98,17 +100,16 @@ class Publisher:
 
         Raises:
             AccessError: a tensor has no memory. The error names it.
+            RuntimeError: the program changed a tensor before the copy was whole.
         """
         given = [state]
         del state  # or a traceback would keep the tensors alive
-        await self._publish(self._contents_of(given.pop()), version, dtype)
-
-    _contents_of = staticmethod(_states.contents_of)
+        await self._publish(self._Source(given.pop()), version, dtype)
 
     @public_call
-    async def _publish(self, contents: _states.Contents, version: int, dtype: Any) -> None:
+    async def _publish(self, source: _states.Source, version: int, dtype: Any) -> None:
         self._entered()
-        (items, buffers), cast = contents, _name_of_float(dtype)
+        items, buffers, cast = source.items, source.buffers, _name_of_float(dtype)
         if isinstance(version, bool) or not hasattr(version, "__index__"):
             raise TypeError(f"a version is a whole number, not {version!r}")
         if not -(1 << 63) <= (version := operator.index(version)) < 1 << 63:
@@ -122,6 +123,7 @@ class Publisher:
             )
             buffer = await self._memory_for(max(1, layout.nbytes))
             await _shards.in_thread(layout.fill, buffer)
+            source.check_unchanged()
             self._entered()
             self._add(Snapshot(version, layout.manifest, buffer))
 

@@ -128,13 +128,13 @@ class Publishers:
         finally:
             for link in self.links:
                 link.needs = None
+                link.report_now()
             self._is_held_up = False
             self.set_busy(False)
 
     def set_busy(self, is_busy: bool) -> None:
         for link in self.links:
-            link.is_busy = is_busy
-            link.report_now()
+            link.set_busy(is_busy)
 
     def report(self, version: int) -> None:
         for link in self.links:

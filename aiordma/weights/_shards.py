@@ -82,22 +82,21 @@ def _shard_of(name: str, value: Any, write: bool) -> Shard | None:
             raise UnusableMemoryError("the memory is read-only")
         if hasattr(type(value), "mask"):
             raise UnusableMemoryError("a masked array would lose its mask")
-        local, box = sys.modules["numpy"].asarray(value), Box.whole(value.shape)
-    elif not is_distributed(value):
-        addons.is_flat(value, write)  # first, since some that it refuses have no shape
-        local, box = value.detach(), Box.whole(tuple(value.shape))
-    elif (coordinate := value.device_mesh.get_coordinate()) is None:
+        local = sys.modules["numpy"].asarray(value)
+        return Shard(name, local, local.shape, Box.whole(local.shape), addons.is_flat(local, write))
+    if not is_distributed(value):
+        is_flat = addons.is_flat(value, write)  # first, since some that it refuses have no shape
+        return Shard(name, value.detach(), shape := tuple(value.shape), Box.whole(shape), is_flat)
+    if (coordinate := value.device_mesh.get_coordinate()) is None:
         return None
-    else:
-        local, box = value.detach().to_local(), _box_of(value, coordinate)
-        local = local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
-        if box.size != tuple(local.shape) and (box.volume or local.numel()):
-            raise UnusableMemoryError(
-                f"this rank's shard has the shape {tuple(local.shape)}, where its placements "
-                f"{value.placements} give {box.size}; redistribute it"
-            )
-    is_flat = addons.is_flat(local, write)
-    return Shard(name, local, tuple(value.shape), box, is_flat, is_distributed(value))
+    local, box = value.detach().to_local(), _box_of(value, coordinate)
+    local = local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
+    if box.size != tuple(local.shape) and (box.volume or local.numel()):
+        raise UnusableMemoryError(
+            f"this rank's shard has the shape {tuple(local.shape)}, where its placements "
+            f"{value.placements} give {box.size}; redistribute it"
+        )
+    return Shard(name, local, tuple(value.shape), box, addons.is_flat(local, write), True)
 
 
 def is_distributed(value: Any) -> bool:

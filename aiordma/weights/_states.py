@@ -28,8 +28,7 @@ class Contents(NamedTuple):
 
 
 def is_module(state: object) -> bool:
-    modules = sys.modules.get("torch.nn")
-    return modules is not None and isinstance(state, modules.Module)
+    return isinstance(state, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
 def items_of(state: Any) -> Items:
@@ -42,12 +41,28 @@ def items_of(state: Any) -> Items:
     return list(state.items())
 
 
-def contents_of(state: State) -> Contents:
-    """What to publish. A module's hooks run in this thread, and so on its CUDA stream."""
-    if is_module(state):
-        return _contents_of_module(state, state.state_dict())  # type: ignore[union-attr]
-    items = items_of(state)
-    return Contents(items, {name for name, _ in items if name.endswith(_USUAL_BUFFERS)})
+class Source:
+    """What to publish. Make it in the caller's thread, whose CUDA stream a module's hooks use."""
+
+    def __init__(self, state: Any) -> None:
+        if is_module(state):
+            self.items, self.buffers = _contents_of_module(state, state.state_dict())
+        else:
+            self.items = items_of(state)
+            self.buffers = {name for name, _ in self.items if name.endswith(_USUAL_BUFFERS)}
+        self._counts = [_changes_to(value) for _, value in self.items]
+
+    def check_unchanged(self) -> None:
+        for (name, value), count in zip(self.items, self._counts, strict=True):
+            if count is not None and value._version != count:
+                raise RuntimeError(
+                    f"{name!r} was changed while it was being published, so nothing was; wait for "
+                    "`publish` to end before the next step"
+                )
+
+
+def _changes_to(value: Any) -> int | None:
+    return value._version if is_tensor(value) and not value.is_inference() else None
 
 
 def _contents_of_module(module: Any, state: Mapping[str, Any]) -> Contents:

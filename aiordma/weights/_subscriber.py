@@ -4,7 +4,7 @@ import re
 import sys
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any, Literal, Self, overload
 
@@ -157,12 +157,17 @@ class Subscriber:
             self._version, self._is_half_done = None, True
             patience.begin_writing()
 
-        with patience.for_a_version():
-            await self._turn.acquire()
-        try:
+        async with self._taking_turn(patience):
             if (received := await self._receive(destination, version, patience, begin)) is not None:
                 self._version, self._is_half_done = received, False
             return self._version
+
+    @asynccontextmanager
+    async def _taking_turn(self, patience: Patience) -> AsyncIterator[None]:
+        with patience.for_a_version():
+            await self._turn.acquire()
+        try:
+            yield
         finally:
             self._turn.release()
 
@@ -188,32 +193,40 @@ class Subscriber:
             assert received is not None
             return received, dict(new.items)
 
-    @asynccontextmanager
-    async def tensors(self, *, version: int | None = None) -> AsyncIterator[Parts]:
+    def tensors(self, *, version: int | None = None) -> AbstractAsyncContextManager[Parts]:
         """As `fetch`, a few tensors at a time, for `async with` and then `async for`.
 
         They come straight from the publishers, since a relay would have to keep them.
         """
+        return self._tensors(version)
 
+    @asynccontextmanager
+    async def _tensors(
+        self, version: int | None, timeout: float | None = None
+    ) -> AsyncIterator[Parts]:
         async def read(items: _shards.Items) -> None:
             assert found is not None
             publishers.set_busy(True)
             try:
-                await self._read(downloads, await self._plan(found, catalog, Destination(items)))
+                with patience.for_bytes(publishers.links, found.contacts):
+                    await self._read(
+                        downloads, await self._plan(found, catalog, Destination(items))
+                    )
             finally:
                 publishers.set_busy(False)
 
         self._check_open().check_thread()
-        publishers, patience = self._publishers, Patience()
-        async with self._turn:
+        publishers, patience = self._publishers, Patience(True, timeout, self._peer_timeout)
+        async with self._taking_turn(patience):
             wanted = self._wanted(version)
             await publishers.ask(patience)
             while found := await publishers.find(wanted, patience):
                 async with AsyncExitStack() as stack:
                     stack.enter_context(publishers.needing(found.edition.version))
                     try:
-                        catalog = await publishers.catalog(found)
-                        downloads = await stack.enter_async_context(self._leased(found, None))
+                        with patience.for_bytes(publishers.links, found.contacts):
+                            catalog = await publishers.catalog(found)
+                            downloads = await stack.enter_async_context(self._leased(found, None))
                     except Lost:
                         await anyio.sleep(_RETRY_SECONDS)
                         continue

@@ -1,3 +1,4 @@
+import threading
 from contextlib import AsyncExitStack
 
 import anyio
@@ -5,7 +6,7 @@ import pytest
 
 import aiordma
 from aiordma import weights
-from aiordma.weights import _download, _plan, _relay
+from aiordma.weights import _download, _plan, _relay, _snapshots
 
 from ..support.helpers import KIB
 
@@ -64,3 +65,17 @@ def ranks(configure, opened):
         return publishers, await opened(weights.Subscriber(addresses, config=configure()))
 
     return ranks
+
+
+@pytest.fixture
+def copying(monkeypatch):
+    """Gives a lock that keeps `publish` in the middle of its copy, and an event for its start."""
+    original, held, began = _snapshots.Layout.fill, threading.Lock(), threading.Event()
+
+    def fill(layout, buffer):
+        began.set()
+        with held:
+            original(layout, buffer)
+
+    monkeypatch.setattr(_snapshots.Layout, "fill", fill)
+    return held, began

@@ -6,6 +6,8 @@ import pytest
 
 from aiordma import sync, weights
 
+from ..support.helpers import background, until
+
 pytestmark = [pytest.mark.anyio, pytest.mark.transports("tcp")]
 
 
@@ -120,6 +122,17 @@ async def test_filled_tensors_tell_autograd(torch, publisher, subscribe, form):
     await (await subscribe()).update(served.state_dict() if form in ("dict", "strided") else served)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+async def test_tensors_that_change_during_the_copy_are_not_published(torch, publisher, copying):
+    trained, (held, began) = network(torch), copying
+    held.acquire()
+    async with background(publisher.publish, trained, 1) as publishing:
+        await until(began.is_set)
+        trained[0].bias.detach().add_(1)
+        held.release()
+        assert "'0.bias' was changed while" in str(await publishing())
+    assert not publisher._snapshots
 
 
 async def test_tensors_that_are_buffers_come_from_the_first_rank(torch, ranks):

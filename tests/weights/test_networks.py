@@ -55,7 +55,6 @@ async def update_beside_a_busy_trainer(nbytes, replicas, interval, apart=0):
 def test_a_slow_link_carries_the_weights_about_once(nbytes, replicas, apart, most):
     result = run_on_slow_link(update_beside_a_busy_trainer, nbytes, replicas, 0.5, apart)
     copies, whole = result.value
-    print(copies)
     assert whole == [True] * replicas and copies < most
 
 

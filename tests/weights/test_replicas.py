@@ -109,3 +109,12 @@ def test_distilgpt2s_tensors_go_from_a_training_loop_to_replicas(publisher):
 @pytest.mark.transports("strict")
 def test_fsdps_tensors_are_resharded_for_tensor_parallelism(transport, tmp_path):
     run(*REPLICAS, "resharding", tmp_path, AIORDMA_TRANSPORTS=transport)
+
+
+@pytest.mark.long
+def test_tensors_go_between_real_wrappers(tmp_path):
+    run(*REPLICAS, "wrapped", tmp_path)
+
+
+def test_weights_move_where_seccomp_denies_memfds():
+    run(*REPLICAS, "without_memfds")

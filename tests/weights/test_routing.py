@@ -1,6 +1,7 @@
 """The parts that need no connection: geometry, choosing a version, and the chain."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -55,6 +56,24 @@ def test_a_newcomer_tells_a_rank_that_has_restarted_from_one_that_is_only_late()
     assert newest_of(late, offer(b"b", [100], published=5.0, partners=1.0)) is None
     assert newest_of(late, offer(b"b", [99, 100], published=5.0)) is None
     assert newest_of(late, offer(b"b", [99, 100], published=8.0, partners=1.0)) == 100
+
+
+@given(st.lists(st.tuples(st.sampled_from("jjJlsfhd"), st.integers(0, 99)), max_size=60))
+def test_each_member_reads_from_the_nearest_before_it_that_serves(steps):
+    chain = Chain(Pace())
+    for step, index in steps:
+        if step in "jJ" or not chain.members:
+            chain.join(Member(9, step == "j", lambda: None))
+        else:
+            member = chain.members[index % len(chain.members)]
+            calls = {"l": chain.leave, "s": chain.fell_silent, "f": chain.source_failed}
+            calls.get(step, partial(chain.heard, done=9 * (step == "d")))(member)
+        nearest = None
+        for member in (members := chain.members):
+            goes_alone = member.has_finished or member.failed_sources > 1
+            assert member.source is (None if goes_alone else nearest)
+            assert member.readers == {x for x in members if x.source is member and not x.is_silent}
+            nearest = member if member.serves else nearest
 
 
 def test_a_member_that_reaches_no_relay_does_not_break_up_the_chain():

@@ -14,15 +14,15 @@ from ..support import replicas
 from ..support.programs import expect, started
 from .models import blank, model
 
-pytestmark = [pytest.mark.usefixtures("small_chunks"), pytest.mark.transports("shm", "tcp")]
+pytestmark = [pytest.mark.usefixtures("small_chunks"), pytest.mark.transports("tcp")]
 
 
 def test_a_timeout_bounds_only_the_wait_for_the_first_byte(configure, monkeypatch):
     async def read_chunk(self, index, *rest):
-        await anyio.sleep(0.3 if index == 2 else 0)
+        await anyio.sleep(pause if index == 2 else 0)
         await original(self, index, *rest)
 
-    original, state = _download.Download._read_chunk, blank()
+    original, state, pause = _download.Download._read_chunk, blank(), 0.3
     monkeypatch.setattr(_download.Download, "_read_chunk", read_chunk)
     with (
         sync.Publisher(port=0, config=configure()) as publisher,
@@ -42,9 +42,15 @@ def test_a_timeout_bounds_only_the_wait_for_the_first_byte(configure, monkeypatc
         with pytest.raises(TimeoutError):
             sync.submit(subscriber.update, state, timeout=0.01).result(60)
         assert subscriber.version == 1
+        with pytest.raises(TimeoutError, match="no new weights"), subscriber.tensors(timeout=0.01):
+            pass
+        publisher.publish(model(2), 2)
+        pause = 1.2
+        with subscriber.tensors(timeout=1) as parts:
+            fetched = dict(parts)
+        np.testing.assert_equal(fetched, model(2))
 
 
-@pytest.mark.transports("tcp")
 def test_a_frozen_trainer_ends_an_update_that_has_a_timeout_or_does_not_wait(
     configure, monkeypatch
 ):

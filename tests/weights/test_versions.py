@@ -1,6 +1,5 @@
 """Which version an update gives, and how long it waits for one."""
 
-import threading
 from contextlib import AsyncExitStack
 
 import anyio
@@ -9,27 +8,13 @@ import pytest
 
 import aiordma
 from aiordma import weights
-from aiordma.weights import _link, _publishers, _snapshots, _wire
+from aiordma.weights import _link, _publishers, _wire
 
 from ..support.helpers import background, echo, until
 from .models import blank, model
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("small_chunks")]
 on_one_transport = pytest.mark.transports("tcp")
-
-
-@pytest.fixture
-def copying(monkeypatch):
-    """Once it is `held`, a `publish` stays in the middle of its copy until that ends."""
-    original, held, began = _snapshots.Layout.fill, threading.Lock(), threading.Event()
-
-    def fill(layout, buffer):
-        began.set()
-        with held:
-            original(layout, buffer)
-
-    monkeypatch.setattr(_snapshots.Layout, "fill", fill)
-    return held, began
 
 
 @on_one_transport

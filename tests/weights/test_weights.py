@@ -246,7 +246,8 @@ async def test_gpu_tensors_on_both_sides(monkeypatch, configure, opened, path):
     gpu = gpus.StandIn(monkeypatch, path) if path else gpus.Real()
     values = torch.arange(40_000.0).reshape(200, 200)
     publisher = await opened(weights.Publisher(port=0, config=configure()))
-    await publisher.publish({"w": gpu.tensor(values)}, 1, dtype=torch.bfloat16)
+    # By `.data`, since the simulated kernel counts as a change when it runs, and not when launched.
+    await publisher.publish({"w": gpu.tensor(values).data}, 1, dtype=torch.bfloat16)
     async with weights.Subscriber(f"127.0.0.1:{publisher.port}", config=configure()) as subscriber:
         await subscriber.update(state := {"w": gpu.tensor(torch.ones(200, 200).bfloat16())})
     assert torch.equal(gpu.values(state["w"]), values.bfloat16())
