@@ -139,6 +139,8 @@ async def _dial(driver: Driver, addresses: list[tuple[int, Any]], timeout: float
                 failure = "connection refused; is an aiordma listener running on that address?"
             except OSError as error:
                 failure = str(error)
+                if address[0].startswith("fe80:") and not address[3]:
+                    failure = f'a link-local address needs its interface, as "[{address[0]}%eth0]"'
     raise ConnectError(failure)
 
 

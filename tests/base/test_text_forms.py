@@ -31,6 +31,21 @@ def test_bad_addresses(arguments):
         parse_address(*arguments)
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a,b", "is a list"),
+        ("7471", "a port with no host"),
+        ("localhost\0x", "cannot read"),
+        ("user@node1", "cannot read"),
+        ("aiordma://node1:7471/key", "cannot read"),
+    ],
+)
+def test_what_would_reach_the_wrong_host_is_refused_by_its_cause(text, cause):
+    with pytest.raises(ValueError, match=cause):
+        parse_address(text)
+
+
 def test_descriptor_text_version_1():
     text = f"aiordma1.{'ab' * 16}.7.{'cd' * 16}.4096.8192"
     remote = RemoteBuffer.parse(f" {text}\r\n")

@@ -124,6 +124,11 @@ async def test_a_port_that_drops_packets_is_not_blamed_on_the_other_end():
                 await aiordma.connect(*full.getsockname(), config=Config(connect_timeout=0.1))
 
 
+async def test_a_link_local_address_without_its_zone_is_named():
+    with pytest.raises(aiordma.ConnectError, match=r"needs its interface, as .\[fe80::a%eth0\]"):
+        await aiordma.connect("fe80::a")
+
+
 def test_an_address_keeps_its_zone():
     script = """if True:
         import os
