@@ -88,7 +88,6 @@ class Inflow:
 
 class Parser:
     payload_bytes: int
-    on_partial_frame: Callable[[], object] | None
     def __init__(
         self,
         flows: dict[int, Inflow],
