@@ -1,9 +1,7 @@
 """`FileSystem`: fsspec's calls."""
 
-import asyncio
 import datetime
 import errno
-import functools
 import glob
 import io
 import os
@@ -12,19 +10,16 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from fsspec import AbstractFileSystem
-from fsspec.asyn import AsyncFileSystem
 from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.compression import compr
 from fsspec.core import get_compression
-from fsspec.exceptions import FSTimeoutError
 
 import aiordma
 from aiordma import objects
 
 from ..objects._trees import AT_ONCE, for_each, in_thread
-from ..sync._thread import loop_thread
 from . import _local, _transfers
+from ._blocking import BlockingCalls
 from ._listing import Entry, Listing, depth_below
 from ._open import Reading, Writing, flat
 from ._options import CHAINED, CheckingOptions, config_with, without_secret
@@ -42,23 +37,7 @@ _TRIES = 3  # at a range of a file that keeps being replaced
 _IN_MEMORY_AT_ONCE = 128  # gets and puts that need no memory beyond the caller's
 
 
-def _blocking_twin(name: str) -> Callable[..., Any]:
-    """fsspec would make one too, but after Ctrl-C its call goes on, even one that removes files."""
-
-    @functools.wraps(getattr(AbstractFileSystem, name))
-    def twin(self: Any, *arguments: Any, timeout: float | None = None, **options: Any) -> Any:
-        call = partial(getattr(self, "_" + name), *arguments, **options)
-        try:
-            return blocking(call, timeout=timeout or None)
-        except TimeoutError as error:
-            if not timeout:
-                raise
-            raise FSTimeoutError(*error.args) from None
-
-    return twin
-
-
-class FileSystem(AsyncFileSystem, metaclass=CheckingOptions):
+class FileSystem(BlockingCalls, metaclass=CheckingOptions):
     """Every object server that this process can reach, or the one at `host`. Nothing is cached.
 
     Args:
@@ -87,11 +66,6 @@ class FileSystem(AsyncFileSystem, metaclass=CheckingOptions):
         self._listing = Listing(self.servers)
         self._planner = Planner(self.paths, self._listing)
         self._remover = Remover(self.paths, self.servers)
-
-    @property
-    def loop(self) -> asyncio.AbstractEventLoop:
-        """Where the blocking calls run. Unlike fsspec's own, it works after a fork."""
-        return loop_thread().loop
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
@@ -201,11 +175,17 @@ class FileSystem(AsyncFileSystem, metaclass=CheckingOptions):
         return sum(sizes.values()) if total else sizes
 
     async def _expand_path(
-        self, path: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
+        self,
+        path: Any,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        assume_literal: bool = False,
+        **_: Any,
     ) -> list[str]:
         """A plain name is given back even if it is absent, unless this is `recursive`."""
         places = self.paths.places(path)
-        plain = {each for each in places if not (recursive or glob.has_magic(each.key))}
+        plain = {each for each in places if assume_literal or not glob.has_magic(each.key)}
+        plain = set() if recursive else plain
         names = {each.name for each in plain}
 
         async def add(place: Place) -> None:
@@ -251,6 +231,7 @@ class FileSystem(AsyncFileSystem, metaclass=CheckingOptions):
         recursive: bool = False,
         on_error: str = "raise",
         batch_size: int | None = None,
+        assume_literal: bool = False,
         **options: Any,
     ) -> Any:
         """`on_error` covers only absent files, since mappers take any error for absence."""
@@ -264,7 +245,8 @@ class FileSystem(AsyncFileSystem, metaclass=CheckingOptions):
                 elif on_error == "raise" and not (recursive and error.errno == errno.EISDIR):
                     raise
 
-        names, found = await self._expand_path(path, recursive), dict[str, Any]()
+        names = await self._expand_path(path, recursive, assume_literal=assume_literal)
+        found: dict[str, Any] = {}
         if not is_many(path) and names == [self.paths.place(path).name]:
             on_error = "return" if on_error == "omit" else on_error
             await read(names[0])
@@ -463,14 +445,6 @@ class FileSystem(AsyncFileSystem, metaclass=CheckingOptions):
         if isinstance(opened := blocking(self.open_async, path, mode), Writing):
             return WriteFile(opened, autocommit=autocommit, compress=compress)
         return ReadFile(self, opened.details, block_size if isinstance(block_size, int) else None)
-
-
-for _name in (
-    "cat", "cat_file", "copy", "cp_file", "du", "exists", "expand_path", "find", "get", "get_file",
-    "glob", "info", "isdir", "isfile", "ls", "mv", "pipe", "pipe_file", "put", "put_file", "rm",
-    "rm_file",
-):  # fmt: skip
-    setattr(FileSystem, _name, _blocking_twin(_name))
 
 
 def _shown(entries: list[Entry], detail: bool) -> Any:

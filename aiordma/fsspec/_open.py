@@ -91,7 +91,7 @@ class Writing:
     def tell(self) -> int:
         return self.position
 
-    def collect(self, data: memoryview) -> bool:
+    def collect(self, data: bytes | memoryview) -> bool:
         """Take `data`, if that needs no waiting."""
         if self._has_ended:
             raise OSError(errno.EBADF, "it is closed, or an earlier write failed", self.path)

@@ -5,10 +5,11 @@ import os
 from collections import deque
 from typing import Any
 
-from ._open import Reading
+from ._open import Reading, flat
 from ._servers import blocking
 
 _PAGE = 4096
+_REPAID_FOR_A_PAGE = _PAGE + _PAGE // 16
 _READ_AHEAD = 128 << 10
 _KEPT_RANGES = 8
 
@@ -18,17 +19,8 @@ class _Range:
 
     def __init__(self, start: int, data: bytes) -> None:
         self.start, self.end = start, start + len(data)
-        self._data = memoryview(data)
-        self._pages_read = 0
-
-    def read(self, position: int, into: memoryview) -> tuple[int, int]:
-        """Returns the number of bytes, and about how many of them are read for the first time."""
-        part = self._data[(offset := position - self.start) : offset + len(into)]
-        into[: len(part)] = part
-        pages = (2 << (offset + len(part) - 1) // _PAGE) - (1 << offset // _PAGE)
-        fresh = (pages & ~self._pages_read).bit_count() * _PAGE
-        self._pages_read |= pages
-        return len(part), fresh
+        self.data = memoryview(data)
+        self.pages_read = 0
 
 
 class _ReadingAhead(io.RawIOBase):
@@ -56,7 +48,8 @@ class _ReadingAhead(io.RawIOBase):
         return self._reading.seek(offset, whence)
 
     def readinto(self, into: Any) -> int:
-        position, end, view = self._reading.position, self._reading.size, memoryview(into).cast("B")
+        position, end = self._reading.position, self._reading.size
+        view = into if type(into) is memoryview else flat(into)
         for kept in self._ranges:
             if kept.start <= position < kept.end:
                 return self._read_from(kept, position, view)
@@ -66,15 +59,19 @@ class _ReadingAhead(io.RawIOBase):
             return 0
         if len(view) >= self._most_ahead:
             return blocking(self._reading.readinto, view[: end - position])
-        length = min(len(view) + self._allowance // _PAGE * _PAGE, end - position)
+        allowance = min(max(self._allowance, 0), self._most_ahead)
+        length = min(len(view) + allowance // _PAGE * _PAGE, end - position)
         self._keep(fetched := _Range(position, blocking(self._reading.read, length)))
-        self._allowance -= length
+        self._allowance = allowance - length
         return self._read_from(fetched, position, view)
 
     def _read_from(self, kept: _Range, position: int, into: memoryview) -> int:
-        count, fresh = kept.read(position, into)
-        self._allowance = max(0, min(self._allowance + fresh + fresh // 16, self._most_ahead))
+        offset, count = position - kept.start, min(len(into), kept.end - position)
+        into[:count] = kept.data[offset : offset + count]
         self._reading.position = position + count
+        pages = (2 << (offset + count - 1) // _PAGE) - (1 << offset // _PAGE)
+        self._allowance += (pages & ~kept.pages_read).bit_count() * _REPAID_FOR_A_PAGE
+        kept.pages_read |= pages
         return count
 
     def _keep(self, fetched: _Range) -> None:

@@ -46,7 +46,7 @@ class _Sink(io.RawIOBase):
         return self.writing.tell() + len(self.postponed or b"")
 
     def write(self, data: Any) -> int:
-        view = flat(data)
+        view = data if type(data) is bytes else flat(data)
         if self.postponed is not None:
             self.postponed += view
         elif not self.writing.collect(view):
@@ -140,11 +140,12 @@ class WriteFile(io.BufferedIOBase):
         return self._position
 
     def write(self, data: Any) -> int:
-        if self.closed or not self._upload.is_ours:
+        upload = self._upload
+        if self.closed or upload.writing.process != os.getpid():
             raise ValueError("the file is closed, or belongs to the parent process")
-        self._upload.output.write(view := flat(data))
-        self._position += len(view)
-        return len(view)
+        upload.output.write(view := data if type(data) is bytes else flat(data))
+        self._position += (count := len(view))
+        return count
 
     def commit(self) -> None:
         self._upload.commit()

@@ -6,6 +6,7 @@ import stat
 import threading
 
 import anyio
+import fsspec
 import pytest
 
 from aiordma.fsspec import _transfers
@@ -75,6 +76,17 @@ def test_a_name_that_exists_is_no_pattern(fs, url, folder, tmp_path):
         with pytest.raises(FileNotFoundError, match="pass the list"):
             fs.rm(f"{url}/{name}")
     assert contents(folder) == {"r1.csv": b"other", "d1/x": b"other", "put": b"named"}
+
+
+def test_a_mappers_key_is_never_a_pattern(url, folder):
+    files, mapper = fill(folder, {"r1": b"1", "r2": b"2"}), fsspec.get_mapper(url)
+    assert (mapper.get("r[1]"), mapper.pop("r*", None)) == (None, None)
+    assert mapper.getitems(["r?", "r2"], on_error="omit") == {"r2": b"2"}
+    with pytest.raises(KeyError):
+        del mapper["r*"]
+    assert contents(folder) == files
+    mapper.clear()
+    assert not folder.exists()
 
 
 def test_an_unset_variable_does_not_remove_everything(fs, server, url, folder):

@@ -35,6 +35,8 @@ def test_host_port_and_secret_are_used(guarded):
         fs.pipe("12:30/log", b"2")
     fs.pipe("/12:30/log", b"2")
     assert fs.cat(fs.find("")) == {"/12:30/log": b"2", "a/b": b"1"}
+    fs.get_mapper("").clear()
+    assert fs.ls("/") == []
 
 
 def test_what_cannot_be_meant_is_refused(fs, url):
@@ -83,7 +85,7 @@ def test_an_ipv6_address_works_in_the_forms_that_the_error_gives(fs, tmp_path):
 
 
 @pytest.mark.parametrize("trouble", ["down", "secret"])
-def test_a_server_that_cannot_be_asked_is_not_an_empty_one(fs, guarded, port, trouble):
+def test_a_server_that_cannot_be_asked_is_not_an_empty_one(fs, guarded, port, logs, trouble):
     top = guarded if trouble == "secret" else f"127.0.0.1:{port}"
     mapper = fsspec.get_mapper(f"aiordma://{top}/run")
     for call in ("glob", "exists", "lexists", "isdir", "isfile", "find", "du", "ls", "rm", "cat"):
@@ -101,3 +103,5 @@ def test_a_server_that_cannot_be_asked_is_not_an_empty_one(fs, guarded, port, tr
     ):
         with pytest.raises(aiordma.ConnectError):
             call()
+    mapper.clear()  # which swallows every exception
+    assert [error["event"] for error in logs("error")] == ["a mapper could not remove its keys"]
