@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from types import SimpleNamespace
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
@@ -296,9 +295,6 @@ class ObjectClient:
             StoreError: after the last object, if something in the store's folder was left out.
         """
         return Pages(self._server, prefix, recursive=bool(recursive), keys_only=False)
-
-    async def _scan_page(self, prefix: str, after: str, recursive: bool) -> Any:
-        return SimpleNamespace(infos=await anext(self.scan(prefix, recursive=recursive), None))
 
     @public_call
     async def copy(self, source: str, key: str) -> None:

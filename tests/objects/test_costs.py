@@ -120,6 +120,22 @@ async def test_a_file_of_any_size_passes_through_the_same_memory(served, folder)
     assert peaks[1] < peaks[0] + 512 * KIB
 
 
+@once
+@pytest.mark.parametrize(("seconds", "largest"), [(0, 64 * KIB), (1000, 512 * KIB)])
+async def test_a_slow_client_gets_small_chunks(served, folder, monkeypatch, seconds, largest):
+    def preadv(fd, buffers, *arguments, real=os.preadv):
+        sizes.append(len(buffers[0]))
+        return real(fd, buffers, *arguments)
+
+    (folder / "k").write_bytes(data := noise(4 * MIB))
+    monkeypatch.setattr(mover, "_CHUNK_SECONDS", seconds)
+    monkeypatch.setattr(os, "preadv", preadv)
+    async with served(DirectoryStore(folder), buffer_size=512 * KIB) as client:
+        sizes = []
+        assert await client.get("k") == data
+    assert (max(sizes), sum(sizes)) == (largest, len(data))
+
+
 async def get_and_put(clients, size, patience):
     """The link's bytes for each byte of the gets, and of the puts."""
 
