@@ -66,6 +66,7 @@ class _Upload:
 
     def __init__(self, folder: Folder, key: str, source: _File | None, stack: ExitStack) -> None:
         self._folder, self._size = folder, 0
+        self._modes = folder.modes_above(source.info.key) if source else []
         self._file = folder.begin_partial(key, (source.info.key, source.fd) if source else None)
         self._fd = stack.enter_context(self._file).fd
 
@@ -99,7 +100,8 @@ class _Upload:
             self._folder.sync_folders(put.key)
 
         await run_job(self._seal)
-        await _change(partial(self._folder.publish, self._file, put.key, put.exclusive), sync)
+        publish = partial(self._folder.publish, self._file, put.key, put.exclusive, self._modes)
+        await _change(publish, sync)
 
 
 async def _change(change: Callable[[], None], finish: Callable[[], None]) -> None:

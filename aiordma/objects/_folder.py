@@ -42,8 +42,7 @@ def path_of(fd: int, name: str | None = None) -> str:
 
 
 @contextmanager
-def _opened(name: str, flags: int, parent: int | None = None) -> Iterator[int]:
-    fd = os.open(name, flags, dir_fd=parent)
+def _closing(fd: int) -> Iterator[int]:
     try:
         yield fd
     finally:
@@ -64,11 +63,6 @@ def info_of(key: str, status: os.stat_result) -> ObjectInfo:
     fields = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     version = hashlib.blake2b(repr(fields).encode(), digest_size=12).hexdigest()
     return ObjectInfo(key, status.st_size, status.st_mtime, version)
-
-
-def _sync(folder: int) -> None:
-    with _opened(".", os.O_RDONLY, folder) as fd:
-        os.fsync(fd)
 
 
 def _keeps_people_out(parent: int, name: str) -> bool:
@@ -151,10 +145,9 @@ class Folder:
         os.close(fd)
         if not is_file or len(self._were_files) >= _MOST_REMEMBERED:
             self._were_files.clear()
-        if not is_file:
-            return None
-        self._were_files.add(key)
-        return self.open_cached(key)
+        if is_file:
+            self._were_files.add(key)
+        return self.open_cached(key) if is_file else None
 
     def stat(self, key: str) -> os.stat_result:
         with self._find(key) as fd:
@@ -191,8 +184,8 @@ class Folder:
         with self._reshaping:
             while folders and self._remove_if_empty(folders, key):
                 folders.pop()
-            with suppress(NoSuchKey), _absent_as_no_key(key), self._walk(folders, key) as folder:
-                _sync(folder)
+            with suppress(NoSuchKey), _closing(self.open_folder("/".join(folders))) as fd:
+                os.fsync(fd)
 
     def _remove_if_empty(self, names: list[str], key: str) -> bool:
         """Whether the folder is gone. One that guards its files stays, to guard later ones."""
@@ -227,14 +220,27 @@ class Folder:
                     return PartialFile(path, like=like)
         raise OSError(errno.ENOENT, "the store's folder has been removed")
 
-    def publish(self, partial: PartialFile, key: str, exclusive: bool) -> None:
+    def modes_above(self, key: str) -> list[int]:
+        """The modes for a copy's new folders: as in `cp -r`, those of the folders above `key`."""
+        modes = []
+
+        def note(folder: int, _: str) -> None:
+            status = os.fstat(folder)
+            is_ours = status.st_gid == os.getegid()  # else our group gets only what all others do
+            modes.append(status.st_mode & 0o77 if is_ours else (status.st_mode & 0o7) * 0o11)
+
+        with _absent_as_no_key(key), self._walk(key.split("/"), key, note):
+            return modes[1:]
+
+    def publish(self, partial: PartialFile, key: str, exclusive: bool, modes: list[int]) -> None:
         """Put a partial file into place. `sync_folders` must follow."""
         *folders, name = key.split("/")
         reached: list[str] = []
+        modes = [0o77] * len(folders) + modes
 
         def make(parent: int, folder: str) -> None:
             with suppress(FileExistsError):
-                os.mkdir(folder, dir_fd=parent)
+                os.mkdir(folder, 0o700 | modes[len(reached) - len(folders)], dir_fd=parent)
             reached.append(folder)
 
         with self._reshaping:
@@ -261,7 +267,7 @@ class Folder:
         # A folder is missing only if the object has been deleted since.
         with suppress(FileNotFoundError), self._walk(folders, key) as innermost:
             for height in range(len(folders) + 1):
-                with _opened("../" * height + ".", os.O_RDONLY, innermost) as fd:
+                with _closing(os.open("../" * height + ".", os.O_RDONLY, dir_fd=innermost)) as fd:
                     os.fsync(fd)
                     if os.path.samestat(os.fstat(fd), root):  # early, by a symbolic link
                         break

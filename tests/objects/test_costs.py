@@ -136,7 +136,7 @@ async def test_a_slow_client_gets_small_chunks(served, folder, monkeypatch, seco
     assert (max(sizes), sum(sizes)) == (largest, len(data))
 
 
-async def get_and_put(clients, size, patience):
+async def get_and_put(clients, size, settings):
     """The link's bytes for each byte of the gets, and of the puts."""
 
     async def get(client, key):
@@ -146,7 +146,8 @@ async def get_and_put(clients, size, patience):
         await client.put(key, data)
         assert Path(folder, key).read_bytes() == data
 
-    mover._PATIENCE, data, ratios = patience, noise(size), []
+    vars(mover).update(settings)
+    data, ratios = noise(size), []
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k").write_bytes(data)
         async with aiordma.serve(ObjectService(DirectoryStore(folder)), port=0) as server:
@@ -163,13 +164,13 @@ async def get_and_put(clients, size, patience):
 
 
 @pytest.mark.parametrize(
-    ("rate", "clients", "size", "patience"),
+    ("rate", "clients", "size", "settings"),
     [
-        ("4mbit", 1, 600 * KIB, 0.4),
-        pytest.param("4mbit", 2, 4 * MIB, mover._PATIENCE, marks=pytest.mark.long),
-        pytest.param("100mbit", 8, 24 * MIB, mover._PATIENCE, marks=pytest.mark.long),
+        ("4mbit", 1, 900 * KIB, {"_PATIENCE": 1.5, "_LEAST_CHUNK": MIB}),  # a chunk takes longer
+        pytest.param("4mbit", 2, 4 * MIB, {}, marks=pytest.mark.long),
+        pytest.param("100mbit", 8, 24 * MIB, {}, marks=pytest.mark.long),
     ],
 )
-def test_a_slow_link_carries_the_bytes_about_once(rate, clients, size, patience):
-    ratios = run_on_slow_link(get_and_put, clients, size, patience, rate=rate).value
+def test_a_slow_link_carries_the_bytes_about_once(rate, clients, size, settings):
+    ratios = run_on_slow_link(get_and_put, clients, size, settings, rate=rate).value
     assert all(1 < ratio < 1.2 for ratio in ratios), ratios

@@ -137,10 +137,12 @@ async def test_no_change_opens_a_file_to_more_people(served, tree):
         await client.copy("d/a", "moved/a")
         for key in ("d/a", "moved/a"):
             assert (mode_of(tree / key), (tree / key).stat().st_gid) == (0o640, group)
+        await client.copy("other/b", "new/other/b")
+        assert [mode_of(tree / key) for key in ("new", "new/other")] == [0o755, 0o700]
         for key in ("moved/a", "other/b"):
             await client.delete(key)
         await client.put("other/b", b"again")
-    assert (sorted(os.listdir(tree)), mode_of(tree / "other")) == (["d", "other"], 0o700)
+    assert (sorted(os.listdir(tree)), mode_of(tree / "other")) == (["d", "new", "other"], 0o700)
 
 
 @once
