@@ -5,6 +5,7 @@
 - `_folder.py`: safe access to a tree of files. `_scanning.py`: listing it.
 - `_fd_budget.py`: running disk work in threads, within the limit on open files.
 - `_mover.py`: moving bytes between disk and client. `_blank.py`: fresh memory.
+- `_trees.py`: moving trees of local files, for fsspec and the commands.
 """
 
 from ._client import ObjectClient, ObjectReader

@@ -155,8 +155,8 @@ class Pages:
 
     def __init__(self, server: _Server, prefix: str, *, recursive: bool, keys_only: bool) -> None:
         self._server, self._driver = server, server.driver
-        first = _PAGE if recursive else _FIRST_PAGE
-        self._scan = _wire.Scan(prefix, recursive, keys_only, min(server.room, first))
+        room = min(server.room, _PAGE if recursive else _FIRST_PAGE)
+        self._scan = _wire.Scan(prefix, recursive, keys_only, room)
         self._has_ended = False
         self._left_out: _wire.Failure | None = None
         self._unread: deque[ObjectInfo] = deque()

@@ -52,7 +52,7 @@ class _Object:
     async def peek(self, get: Get) -> Got:
         if (size := length_of(get, self.info)) > get.room:
             return Got(size)
-        if len(self._segments) == 1:
+        if len(self._segments) == 1:  # so it needs no copy
             return Got(size, self._segments[0][get.offset : get.offset + size])
         return Got(size, memoryview(b"".join(self.views(get.offset, size))))
 

@@ -140,10 +140,9 @@ class _Walk:
             info = info_of(key, self._folder.stat(key.removesuffix("/")))
             yield key if scan.keys_only else info
         except (NoSuchKey, BadKey, PermissionError) as error:
-            if scan.recursive and isinstance(error, NoSuchKey):
-                raise OSError(errno.EINVAL, "it is no file or folder, nor a link to one") from None
             if scan.recursive:
-                raise
+                nothing = OSError(errno.EINVAL, "it is no file or folder, nor a link to one")
+                raise (nothing if isinstance(error, NoSuchKey) else error) from None
             if stat.S_ISLNK(own.st_mode):
                 yield ObjectInfo(key, 0, own.st_mtime)
 
