@@ -28,6 +28,7 @@ _FLOATS = ("float", "bfloat")
 _MOST_PACES = 1024
 _RECENT_VERSIONS = 32  # how far ranks may be apart, and subscribers still tell what all have had
 _SECONDS_TO_BEGIN = 0.5  # that subscribers get to ask for the last version, before an exit
+_SECONDS_TO_HANG_UP = 0.1
 
 _predecessors: dict[int, _wire.Predecessor] = {}  # by port
 
@@ -63,7 +64,7 @@ class Publisher:
         self._run = _wire.Run(b"", 0.0)
         self._driver: Driver | None = None
         self._server: aiordma.Server | None = None
-        self._is_closed = False
+        self._is_closed = self._has_ended = False
         self._publishing = Semaphore(1)
         self._first: int | None = None
         self._recent: deque[int] = deque(maxlen=_RECENT_VERSIONS)
@@ -205,6 +206,7 @@ class Publisher:
         try:
             if kind is None:
                 await self._let_readers_finish()
+                await self._end_offers()
         finally:
             published = max((each.held.published for each in self._snapshots), default=0.0)
             number = self._run.predecessor.number + 1
@@ -237,15 +239,23 @@ class Publisher:
                 return
             since = anyio.current_time()
 
+    async def _end_offers(self) -> None:
+        """Subscribers hang up when that stream ends, and count it as an error if it is cut."""
+        conns, self._has_ended = list(self._followers), True
+        self._offers.announce()
+        with anyio.move_on_after(_SECONDS_TO_HANG_UP):
+            for conn in conns:
+                await conn.wait_closed()
+
     # The subscribers' calls.
 
     async def _follow(self, _: None) -> AsyncIterator[_wire.Offer]:
         conn = rpc.context().connection
         follower = self._followers.setdefault(conn, Follower(conn, self._follower_changed))
         try:
-            while True:
+            while not self._has_ended:
                 yield (sent := self._offer)
-                await self._offers.until(lambda: self._offer is not sent)
+                await self._offers.until(lambda: self._has_ended or self._offer is not sent)
         finally:
             follower.watch.stop()
             self._followers.pop(conn, None)

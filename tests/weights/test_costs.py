@@ -6,6 +6,7 @@ import sys
 import tracemalloc
 import weakref
 from contextlib import AsyncExitStack, contextmanager
+from functools import partial
 
 import anyio
 import numpy as np
@@ -104,7 +105,8 @@ async def test_nothing_holds_a_state_or_a_replaced_snapshot(publisher, subscribe
 
 
 @pytest.mark.usefixtures("small_chunks")
-async def test_healthy_updates_count_as_no_errors_and_their_bytes_count(configure):
+async def test_healthy_updates_count_as_no_errors(configure, monkeypatch):
+    monkeypatch.setattr("aiordma.weights._publisher._SECONDS_TO_HANG_UP", 60)
     pytest.importorskip("prometheus_client")
 
     def total(*names):
@@ -112,20 +114,18 @@ async def test_healthy_updates_count_as_no_errors_and_their_bytes_count(configur
         return sum(sample.value for sample in samples if sample.name in names)
 
     with telemetry.Collector() as collector:
-        async with (
-            weights.Publisher(port=0, config=configure()) as publisher,
-            AsyncExitStack() as stack,
-        ):
-            subscribers = [
-                await stack.enter_async_context(
-                    weights.Subscriber(f"127.0.0.1:{publisher.port}", config=configure())
+        async with AsyncExitStack() as stack:
+            async with weights.Publisher(port=0, config=configure()) as publisher:
+                make = partial(
+                    weights.Subscriber, f"127.0.0.1:{publisher.port}", config=configure()
                 )
-                for _ in range(2)
-            ]
-            for version in range(5):
-                await publisher.publish(model(version), version)
-                async with anyio.create_task_group() as tasks:
-                    for subscriber in subscribers:
-                        tasks.start_soon(subscriber.update, blank())
+                staying = await stack.enter_async_context(make())
+                async with make() as leaving:
+                    for version in range(5):
+                        await publisher.publish(model(version), version)
+                        async with anyio.create_task_group() as tasks:
+                            for subscriber in (staying, leaving):
+                                tasks.start_soon(subscriber.update, blank())
+            await until(lambda: staying._publishers.links[0].contact is None)
         await until(lambda: not total("aiordma_rpc_calls_in_flight"))
         assert total("aiordma_rpc_calls_total") > 20 and total("aiordma_rpc_errors_total") == 0
