@@ -35,9 +35,13 @@ class Trainer:
         self.version = self.newest_whole = 0
 
     async def start(self, rank):
-        self.ranks[rank] = weights.Publisher(port=self.ports[rank], config=self.config)
-        await self.ranks[rank].__aenter__()
-        self.ranks[rank]._patience = self.chance.choice([0.002, 10])
+        def announce_late():
+            publisher._driver.call_later(self.chance.uniform(0, 0.01), announce)
+
+        self.ranks[rank] = publisher = weights.Publisher(port=self.ports[rank], config=self.config)
+        await publisher.__aenter__()
+        publisher._patience = self.chance.choice([0.002, 10])
+        announce, publisher._offers.announce = publisher._offers.announce, announce_late
 
     async def stop(self, rank):
         await self.ranks[rank].__aexit__(aiordma.ClosedError)

@@ -143,7 +143,7 @@ async def test_leaving_waits_for_a_slow_reader_but_not_for_one_that_has_stalled(
     async with background(slow.update, state := blank()) as updating, idle.tensors():
         await until(lambda: gate.held)
         async with background(publisher.__aexit__, None) as leaving:
-            await until(lambda: sum(bool(x.reading) for x in publisher._followers.values()) < 2)
+            await until(lambda: sum(bool(x.reading) for x in publisher._followers.values()) == 1)
             await anyio.sleep(0.1)  # to be well past `close_timeout`
             assert not leaving.done()
             gate.open()
