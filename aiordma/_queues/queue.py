@@ -188,7 +188,10 @@ class Queue(ObjectStream[T], Generic[T]):
             await self._session.time_slice.yield_if_over()
             raise
         try:
-            return await IntoCall(self._session, self._receiver, self._codec, into).run(timeout)
+            try:
+                return await IntoCall(self._session, self._receiver, self._codec, into).run(timeout)
+            finally:
+                into.close()
         except MessageError:
             raise  # as in `recv`
         except BaseException as error:
@@ -196,8 +199,6 @@ class Queue(ObjectStream[T], Generic[T]):
                 self._receiver.interrupted(error)
             await self._driver.call_failed(error)
             raise
-        finally:
-            into.close()
 
     def recv_nowait(self) -> T:
         """As `recv`, but raises `QueueEmpty` rather than wait."""
