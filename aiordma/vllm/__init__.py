@@ -3,9 +3,9 @@
 - `_connector.py`: the KV connector, whose halves are `_scheduler_side.py` and `_worker_side.py`.
 - `_cache.py`: a KV cache as pages. `_messages.py`: what the halves and the workers tell each other.
 - `_handover.py`: what prefill tells decode by way of the client, who is not trusted.
-- `_weights.py`: the weight engine.
+- `_weights.py`: the weight engine. `_loaded_weights.py`: what it tells the connector.
 
-Only the first and the last import vLLM, so the rest can be tested without it.
+Only `_connector.py` and `_weights.py` import vLLM, so the rest can be tested without it.
 """
 
 from contextlib import suppress

@@ -12,7 +12,7 @@ from vllm.v1.request import RequestStatus
 from aiordma import sync
 
 from ._cache import Cache, refuse, traits_of
-from ._messages import Listening, Settings, Step
+from ._messages import Listening, Settings, Step, Verdicts
 from ._scheduler_side import SchedulerSide
 from ._worker_side import WorkerSide
 
@@ -20,6 +20,7 @@ _COMPLETED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPE
 
 base.KVConnectorMetadata.register(Step)
 base.KVConnectorHandshakeMetadata.register(Listening)
+base.KVConnectorWorkerMetadata.register(Verdicts)
 
 
 class AiordmaConnector(base.KVConnectorBase_V1):
@@ -37,7 +38,8 @@ class AiordmaConnector(base.KVConnectorBase_V1):
         except msgspec.ValidationError as error:
             raise ValueError(f"AiordmaConnector's kv_connector_extra_config: {error}") from None
         block_size = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
-        self._scheduler = SchedulerSide(block_size, self._settings.kv_lease_duration)
+        is_updatable = vllm_config.weight_transfer_config is not None
+        self._scheduler = SchedulerSide(block_size, self._settings.kv_lease_duration, is_updatable)
         self._listening: Listening | None = None
 
     @classmethod
@@ -54,9 +56,9 @@ class AiordmaConnector(base.KVConnectorBase_V1):
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
-    ) -> tuple[int, bool]:
+    ) -> tuple[int | None, bool]:
         tokens = self._scheduler.tokens_to_load(request, num_computed_tokens)
-        return tokens, tokens > 0
+        return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.allocated(request, blocks, num_external_tokens)
@@ -67,6 +69,10 @@ class AiordmaConnector(base.KVConnectorBase_V1):
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
         return self._scheduler.take_step()
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if (verdicts := connector_output.kv_connector_worker_meta) is not None:
+            self._scheduler.compared(verdicts)
 
     # In a worker.
 
@@ -99,6 +105,9 @@ class AiordmaConnector(base.KVConnectorBase_V1):
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         return base.KVConnectorTransferResults(*self._worker.ended(finished_req_ids))
+
+    def build_connector_worker_meta(self) -> Verdicts | None:
+        return self._worker.verdicts()
 
     def shutdown(self) -> None:
         if self._listening is not None:

@@ -22,6 +22,7 @@ class Handover(msgspec.Struct):
     lease: Annotated[float, msgspec.Meta(gt=0, le=86_400)]
     tokens: Annotated[int, msgspec.Meta(gt=0, lt=1 << 32)]
     prompt: str  # the `Signer.digest` of those tokens
+    is_updatable: bool  # whether the server's weights can change
     signature: str = ""
 
 

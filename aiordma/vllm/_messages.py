@@ -1,4 +1,4 @@
-"""What the scheduler tells its workers, and what a prefill worker tells a decode worker."""
+"""What the scheduler and its workers tell each other, and what prefill's workers tell decode's."""
 
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -19,6 +19,7 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
 
 class LoanMetadata(msgspec.Struct):
     traits: dict[str, str]  # which must be the same on both servers
+    weights: str
     prompt: str  # as in the handover
     blocks: list[int]
     first_pages: list[int]
@@ -40,7 +41,18 @@ class Step:
 
     loans: dict[str, Blocks] = field(default_factory=dict)
     claims: dict[str, Handover] = field(default_factory=dict)
+    comparisons: dict[str, Handover] = field(default_factory=dict)  # of weights, before a load
     loads: dict[str, Blocks | None] = field(default_factory=dict)  # None if nothing is needed
+
+
+@dataclass
+class Verdicts:
+    """Of comparisons that have ended: for each worker, the request and whether it may load."""
+
+    each: list[tuple[str, bool]]
+
+    def aggregate(self, other: "Verdicts") -> "Verdicts":
+        return Verdicts(self.each + other.each)
 
 
 @dataclass

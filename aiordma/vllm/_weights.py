@@ -1,5 +1,7 @@
 """The weight engine: each of vLLM's workers is a `Subscriber`."""
 
+import hashlib
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +11,10 @@ from vllm.distributed.weight_transfer import base
 from vllm.model_executor.model_loader import reload
 
 from aiordma import sync
+
+from . import _loaded_weights
+
+_SAMPLED = 64  # values of each tensor
 
 
 @dataclass
@@ -53,14 +59,25 @@ class Engine(base.WeightTransferEngine):
             # Each worker chooses alone, so with "the newest" they could hold different ones.
             if tensors.version != version:
                 raise ValueError(f"version {version} is gone: the newest is {tensors.version}")
+            model, samples = type(self.model).__name__, {}
+
+            def on_device() -> Iterator[tuple[str, Any]]:
+                for name, tensor in tensors:
+                    samples[name] = _sample(tensor)
+                    yield name, tensor.to(self.device)
+
+            _loaded_weights.update_began(model, version)
             reload.initialize_layerwise_reload(self.model)
             try:
-                self.model.load_weights((name, part.to(self.device)) for name, part in tensors)
+                self.model.load_weights(on_device())
             except Exception as error:
                 problem = f"the model holds only a part of version {version}, until the next update"
                 raise RuntimeError(f"{problem}: {error}") from error
             finally:
                 reload.finalize_layerwise_reload(self.model, self.model_config)
+        # A trainer that was restarted may give other weights the same number.
+        digest = hashlib.sha256(b"".join(samples[name] for name in sorted(samples)))
+        _loaded_weights.update_succeeded(model, version, digest.hexdigest()[:16])
 
     def finish_weight_update(self) -> None:
         pass
@@ -68,3 +85,8 @@ class Engine(base.WeightTransferEngine):
     def shutdown(self) -> None:
         self._subscriber = None
         self._stack.close()
+
+
+def _sample(tensor: Any) -> bytes:
+    some = tensor.flatten()[:: tensor.numel() // _SAMPLED + 1]
+    return bytes(some.new_empty(some.shape).copy_(some).view(torch.uint8).tolist())

@@ -11,9 +11,10 @@ from aiordma import sync
 
 from .._base.log import log, printable
 from .._lending import Address, Borrower, Lender
+from . import _loaded_weights
 from ._cache import Cache, pages_of
 from ._handover import Handover
-from ._messages import Blocks, LoanMetadata, Step
+from ._messages import Blocks, LoanMetadata, Step, Verdicts
 
 
 class WorkerSide:
@@ -29,16 +30,26 @@ class WorkerSide:
         self.lender, self._borrower = Lender(patience=lease), Borrower(patience=lease)
         self._claims: dict[str, Handover] = {}
         self._loads: dict[str, Future[None]] = {}
+        self._weights = _loaded_weights.description()  # as of the last step
+        self._verdicts: queue.SimpleQueue[tuple[str, bool]] = queue.SimpleQueue()
         self._lent: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._loaded: queue.SimpleQueue[tuple[str, bool]] = queue.SimpleQueue()
 
     def begin_step(self, step: Step) -> None:
         for request, blocks in step.loans.items():
             self._lend(request, blocks)
+        self._weights = _loaded_weights.description()  # only now: those blocks are older
         for request, handover in step.claims.items():
             self._drop(request)  # an earlier one of that id
             self._claims[request] = handover
             sync.submit(self._borrower.claim, *self._loan_of(handover))
+        for request, handover in step.comparisons.items():
+            sync.submit(self._compare, request, handover)
+
+    def verdicts(self) -> Verdicts | None:
+        """Those since the last call."""
+        each = [self._verdicts.get() for _ in range(self._verdicts.qsize())]
+        return Verdicts(each) if each else None
 
     def start_loads(self, step: Step) -> None:
         for request, blocks in step.loads.items():
@@ -77,7 +88,7 @@ class WorkerSide:
 
         cache, handover = self._cache, blocks.handover
         about = LoanMetadata(
-            self._traits, handover.prompt, blocks.ids, cache.first_pages, cache.step
+            self._traits, self._weights, handover.prompt, blocks.ids, cache.first_pages, cache.step
         )
         sync.submit(
             self.lender.lend,
@@ -93,6 +104,16 @@ class WorkerSide:
         address = handover.ranks[self._rank % len(handover.ranks)]
         return address, handover.ticket, max(handover.lease, 0.1)
 
+    async def _compare(self, request: str, handover: Handover) -> None:
+        address, ticket, _ = self._loan_of(handover)
+        may_load = True  # if the lender cannot be asked, the load fails and says why
+        try:
+            async with self._borrower.borrow(address, ticket) as loan:
+                about = msgspec.msgpack.decode(loan.detail, type=LoanMetadata)
+                may_load = about.weights == self._weights
+        finally:
+            self._verdicts.put((request, may_load))
+
     async def _load(self, blocks: Blocks) -> None:
         (address, ticket, _), cache = self._loan_of(blocks.handover), self._cache
         async with self._borrower.borrow(address, ticket) as (conn, remote, detail):
@@ -107,6 +128,10 @@ class WorkerSide:
         for name, ours in self._traits.items():
             if (theirs := about.traits.get(name)) != ours:
                 raise ValueError(f"the prefill server's {name} is {theirs}, and this one's {ours}")
+        if about.weights != self._weights:
+            raise ValueError(
+                f"the prefill server has {about.weights}, and this one {self._weights}"
+            )
         if about.prompt != handover.prompt:  # where there is no secret, anybody can sign
             raise ValueError("the prefill server computed another prompt")
 

@@ -5,12 +5,14 @@ import itertools
 import json
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 import aiordma
 from aiordma import sync
 from aiordma._lending import Borrower, lender
+from aiordma.vllm import _loaded_weights
 
 BLOCK, BLOCKS, LAYERS, WIDTH = 4, 16, 3, 8
 PROMPT = list(range(10))
@@ -20,6 +22,7 @@ numbers = itertools.count()
 def request(params, prompt=PROMPT, **fields):
     plain = {"prompt_embeds": None, "lora_request": None, "cache_salt": None, "mm_features": []}
     plain |= {"skip_reading_prefix_cache": False, "num_computed_tokens": len(prompt)}
+    plain |= {"abort_immediately": False}
     plain |= {"request_id": f"request {next(numbers)}", "prompt_token_ids": prompt}
     return SimpleNamespace(kv_transfer_params=params, **plain | fields)
 
@@ -33,7 +36,7 @@ def adapter(path):
 
 
 class Server:
-    def __init__(self, layout="apart", blocks=BLOCKS):
+    def __init__(self, layout="apart", blocks=BLOCKS, is_updatable=False):
         import torch
 
         from aiordma.vllm._cache import Cache
@@ -46,18 +49,28 @@ class Server:
             "interleaved": lambda: torch.rand(blocks, LAYERS, BLOCK, WIDTH).transpose(0, 1),
         }[layout]()
         self.cache = Cache({f"layer {n}": layer for n, layer in enumerate(self.layers)}, blocks)
-        self.scheduler, self.worker = SchedulerSide(BLOCK, 60), WorkerSide(self.cache, {}, 0, 60)
+        self.scheduler = SchedulerSide(BLOCK, 60, is_updatable)
+        self.worker, self.updates = WorkerSide(self.cache, {}, 0, 60), {}
         self.address = sync.submit(self.worker.lender.listen, "127.0.0.1").result()
         self.scheduler.ranks = [self.address]
         self.lent, self.loaded, self.failed = set(), set(), set()
 
     def step(self, *finished):
-        self.worker.begin_step(step := self.scheduler.take_step())
+        with mock.patch.object(_loaded_weights, "_updates", self.updates):
+            self.worker.begin_step(step := self.scheduler.take_step())
         self.worker.start_loads(step)
         news = self.worker.ended({each.request_id for each in finished})
         for known, new in zip((self.lent, self.loaded, self.failed), news, strict=True):
             assert not known & new
             known |= new
+        if verdicts := self.worker.verdicts():
+            self.scheduler.compared(verdicts)
+
+    def update(self, version, is_whole=True):
+        with mock.patch.object(_loaded_weights, "_updates", self.updates):
+            _loaded_weights.update_began("model", version)
+            if is_whole:
+                _loaded_weights.update_succeeded("model", version, "digest")
 
     def run_until(self, condition):
         deadline = time.monotonic() + 60
@@ -67,12 +80,14 @@ class Server:
 
     def prefill(self, blocks, prompt=PROMPT, **fields):
         self.scheduler.admit(done := request({"do_remote_decode": True}, prompt, **fields))
+        self.step()
         params = self.scheduler.finished(done, blocks, is_complete=True)
         self.step(done)
         return json.loads(json.dumps(params))
 
     def load(self, admitted, blocks, cached=0):
         """How many tokens came from prefill, or None if the load failed."""
+        self.run_until(lambda: self.scheduler.tokens_to_load(admitted, cached) is not None)
         tokens = self.scheduler.tokens_to_load(admitted, cached)
         self.scheduler.allocated(admitted, SimpleNamespace(get_block_ids=lambda: [blocks]), tokens)
         self.run_until(lambda: not tokens or admitted.request_id in self.loaded)
@@ -171,6 +186,9 @@ def test_params_replayed_with_another_prompt_load_no_tensors_and_free_the_loan(s
         assert decode.decode(prefill.prefill([1, 2, 3], **first), **first | change) == 0
         assert "another prompt" in logs()[0]["reason"]
         prefill.run_until(lambda count=count: len(prefill.lent) == count)
+    assert decode.decode(prefill.prefill([1, 2, 3]), prompt=[0], abort_immediately=True) == 0
+    assert not logs()
+    prefill.run_until(lambda: len(prefill.lent) > len(changes))
     longer = first | {"prompt": PROMPT * 2, "mm_features": [image(1), image(12)]}
     assert decode.decode(prefill.prefill([1, 2, 3], **first), range(5), **longer) == len(PROMPT)
 
@@ -204,6 +222,33 @@ def test_each_of_a_requests_samples_gets_the_tensors_and_a_later_replay_does_not
     prefill.run_until(lambda: prefill.lent)
     assert decode.decode(params) is None
     assert "no longer holds" in logs("error")[0]["reason"]
+
+
+def test_tensors_that_other_weights_computed_are_not_loaded(start, logs):
+    def loads(source, target):
+        tokens = target.decode(source.prefill([1, 2, 3]))
+        assert [each["reason"][-13:] for each in logs()] == ([] if tokens else ["other weights"])
+        return tokens
+
+    fixed, first, second = start(), *(start("apart", BLOCKS, True) for _ in range(2))
+    assert loads(fixed, first)
+    first.update(1)
+    assert [loads(fixed, first), loads(first, fixed), loads(first, second)] == [0, 0, 0]
+    second.update(1)
+    assert loads(first, second)
+    for server in (first, second):
+        server.update(2, is_whole=False)
+    assert loads(first, second) == 0
+    first.run_until(lambda: len(first.lent) == 4)
+
+
+def test_an_update_while_a_request_waits_for_blocks_fails_the_load_of_its_tensors(start, logs):
+    prefill, decode = start(), start("apart", BLOCKS, True)
+    decode.scheduler.admit(waiting := request(prefill.prefill([1, 2, 3])))
+    decode.run_until(lambda: decode.scheduler.tokens_to_load(waiting, 0))
+    decode.update(1)
+    assert decode.load(waiting, [0, 1, 2]) is None
+    assert "has its checkpoint, and this one version 1" in logs("error")[0]["reason"]
 
 
 def test_tensors_of_ten_times_the_blocks_are_still_one_grant_of_a_part_a_layer(start, monkeypatch):

@@ -30,22 +30,27 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def servers(models, tmp_path_factory):
     def start(name, *options):
+        options += "--weight-transfer-config", '{"backend": "aiordma"}'
         settings = {"policy": "fail", "extra": {"model": "small"}, "AIORDMA_TRANSPORTS": "tcp"}
         return Server(tmp_path_factory.mktemp("server"), models[name][0], *options, **settings)
 
-    engine = "--weight-transfer-config", '{"backend": "aiordma"}'
-    started = start("new", "-tp=2"), start("old", "-tp=2", *engine), start("old", *engine)
-    with running(*started) as servers:
+    with running(start("new", "-tp=2"), start("old", "-tp=2"), start("old")) as servers:
         yield servers
 
 
-def test_after_an_update_a_server_equals_a_fresh_one(servers, models):
-    def update(server, **info):
-        server.post("/start_weight_update").raise_for_status()
-        if (answer := server.post("/update_weights", update_info=info)).is_success:
-            server.post("/finish_weight_update").raise_for_status()
-        return answer
+def subscribe(server, publisher):
+    info = {"addresses": f"127.0.0.1:{publisher.port}"}
+    server.post("/init_weight_transfer_engine", init_info=info).raise_for_status()
 
+
+def update(server, **info):
+    server.post("/start_weight_update").raise_for_status()
+    if (answer := server.post("/update_weights", update_info=info)).is_success:
+        server.post("/finish_weight_update").raise_for_status()
+    return answer
+
+
+def test_after_an_update_a_server_equals_a_fresh_one(servers, models):
     def texts(server):
         return [*map(server.alone, PROMPTS)]
 
@@ -53,8 +58,7 @@ def test_after_an_update_a_server_equals_a_fresh_one(servers, models):
     assert (before := texts(single)) == texts(double) != texts(fresh)
     with sync.Publisher(port=0) as publisher:
         for server in (double, single):
-            info = {"addresses": f"127.0.0.1:{publisher.port}"}
-            server.post("/init_weight_transfer_engine", init_info=info).raise_for_status()
+            subscribe(server, publisher)
         # With several ranks, vLLM itself does not outlive an error in its workers.
         assert "timeout" in update(single, version=1, timeout=0.5).text
         publisher.publish({"unknown.weight": torch.ones(1)}, 2)
@@ -66,6 +70,18 @@ def test_after_an_update_a_server_equals_a_fresh_one(servers, models):
             update(server, version=3).raise_for_status()
             server.post("/shutdown_weight_transfer_engine").raise_for_status()
     assert texts(single) == texts(double) == texts(fresh)
+
+
+def test_decode_computes_the_prompt_itself_until_prefill_is_updated_too(servers, models):
+    prefill, decode, _ = servers
+    tokens = [8] * 70
+    assert decode.text(tokens, prefill.prefill(tokens)) == decode.alone(tokens)
+    assert "has other weights" in decode.log.read_text()
+    with sync.Publisher(port=0) as publisher:
+        subscribe(prefill, publisher)
+        publisher.publish(models["new"][1], 3)
+        update(prefill, version=3).raise_for_status()
+        prefill.post("/shutdown_weight_transfer_engine").raise_for_status()
 
 
 def test_tensor_parallelism_of_equal_size(servers):
