@@ -7,7 +7,7 @@ import mmap as mmap_module
 import sys
 import weakref
 
-from .errors import NoViewError, UnusableMemoryError
+from .errors import InUseError, NoViewError, UnusableMemoryError
 
 cdef extern from *:
     """
@@ -126,8 +126,14 @@ cdef class _CountedResize:
 
     cdef object storage  # weakly, or its memory would wait for the garbage collector
     cdef size_t calls
+    cdef dict objectors  # the process of each, since a forked child has no use for its parent's
 
     def __call__(self, *arguments, **keywords):
+        if os.getpid() in self.objectors.values():
+            raise InUseError(
+                "the tensor's storage cannot be resized while a peer's RDMA card can reach it; "
+                "revoke the grant first"
+            )
         self.calls += 1
         if (storage := self.storage()) is not None:
             return type(storage).resize_(storage, *arguments, **keywords)
@@ -164,9 +170,14 @@ cdef class Anchor:
         if self.storage is None or self.resize is not None:
             return
         cdef _CountedResize resize = _CountedResize()
-        resize.storage = PyWeakref_NewRef(self.storage, None)
+        resize.storage, resize.objectors = PyWeakref_NewRef(self.storage, None), {}
         if type(found := vars(self.storage).setdefault("resize_", resize)) is _CountedResize:
             self.resize, self.resizes_before = found, (<_CountedResize>found).calls
+
+    @property
+    def objectors(self):
+        """After `notice_resizes`, a dict: its storage refuses a resize by any process id in it."""
+        return None if self.resize is None else self.resize.objectors
 
     cpdef bint has_moved(self) except -1:
         """Once true it stays so, since pages pinned earlier are no longer the ones there."""

@@ -2,7 +2,9 @@
 
 - `buffer.py`: `Buffer`, `allocate` and `register`. `loan.pyx`: `borrow`, and memory in use.
 - `views.py`: any array or tensor as flat bytes. `parts.py`: lists of them.
-- `directory.pxi`: which buffer an address lies in. `dlpack.py`: the arrays of other libraries.
+- `steps.py`: letting other tasks run during work on a long list.
+- `finding.pxi`: where each part lies. `directory.pxi`: which buffer an address lies in.
+- `dlpack.py`: the arrays of other libraries.
 - `pins.py`: a buffer's registrations with devices. `shareable.py`: memory that shm can share.
 - `blocks.py`: reused memory for large incoming messages. `reserve.pyx`: keeping it while idle.
 - `spans.pyx`: a transfer's byte ranges. `autograd.py`: telling torch that a tensor was filled.

@@ -14,7 +14,7 @@ from .._loop import current_driver, off_loop
 from .._rdma.default_devices import devices_to_pin_on
 from .gpu import GpuMemory
 from .loan import Loan, borrow, directory
-from .parts import flat_views, gathered, is_in_parts
+from .parts import flat_views, is_in_parts
 from .pins import Pins, pin_all, pin_on_some, places_of, rights
 from .shareable import map_shareable
 from .views import Flat, anchor_under, flat_view, start_of
@@ -30,10 +30,8 @@ class Buffer(Closable):
 
     def __init__(self, view: Flat, pins: Pins, release: Callable[[], object]) -> None:
         super().__init__(start_of(view), len(view), view, view.readonly)
-        if isinstance(view, GpuMemory):
-            self._gpu, self._anchor, self._device = view, view.anchor, str(view.device)
-        else:
-            self._anchor, self._device = anchor_of(view), "cpu"
+        self._gpu = view if isinstance(view, GpuMemory) else None
+        self._anchor, self._device = anchor_under(view), _device_of(view)
         self._loans: set[int] = set()  # their ids
         self._pins = pins
         self._finish = weakref.finalize(self, release)
@@ -112,18 +110,23 @@ class _PartedBuffer(Buffer):
     """A list that has been checked. `borrow` hands out copies of its one lasting loan, `_whole`."""
 
     def __init__(self, views: list[Flat]) -> None:
+        buffers: list[Buffer] = []
+
+        def register_run(run: Flat) -> Buffer:
+            buffers.append(register(run))
+            return buffers[-1]
+
         # An empty part keeps its place, so that errors count parts as the program does.
         views = [view if len(view) else empty_view() for view in views]
-        filled = [index for index, view in enumerate(views) if len(view)]
-        buffers, homes = [], {}
-        for run, members in gathered([views[index] for index in filled]):
-            buffers.append(register(run))
-            homes.update({filled[member]: buffers[-1] for member in members})
-        self._whole = whole = borrow(views, False, homes=[homes.get(i) for i in range(len(views))])
+        self._whole = whole = borrow(views, False, register=register_run)
         release = partial(_release_parts, whole, buffers, views)
         super().__init__(empty_view(), Pins(0, 0, None, 0), release)
         self._stand_for(views, whole.nbytes)
-        self._device = ",".join(dict.fromkeys(b.device for b in buffers)) or "cpu"
+        self._device = ",".join(dict.fromkeys(_device_of(v) for v in views if len(v))) or "cpu"
+
+
+def _device_of(view: Flat) -> str:
+    return str(view.device) if isinstance(view, GpuMemory) else "cpu"
 
 
 def _release_parts(whole: Loan, buffers: list[Buffer], views: list[Flat]) -> None:
@@ -135,7 +138,8 @@ def _release_parts(whole: Loan, buffers: list[Buffer], views: list[Flat]) -> Non
 
 
 def _pinned_apart(view: Flat, fd: int = -1) -> Buffer:
-    pins = Pins(start_of(view), len(view), view, rights(not view.readonly, remote=True), fd)
+    owner = view if isinstance(view, GpuMemory) else anchor_of(view)
+    pins = Pins(start_of(view), len(view), owner, rights(not view.readonly, remote=True), fd)
     return Buffer(view, pins, pins.close)
 
 

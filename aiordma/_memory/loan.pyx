@@ -3,23 +3,31 @@
 It is compiled since it runs for each write, and for each of a thousand tensors in a list.
 """
 
+import os
 import sys
+from contextlib import nullcontext
 
 cimport cython
-from libc.stdint cimport int64_t, uint64_t
+from cpython.object cimport PyObject_TypeCheck, PyTypeObject
+from libc.stdint cimport INT64_MAX, int64_t, uint64_t
+from libc.stdlib cimport calloc, free
 
 from aiordma._memory.spans cimport Layout, Spans, part_at
 
 from aiordma._base.errors import ClosedError, UnusableMemoryError
-from aiordma._base.raw import Closable, plain_range, tensor_behind, view_of
+from aiordma._base.raw import Closable, anchor_of, plain_range, view_of
 from aiordma._memory.gpu import GpuMemory, GpuParts, using_stream
-from aiordma._memory.parts import blame_part, gathered, parts_of
+from aiordma._memory.parts import blame_part, parts_of
 from aiordma._memory.pins import Pins, rights
-from aiordma._memory.views import anchor_under, flat_view, start_of
-
-include "directory.pxi"
+from aiordma._memory.steps import PARTS_PER_STEP, at_once, paced
+from aiordma._memory.views import flat_view, start_of
 
 cdef Layout NOTHING = Layout()
+cdef Py_ssize_t STEP = PARTS_PER_STEP
+cdef Py_ssize_t LIGHT_STEP = 16 * STEP  # for work that stays in compiled code
+
+include "directory.pxi"
+include "finding.pxi"
 
 
 @cython.final
@@ -35,19 +43,25 @@ cdef class Loan:
     cdef readonly list pins  # for each part
     cdef readonly dict keys  # what transports have worked out from the pins, kept for later loans
     cdef readonly object gpu
+    cdef readonly bint is_unchecked  # see `borrow`
     cdef bint readonly
-    cdef list anchors  # for each part
+    cdef readonly list anchors  # for each part
     cdef list buffers  # which count this as a use
     cdef list own_pins  # of memory that lies in no buffer
-    cdef object lender
-    cdef list of_tensors  # each `Found` that has a tensor, in order. None if there is none
+    cdef list objections  # the `objectors` of anchors that it is in
+    cdef list every  # the `Found` of each item, if it is of a list
+    cdef Layout items  # as the program gave them, up to the last tensor that may be written to
+    cdef list item_tensors  # for each of those, its tensor or None
 
     cdef int add_found(self, Found found) except -1:
         if found.tensor is not None and found.nbytes:
-            found.offset = self.nbytes
-            if self.of_tensors is None:
-                self.of_tensors = []
-            self.of_tensors.append(found)
+            if self.items is None:
+                self.items, self.item_tensors = Layout.__new__(Layout), []
+            if self.items.nbytes < self.nbytes:
+                self.items.append(0, self.nbytes - self.items.nbytes)
+                self.item_tensors.append(None)
+            self.items.append(0, found.nbytes)
+            self.item_tensors.append(found.tensor)
         return self.add(found.address, found.nbytes, found.pins, found.anchor)
 
     cdef int add(self, uint64_t address, int64_t nbytes, pins, anchor) except -1:
@@ -78,74 +92,100 @@ cdef class Loan:
         (<set?>buffer._loans).add(<uint64_t><void *>self)
         return anchor
 
-    cdef pin_for_now(self, view, bint write, bint remote):
-        pins = Pins(start_of(view), len(view), view, rights(write, remote))
+    cdef int lie_in(self, Found found, buffer) except -1:
+        found.pins, found.anchor = buffer._pins, self.use(buffer)
+        return 0
+
+    cdef int pin_for_now(self, Found found, int64_t nbytes, access) except -1:
+        """`nbytes` from its start."""
+        owner = found.anchor if found.gpu is None else found.view(nbytes)
+        if nbytes > found.nbytes:
+            found.anchor.check_reach(found.address, nbytes)
+        found.pins = Pins(found.address, nbytes, owner, access)
         if self.own_pins is None:
             self.own_pins = []
-        self.own_pins.append(pins)
-        return pins
+        self.own_pins.append(found.pins)
+        return 0
 
     cdef int take_one(self, memory, bint write, bint remote) except -1:
         cdef Found found = find(memory, write, write)
-        self.lender, self.readonly = found.lender, found.readonly
-        if type(found.lender) is GpuMemory:
-            self.gpu = found.lender
+        self.gpu, self.readonly = found.gpu, found.readonly
         if found.buffer is None:
-            pins, anchor = self.pin_for_now(found.lender, write, remote), anchor_under(found.lender)
+            self.pin_for_now(found, found.nbytes, rights(write, remote))
         else:
-            pins, anchor = found.buffer._pins, self.use(found.buffer)
-        self.keys, found.pins, found.anchor = pins.keys, pins, anchor
+            self.lie_in(found, found.buffer)
+        self.keys = found.pins.keys
         return self.add_found(found)
 
-    cdef int take_list(self, list parts, list homes, bint write, bint remote) except -1:
+    def taking_list(self, list parts, bint write, bint remote, register=None):
         cdef Found found
+        cdef Run run
         cdef list every = [], strays = []
-        cdef bint on_gpu = False
+        cdef bint on_gpu = False, keeps_tensors = write or register is not None
+        cdef Py_ssize_t done
         for part in parts:
             try:
-                if homes is None:
-                    found = find_in_allocated(part, write) or find(part, write, write)
-                else:
-                    found = find(part, write, True)  # for later loans, which may write
-                    found.buffer = homes[len(every)]
+                found = find_in_allocated(part, write) or find(part, write, keeps_tensors)
                 if found.buffer is not None:
-                    found.pins, found.anchor = found.buffer._pins, self.use(found.buffer)
+                    self.lie_in(found, found.buffer)
             except (TypeError, ValueError, ClosedError) as error:
                 raise blame_part(error, len(every)) from None
             every.append(found)
             self.readonly |= found.readonly
-            on_gpu |= type(found.lender) is GpuMemory
+            on_gpu |= found.gpu is not None
             if found.buffer is None and found.nbytes:
                 strays.append(found)
-        for whole, members in gathered([found.lender for found in strays]) if strays else ():
-            pins, anchor = self.pin_for_now(whole, write, remote), anchor_under(whole)
-            for index in members:
-                found = strays[index]
-                found.pins, found.anchor = pins, anchor
-        for found in every:
+            if len(every) % STEP == 0:
+                yield
+        runs, access = (yield from gathering(strays)) if strays else (), rights(write, remote)
+        for done, run in enumerate(runs, 1):
+            if register is None:
+                self.pin_for_now(run.lowest, run.end - run.lowest.address, access)
+            else:
+                self.lie_in(run.lowest, register(run.lowest.view(run.end - run.lowest.address)))
+            for found in run.others or ():
+                found.pins, found.anchor = run.lowest.pins, run.lowest.anchor
+            if done % STEP == 0:
+                yield
+        for done, found in enumerate(every, 1):
             self.add_found(found)
-        self.lender = every
+            if done % LIGHT_STEP == 0:
+                yield
+        self.every = every
         self.keys = self.pins[0].keys if self.layout.count == 1 else {}
         if on_gpu:
-            self.gpu = GpuParts([found.view() for found in every if found.nbytes])
-        return 0
+            self.gpu = GpuParts([found.view(found.nbytes) for found in every if found.nbytes])
 
-    cdef int take_registered(self, buffer, bint write) except -1:
+    cdef int take_registered(self, buffer, bint write, bint checks_all) except -1:
         """Its list was checked when it was registered, so only ask whether it is still there."""
         self.use(buffer)
         cdef Loan whole = buffer._whole
-        try:
-            require_writable(write, whole.readonly)
-            whole.check(0, whole.nbytes, write)
-        except UnusableMemoryError:
-            whole.check_each_item(write)
-            raise
         self.layout, self.nbytes, self.readonly = whole.layout, whole.nbytes, whole.readonly
         self.pins, self.anchors, self.keys = whole.pins, whole.anchors, whole.keys
-        self.lender, self.of_tensors = whole.lender, whole.of_tensors
-        if whole.gpu is not None:
-            self.gpu = whole.gpu.for_caller()
+        self.every, self.items, self.item_tensors = whole.every, whole.items, whole.item_tensors
+        self.is_unchecked = not checks_all
+        try:
+            require_writable(write, self.readonly)
+            if checks_all:
+                self.check(0, self.nbytes, write)
+            if whole.gpu is not None:
+                self.gpu = whole.gpu.for_caller()
+        except UnusableMemoryError:
+            self.check_each_item(write)
+            raise
         return 0
+
+    def check_spans(self, Spans spans not None, bint write, int64_t most_bytes=INT64_MAX):
+        """Raise unless the parts that the next `most_bytes` of `spans` touch are still there."""
+        cdef Layout layout = self.layout
+        cdef Py_ssize_t index
+        try:
+            for index in parts_touched(layout, spans, most_bytes):
+                self.check(layout.parts[index].start, 1, write)
+        except UnusableMemoryError:
+            if self.every is not None:
+                self.check_each_item(write)
+            raise
 
     cdef int check(self, int64_t offset, int64_t length, bint write) except -1:
         cdef Layout layout = self.layout
@@ -160,7 +200,7 @@ cdef class Loan:
     cdef int check_each_item(self, bint write) except -1:
         """As `check`, for the items of a list as it was given, so that an error can name one."""
         cdef Found found
-        for index, found in enumerate(self.lender):
+        for index, found in enumerate(self.every):
             try:
                 require_writable(write, found.readonly)
                 if found.nbytes:
@@ -197,30 +237,52 @@ cdef class Loan:
 
     def tensors(self, Spans spans=None):
         """The tensors that it was made of, or those that `spans` touch. None if it has none."""
-        cdef list every = self.of_tensors
-        cdef Found found
-        if every is None:
+        cdef list found = self.item_tensors
+        if found is None:
             return None
-        if spans is None or len(every) == 1:
-            return [found.tensor for found in every]
-        cdef dict touched = {}
-        cdef Py_ssize_t index
-        for number in range(spans.count):
-            span = spans.items[number]
-            index = first_ending_after(every, span.local)
-            while index < len(every) and (<Found>every[index]).offset < span.local + span.length:
-                found = <Found>every[index]
-                touched[found] = found.tensor
-                index += 1
-        return list(touched.values())
+        if spans is not None:
+            found = [found[index] for index in parts_touched(self.items, spans, INT64_MAX)]
+        return [tensor for tensor in found if tensor is not None]
+
+    def forbid_resizes(self):
+        """Of its pinned tensors, until it is closed. The peer's card would use the old pages."""
+        if self.objections is not None:
+            return
+        self.objections, process, me = [], os.getpid(), id(self)
+        for anchor in self.anchors:
+            if (objectors := anchor.objectors) is not None:
+                self.objections.append(objectors)
+                objectors[me] = process
+
+    @property
+    def is_slow_to_close(self):
+        return self.own_pins is not None and len(self.own_pins) > STEP
+
+    async def aclose(self, pause):
+        """`close`, with pauses. It finishes even if a pause raises."""
+        try:
+            while self.is_slow_to_close:
+                self.unpin_last(STEP)
+                await pause()
+        finally:
+            self.close()
+
+    cdef int unpin_last(self, Py_ssize_t most) except -1:
+        while self.own_pins and most:
+            self.own_pins[-1].close()
+            self.own_pins.pop()
+            most -= 1
+        return 0
 
     cpdef close(self):
         """Every step can be repeated, so a second call finishes one that was interrupted."""
         self.layout = NOTHING
-        self.lender = self.gpu = self.anchors = self.of_tensors = None
-        while self.own_pins:
-            self.own_pins[-1].close()
-            self.own_pins.pop()
+        self.every = self.gpu = self.anchors = self.item_tensors = None
+        while self.objections:
+            (<dict>self.objections[-1]).pop(id(self), None)
+            self.objections.pop()
+        if self.own_pins:
+            self.unpin_last(len(self.own_pins))
         while self.buffers:
             buffer = self.buffers[-1]
             (<set?>buffer._loans).discard(<uint64_t><void *>self)
@@ -235,102 +297,87 @@ cdef class Loan:
         self.close()
 
     def __del__(self):
-        if self.own_pins and not sys.is_finalizing():
+        if (self.own_pins or self.objections) and not sys.is_finalizing():
             self.close()
 
 
-@cython.final
-@cython.freelist(8)
-cdef class Found:
-    """One buffer, array or tensor that has been checked, and the `Buffer` that it lies in."""
-
-    cdef uint64_t address
-    cdef int64_t nbytes
-    cdef bint readonly
-    cdef object lender  # a flat view, or a `Buffer` on the host
-    cdef object buffer, pins, anchor
-    cdef object tensor  # that autograd must be told of a write to
-    cdef int64_t offset  # in the loan
-
-    cdef view(self):
-        if self.lender is self.buffer:
-            return view_of(self.address, self.nbytes, self.anchor, self.readonly)
-        return self.lender
-
-
-cdef Py_ssize_t first_ending_after(list every, int64_t offset) noexcept:
-    cdef Py_ssize_t low = 0, high = len(every), middle
-    while low < high:
-        middle = (low + high) >> 1
-        if (<Found>every[middle]).offset + (<Found>every[middle]).nbytes <= offset:
-            low = middle + 1
-        else:
-            high = middle
-    return low
+cdef list parts_touched(Layout layout, Spans spans, int64_t most_bytes):
+    """The index of each part that the local side of the next `most_bytes` of `spans` touches."""
+    cdef Py_ssize_t number = spans.cursor.index, index
+    cdef int64_t start, end, within = spans.cursor.within
+    cdef list touched = []
+    cdef char *is_touched = <char *>calloc(layout.count + 1, 1)
+    if is_touched == NULL:
+        raise MemoryError
+    try:
+        while number < spans.count and most_bytes and len(touched) < layout.count:
+            start = spans.items[number].local + within
+            end = start + min(spans.items[number].length - within, most_bytes)
+            index = part_at(layout, start) if start < layout.nbytes else layout.count
+            while index < layout.count and layout.parts[index].start < end:
+                if not is_touched[index]:
+                    is_touched[index] = True
+                    touched.append(index)
+                index += 1
+            number, within, most_bytes = number + 1, 0, most_bytes - (end - start)
+    finally:
+        free(is_touched)
+    return touched
 
 
-cdef Found find(memory, bint write, bint keeps_tensor):
-    cdef Found found = Found.__new__(Found)
-    if isinstance(memory, Closable):
-        found.address, found.nbytes = memory._address, memory._nbytes
-        found.readonly = memory._readonly
-        found.lender = found.buffer = memory
-        if memory._gpu is not None:
-            found.lender = flat_view(memory)
-        elif (anchor := memory._anchor) is not None:
-            anchor.check(found.address, found.nbytes, write and not found.readonly)
-    else:
-        found.lender = view = flat_view(memory, write)
-        found.address, found.nbytes, found.readonly = start_of(view), len(view), view.readonly
-        buffer = _directory.containing(found.address, found.nbytes)
-        if buffer is not None and not (write and buffer._readonly):
-            found.buffer = buffer
-    require_writable(write, found.readonly)
-    if keeps_tensor:
-        lender = found.lender
-        found.tensor = tensor_behind(lender.anchor if type(lender) is GpuMemory else lender)
-    return found
-
-
-cdef Found find_in_allocated(memory, bint write):
-    """A tensor in host memory from `allocate`, or None. Only its buffer can free that memory, so
-    the questions about its storage are skipped, which take most of the time for a list of layers.
-    """
-    if (where := plain_range(memory)) is None:
-        return None
-    cdef Found found = Found.__new__(Found)
-    found.address, found.nbytes = <tuple>where
-    found.tensor = memory if write else None
-    found.lender = found.buffer = buffer = _directory.containing(found.address, found.nbytes)
-    return found if buffer is not None and buffer._pins.fd >= 0 else None
-
-
-cdef inline int require_writable(bint write, bint readonly) except -1:
-    if write and readonly:
-        raise UnusableMemoryError("the memory is read-only, and it would have to be written to")
-    return 0
-
-
-def borrow(memory, bint write, stream=None, bint remote=False, list homes=None):
+def borrow(
+    memory, bint write, stream=None, bint remote=False, register=None, bint checks_all=True
+):
     """A loan of `memory`, which may be a list. What lies in a `Buffer` shares that one's pins.
 
     `write` says that it will be written to, and `remote` that the peer will access it directly.
     On a GPU it will wait for `stream`, or else for the caller's current one.
-    `homes` may name the buffer of each part of a list.
+    `register` may make a `Buffer` of each view that a list would otherwise pin only for this loan.
+    Without `checks_all`, the loan of a registered list `is_unchecked`, and needs `check_spans`.
     """
     if stream is not None:
         with using_stream(stream):
-            return borrow(memory, write, None, remote, homes)
-    cdef Loan loan = Loan.__new__(Loan)
-    loan.layout, loan.pins, loan.anchors, loan.buffers = Layout.__new__(Layout), [], [], []
+            return borrow(memory, write, None, remote, register, checks_all)
+    cdef Loan loan = new_loan()
     try:
         if isinstance(memory, (list, tuple)):
-            loan.take_list(parts_of(memory), homes, write, remote)
+            at_once(loan.taking_list(parts_of(memory), write, remote, register))
         elif isinstance(memory, Closable) and memory._parts is not None:
-            loan.take_registered(memory, write)
+            loan.take_registered(memory, write, checks_all)
         else:
             loan.take_one(memory, write, remote)
     except BaseException:
         loan.close()
         raise
     return loan
+
+
+async def borrow_list(memory, bint write, stream, bint remote, pause):
+    """`borrow`, for a list that may be long. It awaits `pause` between steps."""
+    cdef Loan loan = new_loan()
+    try:
+        with nullcontext() if stream is None else using_stream(stream):
+            await paced(loan.taking_list(parts_of(memory), write, remote), pause)
+    except BaseException:
+        loan.close()
+        raise
+    return loan
+
+
+cdef inline Loan new_loan():
+    cdef Loan loan = Loan.__new__(Loan)
+    loan.layout, loan.pins, loan.anchors, loan.buffers = Layout.__new__(Layout), [], [], []
+    return loan
+
+
+def is_long_list(memory):
+    """Whether `borrow` would hold up the loop. A registered list counts only inside another."""
+    if not isinstance(memory, (list, tuple)):
+        return False
+    cdef Py_ssize_t count = len(memory)
+    for item in memory:
+        if count > STEP:
+            break
+        if PyObject_TypeCheck(item, <PyTypeObject *>Closable) and item._parts is not None:
+            count += len(item._parts)
+    return count > STEP

@@ -1,15 +1,12 @@
-"""Memory in several parts: taking a list apart, and finding which parts to pin together."""
+"""Memory in several parts: taking a list apart, and naming the part at fault."""
 
-from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from .._base.errors import ClosedError, UnusableMemoryError
 from .._base.interruptions import raise_if_from_signal
 from .._base.raw import Closable
 from .gpu import GpuMemory
-from .views import Flat, allocation_of, covering, flat_view, start_of
-
-_SMALL_GAP = 64 << 10  # pinning this much between two parts is cheaper than a second region
+from .views import Flat, flat_view
 
 
 def is_in_parts(memory: object) -> bool:
@@ -55,31 +52,3 @@ def blame_part(error: Exception, index: int) -> Exception:
     raise_if_from_signal(error)
     kind = next((k for k in (TypeError, ClosedError) if isinstance(error, k)), UnusableMemoryError)
     return kind(f"part {index} of the list: {error}")
-
-
-def gathered(views: Sequence[Flat]) -> Iterator[tuple[Flat, list[int]]]:
-    """For each run of `views` that lie near each other in one allocation: all of it, and indexes.
-
-    A region costs a call to the kernel and an entry in the card's cache, whatever its size.
-    """
-    by_allocation: dict[Hashable, list[tuple[int, int, int]]] = {}
-    for index, view in enumerate(views):
-        start, allocation = start_of(view), allocation_of(view)
-        key = index if allocation is None else (allocation, view.readonly)
-        by_allocation.setdefault(key, []).append((start, start + len(view), index))
-    for ranges in by_allocation.values():
-        for start, end, members in _runs(sorted(ranges)):
-            lowest = views[members[0]]
-            yield lowest if len(lowest) == end - start else covering(lowest, end - start), members
-
-
-def _runs(ranges: list[tuple[int, int, int]]) -> Iterator[tuple[int, int, list[int]]]:
-    first, last, _ = ranges[0]
-    members: list[int] = []
-    for start, end, index in ranges:
-        if start - last > max(end - start, _SMALL_GAP):
-            yield first, last, members
-            first, members = start, []
-        last = max(last, end)
-        members.append(index)
-    yield first, last, members

@@ -17,7 +17,6 @@ from .._rdma.regions import Pinned
 from .._rdma.topology import Place
 from . import place
 from .gpu import GpuMemory
-from .views import Flat, anchor_under
 
 _MOST_SAMPLED = 16  # parts in host memory whose place is looked up
 
@@ -35,12 +34,12 @@ class Pins:
     """
 
     def __init__(
-        self, address: int, nbytes: int, owner: Flat | None, access: int, fd: int = -1
+        self, address: int, nbytes: int, owner: Anchor | GpuMemory | None, access: int, fd: int = -1
     ) -> None:
         self.address = address
         self.nbytes = nbytes
         self.fd = fd  # the memfd behind memory from `allocate`, else -1
-        self.on_close: set[Callable[[Pins], None]] = set()  # may be called from any thread
+        self.on_close: dict[Callable[[Pins], None], None] = {}  # may be called from any thread
         self.regions: dict[OpenDevice, Pinned] = {}
         self.keys: dict[Hashable, Any] = {}  # what transports have worked out from the regions
         self._owner = owner
@@ -81,7 +80,7 @@ class Pins:
     def _register(self, device: OpenDevice) -> Pinned:
         if (owner := self._owner) is None:
             raise RegistrationError("the buffer is closed")
-        self._watch(anchor_under(owner))
+        self._watch(owner.anchor if isinstance(owner, GpuMemory) else owner)
         # Host memory is not held here, so a cancelled caller may free or resize it at once.
         export = owner.export if isinstance(owner, GpuMemory) else None
         del owner
@@ -168,6 +167,6 @@ def places_of(every: list[Pins]) -> frozenset[Place]:
 
 
 def gpu_route(every: Iterable[Pins]) -> str:
-    """How a card reaches this memory, which is on a GPU."""
-    regions = [region for pins in every for region in list(pins.regions.values())]
-    return "dma-buf" if any(region.by_dmabuf for region in regions) else "peermem"
+    """How a card reaches this memory, going by its first part that is pinned on a GPU."""
+    regions = (each for pins in every if pins.is_on_gpu for each in list(pins.regions.values()))
+    return "dma-buf" if (first := next(regions, None)) and first.by_dmabuf else "peermem"

@@ -69,8 +69,13 @@ class IncomingWrites:
         self._ranges: list[Range] = []
         self._filled = 0
 
+    def due(self, length: int | None) -> list[Range]:
+        """The ranges that placing `length` more bytes would copy. With None, all of them."""
+        is_full = length is None or self._filled + length > self._staging.chunk
+        return self._ranges if is_full or len(self._ranges) == MAX_RANGES else []
+
     def place(self, offset: int, length: int) -> memoryview:
-        if self._filled + length > self._staging.chunk or len(self._ranges) == MAX_RANGES:
+        if self.due(length):
             self._bounce.start(self._ranges, to_gpu=True)
             self._bounce, self._ranges, self._filled = self._staging.next_bounce(), [], 0
         self._ranges.append((offset, length))

@@ -16,7 +16,6 @@ from .._base.raw import (
     is_array,
     is_tensor,
     tensor_view,
-    view_of,
 )
 from .._base.raw import allocation_of as allocation_of
 from .._base.raw import start_of as start_of
@@ -33,15 +32,6 @@ _NOT_PLAIN = "the tensor is sparse, nested, quantized or in mkldnn's layout, not
 
 def anchor_under(view: Flat) -> Anchor:
     return view.anchor if isinstance(view, GpuMemory) else anchor_of(view)
-
-
-def covering(lowest: Flat, nbytes: int) -> Flat:
-    """`nbytes` of the allocation that `lowest` lies in, from its start. Read-only if that is."""
-    anchor, address = anchor_under(lowest), start_of(lowest)
-    anchor.check_reach(address, nbytes)  # it follows the whole allocation, so it serves for both
-    if isinstance(lowest, GpuMemory):
-        return lowest.extended(nbytes)
-    return view_of(address, nbytes, anchor, lowest.readonly)
 
 
 def flat_view(memory: Any, write: bool = False, in_place: bool = False, copy: bool = False) -> Flat:

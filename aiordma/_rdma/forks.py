@@ -51,7 +51,7 @@ _running: "set[threading.Lock]" = set()  # each is held until its block ends
 
 @contextmanager
 def no_fork() -> Iterator[None]:
-    """A fork waits for this block, in which libibverbs may be keeping pages from children."""
+    """A fork waits for this block, whose locks and withheld pages a child must not inherit."""
     running = threading.Lock()
     with running:
         try:

@@ -73,13 +73,16 @@ class Pinned:
         if not self._device.inherited:
             count_pinned(-self._length)
             _unpinning.regions.append((self._region, self._device))
-            run_in_thread(finish_unpinning)
+            if not _unpinning.is_due:  # a long list closes thousands in a row
+                _unpinning.is_due = True
+                run_in_thread(finish_unpinning)
 
 
 class _Unpinning:
     def __init__(self) -> None:
         self.regions: deque[tuple[binding.Region, OpenDevice]] = deque()
         self.lock = threading.RLock()
+        self.is_due = False  # a call of `finish_unpinning` is yet to look at `regions`
 
 
 _unpinning = _Unpinning()
@@ -89,6 +92,7 @@ os.register_at_fork(after_in_child=_unpinning.__init__)  # type: ignore[misc]
 def finish_unpinning() -> None:
     """Block until every region that has been closed is deregistered."""
     with _unpinning.lock:
+        _unpinning.is_due = False
         while _unpinning.regions:
             region, device = _unpinning.regions.popleft()
             with suppress(OSError):  # the device may have been removed

@@ -6,6 +6,7 @@ The process that owns the memory handles them on its event loop, in `serving.py`
 from collections import deque
 
 from .._base.errors import ProtocolError, TransferError
+from .._base.raw import anchor_of
 from .._memory import Loan
 from .._memory.spans import Spans
 from .._protocol import frames
@@ -55,6 +56,8 @@ class FramedTransfers:
         end = None
         try:
             while spans.remaining and not grant.revoked:
+                if began:  # another task may have freed a tensor meanwhile
+                    local.check_spans(spans, False, room)
                 ranges = spans.take(room, _RANGES_AT_ONCE, local.layout)
                 parts, last = write_frames(grant.serial, local, ranges, may_scatter), None
                 if not spans.remaining:  # along with the bytes, so that the owner wakes only once
@@ -105,6 +108,8 @@ class FramedTransfers:
             if reply.flag != DONE:
                 raise revoked_error()
             if destinations:
+                spans.rewind()
+                local.check_spans(spans, False)
                 raise TransferError("the peer sent less than was asked for")
 
     def _read_ended(self) -> None:
@@ -115,4 +120,6 @@ class FramedTransfers:
         destinations = self._destinations.get(request)
         if destinations is not None and not destinations:
             raise ProtocolError("it sent more than was asked for")
-        return destinations.popleft() if destinations else None
+        if not destinations or anchor_of(destinations[0]).has_moved():
+            return None  # `read` finds that it is left over, and why
+        return destinations.popleft()

@@ -37,14 +37,15 @@ from .._loop import (
     within,
 )
 from .._memory import Loan
-from .._memory.autograd import count_changes
 from .._memory.pins import gpu_route
 from .._memory.spans import PageMask
 from .._protocol import frames
 from .._protocol.descriptor import RemoteBuffer
 from .._protocol.frames import Frame, Kind, pack
+from .._protocol.states import State
 from .._session.requests import Request
 from .serving import FrameServer
+from .tensor_writes import HAS_TENSORS, TensorWrites
 
 if TYPE_CHECKING:
     from .table import GrantTable
@@ -76,12 +77,15 @@ class Grant:
         self._tags: deque[int] = deque()
         self._tags_taken = 0
         self._tag_waiters = session.driver.waiters()
-        self._server = FrameServer(session, loan, rights, mask)
+        self._server = FrameServer(session, loan, rights, mask, table.served)
         self._confirmation: Request | None = None
         self._ended: Error | None = None
         self._released = False
         self._failed_flush: Error | None = None
-        self._tell_autograd()
+        self._tensor_writes: TensorWrites | None = None
+        if rights & frames.MAY_WRITE and (tensors := loan.tensors()):
+            self._rights |= HAS_TENSORS
+            self._tensor_writes = TensorWrites(loan, tensors, table.moved_by_peer()[1])
         if loan.gpu:
             session.gpu_path = gpu_route(loan.pins) if self._key else "staged"
 
@@ -149,8 +153,7 @@ class Grant:
                 began = anyio.current_time()
                 await despite_cancellation(lambda: self._make_sure(began))
             else:
-                self._released = True
-                self._release()
+                await self._release_in_steps()
 
     async def _stop_reads(self, *, is_on_shm: bool) -> None:
         """`revoke`, for a read-only grant whose peer checks it again after each read.
@@ -177,9 +180,7 @@ class Grant:
         self._driver.check_thread(waits=False)
         with self._session.guard:
             self._announce_revoking()
-            deadline = time.monotonic() + self._session.config.close_timeout
-            while not self._withdraw(force=True) and time.monotonic() < deadline:
-                time.sleep(0.001)
+            self._withdraw_blocking(self._session.config.close_timeout)
             self._driver.spawn(self._revoke)  # which lets go of the memory
 
     def _announce_revoking(self) -> None:
@@ -193,6 +194,14 @@ class Grant:
         direct = self._session.link.direct
         return not (direct and self._key) or direct.withdraw(self._serial, force=force)
 
+    def _withdraw_blocking(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not self._withdraw(force=True):
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.0002)
+        return True
+
     async def _make_sure(self, began: float) -> None:
         """Frames are refused by now. Wait out the reads being served, and any direct access.
 
@@ -205,7 +214,7 @@ class Grant:
             confirmation = self._confirmation
             asking = bool(confirmation and confirmation.outcome is None and not session.error)
             force = not asking or waited >= min(_CONFIRM_SECONDS, session.config.close_timeout)
-            confirmed = confirmation is not None and isinstance(confirmation.outcome, Frame)
+            confirmed = self._is_confirmed()
             if self._withdraw(force=force and not confirmed) or confirmed:
                 break
             if waited >= session.config.close_timeout:
@@ -217,8 +226,7 @@ class Grant:
             wait = confirmation.settled.wait if confirmation and asking else anyio.sleep_forever
             with suppress(BrokenError):
                 await within(anyio.move_on_after(patience), wait)
-        self._released = True
-        self._release()
+        await self._release_in_steps()
 
     def _end(self, error: Error, *, drop_tags: bool) -> None:
         """Stop serving frames, even one that is half way in. `_release` lets the memory go."""
@@ -232,21 +240,47 @@ class Grant:
         self._tag_waiters.wake_all()
 
     def _release(self) -> None:
+        self._finish_writes()
+        self._loan.close()
+
+    async def _release_in_steps(self) -> None:
+        self._released = True
+        if self._loan.is_slow_to_close:
+            self._finish_writes()
+            await self._loan.aclose(self._driver.pause)
+        else:
+            self._release()
+
+    def _finish_writes(self) -> None:
         self._table.holding.discard(self)
+        if self._tensor_writes is not None:
+            total = self._table.moved_by_peer()[1] if self._knows_of_all_writes() else None
+            self._tensor_writes.ended(total)
+            self._tensor_writes = None
         try:
             self._show_writes()
         except TransferError as error:
             self._failed_flush = fresh(error)
-        self._loan.close()
+
+    def _knows_of_all_writes(self) -> bool:
+        session, direct = self._session, self._session.link.direct
+        if not (direct and self._key) or self._is_confirmed() or session.state is State.CLOSED:
+            return True
+        return direct.sees_peers_transfers and session.error is None
+
+    def _is_confirmed(self) -> bool:
+        return self._confirmation is not None and isinstance(self._confirmation.outcome, Frame)
 
     def _report_failed_flush(self) -> None:
         error, self._failed_flush = self._failed_flush, None
         if error is not None:
             raise error
 
-    def _tag_arrived(self, tag: int) -> None:
+    def _tag_arrived(self, tag: int, written: bytes) -> None:
         if len(self._tags) + self._tags_taken >= frames.MAX_UNREAD_TAGS:
             raise ProtocolError("it sent more notifications than its credit")
+        if self._tensor_writes is not None:
+            self._tensor_writes.tag_arrived(written)
         self._tags.append(tag)
         self._tag_waiters.wake()
         self._give_credit()
@@ -257,12 +291,7 @@ class Grant:
             self._tags_taken = 0
             self._session.outbox.post(pack(Kind.NOTIFY_CREDIT, self._serial, taken))
 
-    def _tell_autograd(self) -> None:
-        if self._rights & frames.MAY_WRITE and (tensors := self._loan.tensors()):
-            count_changes(tensors)
-
     def _show_writes(self) -> None:
-        self._tell_autograd()
         if self._loan.gpu and self._key and self._rights & frames.MAY_WRITE:
             self._loan.gpu.show_card_writes()
 

@@ -26,14 +26,14 @@ async def add_pages(session: Session, spans: Spans, pages: Any, *geometry: int) 
     if _is_table_of_integers(pages):
         for some in _slices(pages):
             if spans.add_page_array(some, *geometry) == _PAGES_PER_SLICE:
-                await _let_others_run(session)
+                await let_others_run(session)
     else:
         pairs = _pairs_of(pages)
         while _add_some(spans, pairs, geometry) == _PAGES_PER_SLICE:
-            await _let_others_run(session)
+            await let_others_run(session)
 
 
-async def _let_others_run(session: Session) -> None:
+async def let_others_run(session: Session) -> None:
     await session.driver.pause()
     session.check()
 

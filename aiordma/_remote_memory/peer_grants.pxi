@@ -11,6 +11,8 @@ cdef class PeerGrant:
     cdef object mask  # a `PageMask`, if only some pages were granted
     cdef Py_ssize_t preface_bytes
     cdef int64_t nbytes, unread_tags, direct_transfers
+    cdef bint has_tensors
+    cdef int64_t written_start, written_end  # since the last tag, if it has tensors
     cdef object revoke_request  # the owner's, until it has been answered
     cdef readonly int rights
     cdef readonly bytes key
@@ -21,6 +23,7 @@ cdef class PeerGrant:
     def __init__(self, session, frame, bytes preface):
         self.session, self.tag_credit = session, session.driver.waiters()
         self.serial, self.nbytes, self.rights = frame.id, frame.value, frame.flag
+        self.has_tensors, self.written_start = frame.flag & HAS_TENSORS, self.nbytes
         self.secret, self.key, self.preface_bytes = frame.payload, preface, len(preface)
         if len(frame.payload) != frames.SECRET_BYTES:
             self.take_mask(frame.payload, preface)
@@ -49,7 +52,20 @@ cdef class PeerGrant:
             self.session.outbox.post(pack(Kind.REPLY, self.revoke_request))
             self.revoke_request = None
 
-    async def notify(self, tag):
+    cdef void note_written(self, Spans spans) noexcept:
+        cdef Py_ssize_t index
+        for index in range(spans.count):
+            self.written_start = min(self.written_start, spans.items[index].remote)
+        self.written_end = max(self.written_end, spans.remote_end)
+
+    cdef bytes take_written(self, int64_t total):
+        if not self.has_tensors:
+            return b""
+        start, end = self.written_start, self.written_end
+        self.written_start, self.written_end = self.nbytes, 0
+        return WRITTEN.pack(start, end, total)
+
+    async def notify(self, tag, int64_t total_written):
         session = self.session
         with session.guard:
             while self.unread_tags >= frames.MAX_UNREAD_TAGS and not self.revoked:
@@ -58,7 +74,7 @@ cdef class PeerGrant:
             if self.revoked and self.unread_tags >= frames.MAX_UNREAD_TAGS:
                 raise revoked_error()
             self.unread_tags += 1
-            session.outbox.post(pack(Kind.NOTIFY, self.serial, tag))
+            session.outbox.post(pack(Kind.NOTIFY, self.serial, tag, self.take_written(total_written)))
             await session.outbox.drained()
 
 
@@ -159,24 +175,29 @@ cdef class PeerGrants:
         self.key_bytes -= grant.preface_bytes
         grant.revoke_request = frame.value
         grant.end()
-        self.drop_waiting_transfers()
+        self.end_direct_access([grant])
         grant.confirm_revoking_if_idle()
 
-    cdef drop_waiting_transfers(self):
+    cdef end_direct_access(self, grants):
         if (direct := self.session.link.direct) is not None:
-            direct.target_revoked()
+            for grant in grants:
+                direct.target_revoked(grant)
+            if report := direct.final_report():
+                self.session.outbox.post(pack(Kind.LINK, payload=report), closing=True)
 
     def tags_credited(self, frame):
         cdef PeerGrant grant = self.grants.get(frame.id)
         if grant is not None:
-            grant.unread_tags = max(0, grant.unread_tags - frame.value)
-            grant.tag_credit.wake_all()
+            credit = min(grant.unread_tags, frame.value)
+            grant.unread_tags -= credit
+            for _ in range(min(credit, len(grant.tag_credit.parked))):
+                grant.tag_credit.wake()
 
     def stopped(self, error):
         cdef PeerGrant grant
         for grant in self.grants.values():
             grant.end()
-        self.drop_waiting_transfers()
+        self.end_direct_access(list(self.grants.values()))
 
 
 cdef unknown_descriptor():

@@ -25,6 +25,12 @@ from .write_frames import scattered_views
 _MAX_PARTS = 256  # of a frame, well within what one system call takes
 
 
+class ServedBytes:
+    """What the peer has read and written of all of a connection's grants, in frames."""
+
+    read = written = 0
+
+
 class FrameServer:
     """Copies between one grant's memory and the link, for the `GrantTable`.
 
@@ -32,11 +38,14 @@ class FrameServer:
     has returned, it no longer touches the memory.
     """
 
-    def __init__(self, session: Session, loan: Loan, rights: int, mask: PageMask | None) -> None:
+    def __init__(
+        self, session: Session, loan: Loan, rights: int, mask: PageMask | None, served: ServedBytes
+    ) -> None:
         self.reads: set[Stop] = set()  # of the tasks that are sending
         self._session = session
         self._loan = loan
         self._rights = rights
+        self._served = served
         self.mask = mask
         self._read_ended = session.driver.waiters()
         self._gpu_writes: IncomingWrites | None = None
@@ -56,15 +65,20 @@ class FrameServer:
         self._check(MAY_WRITE, offset, length)
         loan = self._loan
         gpu = loan.gpu
-        # A chunk for a GPU is copied later, along with frames that came before.
-        if not (loan.is_intact(offset, length) if gpu is None else loan.is_intact()):
+        if not loan.is_intact(offset, length) or (gpu and not self._can_copy_collected(length)):
             self._has_lost_memory = True
         if self._has_lost_memory:
             return None
+        self._served.written += length
         if gpu is None:
             return loan.views(offset, length)
         self._gpu_writes = self._gpu_writes or IncomingWrites(gpu, self._session.link.max_piece)
         return self._gpu_writes.place(offset, length)
+
+    def _can_copy_collected(self, coming: int | None = None) -> bool:
+        """Frames for a GPU are copied later, a chunk at a time."""
+        due = self._gpu_writes.due(coming) if self._gpu_writes else []
+        return all(self._loan.is_intact(*each) for each in due)
 
     def scattered_destination(self, ranges: bytes, length: int) -> Destination:
         """The same, for a frame that is scattered over `ranges`."""
@@ -72,6 +86,7 @@ class FrameServer:
         self._check(MAY_SCATTER, 0, 0)
         views = None if self._has_lost_memory else scattered_views(self._loan, ranges, length)
         self._has_lost_memory = views is None
+        self._served.written += 0 if views is None else length
         return views
 
     def finish_write(self, *, whole: bool) -> bool:
@@ -79,9 +94,9 @@ class FrameServer:
 
         Returns whether all has landed.
         """
-        writes, self._gpu_writes = self._gpu_writes, None
-        if writes is not None:
-            self._has_lost_memory |= not self._loan.is_intact()
+        if (writes := self._gpu_writes) is not None:
+            self._has_lost_memory |= not self._can_copy_collected()
+            self._gpu_writes = None
             writes.finish(whole=whole and not self._has_lost_memory)
         return not self._has_lost_memory
 
@@ -122,6 +137,7 @@ class FrameServer:
                     return False
                 data = next(sources).view[:length]
                 await self._session.outbox.send(*around(Kind.READ_DATA, request, 0, data))
+                self._served.read += length
         return True
 
     async def _send_from_host(self, request: int, ranges: list[Range]) -> bool:
@@ -129,7 +145,7 @@ class FrameServer:
         session, loan, sent = self._session, self._loan, 0
         while sent < len(ranges):
             parts: list[Part] = []
-            room = session.link.max_piece
+            room, nbytes = session.link.max_piece, 0
             for offset, length in ranges[sent : sent + _MAX_PARTS]:
                 if parts and (length + OVERHEAD > room or len(parts) > _MAX_PARTS):
                     break
@@ -138,8 +154,9 @@ class FrameServer:
                 data: Sequence[Part] = loan.views(offset, length)
                 data = [b"".join(data)] if len(data) > _MAX_PARTS else data
                 parts += around(Kind.READ_DATA, request, 0, *data)
-                sent, room = sent + 1, room - length - OVERHEAD
+                sent, room, nbytes = sent + 1, room - length - OVERHEAD, nbytes + length
             await session.outbox.send(*parts)
+            self._served.read += nbytes
         return True
 
     def stop(self) -> None:

@@ -1,11 +1,16 @@
 """The grants of one connection, and the peer's frames about them."""
 
 import itertools
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import anyio
+
 from .._base.errors import Error, ProtocolError
-from .._loop import public_call
+from .._loop import despite_cancellation, public_call
 from .._memory import Loan, borrow
+from .._memory.loan import borrow_list, is_long_list
 from .._memory.spans import PageMask
 from .._protocol import frames
 from .._protocol.flow import Parser
@@ -13,10 +18,12 @@ from .._protocol.frames import MAY_READ, MAY_WRITE, RANGE, Destination, Frame, K
 from .._protocol.prefaces import prefaced
 from .._session.requests import DONE, REVOKED
 from .._session.session import Session
-from .._transports.direct import DirectAccess
 from .grants import Grant
+from .pages import let_others_run
+from .serving import ServedBytes
 
 _RIGHTS = {"r": MAY_READ, "w": MAY_WRITE, "rw": MAY_READ | MAY_WRITE}
+_ONE_COPY_SECONDS = 0.05  # ample for an shm peer to end one, unless it is stopped
 
 
 class GrantTable:
@@ -33,6 +40,8 @@ class GrantTable:
         self._driver = session.driver
         self.live: dict[int, Grant] = {}
         self.holding: set[Grant] = set()  # the live ones, and ended ones that hold memory still
+        self.served = ServedBytes()
+        self._being_written: Grant | None = None  # by a stopped peer, after the connection ended
         self._serials = itertools.count(1)
         self._reads = 0
         self._parts = 0  # of live grants whose key is in several
@@ -47,11 +56,16 @@ class GrantTable:
         if access not in tuple(_RIGHTS):
             raise ValueError(f'access must be "r", "w" or "rw", not {access!r}')
         session.check()
-        loan = borrow(memory, "w" in access, stream, remote=True)
+        pause = partial(let_others_run, session)
+        if is_long_list(memory):
+            loan = await borrow_list(memory, "w" in access, stream, True, pause)
+        else:
+            loan = borrow(memory, "w" in access, stream, remote=True)
         with session.guard:
             try:
-                if (direct := self._direct_access(loan)) is not None:
-                    await direct.pin(loan)
+                export, direct = None, session.link.direct
+                if direct is not None and (loan.gpu is None or session.config.verbs.gpudirect):
+                    export = await direct.prepare_export(loan, pause)
                 if loan.gpu:
                     await loan.gpu.settled()
                 await session.time_slice.yield_if_over()
@@ -61,7 +75,8 @@ class GrantTable:
                 serial, rights = next(self._serials), _RIGHTS[access]
                 if loan.gpu is None:
                     rights |= frames.MAY_SCATTER
-                grant = Grant(self, serial, loan, rights, self._export(loan, serial), mask)
+                key = self._key(export, loan, serial)
+                grant = Grant(self, serial, loan, rights, key, mask)
             except BaseException:
                 loan.close()
                 raise
@@ -70,18 +85,20 @@ class GrantTable:
             await self._announce(grant, loan.nbytes)
             return grant
 
-    def _direct_access(self, loan: Loan) -> DirectAccess | None:
-        is_allowed = loan.gpu is None or self.session.config.verbs.gpudirect
-        return self.session.link.direct if is_allowed else None
-
-    def _export(self, loan: Loan, serial: int) -> bytes:
+    def _key(self, export: Callable[[int], bytes] | None, loan: Loan, serial: int) -> bytes:
         """The key for direct access. If it is empty, the peer's transfers come as frames."""
-        direct, parts = self._direct_access(loan), _parts_in_key(loan)
-        if direct is None or self._parts + parts > frames.MAX_GRANTED_PARTS:
+        parts = _parts_in_key(loan)
+        if export is None or self._parts + parts > frames.MAX_GRANTED_PARTS:
             return b""
-        key = direct.export(loan, serial)
+        key = export(serial)
         self._parts += parts if key else 0
         return key
+
+    def moved_by_peer(self) -> tuple[int, int]:
+        """The bytes that the peer has read and written of all grants, as far as is known."""
+        direct = self.session.link.direct
+        read, written = direct.moved_by_peer() if direct else (0, 0)
+        return read + self.served.read, written + self.served.written
 
     def remove(self, grant: Grant) -> None:
         if self.live.pop(grant._serial, None) and grant._key:
@@ -121,7 +138,7 @@ class GrantTable:
         if (grant := self.live.get(frame.id)) is not None:
             if frame.value >> 32:
                 raise ProtocolError("it sent a notification that it cannot have")
-            grant._tag_arrived(frame.value)
+            grant._tag_arrived(frame.value, frame.payload)
 
     def read_asked(self, frame: Frame) -> None:
         grant, request = self.live.get(frame.id), frame.value
@@ -145,8 +162,22 @@ class GrantTable:
             grant._end(error, drop_tags=self.session.closed_here)
 
     def _freed(self) -> None:
+        """It blocks for the one copy that an shm peer may be making, so that `abort` is safe."""
         for grant in list(self.holding):
+            if grant._rights & MAY_WRITE and not grant._withdraw_blocking(_ONE_COPY_SECONDS):
+                self._being_written = grant
             grant._release()
+
+    async def writes_ended(self, *, even_if_cancelled: bool) -> None:
+        """Once the connection is freed, wait for a peer that was stopped in the middle of a write.
+
+        Raises:
+            RevokeError: it still is, after `close_timeout`.
+        """
+        if (grant := self._being_written) is not None and not self.session.inherited:
+            wait = partial(grant._make_sure, anyio.current_time())
+            await (despite_cancellation(wait) if even_if_cancelled else wait())
+            self._being_written = None
 
 
 def _parts_in_key(loan: Loan) -> int:

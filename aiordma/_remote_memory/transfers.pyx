@@ -23,12 +23,14 @@ from aiordma._base.raw import map_memory
 from aiordma._loop import run_all
 from aiordma._memory import borrow
 from aiordma._memory.autograd import count_changes
+from aiordma._memory.loan import borrow_list, is_long_list
 from aiordma._memory.spans import PageMask
 from aiordma._protocol import frames
 from aiordma._protocol.descriptor import RemoteBuffer
 from aiordma._protocol.frames import Kind, pack
 from aiordma._remote_memory.framed import FramedTransfers
-from aiordma._remote_memory.pages import add_pages
+from aiordma._remote_memory.pages import add_pages, let_others_run
+from aiordma._remote_memory.tensor_writes import HAS_TENSORS, WRITTEN
 from aiordma._session.mover import move
 from aiordma._transports.direct import revoked_error
 
@@ -84,7 +86,12 @@ cdef class Transfers:
             notify = self.checked_tag(notify, grant)
         if memory is None and not write and paging is None:
             memory = memoryview((map_memory if nbytes >= 1 << 20 else bytearray)(nbytes))
-        local = borrow(memory, not write, stream)
+        cdef bint is_long = isinstance(memory, (list, tuple)) and is_long_list(memory)
+        if is_long:
+            pause = partial(let_others_run, self.session)
+            local = await borrow_list(memory, not write, stream, False, pause)
+        else:
+            local = borrow(memory, not write, stream, False, None, False)
         tensors = None
         self.running += 1
         try:
@@ -96,10 +103,12 @@ cdef class Transfers:
                     raise UnusableMemoryError("the ranges are not as long as the local memory")
             else:
                 await add_pages(self.session, spans, *paging, local.nbytes, base, nbytes)
-            if not write and spans.total and (tensors := local.tensors(spans)):
-                count_changes(tensors)
             if parts is None:
                 grant.check_mask(spans)
+            if is_long or local.is_unchecked:  # other tasks have run since a long list was checked
+                local.check_spans(spans, not write)
+            if not write and spans.total and (tensors := local.tensors(spans)):
+                count_changes(tensors)
             if parts is not None:
                 await self.move_parts(parts, local, spans, write)
             elif (started := self.start_at_once(grant, local, spans, write)) is None:
@@ -117,13 +126,15 @@ cdef class Transfers:
                     await self.move(grant, local, spans, write, False)
                 else:
                     self.ended(grant, spans, write, started.error)
+            if is_long:
+                await local.aclose(self.session.driver.pause)
         finally:
             self.running -= 1
             local.close()
             if tensors:
                 count_changes(tensors)
         if notify is not None:
-            await grant.notify(notify)
+            await grant.notify(notify, self.bytes_written)
         return memory
 
     cdef checked_tag(self, notify, PeerGrant grant):
@@ -187,6 +198,8 @@ cdef class Transfers:
         self.ended(grant, spans, write, failure)
 
     cdef ended(self, PeerGrant grant, Spans spans, bint write, error):
+        if write and grant.has_tensors:
+            grant.note_written(spans)
         if error is not None:
             self.session.check()
             is_revoked = grant.revoked and isinstance(error, TransferError)

@@ -1,7 +1,8 @@
 """The interface for reaching a peer's memory without its event loop. shm and verbs have it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, Protocol
 
 from .._base.errors import AccessError, Error
@@ -48,6 +49,7 @@ class DirectAccess(ABC):
     """
 
     suits_messages = False  # a large message is better written directly than sent in pieces
+    sees_peers_transfers = False  # `moved_by_peer` needs no report, and so is never behind
     key_edition = 0  # rises when keys that were exported before may be on a failed path
 
     def is_pinned(self, memory: Loan) -> bool:
@@ -55,6 +57,17 @@ class DirectAccess(ABC):
 
     async def pin(self, memory: Loan) -> None:
         """Do the slow part of `export`."""
+
+    async def prepare_export(
+        self, memory: Loan, pause: Callable[[], Awaitable[object]]
+    ) -> Callable[[int], bytes]:
+        """For a grant, which may have many parts: what is left of `export`, given the serial."""
+        await self.pin(memory)
+        return partial(self.export, memory)
+
+    @abstractmethod
+    def moved_by_peer(self) -> tuple[int, int]:
+        """The bytes of this side's grants that the peer has read, and written, directly."""
 
     @abstractmethod
     def export(self, memory: Loan, serial: int) -> bytes:
@@ -82,5 +95,12 @@ class DirectAccess(ABC):
     def signalled(self, message: bytes) -> None:
         """Take a message that the peer's link gave to its `Sink.signal`."""
 
-    def target_revoked(self) -> None:
-        """End the transfers that are still waiting to reach a revoked target."""
+    def target_revoked(self, target: Target) -> None:
+        """End the transfers that are still waiting to reach it."""
+
+    def final_report(self) -> bytes:
+        """After `target_revoked`: a signal that brings the peer's `moved_by_peer` up to date.
+
+        It is empty if none is needed.
+        """
+        return b""

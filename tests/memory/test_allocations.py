@@ -1,4 +1,4 @@
-"""Telling which views lie in one allocation, and making one view that covers them."""
+"""Telling which parts lie in one allocation, and pinning them together."""
 
 import ctypes
 import mmap
@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import aiordma
-from aiordma._base.raw import anchor_of
-from aiordma._memory.views import allocation_of, covering, flat_view, start_of
+from aiordma._memory import borrow
 
 from ..support.helpers import filled, noise
 from ..support.kinds import mapped, owned
@@ -34,26 +33,27 @@ WHOLES = {
 
 
 @pytest.mark.parametrize("kind", WHOLES)
-def test_views_of_one_allocation_are_covered_by_one(kind):
-    whole, another = WHOLES[kind](DATA), flat_view(WHOLES[kind](DATA))
-    low, high = flat_view(whole[8:16]), flat_view(whole[8000:])
-    assert allocation_of(low) == allocation_of(high) != allocation_of(another)
-    both = covering(low, len(DATA) - 8)
-    assert (start_of(both), both.readonly) == (start_of(low), low.readonly)
-    with pytest.raises(aiordma.AccessError, match="reach outside"):
-        covering(low, len(DATA) - 7)
-    del whole, low, high
-    assert both == DATA[8:]
+def test_parts_of_one_allocation_are_covered_by_one_pin(kind):
+    whole, another = WHOLES[kind](DATA), WHOLES[kind](DATA)
+    with borrow([whole[8000:], another[:8], whole[8:16]], write=False) as loan:
+        high, other, low = loan.pins
+        assert high is low is not other
+        assert low.address + low.nbytes == sum(loan.layout.ranges()[0])
+        assert low.nbytes == len(DATA) - (0 if kind in ("allocated", "registered") else 8)
+        del whole, another
+        assert b"".join(loan.views(0, loan.nbytes)) == DATA[8000:] + DATA[:16]
 
 
-def test_an_unknown_owner_is_no_allocation():
-    assert allocation_of(flat_view((ctypes.c_ubyte * 8)())) is None
-    assert allocation_of(flat_view(b"")) is None
+def test_parts_with_an_unknown_owner_or_far_apart_are_pinned_apart():
+    unknown, large = memoryview((ctypes.c_ubyte * 32)()), owned(bytes(1 << 20))
+    for whole in (unknown, large):
+        with borrow([whole[:8], whole[-8:]], write=False) as loan:
+            assert [pins.nbytes for pins in loan.pins] == [8, 8]
 
 
-def test_a_covering_view_notices_when_its_allocation_moves():
+def test_parts_that_are_pinned_together_notice_when_their_allocation_moves():
     whole = owned(DATA)
-    both = covering(flat_view(whole[:8]), len(DATA))
-    assert not anchor_of(both).has_moved()
-    whole.resize(4096, refcheck=False)
-    assert anchor_of(both).has_moved()
+    with borrow([whole[:8], whole[-8:]], write=False) as loan:
+        assert loan.is_intact()
+        whole.resize(4096, refcheck=False)
+        assert not loan.is_intact(8, 8)

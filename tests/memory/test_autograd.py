@@ -109,6 +109,20 @@ async def test_tensors_that_are_saved_while_they_are_being_filled(pair, torch):
     assert_refused(loss)
 
 
+async def test_a_grant_leaves_alone_the_tensors_that_were_not_written_since_a_tag(pair, torch):
+    near, far = pair
+    layers = [torch.zeros(4) for _ in range(3)]
+    async with near.expose(layers, "rw") as grant:
+        losses = [forward(torch, layer) for layer in layers]
+        await far.write(grant.remote[16:], noise(8))
+        await far.read(grant.remote, notify=1)
+        await grant.notified()
+        after_the_tag = forward(torch, layers[1])
+    assert_refused(losses.pop(1))
+    for loss in (*losses, after_the_tag):
+        loss.backward()
+
+
 @pytest.mark.transports("tcp")
 async def test_a_cancelled_read_into_tensors(pair, torch, loop_name):
     near, far = pair

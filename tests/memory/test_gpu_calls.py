@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import aiordma
-from aiordma._memory import cuda_driver
+from aiordma._memory import borrow, cuda_driver
 from aiordma._memory.gpu import (
     Bounce,
     GpuParts,
@@ -18,7 +18,7 @@ from aiordma._memory.gpu import (
     using_stream,
 )
 from aiordma._memory.staging import IncomingWrites, Staging
-from aiordma._memory.views import allocation_of, covering, flat_view
+from aiordma._memory.views import flat_view
 
 from ..support import gpus
 from ..support.helpers import noise
@@ -195,14 +195,13 @@ async def test_staging_straddles_tensors_and_host_parts(gpu, monkeypatch):
     assert [*gpu.values(first).tolist(), *host, *second.tolist(), *third.tolist()] == list(data)
 
 
-async def test_a_view_covers_tensors_of_one_storage(gpu):
+async def test_one_pin_covers_tensors_of_one_storage(gpu):
     side = gpus.Stream()
     whole = gpu.tensor(values(noise(64)), side).view(sys.modules["torch"].int32)
-    with using_stream(side):
-        low, high = flat_view(whole[2:4]), flat_view(whole[9:])
-    assert allocation_of(low) == allocation_of(high) is not None
-    both = covering(low, 56)
-    assert (both.address, len(both), len(low)) == (low.address, 56, 8)
+    loan = borrow([whole[2:4], whole[9:]], False, side)
+    assert loan.pins[0] is loan.pins[1]
+    both = loan.pins[0]._owner
+    assert (both.address, len(both), loan.nbytes) == (whole[2:].data_ptr(), 56, 36)
     await both.settled()
     bounce = Bounce(both, 56)
     bounce.start([(0, 56)], to_gpu=False)

@@ -48,6 +48,16 @@ async def test_tensors_whose_storage_comes_back_at_the_same_address(pair):
         assert landed == bytes([value]) * len(landed)
 
 
+async def test_tensors_cannot_be_resized_while_the_peers_card_can_reach_them(pair):
+    torch = pytest.importorskip("torch")
+    tensor = torch.ones(KIB)
+    for memory in (tensor, aiordma.register([tensor[:1], tensor[2:]])):
+        async with pair[0].expose(memory, "r"):
+            with pytest.raises(BufferError, match="revoke the grant first"):
+                tensor.untyped_storage().resize_(0)
+    assert tensor.untyped_storage().resize_(0).nbytes() == 0
+
+
 async def test_tensors_that_were_pinned_are_freed_with_no_collection(pair):
     torch = pytest.importorskip("torch")
     tensor = torch.ones(KIB)

@@ -484,13 +484,17 @@ async def test_tensors_whose_storage_is_freed_meanwhile_are_not_touched(gpu, pai
     for make, index in itertools.product((gpu.tensor, lambda tensor: tensor.clone()), (0, 1)):
         parts = [make(tensor_of(noise(KIB))) for _ in range(2)]
         registered, grant = aiordma.register(parts), await far.expose(parts, "rw")
+        if grant._key:  # a card would go on using the pages that it pinned
+            with pytest.raises(BufferError, match="revoke the grant first"):
+                parts[index].untyped_storage().resize_(0)
+            await grant.revoke()
         parts[index].untyped_storage().resize_(0)
         for memory in (parts, registered, [registered]):
             with pytest.raises(AccessError, match=rf"part {index} .* freed"):
                 await near.write(remote, memory)
             with pytest.raises(MessageError, match=rf"part {index} .* freed"):
                 await near.queue("q", bytes).send(memory)
-        if not grant._key:  # a card goes on using the pages that it pinned
+        if not grant._key:
             for call in (near.read, near.write):
                 with pytest.raises(AccessError):
                     await call(grant.remote, bytearray(2 * KIB))

@@ -1,6 +1,6 @@
 from collections.abc import Callable
 
-from ..._base.raw import Memory
+from ..._base.raw import Anchor, Memory
 from ..._memory.spans import Layout, Spans
 
 KEY_PART_BYTES: int
@@ -8,7 +8,7 @@ SLICE_BYTES: int
 
 def own_gate() -> int: ...
 def mapped_part(mapping: int, offset: int, nbytes: int) -> bytes: ...
-def attached_part(view: memoryview) -> bytes | None: ...
+def attached_part(address: int, nbytes: int, anchor: Anchor) -> bytes | None: ...
 
 class PeerMemory:
     def __init__(self, parts: bytes, find_mapping: Callable[[int], Memory | None]) -> None: ...

@@ -28,8 +28,6 @@ from posix.uio cimport iovec
 
 from aiordma._memory.spans cimport Layout, Piece, Spans, next_piece
 
-from aiordma._base.raw import anchor_of, start_of
-
 include "helper_thread.pxi"
 include "peer_memory.pxi"
 

@@ -6,12 +6,15 @@ It has mapped what is from `allocate`, and attaches to the rest if the kernel le
 import itertools
 import socket
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from ..._base.errors import TransferError, UnusableMemoryError
+from ..._base.raw import Anchor
 from ..._loop import Driver
 from ..._memory import Loan
 from ..._memory.spans import Layout, Spans
+from ..._memory.steps import PARTS_PER_STEP, Steps, at_once, paced
 from ..direct import DirectAccess, Target, revoked_error
 from . import keys
 from .attachment import Attachment
@@ -24,6 +27,8 @@ _FIRST_OFFER = 1 << 62  # above the serials of grants
 _CLAIMED = LINK_ENDED - 1  # in an offer's slot, in place of its serial
 _COPY_PER_SLICE = 4 << 20
 
+_Described = tuple[bytes, list[Anchor] | None]  # the parts of a key, and what the peer attaches to
+
 
 class ShmAccess(DirectAccess):
     """The link's direct access, and its `Offers`.
@@ -31,6 +36,8 @@ class ShmAccess(DirectAccess):
     Before each copy of a few MiB, the copier checks the grant in the shared grant table and shows
     there that it is copying. So the owner can tell, without the copier's loop, that it has stopped.
     """
+
+    sees_peers_transfers = True
 
     def __init__(
         self,
@@ -51,36 +58,58 @@ class ShmAccess(DirectAccess):
         self._free_slots: list[int] = []
         self._offers = itertools.count(_FIRST_OFFER)
         self._closed = False
+        self._last_moved_by_peer = 0, 0
         self.copied_bytes = 0
 
     def watch(self) -> None:
         self._mappings.start()
 
+    async def prepare_export(
+        self, memory: Loan, pause: Callable[[], Awaitable[object]]
+    ) -> Callable[[int], bytes]:
+        if len(memory.pins) <= PARTS_PER_STEP:
+            return partial(self.export, memory)
+        return partial(self._key, await paced(self._describing(memory, may_share=True), pause))
+
     def export(self, memory: Loan, serial: int) -> bytes:
-        if not memory.nbytes or memory.gpu is not None or not self._has_a_slot():
+        return self._key(at_once(self._describing(memory, may_share=True)), serial)
+
+    def _key(self, described: _Described | None, serial: int) -> bytes:
+        if described is None or not self._has_a_slot():
             return b""
-        if described := self._mappings.describe(memory):
-            return keys.pack(self._publish(serial), serial, described)
-        if self._attachment.peers_refusal:
-            return b""
-        views = memory.views(0, memory.nbytes)
-        if (parts := self._describe(memory, views, may_share=True)) is None:
-            return b""
-        return keys.pack(self._publish(serial, views), serial, parts)
+        parts, to_hold = described
+        return keys.pack(self._publish(serial, to_hold), serial, parts)
 
     def _has_a_slot(self) -> bool:
         return not self._closed and len(self._slots) < GRANT_SLOTS
 
-    def _describe(self, memory: Loan, views: list[memoryview], *, may_share: bool) -> bytes | None:
-        """The parts of a key, or None if the peer could not reach them all."""
-        mapped = self._mappings.parts_of(memory, may_share=may_share)
-        if None in mapped and self._attachment.peers_refusal:
+    def _describing(self, memory: Loan, *, may_share: bool) -> Steps[_Described | None]:
+        """None if the peer could not reach all of it."""
+        if not memory.nbytes or memory.gpu is not None or not self._has_a_slot():
             return None
-        pairs = zip(mapped, views, strict=True)
-        parts = [part or attached_part(view) for part, view in pairs]
-        return None if None in parts else b"".join(filter(None, parts))
+        mappings, ranges = self._mappings, memory.layout.ranges()
+        if (last := mappings.last_described) and last[0] == (memory.pins, ranges):
+            return last[1], None
+        parts, attaches = [], False
+        for pins, where, anchor in zip(memory.pins, ranges, memory.anchors, strict=True):
+            if (part := mappings.part(pins, *where, may_share)) is None:
+                if self._attachment.peers_refusal or not (part := attached_part(*where, anchor)):
+                    return None
+                attaches = True
+            parts.append(part)
+            if len(parts) % PARTS_PER_STEP == 0:
+                yield
+        described = b"".join(parts)
+        if not attaches:
+            mappings.last_described = (memory.pins, ranges), described
+        return described, memory.anchors if attaches else None
 
-    def _publish(self, serial: int, to_hold: list[memoryview] | None = None) -> int:
+    def moved_by_peer(self) -> tuple[int, int]:
+        if (table := self._table) is not None:  # any thread may ask
+            return table.copied_by_peer()
+        return self._last_moved_by_peer
+
+    def _publish(self, serial: int, to_hold: list[Anchor] | None = None) -> int:
         assert self._table is not None
         slot = self._free_slots.pop() if self._free_slots else len(self._slots)
         self._slots[serial] = slot
@@ -116,6 +145,7 @@ class ShmAccess(DirectAccess):
         while True:
             if self._closed or self._table is None:
                 raise TransferError("the connection ended")
+            before, is_copied = spans.remaining, False
             try:
                 held = self._table.enter(remote.slot, remote.serial)
                 is_copied = held == remote.serial and self._copy(local.layout, memory, spans, write)
@@ -125,7 +155,7 @@ class ShmAccess(DirectAccess):
             except IndexError:
                 raise TransferError("the peer granted more than it shared") from None
             finally:
-                self._table.leave()
+                self._table.leave(write, before - spans.remaining if is_copied else 0)
             if held == LINK_ENDED:
                 self._peer_left()
             if held != remote.serial:
@@ -138,6 +168,7 @@ class ShmAccess(DirectAccess):
             if not spans.remaining:
                 return True
             await self._driver.pause()
+            local.check_spans(spans, False, SLICE_BYTES)  # another task may have freed a tensor
 
     def _copy(self, local: Layout, remote: PeerMemory, spans: Spans, write: bool) -> bool:
         if remote.attaches:
@@ -155,15 +186,13 @@ class ShmAccess(DirectAccess):
         return not error
 
     def offer(self, memory: Loan) -> tuple[int, bytes] | None:
-        if not self._has_a_slot():
-            return None
         # A mapping shows all of a buffer for good, and the program has only sent a part of it. A
         # process of the same user could open the memfd through /proc anyway.
-        views, may_share = memory.views(0, memory.nbytes), self._attachment.is_same_user
-        if (parts := self._describe(memory, views, may_share=may_share)) is None:
+        described = at_once(self._describing(memory, may_share=self._attachment.is_same_user))
+        if described is None:
             return None
         serial = next(self._offers)
-        return serial, keys.pack(self._publish(serial), serial, parts)
+        return serial, keys.pack(self._publish(serial), serial, described[0])
 
     def take_back(self, serial: int) -> bool:
         return self._unpublish(serial) == _CLAIMED
@@ -195,6 +224,7 @@ class ShmAccess(DirectAccess):
         self._mappings.catch_up()
         if self._mappings.peer_closed or not self._table.peer_touches():
             self._close_socket()
+            self._last_moved_by_peer = self._table.copied_by_peer()
             self._table = None
 
 

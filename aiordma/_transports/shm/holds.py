@@ -11,6 +11,7 @@ import select
 import socket
 
 from ..._base import fork
+from ..._base.raw import Anchor
 from .ring import SharedGrants
 
 LINK_ENDED = (1 << 64) - 1  # in a slot, in place of a serial
@@ -25,10 +26,10 @@ class Holds:
         self._table: SharedGrants | None = table
         self._socket = sock
         self._process = os.getpid()
-        self._held: dict[int, tuple[int, list[memoryview]]] = {}  # by serial, with the slot
+        self._held: dict[int, tuple[int, list[Anchor]]] = {}  # by serial, with the slot
 
-    def add(self, serial: int, slot: int, views: list[memoryview]) -> None:
-        self._held[serial] = slot, views
+    def add(self, serial: int, slot: int, anchors: list[Anchor]) -> None:
+        self._held[serial] = slot, anchors
 
     def release(self, serial: int) -> None:
         """The peer is certain not to touch it again."""

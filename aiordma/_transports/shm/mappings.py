@@ -11,7 +11,6 @@ from contextlib import suppress
 from ..._base.interruptions import raise_if_from_signal
 from ..._base.raw import Memory
 from ..._loop import Driver, Stop, nothing
-from ..._memory import Loan
 from ..._memory.pins import Pins
 from .copier import PeerMemory, mapped_part
 from .segment import map_sealed
@@ -46,7 +45,7 @@ class Mappings:
         self._to_forget: deque[int] = deque()
         self._mapped: dict[int, Memory] = {}
         # A KV cache is granted anew for each request, so each way the last list is remembered.
-        self._last_described: tuple[object, bytes] | None = None
+        self.last_described: tuple[object, bytes] | None = None
         self._last_located: tuple[bytes, PeerMemory] | None = None
         self._stop_reading: Stop = nothing
         self._stop_writing: Stop = nothing
@@ -56,25 +55,10 @@ class Mappings:
     def start(self) -> None:
         self._stop_reading = self._driver.watch(self._socket.fileno(), self.catch_up)
 
-    def describe(self, memory: Loan) -> bytes:
-        """A `mapped_part` for each part of `memory`, or nothing unless all can be shared."""
-        which = memory.pins, memory.layout.ranges()
-        if (last := self._last_described) and last[0] == which:
-            return last[1]
-        if None in (parts := self.parts_of(memory, may_share=True)):
-            return b""
-        described = b"".join(filter(None, parts))
-        self._last_described = which, described
-        return described
-
-    def parts_of(self, memory: Loan, *, may_share: bool) -> list[bytes | None]:
-        """A `mapped_part` for each part of `memory` that the peer can map, or else None."""
-        parts: list[bytes | None] = []
-        for pins, (address, nbytes) in zip(memory.pins, memory.layout.ranges(), strict=True):
-            number = self._share(pins) if may_share or pins in self._shared else None
-            offset = address - pins.address
-            parts.append(None if number is None else mapped_part(number, offset, nbytes))
-        return parts
+    def part(self, pins: Pins, address: int, nbytes: int, may_share: bool) -> bytes | None:
+        """A `mapped_part`, or None if the peer cannot map that memory."""
+        number = self._share(pins) if may_share or pins in self._shared else None
+        return None if number is None else mapped_part(number, address - pins.address, nbytes)
 
     def _share(self, pins: Pins) -> int | None:
         """The number by which the peer knows this memory, or None if it cannot be told now."""
@@ -88,11 +72,11 @@ class Mappings:
             except OSError:
                 return None
             self._shared[pins] = number
-            pins.on_close.add(self._buffer_closed)
+            pins.on_close[self._buffer_closed] = None
         return self._shared[pins]
 
     def _buffer_closed(self, pins: Pins) -> None:
-        self._last_described = None
+        self.last_described = None
         if (number := self._shared.pop(pins, None)) is not None:
             self._to_forget.append(number)
             self._driver.call_from_thread(self._send_forgets)
@@ -159,6 +143,6 @@ class Mappings:
 
     def unshare(self) -> None:
         for pins in list(self._shared):
-            pins.on_close.discard(self._buffer_closed)
-        self._last_described = None
+            pins.on_close.pop(self._buffer_closed, None)
+        self.last_described = None
         self._shared.clear()

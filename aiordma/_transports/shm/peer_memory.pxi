@@ -69,12 +69,12 @@ def mapped_part(uint64_t mapping, uint64_t offset, int64_t nbytes):
     return (<char *>&part)[: sizeof(part)]
 
 
-def attached_part(view):
-    """For a view from `Loan.views`. None if the peer could not tell that it has been freed."""
+def attached_part(uint64_t address, int64_t nbytes, anchor):
+    """For a part of a `Loan`. None if the peer could not tell that it has been freed."""
     cdef KeyPart part
     memset(&part, 0, sizeof(part))
-    part.address, part.nbytes = start_of(view), len(view)
-    return (<char *>&part)[: sizeof(part)] if find_witness(anchor_of(view), &part.witness) else None
+    part.address, part.nbytes = address, nbytes
+    return (<char *>&part)[: sizeof(part)] if find_witness(anchor, &part.witness) else None
 
 
 @cython.final

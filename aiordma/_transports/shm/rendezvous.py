@@ -8,6 +8,7 @@ import hmac
 import os
 import socket
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
@@ -38,8 +39,10 @@ class Tried(Record, frozen=True):
     attach_refusal: str
 
 
+@cache
 def _boot_id() -> str:
-    with suppress(OSError):
+    """Empty if /proc is hidden. Any other failure, such as a lack of file descriptors, passes."""
+    with suppress(FileNotFoundError, PermissionError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return ""
 
@@ -57,7 +60,8 @@ async def open_link(handshake: Handshake) -> Link:
         attachment = Attachment(
             handshake.keys, initiator=handshake.initiator, is_wanted=handshake.config.cross_memory
         )
-        host = Host(_boot_id(), attachment.addresses)
+        with Declined.on_os_error("cannot read the host's boot id"):
+            host = Host(_boot_id(), attachment.addresses)
         if (peers := await handshake.swap(host)).boot_id != host.boot_id:
             raise Declined("the peer is on another host")
 

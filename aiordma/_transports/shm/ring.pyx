@@ -89,7 +89,8 @@ cdef struct Half:
     uint64_t read[16]
     uint64_t reader_asleep[16]
     uint64_t writer_asleep[16]
-    uint64_t touching[448]  # the grant that the reader is copying to or from
+    uint64_t touching[1]  # the grant that the reader is copying to or from
+    uint64_t copied[447]  # the bytes that it has read of grants, and then those that it has written
     char data[SIZE]
     uint64_t grants[SLOTS]  # the writer's
 
@@ -294,6 +295,10 @@ cdef class SharedGrants:
         fence()
         return load(&self.peers.grants[slot % SLOTS])
 
-    def leave(self):
+    def copied_by_peer(self):
+        return load(&self.own.copied[0]), load(&self.own.copied[1])
+
+    def leave(self, bint wrote=False, uint64_t nbytes=0):
+        store(&self.peers.copied[wrote], load(&self.peers.copied[wrote]) + nbytes)
         fence()  # a large memcpy uses non-temporal stores, which release alone does not order
         store(self.peers.touching, 0)

@@ -6,6 +6,7 @@
   `failover.py` moves them to another rail when theirs fails.
 - `direct.py`: remote reads and writes, by the card's keys in `keys.py`. They are posted on the
   queue pairs of `lanes.py`. `responder.py` holds the other ends of the peer's.
+  `tally.py` tells the peer how much has moved.
 - `engine.pyx`: all posting and polling, for frames and transfers alike.
 - `queue_pair.py`, `completions.py`: making queue pairs, on a completion queue that they share.
   `events.py`: a device's faults.

@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 from ..._memory import Loan
 from ..._memory.pins import pin_on_some, places_of
 from ..._memory.spans import Layout
+from ..._memory.steps import PARTS_PER_STEP
 from ..._rdma import topology
 from ..._rdma.device import OpenDevice
 from ..._rdma.topology import Place, is_slow
@@ -89,9 +90,9 @@ class Chooser:
         return tuple(way.device if n in wanted else None for n, way in enumerate(self._ways))
 
     def known_keys(self, memory: Loan) -> Keys | None:
-        """Its keys, unless it should be pinned first."""
+        """Its keys, unless `pinning` should come first."""
         found: Keys | None = memory.keys.get(self)
-        if found is None:
+        if found is None and not is_long(memory):
             found = self._keys(memory, rails := self._rails_for(memory))
             if found.rails.bit_count() < len(rails):
                 return None
@@ -100,10 +101,22 @@ class Chooser:
 
     def pinning(self, memory: Loan) -> Callable[[], None]:
         """A job for a thread. It raises `RegistrationError` only if no card takes the memory."""
+        if is_long(memory):
+            return partial(self._pin_and_find_keys, memory)
+        return self._pinning(memory)
+
+    def _pinning(self, memory: Loan) -> Callable[[], None]:
         devices = list(dict.fromkeys(self._ways[n].device for n in self._rails_for(memory)))
         return partial(pin_on_some, memory.pins, devices, sparingly=self._role != "every rail")
 
+    def _pin_and_find_keys(self, memory: Loan) -> None:
+        self._pinning(memory)()
+        self._find_keys(memory)
+
     def keys_once_pinned(self, memory: Loan) -> Keys:
+        return (is_long(memory) and memory.keys.get(self)) or self._find_keys(memory)
+
+    def _find_keys(self, memory: Loan) -> Keys:
         """Fewer cards than were chosen will do, and so will another that has it pinned already."""
         found = self._keys(memory, self._rails_for(memory))
         if not found.rails:
@@ -117,9 +130,18 @@ class Chooser:
 
     def exported(self, memory: Loan, found: Keys) -> bytes:
         """The peer's key to `memory`, on the same rails as `found`."""
-        return keys.exported(
-            memory, self._columns(n for n in self._offered if found.rails >> n & 1)
-        )
+        if (kept := memory.keys.get(found)) is not None:
+            return kept  # type: ignore[no-any-return]
+        columns = self._columns(n for n in self._offered if found.rails >> n & 1)
+        key = keys.exported(memory, columns)
+        if is_long(memory) and memory.keys.get(self) is found:
+            memory.keys[found] = key
+        return key
+
+
+def is_long(memory: Loan) -> bool:
+    """Whether even listing its keys is work for a thread."""
+    return len(memory.pins) > PARTS_PER_STEP
 
 
 # What is made of a key of the peer's: where its memory is, the card's keys, who chooses among their

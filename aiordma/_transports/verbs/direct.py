@@ -15,8 +15,22 @@ from .choice import Choosers, Resolved
 from .detours import DetouringLanes
 from .engine import Keys, Transfer
 from .exports import Exports
-from .rail import Accept, Avoid, Close, Closed, NewKey, Open, Rail, Readdress, Signal, warn_of_slow
+from .rail import (
+    Accept,
+    Avoid,
+    Close,
+    Closed,
+    Moved,
+    MovedSeen,
+    NewKey,
+    Open,
+    Rail,
+    Readdress,
+    Signal,
+    warn_of_slow,
+)
 from .responder import Responder
+from .tally import Tally
 
 _decode_signal = msgspec.msgpack.Decoder(Signal).decode
 
@@ -43,6 +57,7 @@ class VerbsAccess(DirectAccess):
         self.start = self._scheduler.start  # type: ignore[method-assign]
         self._exports = Exports(driver, rails, choosers, self._signal)
         self._responder = Responder(driver, rails, self._signal)
+        self._tally = Tally(driver, self._scheduler, self._signal)
         self._pinning: set[Transfer] = set()
         self._warned = False
 
@@ -81,6 +96,10 @@ class VerbsAccess(DirectAccess):
                 self.key_edition += self._exports.avoid(signal)
             case NewKey():
                 self.lanes.new_key(signal)
+            case Moved():
+                self._tally.peer_reported(signal)
+            case MovedSeen():
+                self._tally.peer_answered()
 
     def _warn(self, error: RegistrationError) -> None:
         if not self._warned and not self._scheduler.is_closed:
@@ -100,6 +119,9 @@ class VerbsAccess(DirectAccess):
 
     def export(self, memory: Loan, serial: int) -> bytes:
         return self._exports.key(memory, serial)
+
+    def moved_by_peer(self) -> tuple[int, int]:
+        return self._tally.peers
 
     def withdraw(self, serial: int, *, force: bool) -> bool:
         self._exports.forget(serial)
@@ -154,14 +176,20 @@ class VerbsAccess(DirectAccess):
         self._scheduler.submit(transfer, lkeys, remote[0], remote[1])
         self._pinning.discard(transfer)
 
-    def target_revoked(self) -> None:
-        self.lanes.drop_revoked()
+    def target_revoked(self, target: Target | None = None) -> None:
+        for transfer in self._scheduler.waiting_for(target):
+            transfer.stop(revoked_error())
+
+    def final_report(self) -> bytes:
+        report = self._tally.unreported(wants_answer=False)
+        return b"" if report is None else msgspec.msgpack.encode(report)
 
     def forked(self) -> None:
         self._scheduler.is_closed = True
 
     def close(self) -> None:
         self._scheduler.is_closed = True
+        self._tally.close()
         self._responder.close()
         self.lanes.close(_ended())
         self._exports.close()

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 from ..._base.errors import RegistrationError
 from ..._loop import Driver, call_off_loop, off_loop
 from ..._memory import Loan
-from .choice import Chooser, Choosers
+from .choice import Chooser, Choosers, is_long
 from .rail import Avoid, NewKey, Rail, Signal, warn_of_slow
 
 _AVOID_SECONDS = 30.0
@@ -54,7 +55,9 @@ class Exports:
             if not chooser.keys_once_pinned(memory).rails:
                 raise
         else:
-            chooser.keys_once_pinned(memory)
+            found = chooser.keys_once_pinned(memory)
+            if is_long(memory):
+                await off_loop(self._driver, partial(chooser.exported, memory, found))
 
     def key(self, memory: Loan, grant: int) -> bytes:
         """It is empty unless some card has all of `memory`. A receive block is of `grant` 0."""
@@ -64,6 +67,8 @@ class Exports:
             return b""
         if not found.rails & ~self._slow_rails:
             warn_of_slow(self._rails, found.rails)
+        if grant:
+            memory.forbid_resizes()
         if grant and len(self._rails) > 1:
             self._granted[grant] = memory
         return chooser.exported(memory, found)

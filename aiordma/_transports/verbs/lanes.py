@@ -104,7 +104,7 @@ class Lanes:
         lane.is_ready = True
         self.scheduler.pump()
 
-    def drop_revoked(self) -> None:
+    def _drop_revoked(self) -> None:
         for transfer in list(self.scheduler.waiting):
             if transfer.target.revoked:
                 transfer.stop(revoked_error())
@@ -170,7 +170,7 @@ class Lanes:
         self.scheduler.remove(lane)
         self.lanes.pop(lane.id, None)
         del self._queue_pairs[lane]
-        self.drop_revoked()
+        self._drop_revoked()
 
     def closed(self, notice: Closed) -> None:
         self._unconfirmed.discard(notice.lane)

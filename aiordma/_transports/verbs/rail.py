@@ -135,4 +135,16 @@ class NewKey(_Tagged):
     key: bytes
 
 
-Signal = Open | Accept | Close | Closed | Readdress | Avoid | NewKey
+class Moved(_Tagged):
+    """What the sender has read and written of all of the receiver's grants, directly."""
+
+    bytes_read: Annotated[int, msgspec.Meta(ge=0)]
+    bytes_written: Annotated[int, msgspec.Meta(ge=0)]
+    wants_answer: bool
+
+
+class MovedSeen(_Tagged):
+    """The answer to `Moved`."""
+
+
+Signal = Open | Accept | Close | Closed | Readdress | Avoid | NewKey | Moved | MovedSeen

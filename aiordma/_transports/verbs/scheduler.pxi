@@ -9,6 +9,7 @@ cdef enum:
     BATCH_BYTES = 1 << 20
     LANE_BYTES = 4 << 20  # in flight: enough to fill a link, and little to wait out on cancelling
     MOST_RAILS = 64
+    MOST_PASSED_OVER = 64  # waiting transfers, at one completion
 
 LANE_DEPTH = LANE_SLOTS
 
@@ -91,16 +92,25 @@ cdef class Scheduler:
     cdef list lanes
     cdef int64_t largest_work
     cdef int64_t transferred[MOST_RAILS]
+    cdef int64_t for_grants[2]  # bytes posted: of reads, and of writes
+    cdef dict waiting_by_target
     cdef bint is_pumping
     cdef readonly object waiting
     cdef readonly int64_t posted, wakeups
     cdef public bint is_paused, is_closed
     cdef public object find_keys
+    cdef public object on_moved  # called once, when `moved_for_grants` next rises
     cdef public uint64_t settled_rails  # which `policy` need not be asked about
 
     def __init__(self, driver, policy, int64_t largest_work):
         self.driver, self.policy, self.largest_work = driver, policy, largest_work
-        self.lanes, self.waiting = [], deque()
+        self.lanes, self.waiting, self.waiting_by_target = [], deque(), {}
+
+    def moved_for_grants(self):
+        return self.for_grants[0], self.for_grants[1]
+
+    def waiting_for(self, target):
+        return list(self.waiting_by_target.get(target, ()))
 
     def transferred_bytes(self, int rail):
         assert 0 <= rail < MOST_RAILS
@@ -127,7 +137,7 @@ cdef class Scheduler:
         """
         cdef Transfer transfer
         transfer = Transfer.__new__(Transfer, self.driver, target, local.layout, spans, write)
-        transfer.loan = local
+        transfer.loan, transfer.is_for_grant = local, target.serial
         cdef tuple resolved = target.resolved
         lkeys = None if resolved is None else (<dict?>local.keys).get(resolved[2])
         if lkeys is None or self.is_closed:
@@ -159,6 +169,18 @@ cdef class Scheduler:
         if not transfer.is_queued:
             transfer.is_queued = True
             self.waiting.append(transfer)
+            if (others := self.waiting_by_target.get(transfer.target)) is None:
+                others = self.waiting_by_target[transfer.target] = {}
+            (<dict>others)[transfer] = None
+        return 0
+
+    cdef int dequeue_first(self) except -1:
+        cdef Transfer transfer = self.waiting.popleft()
+        cdef dict others = self.waiting_by_target[transfer.target]
+        transfer.is_queued = False
+        del others[transfer]
+        if not others:
+            del self.waiting_by_target[transfer.target]
         return 0
 
     cpdef int pump(self) except -1:
@@ -172,14 +194,15 @@ cdef class Scheduler:
             while stuck < len(self.waiting):
                 transfer = self.waiting[0]
                 if not transfer.has_more():
-                    self.waiting.popleft()
-                    transfer.is_queued = False
+                    self.dequeue_first()
                     continue
                 if self.post_next(transfer):
                     stuck = 0
                 elif self.is_paused or self.emptiest(~<uint64_t>0) is None:
                     if transfer.has_more():
                         break
+                elif stuck == MOST_PASSED_OVER and self.expects_completions():
+                    break  # their rails are full and another is not. The next call goes on from here
                 else:
                     stuck += 1
                 if len(self.waiting) > 1:
@@ -187,6 +210,13 @@ cdef class Scheduler:
         finally:
             self.is_pumping = False
         return 0
+
+    cdef bint expects_completions(self) noexcept:
+        cdef Lane lane
+        for lane in self.lanes:
+            if lane.slots:
+                return True
+        return False
 
     cdef Lane emptiest(self, uint64_t rails):
         cdef Lane lane, best = None
@@ -216,6 +246,11 @@ cdef class Scheduler:
             batch.start = transfer.spans.cursor
             most = min(BATCH_BYTES, transfer.spans.remaining)
             self.post(lane, transfer, batch, &transfer.spans.cursor, most)
+            if transfer.is_for_grant:
+                self.for_grants[transfer.write] += batch.nbytes
+                if (on_moved := self.on_moved) is not None:
+                    self.on_moved = None
+                    on_moved()
         return True
 
     cdef int post(

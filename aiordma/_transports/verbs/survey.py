@@ -1,7 +1,7 @@
 """This side's endpoints: each usable port of each device that the settings allow."""
 
 from ..._base.config import VerbsConfig
-from ..._rdma import binding, inventory, sysfs
+from ..._rdma import binding, forks, inventory, sysfs
 from ..._rdma.device import OpenDevice
 from ..._rdma.selection import Selection
 from ..link import Declined
@@ -25,7 +25,7 @@ class Survey:
         present = host.topology.cards
         if not present:
             raise Declined("there is no RDMA device (see `aiordma doctor`)")
-        with Declined.on_os_error("no binding"):
+        with Declined.on_os_error("no binding"), forks.no_fork():  # it imports, in a thread
             binding.load(config.binding)
         every_gid = config.gid_index is not None
         selection = Selection(config.devices, present)

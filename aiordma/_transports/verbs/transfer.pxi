@@ -60,7 +60,7 @@ cdef class Transfer:
     cdef Layout local, remote
     cdef Keys lkeys, rkeys
     cdef list again  # batches from a failed lane
-    cdef bint write, is_queued
+    cdef bint write, is_queued, is_for_grant
     cdef int in_flight
     cdef readonly object target, error
     cdef readonly object loan  # of the local memory, until it is idle
