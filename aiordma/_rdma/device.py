@@ -13,8 +13,6 @@ from .._base.config import VerbsConfig
 from .._base.errors import RegistrationError
 from .._base.log import log
 from . import binding
-from .forks import FORK_REMEDY as FORK_REMEDY
-from .forks import fork_is_safe as fork_is_safe
 
 _EVENT_TEXT = {
     0: "completion queue overrun",

@@ -96,7 +96,7 @@ async def forbidden(when):
             os.setresuid(65534, 65534, 65534)
         assert ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0) == 0
 
-    config = aiordma.Config(transports="shm")
+    config = aiordma.Config(transports="shm", secret="one that outlasts the change of user")
     async with aiordma.listen(port=0, config=config) as listener:
         async with aiordma.connect("127.0.0.1", listener.port, config=config) as warming_up:
             await exchange(warming_up, await listener.accept())  # root's modules may be private
