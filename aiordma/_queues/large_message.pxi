@@ -149,7 +149,7 @@ cdef class LargeMessage:
         target, self.target = self.target, None
         if target is not None and not (self.is_committed or isinstance(reply, Error)):
             target.revoked = True
-            self.sender.session.link.direct.target_revoked()
+            self.sender.session.link.direct.target_revoked(target)
             if self.write is not None:
                 self.write.stop()
 
