@@ -39,6 +39,8 @@ class ConnectionStatistics(LinkStatistics, frozen=True, kw_only=True):
     transfers: int  # running now
     bytes_written: int
     bytes_read: int
+    bytes_written_by_peer: int  # to this side's grants. On verbs, as the peer has reported
+    bytes_read_by_peer: int
     pooled_bytes: int
     gpu_path: str | None  # that GPU memory last took: "dma-buf", "peermem" or "staged"
 
@@ -76,7 +78,7 @@ class Connection:
         self._queues = QueueTable(session)
         self._grants = GrantTable(session)
         self._transfers = Transfers(session)
-        statistics.add(transport, session, self._transfers)
+        statistics.add(transport, session, self._transfers, self._grants)
         session.link.start(Router(session, self._queues, self._grants, self._transfers))
 
     @property
@@ -234,7 +236,7 @@ class Connection:
         blocks = self._queues.blocks
         fields = msgspec.structs.asdict(self._session.link.statistics())
         fields["pinned_bytes"] += blocks.pinned_bytes
-        fields |= statistics.counts(self._session, self._transfers)
+        fields |= statistics.counts(self._session, self._transfers, self._grants)
         return ConnectionStatistics(
             **fields,
             transport=self.transport,
@@ -253,9 +255,13 @@ class Connection:
         Raises:
             BrokenError: no byte moved for `close_timeout` before delivery was confirmed, or the
                 connection had broken with messages unconfirmed and no other call has said so.
+            RevokeError: an shm peer is stopped in the middle of a write to a grant.
         """
         self._driver.check_thread(waits=not self._session.freed.is_set)
-        await self._session.aclose(unconfirmed=self._queues.has_unconfirmed())
+        try:
+            await self._session.aclose(unconfirmed=self._queues.has_unconfirmed())
+        finally:
+            await self._grants.writes_ended(even_if_cancelled=True)
 
     def abort(self) -> None:
         """End the connection at once. The peer gets `BrokenError`, never `EndOfQueue`."""
@@ -263,10 +269,14 @@ class Connection:
         self._session.abort()
 
     async def wait_closed(self) -> None:
-        """Wait until the connection has ended, for whatever reason, and its link is freed."""
+        """Wait until the connection has ended, for whatever reason, and its link is freed.
+
+        The peer then writes to no grant any more. It raises `RevokeError` as `aclose` does.
+        """
         if not self._session.freed.is_set:
             self._driver.check_thread()
             await self._session.freed.wait()
+        await self._grants.writes_ended(even_if_cancelled=False)
 
     async def __aenter__(self) -> Self:
         return self
@@ -279,6 +289,7 @@ class Connection:
             await self.aclose()
         else:
             self.abort()
+            await self._grants.writes_ended(even_if_cancelled=True)
 
     def __del__(self) -> None:
         # It stays open, since the program may still be using one of its queues.
