@@ -10,8 +10,7 @@ import aiordma
 
 from .._connection.stalls import move_on_if_stalled
 from .._loop import Semaphore, run_all
-from ._blank import blank
-from ._fd_budget import in_thread, is_shortage
+from ._fd_budget import in_thread
 
 _PER_CONNECTION = 4  # buffers: enough for the disk and the link to be busy at once
 _PATIENCE = 2.0  # seconds that a stalled client keeps a buffer, doubled each time it does
@@ -38,19 +37,11 @@ class DiskBuffers:
         if self._process != os.getpid():  # a forked child needs its own
             self._start_afresh()
         async with self._places:
-            buffer = self._free.pop() if self._free else self._new_buffer()
+            buffer = self._free.pop() if self._free else memoryview(aiordma.allocate(self.nbytes))
             try:
                 yield buffer[:nbytes]
             finally:
                 self._free.append(buffer)
-
-    def _new_buffer(self) -> memoryview:
-        try:
-            return memoryview(aiordma.allocate(self.nbytes))
-        except OSError as error:
-            if not is_shortage(error):
-                raise
-            return blank(self.nbytes)  # needs no file descriptor, but is pinned at each use
 
 
 class Mover:
