@@ -29,6 +29,8 @@ _TOTALS = {
     "bytes_received": "Bytes of messages received.",
     "bytes_written": "Bytes written to peers' memory.",
     "bytes_read": "Bytes read from peers' memory.",
+    "bytes_written_by_peer": "Bytes that peers have written to this process's memory.",
+    "bytes_read_by_peer": "Bytes that peers have read from this process's memory.",
 }
 _CAUSES = {
     RemoteError: "remote",

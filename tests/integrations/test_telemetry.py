@@ -7,6 +7,7 @@ import urllib.request
 from contextlib import suppress
 
 import anyio
+import numpy as np
 import prometheus_client
 import pytest
 from opentelemetry import trace
@@ -17,6 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import aiordma
 from aiordma import rpc, telemetry
+from aiordma.objects import MemoryStore, NoSuchKey, ObjectClient, ObjectService
+from aiordma.weights import Publisher, Subscriber
 
 from ..support.helpers import MIB, background, until
 from ..support.programs import ROOT, run
@@ -214,3 +217,51 @@ def test_unused_telemetry_imports_nothing_and_a_missing_package_is_named(monkeyp
     monkeypatch.setitem(sys.modules, "prometheus_client.core", None)
     with pytest.raises(ImportError, match=r"pip install 'aiordma\[telemetry\]'"):
         telemetry.Collector()
+
+
+def errors_in(samples):
+    return {key: count for key, count in samples.items() if key[0] == "rpc_errors_total"}
+
+
+async def test_a_stream_that_its_reader_leaves_is_no_error(scrape, spans, pair):
+    service, endless, ended = rpc.Service(), rpc.Stream("endless", None, int), []
+
+    @service.handle(endless)
+    async def count(_):
+        try:
+            while True:
+                yield 0
+        finally:
+            ended.append(None)
+
+    async with background(service, pair[1]):
+        async with rpc.Client(pair[0]).stream(endless, None) as items:
+            await anext(items)
+        await until(lambda: len(spans()) == 2)
+    assert ended and errors_in(scrape()) == {}
+    assert [span.attributes["rpc.status_code"] for span in spans()] == ["OK", "OK"]
+
+
+@pytest.mark.transports("tcp")
+async def test_healthy_add_ons_count_no_errors_and_all_their_bytes(scrape, configure):
+    config, before = configure(), scrape()
+    async with (
+        Publisher("127.0.0.1", 0, config=config) as publisher,
+        Subscriber(f"127.0.0.1:{publisher.port}", config=config) as subscriber,
+    ):
+        for version in range(5):
+            await publisher.publish({"weight": np.full(MIB, version, "u1")}, version)
+            await subscriber.update({"weight": np.empty(MIB, "u1")})
+    key = "bytes_read_by_peer_total", "tcp"
+    assert scrape()[key] - before[key] == 5 * MIB
+    async with (
+        aiordma.serve(ObjectService(MemoryStore()), port=0, config=config) as server,
+        aiordma.connect("127.0.0.1", server.port, config=config) as conn,
+    ):
+        client = ObjectClient(conn)
+        for size in (1, 5 * MIB):
+            await client.put("key", bytes(size))
+            assert len(await client.get("key")) == size
+        with pytest.raises(NoSuchKey):
+            await client.stat("absent")
+    assert errors_in(scrape()) == {}
