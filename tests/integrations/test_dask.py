@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+import aiordma
+from aiordma._base.secret import secret_of
+
 from ..support.programs import NO_NETWORK, ROOT
 
 
@@ -14,6 +17,7 @@ def run_dask(program, transport, wrapper=NO_NETWORK):
     variables = os.environ | {"AIORDMA_TRANSPORTS": transport}
     result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-6000:]
+    assert secret_of(aiordma.Config()).value.decode() not in result.stdout + result.stderr
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import aiordma
 from aiordma import rpc, telemetry
-from aiordma.objects import MemoryStore, NoSuchKey, ObjectClient, ObjectService
+from aiordma.objects import MemoryStore, ObjectClient, ObjectService
 from aiordma.weights import Publisher, Subscriber
 
 from ..support.helpers import MIB, background, until
@@ -74,6 +74,8 @@ async def test_connection_metrics_outlive_their_connections(scrape, make_pair, t
         "bytes_received_total": 100,
         "bytes_written_total": 7,
         "bytes_read_total": 5,
+        "bytes_written_by_peer_total": 7,
+        "bytes_read_by_peer_total": 5,
     }
     await near.aclose()
     await far.wait_closed()
@@ -262,6 +264,6 @@ async def test_healthy_add_ons_count_no_errors_and_all_their_bytes(scrape, confi
         for size in (1, 5 * MIB):
             await client.put("key", bytes(size))
             assert len(await client.get("key")) == size
-        with pytest.raises(NoSuchKey):
+        with pytest.raises(KeyError):
             await client.stat("absent")
     assert errors_in(scrape()) == {}

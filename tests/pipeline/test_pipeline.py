@@ -156,6 +156,24 @@ async def test_a_stage_that_dies_is_named(line, drive, spawn, configure, before)
     assert str(error).startswith(f"stage {before + 1} at {address} failed")
 
 
+@pytest.mark.transports("tcp")
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_frozen_stage_keeps_no_state_alive_in_the_others(line, drive, spawn, configure):
+    peer, states = await spawn(roles.be_a_stuck_stage, configure()), weakref.WeakSet()
+
+    def start():
+        states.add(state := lambda _: bytes(LARGE))
+        return state
+
+    first, *_ = await line(start, then=f"127.0.0.1:{await peer.said()}")
+    async with drive(first) as pipeline:
+        await peer.stop()
+        async with background(pipeline.run, 1), background(pipeline.run, 2):
+            await until(lambda: pipeline._first.items.statistics().messages_sent == 2)
+            assert states
+    await until(lambda: gc.collect() < 0 or not states)
+
+
 async def test_what_cannot_start_is_refused_on_entering(line, drive, port):
     nobody = f"127.0.0.1:{port}"
     for addresses, text in [

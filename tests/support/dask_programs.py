@@ -123,8 +123,10 @@ async def contract(transport):
 
         secure = connect(listener.contact_address, require_encryption=True)
         assert "require encryption" in await fails(RuntimeError, secure)
-        os.environ["AIORDMA_SECRET"] = "another"
-        assert "secret" in await fails(OSError, connect(listener.contact_address, timeout=999))
+        os.environ["AIORDMA_SECRET"] = "not to be shown"
+        refusal = await fails(OSError, connect(listener.contact_address, timeout=999))
+        assert "AIORDMA_SECRET" in refusal and "not to be shown" not in refusal
+        print(refusal, vars(listener), vars(far))  # for the test to search for the user's secret
     assert "Timed out" in await fails(OSError, connect(listener.contact_address, timeout=0.05))
     secure = distributed.Scheduler(protocol="aiordma", security=distributed.Security.temporary())
     assert "failed to start" in await fails(RuntimeError, secure.start())
