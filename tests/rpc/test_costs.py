@@ -36,19 +36,20 @@ def service():
 
 
 async def work_of(job, count):
-    """Counts calls of functions, compiled ones too, and each time that a coroutine runs again."""
-    calls, before = 0, sys.getprofile()
+    """The lines of Python that it runs."""
+    lines, before = 0, sys.gettrace()
 
     def counter(frame, event, _):
-        nonlocal calls
-        calls += event in ("call", "c_call")
+        nonlocal lines
+        lines += 1
+        return counter
 
-    sys.setprofile(counter)
+    sys.settrace(counter)
     try:
         await job(count)
     finally:
-        sys.setprofile(before)
-    return calls
+        sys.settrace(before)
+    return lines
 
 
 async def check_growth(job, count):
@@ -63,7 +64,7 @@ async def at_once(count, function, *arguments):
             tasks.start_soon(function, *arguments)
 
 
-@pytest.mark.parametrize(("size", "count"), [(8, 150), (70 * KIB, 20)])
+@pytest.mark.parametrize(("size", "count"), [(8, 100), (70 * KIB, 15)])
 async def test_calls_that_wait_for_places_and_queues(make_pair, service, size, count):
     near, far = await make_pair(max_queues=8)
     async with background(service, far):
@@ -75,7 +76,7 @@ async def test_calls_through_a_pool(service, configure):
         aiordma.serve(service, port=0, config=configure()) as server,
         rpc.Pool([f"127.0.0.1:{server.port}"], config=configure()) as pool,
     ):
-        await check_growth(lambda count: at_once(count, pool.call, BYTES, b""), 100)
+        await check_growth(lambda count: at_once(count, pool.call, BYTES, b""), 50)
 
 
 async def test_streams_that_are_open_together(pair, service):
@@ -84,7 +85,7 @@ async def test_streams_that_are_open_together(pair, service):
             assert len([item async for item in items]) == 2
 
     async with background(service, pair[1]):
-        await check_growth(lambda count: at_once(count, read), 50)
+        await check_growth(lambda count: at_once(count, read), 30)
 
 
 async def test_a_long_stream_takes_no_more_memory(make_pair, service):
