@@ -50,6 +50,10 @@ class Place:
         self._peer = peer
         taken.add(self)
 
+    @property
+    def is_held(self) -> bool:
+        return self in self._taken
+
     def release(self) -> None:
         self._taken.discard(self)
 
@@ -61,7 +65,7 @@ class Place:
                 yield
             finally:
                 self._peer.end(self)
-        if if_lost is not None and self not in self._taken:
+        if if_lost is not None and not self.is_held:
             raise if_lost()
 
 
@@ -84,6 +88,7 @@ class PeerWatch:
         del self._waits[place]
         if not self._waits:
             self._stop()
+        if not self._waits or place.is_held:  # a wait that ends by itself shows that bytes move
             self.admission.suspects.discard(self)
 
     def give_up_one(self, taken: set[Place]) -> bool:

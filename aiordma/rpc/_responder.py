@@ -338,9 +338,10 @@ class Responder:
                 self._own_queues.refuse(call.items)
                 raise
             try:
-                queue = await self._own_queues.join(
-                    call.items, method._reply, stream_capacity=_wire.ITEMS_AHEAD
-                )
+                with waiting(_request_stalled):
+                    queue = await self._own_queues.join(
+                        call.items, method._reply, stream_capacity=_wire.ITEMS_AHEAD
+                    )
             except (aiordma.Error, TypeError, ValueError) as error:
                 raise Unavailable(str(error)) from None
             try:
@@ -369,7 +370,7 @@ class Responder:
 
 
 def _request_stalled() -> Exception:
-    return aiordma.Error("no byte of it moved for peer_timeout, and another call needed its place")
+    return aiordma.Error("no byte moved for peer_timeout, and another call needed its place")
 
 
 def _failure(method: Signature, error: Exception) -> RemoteError:
