@@ -1,9 +1,8 @@
 """`Pipeline`: sending items to the first stage, and matching outputs to them by their order."""
 
-import numbers
 from collections import deque
 from contextlib import suppress
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, Generic, Self, SupportsIndex, TypeVar, overload
 
 import anyio
 
@@ -54,7 +53,7 @@ class Pipeline(Generic[T]):
     def __init__(
         self, address: str, output: Any, *, in_flight: int = 4, config: aiordma.Config | None = None
     ) -> None:
-        if not isinstance(in_flight, numbers.Integral) or in_flight is True or in_flight < 1:
+        if not isinstance(in_flight, SupportsIndex) or in_flight is True or in_flight < 1:
             raise ValueError(f"in_flight must be a whole number from 1 up, not {in_flight!r}")
         parse_peer_address(address)
         config_or_default(config)

@@ -1,10 +1,9 @@
 """`Service`: a worker's handlers and labels. A `Responder` runs the calls of each connection."""
 
-import numbers
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
-from typing import Any, Generic, overload
+from typing import Any, Generic, SupportsIndex, overload
 
 import anyio
 
@@ -230,7 +229,7 @@ class Service:
 
 def _is_whole(number: object, least: int) -> bool:
     return (
-        isinstance(number, numbers.Integral) and type(number) is not bool and int(number) >= least
+        isinstance(number, SupportsIndex) and not isinstance(number, bool) and int(number) >= least
     )
 
 
