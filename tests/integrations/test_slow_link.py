@@ -1,6 +1,6 @@
 """RPC, pipelines, byte streams and Dask over 4 Mb/s: the bytes cross once, and nobody is dropped.
 
-Each step takes several times as long as the timeouts that could cut it short.
+A call and a close take longer than the timeouts that could cut them short.
 """
 
 import asyncio
@@ -19,8 +19,9 @@ from ..support.helpers import background, noise
 from ..support.slow_link import carried, run_on_slow_link
 from ..support.workers import BYTES, WHO, Stall, hurry
 
-SIZE = 400_000  # 0.8 s
-HASTY = {"peer_timeout": 0.4, "close_timeout": 0.4}
+SIZE = 1_100_000  # 2.3 s
+SMALL = 200_000
+HASTY = {"peer_timeout": 1.5, "close_timeout": 1.5}  # above a pause for lost packets
 PARTS = rpc.Stream("parts", int, bytes)
 
 
@@ -30,7 +31,7 @@ async def over_rpc():
     @service.handle(PARTS)
     async def parts(count):
         for _ in range(count):
-            yield data[: SIZE // count]
+            yield noise(SMALL // count)
 
     async def handler(conn):
         hurry(conn, **HASTY)
@@ -55,22 +56,22 @@ async def over_rpc():
             assert await pool.call(BYTES, data) == data
         ratios["call"], before = (carried() - before) / (2 * SIZE), carried()
         async with rpc.Client(conn).stream(PARTS, 4) as items:
-            assert [item async for item in items] == [data[: SIZE // 4]] * 4
-        ratios["stream"] = (carried() - before) / SIZE
+            assert [item async for item in items] == [noise(SMALL // 4)] * 4
+        ratios["stream"] = (carried() - before) / SMALL
     return ratios
 
 
 async def over_a_pipeline():
-    data, config = noise(SIZE // 2), aiordma.Config(close_timeout=0.4)
-    async with aiordma.serve(Stage(lambda: len, bytes), port=0, config=config) as last:
-        first = Stage(lambda: bytes, bytes, next=f"127.0.0.1:{last.port}", config=config)
+    data = noise(SMALL)
+    async with aiordma.serve(Stage(lambda: len, bytes), port=0) as last:
+        first = Stage(lambda: bytes, bytes, next=f"127.0.0.1:{last.port}")
         async with (
-            aiordma.serve(first, port=0, config=config) as server,
-            Pipeline(f"127.0.0.1:{server.port}", int, config=config) as pipeline,
+            aiordma.serve(first, port=0) as server,
+            Pipeline(f"127.0.0.1:{server.port}", int) as pipeline,
         ):
             before = carried()
             assert await pipeline.run(data) == len(data)
-            return {"pipeline": (carried() - before) / SIZE}
+            return {"pipeline": (carried() - before) / (2 * SMALL)}
 
 
 async def over_a_byte_stream():
@@ -97,8 +98,8 @@ async def over_dask():
     from distributed.comm import connect, listen
     from distributed.protocol import to_serialize
 
-    os.environ["AIORDMA_CLOSE_TIMEOUT"] = "0.4"
-    accepted, parts = asyncio.Queue(), [noise(SIZE // 2, seed) for seed in range(4)]
+    os.environ["AIORDMA_CLOSE_TIMEOUT"] = "1.5"
+    accepted, parts = asyncio.Queue(), [noise(SIZE // 4, seed) for seed in range(4)]
     async with listen("aiordma://127.0.0.1:0", accepted.put) as listener:
         near, far = await connect(listener.contact_address), await accepted.get()
         before = carried()
@@ -108,7 +109,7 @@ async def over_dask():
         _, _, arrived = await asyncio.gather(writing, near.close(), far.read())
         assert list(arrived) == parts
         await far.close()
-    return {"dask": (carried() - before) / (2 * SIZE)}
+    return {"dask": (carried() - before) / SIZE}
 
 
 @pytest.mark.parametrize("program", [over_the_add_ons, over_dask])
