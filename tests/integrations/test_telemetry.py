@@ -63,6 +63,7 @@ async def test_connection_metrics_outlive_their_connections(scrape, make_pair, t
         async with far.expose(buffer, "rw") as grant:
             await near.write(grant.remote, bytes(7))
             await near.read(grant.remote[:5])
+            await until(lambda: far.statistics().bytes_read_by_peer)  # on verbs, once reported
             during = growth()
     assert (during.pop("pinned_bytes") > MIB) == (transport == "verbs")
     assert during == {
