@@ -70,6 +70,7 @@ class Into:
         else:
             self._find_arrays(memory)
             self._views = [view for _, view in self._arrays.values()]
+        self.is_on_gpu = GpuMemory in map(type, self._views)
 
     def _find_arrays(self, memory: Any) -> None:
         found: list[Any] = []
@@ -98,7 +99,7 @@ class Into:
 
     async def settled(self) -> None:
         """Wait for the kernels that could still be using it."""
-        if GpuMemory in map(type, self._views):
+        if self.is_on_gpu:
             await GpuParts(self._views).settled()
 
     def tell_autograd(self) -> None:
@@ -182,6 +183,8 @@ def _as_library(header: arrays.Header, array: Any, view: Flat) -> Any:
 
 
 def _clashes(places: list[Place]) -> list[Clash]:
+    if len(places) < 2:
+        return []
     clashes = []
     reach, earlier = 0, None
     for place in sorted(places, key=lambda place: start_of(place.view)):

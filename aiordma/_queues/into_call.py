@@ -54,7 +54,8 @@ class IntoCall:
     async def run(self, timeout: Timeout | None = None) -> Any:
         """Raises `QueueEmpty` for the timeout, since a `TimeoutError` counts as an interruption."""
         session, receiver = self._session, self._receiver
-        await self._into.settled()
+        if self._into.is_on_gpu:
+            await self._into.settled()
         with session.guard:
             try:
                 receiver.add_call(self)
