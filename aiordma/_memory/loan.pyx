@@ -180,8 +180,11 @@ cdef class Loan:
         cdef Layout layout = self.layout
         cdef Py_ssize_t index
         try:
-            for index in parts_touched(layout, spans, most_bytes):
-                self.check(layout.parts[index].start, 1, write)
+            if spans.count >= layout.count and spans.remaining <= most_bytes:
+                self.check(0, self.nbytes, write)  # which is no more work than finding them
+            else:
+                for index in parts_touched(layout, spans, most_bytes):
+                    self.check(layout.parts[index].start, 1, write)
         except UnusableMemoryError:
             if self.every is not None:
                 self.check_each_item(write)

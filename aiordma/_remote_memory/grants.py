@@ -152,8 +152,11 @@ class Grant:
             if self._server.reads or not self._withdraw(force=False):
                 began = anyio.current_time()
                 await despite_cancellation(lambda: self._make_sure(began))
-            else:
+            elif self._loan.is_slow_to_close:
                 await self._release_in_steps()
+            else:
+                self._released = True
+                self._release()
 
     async def _stop_reads(self, *, is_on_shm: bool) -> None:
         """`revoke`, for a read-only grant whose peer checks it again after each read.
@@ -245,11 +248,8 @@ class Grant:
 
     async def _release_in_steps(self) -> None:
         self._released = True
-        if self._loan.is_slow_to_close:
-            self._finish_writes()
-            await self._loan.aclose(self._driver.pause)
-        else:
-            self._release()
+        self._finish_writes()
+        await self._loan.aclose(self._driver.pause)
 
     def _finish_writes(self) -> None:
         self._table.holding.discard(self)

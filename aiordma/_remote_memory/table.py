@@ -38,6 +38,7 @@ class GrantTable:
     def __init__(self, session: Session) -> None:
         self.session = session
         self._driver = session.driver
+        self._pause = partial(let_others_run, session)
         self.live: dict[int, Grant] = {}
         self.holding: set[Grant] = set()  # the live ones, and ended ones that hold memory still
         self.served = ServedBytes()
@@ -56,16 +57,15 @@ class GrantTable:
         if access not in tuple(_RIGHTS):
             raise ValueError(f'access must be "r", "w" or "rw", not {access!r}')
         session.check()
-        pause = partial(let_others_run, session)
         if is_long_list(memory):
-            loan = await borrow_list(memory, "w" in access, stream, True, pause)
+            loan = await borrow_list(memory, "w" in access, stream, True, self._pause)
         else:
             loan = borrow(memory, "w" in access, stream, remote=True)
         with session.guard:
             try:
                 export, direct = None, session.link.direct
                 if direct is not None and (loan.gpu is None or session.config.verbs.gpudirect):
-                    export = await direct.prepare_export(loan, pause)
+                    export = await direct.prepare_export(loan, self._pause)
                 if loan.gpu:
                     await loan.gpu.settled()
                 await session.time_slice.yield_if_over()

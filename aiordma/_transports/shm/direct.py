@@ -6,15 +6,16 @@ It has mapped what is from `allocate`, and attaches to the rest if the kernel le
 import itertools
 import socket
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 
 from ..._base.errors import TransferError, UnusableMemoryError
 from ..._base.raw import Anchor
 from ..._loop import Driver
 from ..._memory import Loan
+from ..._memory.pins import Pins
 from ..._memory.spans import Layout, Spans
-from ..._memory.steps import PARTS_PER_STEP, Steps, at_once, paced
+from ..._memory.steps import PARTS_PER_STEP
 from ..direct import DirectAccess, Target, revoked_error
 from . import keys
 from .attachment import Attachment
@@ -27,7 +28,7 @@ _FIRST_OFFER = 1 << 62  # above the serials of grants
 _CLAIMED = LINK_ENDED - 1  # in an offer's slot, in place of its serial
 _COPY_PER_SLICE = 4 << 20
 
-_Described = tuple[bytes, list[Anchor] | None]  # the parts of a key, and what the peer attaches to
+_Place = tuple[Pins, tuple[int, int], Anchor]  # of one part, with its address and length
 
 
 class ShmAccess(DirectAccess):
@@ -67,42 +68,50 @@ class ShmAccess(DirectAccess):
     async def prepare_export(
         self, memory: Loan, pause: Callable[[], Awaitable[object]]
     ) -> Callable[[int], bytes]:
-        if len(memory.pins) <= PARTS_PER_STEP:
+        if memory.gpu is not None or len(memory.pins) <= PARTS_PER_STEP:
             return partial(self.export, memory)
-        return partial(self._key, await paced(self._describing(memory, may_share=True), pause))
+        places, parts, attaches = _places_of(memory), [], False
+        while some := list(itertools.islice(places, PARTS_PER_STEP)):
+            if (described := self._describe(some, may_share=True)) is None:
+                return lambda serial: b""
+            parts.append(described[0])
+            attaches |= described[1]
+            await pause()
+        return partial(self._key, memory, b"".join(parts), attaches)
 
     def export(self, memory: Loan, serial: int) -> bytes:
-        return self._key(at_once(self._describing(memory, may_share=True)), serial)
-
-    def _key(self, described: _Described | None, serial: int) -> bytes:
-        if described is None or not self._has_a_slot():
+        if memory.gpu is not None or self._closed:
             return b""
-        parts, to_hold = described
-        return keys.pack(self._publish(serial, to_hold), serial, parts)
+        mappings, which = self._mappings, (memory.pins, memory.layout.ranges())
+        if (last := mappings.last_described) and last[0] == which:
+            return self._key(memory, last[1], False, serial)
+        if (described := self._describe(_places_of(memory), may_share=True)) is None:
+            return b""
+        parts, attaches = described
+        if not attaches:
+            mappings.last_described = which, parts
+        return self._key(memory, parts, attaches, serial)
+
+    def _key(self, memory: Loan, parts: bytes, attaches: bool, serial: int) -> bytes:
+        if not (parts and self._has_a_slot()):
+            return b""
+        return keys.pack(self._publish(serial, memory.anchors if attaches else None), serial, parts)
 
     def _has_a_slot(self) -> bool:
         return not self._closed and len(self._slots) < GRANT_SLOTS
 
-    def _describing(self, memory: Loan, *, may_share: bool) -> Steps[_Described | None]:
-        """None if the peer could not reach all of it."""
-        if not memory.nbytes or memory.gpu is not None or not self._has_a_slot():
-            return None
-        mappings, ranges = self._mappings, memory.layout.ranges()
-        if (last := mappings.last_described) and last[0] == (memory.pins, ranges):
-            return last[1], None
+    def _describe(self, places: Iterable[_Place], *, may_share: bool) -> tuple[bytes, bool] | None:
+        """The parts of a key, and whether the peer attaches to any. None if it cannot reach all."""
         parts, attaches = [], False
-        for pins, where, anchor in zip(memory.pins, ranges, memory.anchors, strict=True):
-            if (part := mappings.part(pins, *where, may_share)) is None:
-                if self._attachment.peers_refusal or not (part := attached_part(*where, anchor)):
+        for pins, (address, nbytes), anchor in places:
+            if (part := self._mappings.part(pins, address, nbytes, may_share)) is None:
+                if self._attachment.peers_refusal:
+                    return None
+                if (part := attached_part(address, nbytes, anchor)) is None:
                     return None
                 attaches = True
             parts.append(part)
-            if len(parts) % PARTS_PER_STEP == 0:
-                yield
-        described = b"".join(parts)
-        if not attaches:
-            mappings.last_described = (memory.pins, ranges), described
-        return described, memory.anchors if attaches else None
+        return b"".join(parts), attaches
 
     def moved_by_peer(self) -> tuple[int, int]:
         if (table := self._table) is not None:  # any thread may ask
@@ -141,42 +150,39 @@ class ShmAccess(DirectAccess):
         remote = target.resolved = target.resolved or keys.resolve(target.key, self._mappings)
         if remote is None:
             return False
-        memory = remote.memory
+        slot, serial, memory = remote
         while True:
-            if self._closed or self._table is None:
+            if self._closed or (table := self._table) is None:
                 raise TransferError("the connection ended")
-            before, is_copied = spans.remaining, False
+            before, copied = spans.remaining, 0
             try:
-                held = self._table.enter(remote.slot, remote.serial)
-                is_copied = held == remote.serial and self._copy(local.layout, memory, spans, write)
-                if is_copied and not (write or spans.remaining):
+                if (held := table.enter(slot, serial)) == serial:
+                    if not memory.attaches:
+                        spans.copy(local.layout, memory.layout, write, _COPY_PER_SLICE)
+                        copied = before - spans.remaining
+                        self.copied_bytes += copied
+                    elif self._copy_slice(local.layout, memory, spans, write):
+                        copied = before - spans.remaining
+                if copied == before and not write:
                     # An owner that could not wait for this copy may have changed the bytes since.
-                    held = self._table.enter(remote.slot, remote.serial)
+                    held = table.enter(slot, serial)
             except IndexError:
                 raise TransferError("the peer granted more than it shared") from None
             finally:
-                self._table.leave(write, before - spans.remaining if is_copied else 0)
-            if held == LINK_ENDED:
-                self._peer_left()
-            if held != remote.serial:
+                table.leave(write, copied)
+            if held != serial:
+                if held == LINK_ENDED:
+                    self._peer_left()
                 raise revoked_error()
-            if not is_copied:
+            if copied == before:
+                return True
+            if not copied:
                 if not local.is_intact():  # the kernel said so, where frames would crash
                     raise UnusableMemoryError("the local memory was freed during the transfer")
                 spans.rewind()  # moving the same bytes again does no harm
                 return False
-            if not spans.remaining:
-                return True
             await self._driver.pause()
             local.check_spans(spans, False, SLICE_BYTES)  # another task may have freed a tensor
-
-    def _copy(self, local: Layout, remote: PeerMemory, spans: Spans, write: bool) -> bool:
-        if remote.attaches:
-            return self._copy_slice(local, remote, spans, write)
-        before = spans.remaining
-        spans.copy(local, remote.layout, write, _COPY_PER_SLICE)
-        self.copied_bytes += before - spans.remaining
-        return True
 
     def _copy_slice(self, local: Layout, remote: PeerMemory, spans: Spans, write: bool) -> bool:
         before = spans.remaining
@@ -186,9 +192,11 @@ class ShmAccess(DirectAccess):
         return not error
 
     def offer(self, memory: Loan) -> tuple[int, bytes] | None:
+        if not self._has_a_slot():
+            return None
         # A mapping shows all of a buffer for good, and the program has only sent a part of it. A
         # process of the same user could open the memfd through /proc anyway.
-        described = at_once(self._describing(memory, may_share=self._attachment.is_same_user))
+        described = self._describe(_places_of(memory), may_share=self._attachment.is_same_user)
         if described is None:
             return None
         serial = next(self._offers)
@@ -247,6 +255,10 @@ class _Offer:
     def claim(self) -> bool:
         table, remote = self._access._table, self._remote
         return table is not None and table.claim(remote.slot, remote.serial, _CLAIMED)
+
+
+def _places_of(memory: Loan) -> Iterator[_Place]:
+    return zip(memory.pins, memory.layout.ranges(), memory.anchors, strict=True)
 
 
 def _close(holds: Holds, sock: socket.socket) -> None:

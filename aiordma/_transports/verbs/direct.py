@@ -176,7 +176,7 @@ class VerbsAccess(DirectAccess):
         self._scheduler.submit(transfer, lkeys, remote[0], remote[1])
         self._pinning.discard(transfer)
 
-    def target_revoked(self, target: Target | None = None) -> None:
+    def target_revoked(self, target: Target) -> None:
         for transfer in self._scheduler.waiting_for(target):
             transfer.stop(revoked_error())
 

@@ -15,7 +15,9 @@ class Tally:
     Each report waits for the answer to the one before, so none pile up for a peer that is busy.
     """
 
-    def __init__(self, driver: Driver, scheduler: Scheduler, signal: Callable[[Signal], None]):
+    def __init__(
+        self, driver: Driver, scheduler: Scheduler, signal: Callable[[Signal], None]
+    ) -> None:
         self.peers = self._reported = 0, 0  # bytes read, and written
         self._driver = driver
         self._scheduler = scheduler
