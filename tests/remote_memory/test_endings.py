@@ -1,6 +1,7 @@
 """No byte lands in a grant once its connection has ended, and none in memory that was freed."""
 
 import signal
+import threading
 from contextlib import suppress
 
 import anyio
@@ -77,14 +78,17 @@ async def test_ending_a_connection_waits_for_a_peer_that_is_held_up_in_a_write(s
 
 @on_shm
 @on_one_loop
-async def test_abort_outlasts_the_copy_of_a_running_peer(spawn, monkeypatch):
+async def test_abort_outlasts_the_copy_of_a_peer_that_goes_on(spawn, monkeypatch):
     monkeypatch.setattr("aiordma._remote_memory.table._ONE_COPY_SECONDS", 60)
     peer, array = await being_written(spawn)
+    await stop_in_a_copy(peer)
     table = peer.conn._session.link.direct._table
-    await until(table.peer_touches)
+    (resume := threading.Timer(0.05, peer.signal, [signal.SIGCONT])).start()
     peer.conn.abort()
-    array[::-4096] = 0
-    assert await peer.said() == "ended" and not array[::-4096].any()
+    assert not table.peer_touches()
+    array[:] = 0
+    resume.join()
+    assert await peer.said() == "ended" and not array.any()
 
 
 @on_shm
