@@ -106,7 +106,10 @@ async def test_mistakes_of_publishing_and_dialling_are_named(publisher, configur
 
 @with_relays
 @pytest.mark.sample
-async def test_those_that_update_together_cost_the_publisher_one_copy(publisher, subscribe, gate):
+async def test_those_that_update_together_cost_the_publisher_one_copy(
+    publisher, subscribe, gate, monkeypatch
+):
+    monkeypatch.setattr("aiordma.weights._subscriber.linger_seconds", lambda _: 60)
     subscribers = [await subscribe(relay=relay) for relay in (True, False, "127.0.0.1:0")]
     states = [blank(), blank(), blank()]
     states[2]["w"] = np.zeros(states[2]["w"].shape[::-1], "u2").T  # relayed through stand-ins
