@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fsspec import AbstractFileSystem
@@ -50,6 +50,11 @@ class BlockingCalls(AsyncFileSystem):
     ls, find, glob, du, expand_path = map(_twin, ("ls", "find", "glob", "du", "expand_path"))
     get, get_file, put, put_file = map(_twin, ("get", "get_file", "put", "put_file"))
     copy, cp_file, mv, rm_file = map(_twin, ("copy", "cp_file", "mv", "rm_file"))
+
+    def walk(self, *arguments: Any, **options: Any) -> Iterator[Any]:
+        steps = self._walk(*arguments, **options)
+        while step := blocking(anext, steps, None):
+            yield step
 
     def cat(
         self, path: Any, recursive: bool = False, on_error: str = "raise", **options: Any

@@ -103,17 +103,18 @@ class Remover:
         else:
             routes = await self._routes(tops, destination, is_many(given), is_pattern)
         depth = depth_below(recursive=True, maxdepth=maxdepth, is_pattern=is_pattern)
-        moves: dict[tuple[str, str], tuple[Entry, Place]] = {}  # a pattern may match one in another
+        moves: dict[str, tuple[Entry, Place]] = {}  # a pattern may match one in another
         for top, target in routes:
             if target.full_name == top.place.full_name:
                 continue
             if top.info is None and target.full_name.startswith(top.place.full_name + "/"):
                 raise top.place.error(errno.EINVAL, "a folder cannot be moved into itself")
-            if (top.place.full_name, target.full_name) in moves and depth is None:
-                continue
-            for entry in await self._listing.with_contents([top], depth):
+            is_listed = depth is None and top.place.full_name in moves
+            for entry in [top] if is_listed else await self._listing.with_contents([top], depth):
                 place = target.child(entry.place.key[len(top.place.prefix) :])
-                moves[entry.place.full_name, place.full_name] = entry, place
+                _, earlier = moves.setdefault(entry.place.full_name, (entry, place))
+                if earlier.full_name != place.full_name:
+                    raise entry.place.error(errno.EINVAL, "it would be moved to two places")
         return list(moves.values())
 
     async def _routes(

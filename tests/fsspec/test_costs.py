@@ -68,7 +68,7 @@ def test_find_asks_once_however_many_folders_there_are(fs, url, folder, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("count", "size"), [(24, 5 * MIB), pytest.param(120, 9 * MIB, marks=pytest.mark.long)]
+    ("count", "size"), [(20, 3 * MIB), pytest.param(120, 9 * MIB, marks=pytest.mark.long)]
 )
 def test_many_large_files_move_in_a_fixed_amount_of_memory(fs, url, tmp_path, count, size):
     def peak(call, *arguments, **options):

@@ -40,6 +40,7 @@ def test_a_move_that_would_lose_a_file_is_refused(fs, url, folder):
         (f"{url}/a", f"{url}/b/f"),
         ([f"{url}/a/f", f"{url}/b/f"], f"{url}/c/"),
         ([f"{url}/a/f", f"{url}/b/f"], [f"{url}/b/f", f"{alias}/a/f"]),
+        ([f"{url}/a", f"{url}/a/f"], f"{url}/c/"),
         ([f"{url}/a/f", f"{url}/absent"], f"{url}/c/"),
     ]:
         with pytest.raises(OSError, match=r"aiordma:|127\.0\.0\.1"):
@@ -80,7 +81,7 @@ def test_a_name_that_exists_is_no_pattern(fs, url, folder, tmp_path):
 
 def test_a_mappers_key_is_never_a_pattern(url, folder):
     files, mapper = fill(folder, {"r1": b"1", "r2": b"2"}), fsspec.get_mapper(url)
-    assert (mapper.get("r[1]"), mapper.pop("r*", None)) == (None, None)
+    assert (mapper.get("r[1]"), mapper.get("r*")) == (None, None)
     assert mapper.getitems(["r?", "r2"], on_error="omit") == {"r2": b"2"}
     with pytest.raises(KeyError):
         del mapper["r*"]

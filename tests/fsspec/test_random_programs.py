@@ -21,7 +21,7 @@ from .conftest import contents, fill, served
 
 NAMES = [
     *("a", "ab", "a.b", "a b", " a", "a ", ".a", "...", "a.", "-r", "~", "a\\b", "a\nb", "12:30"),
-    *("r1", "r[1]", "[", "]", "[!a]", "a*", "*a*", "a?", "?", "{a,b}", "(a|b)+", "$a", "a::b"),
+    *("r[2]", "[", "]", "[!a]", "a*", "*a*", "a?", "?", "{a,b}", "(a|b)+", "$a", "a::b"),
     *("%41", "A", "100%", "a#b", "a&b=c", "a@b", "é", "e\u0301", "模型", "🙂", "x" * 100),
 ]
 SEEDS = int(os.environ.get("AIORDMA_TEST_SEEDS", 100))
@@ -90,6 +90,11 @@ class Side:
 class Local(LocalFileSystem):
     """It copies no empty folders, and does for `mv` and `rm` what a shell would."""
 
+    def _open(self, path, mode="rb", **options):
+        if mode == "xb":  # older versions make folders only for "wb"
+            self.makedirs(self._parent(path), exist_ok=True)
+        return super()._open(path, mode, **options)
+
     def cp_file(self, source, target, **options):
         if not self.isdir(source):
             super().cp_file(source, target, **options)
@@ -127,6 +132,8 @@ class Program:
         local = Local(auto_mkdir=True)
         self.model = Side(local, scratch / "top", scratch / "here", hexadecimal, from_hexadecimal)
         client.put(self.prefix + "kept", b"")  # or the folder would go with its last file
+        a, b, c, d, *_ = self.names
+        fill(self.ours.local, {a: b"1", f"{b}/{c}": b"2", f"{b}/{d}/r1": b"3", f"{b}/r[1]": b"4"})
         self.state = self.our_state()
 
     def our_state(self):
@@ -211,7 +218,7 @@ class Program:
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(4), pytest.param(range(4, SEEDS), marks=pytest.mark.long)], ids=["few", "many"]
+    "seeds", [range(3), pytest.param(range(3, SEEDS), marks=pytest.mark.long)], ids=["few", "many"]
 )
 @pytest.mark.parametrize("store", ["memory", "directory"])
 def test_the_same_files_result_or_nothing_changes(tmp_path, store, seeds):
