@@ -25,7 +25,7 @@ class InitInfo(base.WeightTransferInitInfo):
 @dataclass
 class UpdateInfo(base.WeightTransferUpdateInfo):
     version: int
-    timeout: float = 60.0  # for the version to be published, and again for each tensor
+    timeout: float = 60.0  # for the version to be published, and then for any stall
 
 
 class Engine(base.WeightTransferEngine):

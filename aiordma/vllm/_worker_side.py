@@ -16,6 +16,8 @@ from ._cache import Cache, pages_of
 from ._handover import Handover
 from ._messages import Blocks, LoanMetadata, Step, Verdicts
 
+_LEAST_PATIENCE = 2.0  # seconds; TCP can be silent for about one while it resends a packet
+
 
 class WorkerSide:
     """Each loan and load is reported once, when nothing can change or use its blocks any more.
@@ -27,7 +29,8 @@ class WorkerSide:
     def __init__(self, cache: Cache, traits: dict[str, str], rank: int, lease: float) -> None:
         self._cache, self._rank, self._lease = cache, rank, lease
         self._traits = traits | {"cache layout": cache.layout}
-        self.lender, self._borrower = Lender(patience=lease), Borrower(patience=lease)
+        patience = max(lease, _LEAST_PATIENCE)
+        self.lender, self._borrower = Lender(patience), Borrower(patience)
         self._claims: dict[str, Handover] = {}
         self._loads: dict[str, Future[None]] = {}
         self._weights = _loaded_weights.description()  # as of the last step

@@ -176,7 +176,7 @@ async def test_a_read_from_a_frozen_lender_fails(configure):
 
 
 async def read_slowly(nbytes, lease):
-    """One loan is read for many leases, while another waits its turn."""
+    """One loan is read for longer than a lease, while another waits its turn."""
     async with both_sides(lease) as (lender, borrower, address):
         loans = {new_ticket(): noise(nbytes), new_ticket(): b"queued"}
         await release(borrower, address, new_ticket())  # which dials
@@ -191,12 +191,12 @@ async def read_slowly(nbytes, lease):
 
 
 @pytest.mark.parametrize(
-    ("nbytes", "lease"), [(1536 * KIB, 1), pytest.param(15 * MIB, 3, marks=pytest.mark.long)]
+    ("nbytes", "lease"), [(1536 * KIB, 1.5), pytest.param(15 * MIB, 3, marks=pytest.mark.long)]
 )
 def test_a_slow_link_ends_no_loan_and_carries_its_bytes_once(nbytes, lease):
     (released, seconds), carried = run_on_slow_link(read_slowly, nbytes, lease)
     assert released == [True, True]
-    assert seconds > 2 * lease
+    assert seconds > 1.75 * lease
     assert nbytes < carried < 1.25 * nbytes
 
 
