@@ -13,6 +13,7 @@ import pytest
 
 import aiordma
 from aiordma import rpc
+from aiordma._base.partial_file import PartialFile
 from aiordma._connection.stalls import move_on_if_stalled
 from aiordma.objects import (
     DirectoryStore,
@@ -180,19 +181,19 @@ async def test_cancelling_leaves_a_whole_object_and_no_litter(served, store, fol
 
 
 async def test_a_cancelled_put_cannot_overwrite_a_later_one(served, folder, monkeypatch):
-    go, links, link = threading.Event(), [], os.link
+    go, begun, publish = threading.Event(), [], PartialFile.publish
 
     def first_is_slow(*arguments, **options):
-        links.append(arguments)
-        if len(links) == 1:
+        begun.append(arguments)
+        if len(begun) == 1:
             go.wait()
-        link(*arguments, **options)
+        publish(*arguments, **options)
 
-    monkeypatch.setattr(os, "link", first_is_slow)
+    monkeypatch.setattr(PartialFile, "publish", first_is_slow)
     monkeypatch.setattr("aiordma.objects._folder.Folder._reshaping", nullcontext())
     async with served(DirectoryStore(folder)) as client:
         async with background(client.put, "k", b"cancelled"):
-            await until(lambda: links)
+            await until(lambda: begun)
         async with background(client.put, "k", b"later") as later:
             lock = client.service._key_lock("k")
             await until(lambda: later.done() or lock._waiting)
@@ -275,13 +276,14 @@ async def test_objects_are_plain_files_and_durable(served, folder, monkeypatch):
     synced, fsync = [], os.fsync
 
     def record(fd):
-        synced.append(os.readlink(f"/proc/self/fd/{fd}").removeprefix(str(folder))[:2])
+        path = os.readlink(f"/proc/self/fd/{fd}").removeprefix(str(folder))
+        synced.append("file" if os.path.isfile(fd) else path)
         fsync(fd)
 
     monkeypatch.setattr(os, "fsync", record)
     async with served(DirectoryStore(folder)) as client:
         await client.put("a/b", b"one")
-        assert synced == ["/#", "/#", "/a", ""], "the file before and after it has a name"
+        assert synced == ["file", "file", "/a", ""], "before and after it is put in place"
         (folder / "a/b").chmod(0o600)
         await client.put("a/b", b"two")
         assert (folder / "a/b").read_bytes() == b"two"
@@ -334,6 +336,7 @@ async def test_a_server_killed_during_a_put_leaves_no_litter(spawn, folder):
     with pytest.raises(aiordma.BrokenError):
         async with aclosing(chunks()) as data:
             await ObjectClient(peer.conn).put("k", data)
+    DirectoryStore(folder)  # for a file system that needed a name for it
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == {"k": b"old"}
 
 
