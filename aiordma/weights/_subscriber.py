@@ -79,15 +79,15 @@ class Subscriber:
         self._driver: Driver | None = None
         self._tasks: dict[object, Stop] = {}
         self._is_closed = False
-        self._last: Edition | None = None
-        self._version: int | None = None
+        self._last: Edition | None = None  # that any call received
+        self._updated_to: Edition | None = None
         self._is_half_done = False
         self._sound_state: Callable[[], object] = nothing  # a weak reference to the last checked
 
     @property
     def version(self) -> int | None:
         """What the last `update` left in its state. None at first, and if one failed half-way."""
-        return self._version
+        return None if self._updated_to is None else self._updated_to.version
 
     @overload
     async def update(
@@ -154,13 +154,15 @@ class Subscriber:
         patience = Patience(wait, timeout, self._peer_timeout)
 
         def begin() -> None:
-            self._version, self._is_half_done = None, True
+            self._updated_to, self._is_half_done = None, True
             patience.begin_writing()
 
         async with self._taking_turn(patience):
-            if (received := await self._receive(destination, version, patience, begin)) is not None:
-                self._version, self._is_half_done = received, False
-            return self._version
+            # One that does not wait answers with `.version`, which a `fetch` has not changed.
+            wanted = self._wanted(version, self._last if wait else self._updated_to)
+            if received := await self._receive(destination, wanted, patience, begin):
+                self._updated_to, self._is_half_done = received, False
+            return self.version
 
     @asynccontextmanager
     async def _taking_turn(self, patience: Patience) -> AsyncIterator[None]:
@@ -183,15 +185,13 @@ class Subscriber:
         """
         models = None if like is None else _states.items_of(like)
         async with self._turn:
-            # Here, on the caller's CUDA stream.
-            new = (
-                _states.Everything([])
-                if models is None
-                else Destination(_states.blanks_like(models))
-            )
-            received = await self._receive(new, version, Patience(), nothing)
+            new: Destination = _states.Everything([])
+            if models is not None:
+                new = Destination(_states.blanks_like(models))  # here, on the caller's CUDA stream
+            wanted = self._wanted(version, self._last)
+            received = await self._receive(new, wanted, Patience(), nothing)
             assert received is not None
-            return received, dict(new.items)
+            return received.version, dict(new.items)
 
     def tensors(self, *, version: int | None = None) -> AbstractAsyncContextManager[Parts]:
         """As `fetch`, a few tensors at a time, for `async with` and then `async for`.
@@ -209,16 +209,15 @@ class Subscriber:
             publishers.set_busy(True)
             try:
                 with patience.for_bytes(publishers.links, found.contacts):
-                    await self._read(
-                        downloads, await self._plan(found, catalog, Destination(items))
-                    )
+                    plan = await self._plan(found, catalog, Destination(items))
+                    await self._read(downloads, plan)
             finally:
                 publishers.set_busy(False)
 
         self._check_open().check_thread()
         publishers, patience = self._publishers, Patience(True, timeout, self._peer_timeout)
         async with self._taking_turn(patience):
-            wanted = self._wanted(version)
+            wanted = self._wanted(version, self._last)
             await publishers.ask(patience)
             while found := await publishers.find(wanted, patience):
                 async with AsyncExitStack() as stack:
@@ -238,11 +237,11 @@ class Subscriber:
     async def _receive(
         self,
         destination: Destination,
-        version: int | None,
+        wanted: Callable[[Edition], bool],
         patience: Patience,
         begin: Callable[[], object],
-    ) -> int | None:
-        publishers, wanted = self._publishers, self._wanted(version)
+    ) -> Edition | None:
+        publishers = self._publishers
         self._check_open()
         await publishers.ask(patience)
         wasted = 0.0  # seconds, on versions that were lost
@@ -253,7 +252,7 @@ class Subscriber:
                     with patience.for_bytes(publishers.links, found.contacts):
                         await self._fill(destination, found, begin)
                     self._received(found.edition)
-                    return found.edition.version
+                    return found.edition
             except Lost:
                 await anyio.sleep(_RETRY_SECONDS)
             # While a slower reader has the older snapshot, each `publish` replaces the newer. More
@@ -295,12 +294,12 @@ class Subscriber:
             await verify(plan.claims, found.contacts, found.edition.version)
         return plan
 
-    def _wanted(self, version: int | None) -> Callable[[Edition], bool]:
+    def _wanted(self, version: int | None, last: Edition | None) -> Callable[[Edition], bool]:
         if version is not None:
             if isinstance(version, bool) or not hasattr(version, "__index__"):
                 raise TypeError(f"a version is a whole number or None, not {version!r}")
             return lambda edition: edition.version >= version
-        last, may_repeat = self._last, self._is_half_done
+        may_repeat = self._is_half_done
         return lambda edition: edition.is_after(last) or (may_repeat and edition == last)
 
     @asynccontextmanager

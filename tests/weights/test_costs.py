@@ -105,7 +105,7 @@ async def test_nothing_holds_a_state_or_a_replaced_snapshot(publisher, subscribe
 
 
 @pytest.mark.usefixtures("small_chunks")
-async def test_healthy_updates_count_as_no_errors(configure, monkeypatch):
+async def test_healthy_updates_count_as_bytes_and_no_errors(configure, monkeypatch):
     monkeypatch.setattr("aiordma.weights._publisher._SECONDS_TO_HANG_UP", 60)
     pytest.importorskip("prometheus_client")
 
@@ -114,6 +114,7 @@ async def test_healthy_updates_count_as_no_errors(configure, monkeypatch):
         return sum(sample.value for sample in samples if sample.name in names)
 
     with telemetry.Collector() as collector:
+        served = total("aiordma_bytes_read_by_peer_total")
         async with AsyncExitStack() as stack:
             async with weights.Publisher(port=0, config=configure()) as publisher:
                 make = partial(
@@ -129,3 +130,4 @@ async def test_healthy_updates_count_as_no_errors(configure, monkeypatch):
             await until(lambda: staying._publishers.links[0].contact is None)
         await until(lambda: not total("aiordma_rpc_calls_in_flight"))
         assert total("aiordma_rpc_calls_total") > 20 and total("aiordma_rpc_errors_total") == 0
+        assert total("aiordma_bytes_read_by_peer_total") - served >= 10 * blank()["w"].nbytes

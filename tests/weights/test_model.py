@@ -36,7 +36,7 @@ class Trainer:
 
     async def start(self, rank):
         def announce_late():
-            publisher._driver.call_later(self.chance.uniform(0, 0.01), announce)
+            publisher._driver.call_later(self.chance.uniform(0, 0.04), announce)
 
         self.ranks[rank] = publisher = weights.Publisher(port=self.ports[rank], config=self.config)
         await publisher.__aenter__()
@@ -59,6 +59,7 @@ class Trainer:
                 return have.append(rank)
             self.seen["cancelled publish"] += 1
 
+        await anyio.sleep(self.chance.choice([0, 0, 0.04]))
         self.version, have = self.version + 1, []
         async with anyio.create_task_group() as tasks:
             for rank in range(len(self.ranks)):
@@ -102,6 +103,7 @@ async def follow(trainer, config, chance, seen):
         async with weights.Subscriber(addresses, config=config) as subscriber:
             calls = [by_update, by_update, partial(by_update, False), subscriber.fetch, by_tensors]
             for call in chance.choices(calls, k=chance.randrange(1, 8)):
+                await anyio.sleep(chance.choice([0, chance.uniform(0, 0.08)]))  # it serves
                 floor, got = trainer.newest_whole, None
                 patience = chance.uniform(0, 0.02) if chance.random() < 0.2 else None
                 with anyio.move_on_after(patience), suppress(aiordma.TransferError):

@@ -108,6 +108,8 @@ async def test_an_update_that_does_not_wait_asks_once(configure, opened, port, m
         assert await subscriber.update(state, wait=False) is None
         for version in (1, 2):
             await publisher.publish(model(version), version)
+            if version == 2:
+                await subscriber.fetch()  # which leaves `state` old
             assert await subscriber.update(state, wait=False) == version
             np.testing.assert_equal(state, model(version))
         state["b"][:] = 0
