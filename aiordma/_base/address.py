@@ -14,6 +14,8 @@ def parse_address(text: str, port: int | str | None = None) -> Address:
     """Split `text` into host and port. The host may be empty."""
     if not isinstance(text, str):
         raise TypeError(f"an address is a string, not {type(text).__name__}; {_FORMS}")
+    if re.search("[@?]", text):  # which is not shown, since it may hold a secret
+        raise ValueError(f"an address takes no user, secret or query; {_FORMS}")
     scheme, separator, rest = text.strip().rpartition("://")
     if separator and scheme.lower() != "aiordma":
         raise ValueError(f"the address {text!r} has an unknown scheme; {_FORMS}")
@@ -22,7 +24,7 @@ def parse_address(text: str, port: int | str | None = None) -> Address:
         raise ValueError(f"{text!r} is a list, and one address is wanted here")
     if port is None and re.fullmatch(r"[1-9][0-9]{0,4}", rest):  # Linux would take it for an IP
         raise ValueError(f"the address {text!r} is a port with no host; {_FORMS}")
-    if re.search(r"[\x00-\x08\x0e-\x1f\x7f-\x9f@/]", rest):
+    if re.search(r"[\x00-\x08\x0e-\x1f\x7f-\x9f/]", rest):
         raise ValueError(f"cannot read the address {text!r}; {_FORMS}")
     if match := re.fullmatch(r"\[([^\s\]]+)\](?:\s*:(.*))?|([^\s:/\[\]]*)(?:\s*:([^:]*))?", rest):
         host, inner = match[1] or match[3], match[2] if match[1] else match[4]

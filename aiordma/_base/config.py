@@ -105,7 +105,7 @@ def _transports(value: Any) -> tuple[str, ...]:
 
 
 def _secret(value: Any) -> Any:
-    value = value.strip() if isinstance(value, str) else value
+    value = value.removeprefix("\ufeff").strip() if isinstance(value, str) else value
     return _require(value, value is None or (isinstance(value, str | bytes) and value))
 
 

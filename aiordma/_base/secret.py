@@ -33,8 +33,13 @@ class Secret(NamedTuple):
         """False if it ends with this process."""
         return self.value is not _OF_THIS_PROCESS
 
-    def remedy(self) -> str:
-        """The one step that gives a peer the same."""
+    def remedy(self, *, dials: bool = False) -> str:
+        """The one step that makes two sides agree. A listener has other clients, so it stays."""
+        if dials:
+            return (
+                "set AIORDMA_SECRET here to the other side's, "
+                "which `aiordma secret` prints there unless it was given another"
+            )
         if not self.is_kept:
             return "set AIORDMA_SECRET to one value on both sides"
         if self.origin.startswith("from"):
@@ -47,7 +52,9 @@ def secret_of(config: Config) -> Secret:
         return Secret(None, "none")
     if config.secret is None:
         return users_own()
-    is_from_variable = config.secret == os.environ.get("AIORDMA_SECRET", "").strip()
+    is_from_variable = config.secret == os.environ.get("AIORDMA_SECRET", "").strip().lstrip(
+        "\ufeff"
+    )
     origin = "from AIORDMA_SECRET" if is_from_variable else "from Config.secret"
     return Secret(_tidied(config.secret), origin)
 
@@ -87,7 +94,12 @@ def _config_folder() -> Path:
         base = os.path.expanduser("~/.config")
     if not os.path.isabs(base):
         raise OSError(errno.ENOENT, "this user has no home", base)
-    (folder := Path(base, "aiordma")).mkdir(0o700, parents=True, exist_ok=True)
+    folder = Path(base, "aiordma")
+    there = next(filter(os.path.exists, (folder, *folder.parents)))
+    # Under `sudo -E` root has a user's home, and folders made there would lock that user out.
+    if (there == folder or os.geteuid() == 0) and not _is_trusted(os.stat(there)):
+        raise OSError(errno.EACCES, "it belongs to another user", str(there))
+    folder.mkdir(0o700, parents=True, exist_ok=True)
     return folder
 
 
@@ -109,11 +121,15 @@ def _make(path: Path) -> bytes:
     return _read(path)
 
 
+def _is_trusted(found: os.stat_result) -> bool:
+    """Whoever could put a file or a link here would know the secret. Root may mount one for us."""
+    return found.st_uid in (os.geteuid(), 0)
+
+
 def _read(path: Path) -> bytes:
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
         found = os.fstat(file.fileno())
-        # Whoever could put a file here would know the secret. Root's may be mounted for us.
-        if not stat.S_ISREG(found.st_mode) or found.st_uid not in (os.geteuid(), 0):
+        if not (stat.S_ISREG(found.st_mode) and _is_trusted(found) and _is_trusted(path.lstat())):
             raise OSError(errno.EACCES, "it is not a file of this user's", str(path))
         if found.st_mode & 0o077 and found.st_uid == os.geteuid():
             with suppress(OSError):  # on a read-only mount

@@ -74,16 +74,17 @@ async def authenticate(handshake: Handshake, secret: Secret, peer: Hello | None 
     try:
         proof = await handshake.receive(Proof)
     except AuthError:
-        raise _secrets_differ(secret) from None
+        raise _secrets_differ(secret, handshake) from None
     if not hmac.compare_digest(proof.digest, keys.token(theirs)):
         await handshake.refuse("the secrets differ", "secret")
-        raise _secrets_differ(secret)
+        raise _secrets_differ(secret, handshake)
     if not handshake.initiator:
         await handshake.send(Proof(keys.token(ours)))
 
 
-def _secrets_differ(secret: Secret) -> AuthError:
-    return AuthError(f"the secrets differ, and this side's is {secret.origin}; {secret.remedy()}")
+def _secrets_differ(secret: Secret, handshake: Handshake) -> AuthError:
+    remedy = secret.remedy(dials=handshake.initiator)
+    return AuthError(f"the secrets differ, and this side's is {secret.origin}; {remedy}")
 
 
 def _only_one_is_insecure(secret: Secret) -> AuthError:

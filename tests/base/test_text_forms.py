@@ -37,7 +37,7 @@ def test_bad_addresses(arguments):
         ("a,b", "is a list"),
         ("7471", "a port with no host"),
         ("localhost\0x", "cannot read"),
-        ("user@node1", "cannot read"),
+        ("user@node1", "takes no user"),
         ("aiordma://node1:7471/key", "cannot read"),
     ],
 )

@@ -58,7 +58,8 @@ async def test_another_user_is_refused_on_loopback_and_told_the_one_step(own, mo
     raised, logged = await refusals(None, None, logs, switch)
     assert f"the user's own, in {other}/aiordma/secret" in raised
     assert f"the user's own, in {own}" in logged
-    assert "set AIORDMA_SECRET to what `aiordma secret` prints here" in raised
+    assert "set AIORDMA_SECRET here to the other side's" in raised
+    assert "on the other side, set AIORDMA_SECRET to what `aiordma secret` prints here" in logged
     for path in (own, other / "aiordma/secret"):
         assert path.read_text().strip() not in raised + logged + repr(users_own())
 
@@ -72,7 +73,7 @@ async def test_what_the_command_prints_lets_another_host_in(own, monkeypatch):
         report = cli("doctor", "--json", status=1, AIORDMA_TRANSPORTS="tcp")
         assert printed.strip() not in report.stdout + report.stderr
         monkeypatch.setenv("HOME", "/nonexistent")
-        for secret in (printed, printed.encode(), f" {printed.strip()}\r\n"):
+        for secret in (printed, printed.encode(), f"\ufeff {printed.strip()}\r\n"):
             async with aiordma.connect(
                 f"localhost:{server.port}", config=Config(secret=secret)
             ) as c:
@@ -167,6 +168,30 @@ def test_another_users_file_is_not_used(own):
     os.chown(own, 12345, -1)
     assert users_own().value != b"planted"
     assert "not a file of this user's" in users_own().origin
+
+
+@as_root
+def test_another_users_link_is_not_followed(own, tmp_path):
+    own.parent.mkdir(parents=True)
+    (tmp_path / "public").write_text("known")
+    own.symlink_to(tmp_path / "public")
+    os.lchown(own, 12345, -1)
+    assert users_own().value != b"known"
+
+
+@as_root
+def test_root_makes_nothing_in_another_users_home(own, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    os.chown(home, 12345, -1)
+    assert users_own().is_kept
+    assert not os.listdir(home)
+
+
+@pytest.mark.parametrize("typed", ["aiordma://me:hunter2@node", "node:1?secret=hunter2"])
+def test_a_secret_typed_into_an_address_is_not_shown(typed):
+    with pytest.raises(ValueError, match="takes no user") as raised:
+        aiordma.connect(typed)
+    assert "hunter2" not in str(raised.value)
 
 
 def test_a_copied_file_is_tidied_and_closed_to_others(own, logs):
