@@ -2,8 +2,11 @@
 
 import asyncio
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 from fsspec import AbstractFileSystem
@@ -12,7 +15,9 @@ from fsspec.exceptions import FSTimeoutError
 
 from .._base.log import log
 from ..sync._thread import loop_thread
+from ._paths import listed
 from ._servers import blocking
+from ._write_file import is_leaving_by_exception
 
 
 def _twin(name: str) -> Callable[..., Any]:
@@ -29,12 +34,21 @@ def _twin(name: str) -> Callable[..., Any]:
     return twin
 
 
-def _is_called_by_a_mapper() -> bool:
-    """A mapper passes its keys as patterns, and `fsspec.get_mapper` lets no other class be used."""
-    return sys._getframe(2).f_globals.get("__name__") == "fsspec.mapping"
+def _callers() -> tuple[set[str], FrameType]:
+    """The modules of fsspec through which a call has come, and the frame that called into them."""
+    modules, frame = set(), sys._getframe(2)
+    while (name := frame.f_globals.get("__name__", "")).startswith("fsspec.") and frame.f_back:
+        modules.add(name)
+        frame = frame.f_back
+    return modules, frame
 
 
-_cat, _rm = _twin("cat"), _twin("rm")
+# A mapper passes its keys as patterns, and `fsspec.get_mapper` lets no other class be used.
+_MAPPER = "fsspec.mapping"
+# `simplecache::` and its kin upload a file on closing it, however its `with` has ended.
+_CACHE = "fsspec.implementations.cached"
+
+_cat, _expand_path, _put, _rm = map(_twin, ("cat", "expand_path", "put", "rm"))
 
 
 class BlockingCalls(AsyncFileSystem):
@@ -47,8 +61,8 @@ class BlockingCalls(AsyncFileSystem):
 
     cat_file, pipe, pipe_file = map(_twin, ("cat_file", "pipe", "pipe_file"))
     info, exists, isdir, isfile = map(_twin, ("info", "exists", "isdir", "isfile"))
-    ls, find, glob, du, expand_path = map(_twin, ("ls", "find", "glob", "du", "expand_path"))
-    get, get_file, put, put_file = map(_twin, ("get", "get_file", "put", "put_file"))
+    ls, find, glob, du = map(_twin, ("ls", "find", "glob", "du"))
+    get, get_file, put_file = map(_twin, ("get", "get_file", "put_file"))
     copy, cp_file, mv, rm_file = map(_twin, ("copy", "cp_file", "mv", "rm_file"))
 
     def walk(self, *arguments: Any, **options: Any) -> Iterator[Any]:
@@ -59,16 +73,30 @@ class BlockingCalls(AsyncFileSystem):
     def cat(
         self, path: Any, recursive: bool = False, on_error: str = "raise", **options: Any
     ) -> Any:
-        options.setdefault("assume_literal", _is_called_by_a_mapper())
+        options.setdefault("assume_literal", _MAPPER in _callers()[0])
         return _cat(self, path, recursive, on_error, **options)
+
+    def expand_path(self, *arguments: Any, **options: Any) -> Any:
+        options.setdefault("assume_literal", _MAPPER in _callers()[0])  # through a cache
+        return _expand_path(self, *arguments, **options)
+
+    def put(self, lpath: Any, *arguments: Any, **options: Any) -> None:
+        modules, caller = _callers()
+        if _CACHE in modules and is_leaving_by_exception(caller):
+            for unfinished in listed(lpath):  # or the cache would serve it
+                with suppress(FileNotFoundError):
+                    os.remove(unfinished)
+        else:
+            _put(self, lpath, *arguments, **options)
 
     def rm(
         self, path: Any, recursive: bool = False, maxdepth: int | None = None, **options: Any
     ) -> Any:
-        if not _is_called_by_a_mapper():
+        if _MAPPER not in _callers()[0]:
             return _rm(self, path, recursive, maxdepth, **options)
         try:
-            return _rm(self, [place.full_name for place in self.paths.places(path)], recursive)
+            names = [place.full_name for place in self.paths.places(path)]
+            return _rm(self, names, recursive, assume_literal=True)
         except OSError as error:
             if not isinstance(error, FileNotFoundError | IsADirectoryError):
                 # The mapper will swallow it, or say that there is no such key.

@@ -5,7 +5,15 @@ import errno
 import glob
 import io
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterator,
+    Mapping,
+    MappingView,
+)
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -45,6 +53,7 @@ class FileSystem(BlockingCalls, metaclass=CheckingOptions):
         host: The server, so that a path is only a key.
         port: For an address that has none.
         secret: It takes the place of the secret in `config`.
+        block_size: For files that are opened with none.
     """
 
     protocol = "aiordma"
@@ -56,6 +65,7 @@ class FileSystem(BlockingCalls, metaclass=CheckingOptions):
         host: str | None = None,
         port: int | None = None,
         secret: str | bytes | None = None,
+        block_size: int | None = None,
         asynchronous: bool = False,
         **options: Any,
     ) -> None:
@@ -63,8 +73,9 @@ class FileSystem(BlockingCalls, metaclass=CheckingOptions):
         self.asynchronous = asynchronous
         self.paths = Paths(host, port)
         self.servers = Servers(config_with(config, secret))
-        self._listing = Listing(self.servers)
-        self._planner = Planner(self.paths, self._listing)
+        self._block_size = block_size
+        self._listing = Listing(self.servers, only_looks=True)
+        self._planner = Planner(self.paths, Listing(self.servers))
         self._remover = Remover(self.paths, self.servers)
 
     @classmethod
@@ -111,7 +122,7 @@ class FileSystem(BlockingCalls, metaclass=CheckingOptions):
         detail: bool = False,
         **_: Any,
     ) -> AsyncIterator[tuple[str, Any, Any]]:
-        """It omits only what is absent."""
+        """It omits only what is absent, or cannot be an object."""
         depth = depth_below(recursive=True, maxdepth=maxdepth, is_pattern=True)
         name = self.paths.place(path).name
         try:
@@ -119,7 +130,9 @@ class FileSystem(BlockingCalls, metaclass=CheckingOptions):
         except OSError as error:
             if callable(on_error):
                 on_error(error)
-            elif on_error == "raise" or not isinstance(error, FileNotFoundError):
+            elif on_error == "raise" or not (
+                isinstance(error, FileNotFoundError) or self._listing.passes_over(error)
+            ):
                 raise
             return
         folders, files = dict[str, Details](), dict[str, Details]()
@@ -248,9 +261,7 @@ class FileSystem(BlockingCalls, metaclass=CheckingOptions):
         names = await self._expand_path(path, recursive, assume_literal=assume_literal)
         found: dict[str, Any] = {}
         if not is_many(path) and names == [self.paths.place(path).name]:
-            on_error = "return" if on_error == "omit" else on_error
-            await read(names[0])
-            return found.get(names[0], {})
+            return await self._cat_file(names[0], **options)
         await self._each(names, read, batch_size, _IN_MEMORY_AT_ONCE)
         return {name: found[name] for name in names if name in found}
 
@@ -395,9 +406,16 @@ class FileSystem(BlockingCalls, metaclass=CheckingOptions):
             raise place.error(errno.EISDIR if await self._isdir(path) else errno.ENOENT)
 
     async def _rm(
-        self, path: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
+        self,
+        path: Any,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        assume_literal: bool = False,
+        **_: Any,
     ) -> None:
-        await self._remover.remove(path, recursive=recursive, maxdepth=maxdepth)
+        if isinstance(path, Iterator | MappingView | Mapping):
+            path = list(path)
+        await self._remover.remove(path, maxdepth, recursive=recursive, literal=assume_literal)
 
     def rmdir(self, path: str) -> None:
         if entry := blocking(self._listing.look_up, self.paths.place(path)):
@@ -444,7 +462,8 @@ class FileSystem(BlockingCalls, metaclass=CheckingOptions):
     ) -> ReadFile | WriteFile:
         if isinstance(opened := blocking(self.open_async, path, mode), Writing):
             return WriteFile(opened, autocommit=autocommit, compress=compress)
-        return ReadFile(self, opened.details, block_size if isinstance(block_size, int) else None)
+        block_size = block_size if isinstance(block_size, int) else self._block_size
+        return ReadFile(self, opened.details, block_size)
 
 
 def _shown(entries: list[Entry], detail: bool) -> Any:
@@ -453,6 +472,6 @@ def _shown(entries: list[Entry], detail: bool) -> Any:
 
 
 def _is_exclusive(mode: str) -> bool:
-    if mode not in ("overwrite", "create"):
+    if mode not in ("overwrite", "create", "wb", "xb"):
         raise io.UnsupportedOperation(f"the mode is 'overwrite' or 'create', not {mode!r}")
-    return mode == "create"
+    return mode in ("create", "xb")

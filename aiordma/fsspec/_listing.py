@@ -6,16 +6,24 @@ Only a server's answer makes something absent. Any other failure is raised.
 import errno
 import glob
 import re
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fsspec.utils import glob_translate
 
 from aiordma import objects
 
+from .._base.log import log, printable
 from ..objects._errors import BadKey
 from ..objects._trees import folders_of, for_each, has_keys
 from ._paths import Place
 from ._servers import Servers
+
+# A listing's errors for a pipe, a name that no key can have, or a link that is not followed.
+_NO_OBJECT = errno.EINVAL, errno.EXDEV, errno.ELOOP
+# A range such as [0-9], what `glob.escape` writes, or else a bracket that may be part of a name.
+_BRACKET = re.compile(r"(\[!?(?:\w-\w)+\]|\[[*?[]\])|\[")
 
 
 class Entry(NamedTuple):
@@ -33,8 +41,17 @@ class Entry(NamedTuple):
 
 
 class Listing:
-    def __init__(self, servers: Servers) -> None:
-        self._servers = servers
+    """One that `only_looks` passes over what cannot be an object. To a copy that is an error."""
+
+    def __init__(self, servers: Servers, *, only_looks: bool = False) -> None:
+        self._servers, self._only_looks = servers, only_looks
+
+    def passes_over(self, error: OSError) -> bool:
+        """Whether a listing may go on without what `error` names. If so, it is logged."""
+        is_no_object = isinstance(error, objects.StoreError) and error.errno in _NO_OBJECT
+        if may := self._only_looks and is_no_object:
+            _warn_once(str(error.strerror))
+        return may
 
     async def stat(self, place: Place) -> objects.ObjectInfo | None:
         return await self._servers.run(place, _stat)
@@ -61,8 +78,17 @@ class Listing:
     async def is_folder(self, place: Place) -> bool:
         return (entry := await self.look_up(place)) is not None and entry.info is None
 
-    async def under(self, folder: Place, depth: int | None, stem: str = "") -> list[Entry]:
-        """The files and folders down to `depth`, of those in `folder` that begin with `stem`."""
+    async def under(
+        self,
+        folder: Place,
+        depth: int | None,
+        stem: str = "",
+        enters: Callable[[Entry], object] = bool,
+    ) -> list[Entry]:
+        """The files and folders down to `depth`, of those in `folder` that begin with `stem`.
+
+        Given a `depth`, it goes only into the folders that it `enters`.
+        """
         if depth is None:
             found = await self._scan(folder, stem, recursive=True)
             inner = folders_of((entry.place.key for entry in found), below=folder.key)
@@ -71,7 +97,8 @@ class Listing:
             raise ValueError("maxdepth must be at least 1")
 
         async def enter(entry: Entry) -> None:
-            level.extend(await self._scan(entry.place, "", recursive=False))
+            if enters(entry):
+                level.extend(await self._scan(entry.place, "", recursive=False, is_inner=True))
 
         found = level = await self._scan(folder, stem, recursive=False)
         while (depth := depth - 1) and (folders := [each for each in level if each.info is None]):
@@ -80,23 +107,30 @@ class Listing:
             found += level
         return found
 
-    async def _scan(self, folder: Place, stem: str, *, recursive: bool) -> list[Entry]:
+    async def _scan(
+        self, folder: Place, stem: str, *, recursive: bool, is_inner: bool = False
+    ) -> list[Entry]:
         async def scan(client: objects.ObjectClient, _: str) -> list[Entry]:
-            return [
-                Entry(folder.at(info.key[:-1]), None)
-                if info.key.endswith("/")
-                else Entry(folder.at(info.key), info)
-                async for info in client.scan(folder.prefix + stem, recursive=recursive)
-            ]
+            found = []
+            try:
+                async for info in client.scan(folder.prefix + stem, recursive=recursive):
+                    key = info.key.removesuffix("/")
+                    found.append(Entry(folder.at(key), info if key == info.key else None))
+            except objects.StoreError as error:
+                # The folder that was asked for may itself be at fault, and must not seem empty.
+                if not ((found or is_inner) and self.passes_over(error)):
+                    raise
+            return found
 
         return await self._servers.run(folder, scan)
 
     async def named(
-        self, place: Place, maxdepth: int | None = None, wildcards: str = "*?["
+        self, place: Place, maxdepth: int | None = None, *, to_remove: bool = False
     ) -> tuple[list[Entry], bool]:
         """What a call means by `place`, and whether that was read as a pattern.
 
         A name that exists is never a pattern, and nor is that of a folder on the way to one.
+        A name that has gone, such as ``r[1]``, must not come to mean other files `to_remove`.
         """
         if (entry := await self.look_up(place)) is not None:
             return [entry], False
@@ -109,9 +143,10 @@ class Listing:
                 break
             literal = count
         pattern = "/".join(parts[literal:])
-        if not set(pattern) & set(wildcards):
+        if not pattern:
             return [], False
-        pattern = "".join(c if c in wildcards else glob.escape(c) for c in pattern)
+        if to_remove:
+            pattern = _BRACKET.sub(lambda match: match[1] or "[[]", pattern)
         return await self.matching(place.at("/".join(parts[:literal])), pattern, maxdepth), True
 
     async def with_contents(self, entries: list[Entry], depth: int | None) -> list[Entry]:
@@ -142,13 +177,19 @@ class Listing:
             depth = maxdepth and pattern.partition("**")[0].count("/") + maxdepth
         matches = re.compile(glob_translate("top/" + pattern)).match
         ending = "/" * (pattern.endswith("/") or pattern.rpartition("/")[2] == "**")
-        if (found := await self.under(top, depth, stem)) and not stem:
-            found.append(Entry(top, None))
+        parts = pattern.partition("**")[0].split("/")[:-1]
+        on_the_way = [re.compile(glob_translate(part)).match for part in parts]
+
+        def could_hold_a_match(entry: Entry) -> bool:
+            *above, name = entry.place.key[len(top.prefix) :].split("/")
+            return len(above) >= len(on_the_way) or bool(on_the_way[len(above)](name))
 
         def is_match(entry: Entry) -> bool:
             name = f"top/{entry.place.key[len(top.prefix) :]}".removesuffix("/")
             return bool(matches(name + ending * (entry.info is None)))
 
+        if (found := await self.under(top, depth, stem, could_hold_a_match)) and not stem:
+            found.append(Entry(top, None))
         return list(filter(is_match, found))
 
 
@@ -157,6 +198,11 @@ def depth_below(*, recursive: bool, maxdepth: int | None, is_pattern: bool) -> i
     if maxdepth is not None and maxdepth < 1:
         raise ValueError("maxdepth must be at least 1")
     return (maxdepth and maxdepth - is_pattern) if recursive else 0
+
+
+@lru_cache(64)
+def _warn_once(why: str) -> None:
+    log("warning", "a listing passes over what cannot be an object", why=printable(why))
 
 
 async def _stat(client: objects.ObjectClient, key: str) -> objects.ObjectInfo | None:

@@ -3,6 +3,7 @@
 import errno
 import glob
 import os
+from pathlib import PurePosixPath
 from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem, make_path_posix
@@ -50,9 +51,13 @@ def _raise(error: OSError) -> None:
 
 
 def absolute(path: Any) -> str:
-    if not (text := stringify_path(path)):  # as an unset variable gives
+    if not isinstance(text := stringify_path(path), str):
+        raise TypeError(f"a local path is a string, not {type(path).__name__}")
+    if not text:  # as an unset variable gives
         raise FileNotFoundError(errno.ENOENT, "a local path is empty", text)
-    return str(make_path_posix(text.removeprefix("file://"))).rstrip("/") or "/"
+    if text.lower().startswith("aiordma://"):
+        raise ValueError("a local path is wanted, and not a URL; between servers, use cp")
+    return str(PurePosixPath(make_path_posix(text.removeprefix("file://"))))
 
 
 def prepare(targets: list[str], *, sweep: bool) -> None:

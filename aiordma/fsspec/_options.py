@@ -14,10 +14,10 @@ import aiordma
 
 from .._base.config import config_or_default
 
-_OURS = "config", "host", "port", "secret"
+_OURS = "config", "host", "port", "secret", "block_size"
 _FSSPECS = (
-    "asynchronous", "batch_size", "listings_expiry_time", "loop", "max_paths",
-    "skip_instance_cache", "use_listings_cache",
+    "asynchronous", "auto_mkdir", "batch_size", "cache_options", "cache_type",
+    "listings_expiry_time", "loop", "max_paths", "skip_instance_cache", "use_listings_cache",
 )  # fmt: skip
 _DIGEST_KEY = os.urandom(16)
 

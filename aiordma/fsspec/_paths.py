@@ -133,7 +133,8 @@ def is_many(paths: Any) -> bool:
 
 
 def ends_in_slash(path: Any) -> bool:
-    return not is_many(path) and stringify_path(path).endswith("/")
+    """Or in ``/.``, which means the same."""
+    return not is_many(path) and stringify_path(path).endswith(("/", "/."))
 
 
 def listed(given: Any) -> list[Any]:

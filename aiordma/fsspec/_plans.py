@@ -87,7 +87,9 @@ class Planner:
     ) -> list[tuple[str, Place]]:
         def listed() -> list[tuple[str, Place]]:
             pairs = pairs_of(list(map(_local.absolute, given)), self._paths.places(destination))
-            return [pair for pair in pairs if not stat.S_ISDIR(os.stat(pair[0]).st_mode)]
+            return [
+                pair for pair in dict.fromkeys(pairs) if not stat.S_ISDIR(os.stat(pair[0]).st_mode)
+            ]
 
         if is_many(given) and is_many(destination):
             return await in_thread(listed)
@@ -103,7 +105,7 @@ class Planner:
         if is_many(destination):
             pairs = sources.paired(list(map(_local.absolute, destination)))
         else:
-            path = _local.absolute(destination)
+            path = _local.absolute(destination or ".")
             suffixes = sources.suffixes(ends_in_slash(destination) or os.path.isdir(path))
             pairs = [(name, path + suffix) for name, suffix in suffixes]
         return [(entries[name], path) for name, path in pairs]
@@ -133,7 +135,7 @@ class Planner:
         self, given: Any, targets: list[T], *, missing_ok: bool = False
     ) -> list[tuple[Entry, T]]:
         pairs = pairs_of(await self.each_of(given, missing_ok=missing_ok), targets)
-        return [(entry, target) for entry, target in pairs if entry and entry.info]
+        return list({(e.place, to): (e, to) for e, to in pairs if e and e.info}.values())
 
     async def each_of(self, given: Any, *, missing_ok: bool = False) -> list[Entry | None]:
         """Each path of a list, as a plain name."""
@@ -175,14 +177,18 @@ class Planner:
         await for_each(targets, check_file)
         return replaced
 
-    async def check_copies(self, pairs: list[tuple[Entry, Place]], *, is_move: bool) -> None:
-        """Links, and a server's several names, can give a file two paths. It has one version."""
+    async def check_copies(self, pairs: list[tuple[Entry, Place]], *, is_move: bool) -> list[Entry]:
+        """As `check_targets`, and no source may be replaced.
+
+        Links, and a server's several names, can give a file two paths. It has one version.
+        """
         own = {target.full_name: source.details["version"] for source, target in pairs}
         versions = set(own.values())
-        for place, info in await self.check_targets([target for _, target in pairs]):
+        for place, info in (replaced := await self.check_targets([to for _, to in pairs])):
             if (
                 info
                 and info.version in versions
                 and (is_move or info.version != own[place.full_name])
             ):
                 raise place.error(errno.EINVAL, "it is both a source and a destination")
+        return replaced

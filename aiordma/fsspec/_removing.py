@@ -4,6 +4,7 @@ import errno
 import math
 import os
 from collections import defaultdict
+from pathlib import PurePosixPath
 from typing import Any
 
 from fsspec.utils import stringify_path
@@ -28,7 +29,9 @@ class Remover:
         """Remove a file or a link, and say whether it was there."""
         return bool(place.key) and await self._servers.run(place, delete, may_repeat=False)
 
-    async def remove(self, given: Any, *, recursive: bool, maxdepth: int | None) -> None:
+    async def remove(
+        self, given: Any, maxdepth: int | None, *, recursive: bool, literal: bool
+    ) -> None:
         """A link to a folder goes, and not what it leads to."""
 
         async def empty(folder: Place) -> None:
@@ -37,7 +40,11 @@ class Remover:
             )
             await for_each([folder.at(key) for key in keys], self.delete)
 
-        tops, is_pattern = await self._doomed(given)
+        self._check_not_everything(given)
+        if literal:
+            tops, is_pattern = [each for each in await self._planner.each_of(given) if each], False
+        else:
+            tops, is_pattern = await self._doomed(given, some_may_be_gone=recursive)
         depth = depth_below(recursive=recursive, maxdepth=maxdepth, is_pattern=is_pattern)
         folders = {top.place.full_name: top.place for top in tops if top.info is None}
         if folders and not recursive:
@@ -56,9 +63,23 @@ class Remover:
                 why = "it changed while it was being moved, so it was copied and not removed"
                 raise objects.ChangedError(errno.ESTALE, why, f"aiordma://{source.place.full_name}")
 
-        moves = await self._moves(given, destination, maxdepth)
+        self._check_not_everything(given)
+        tops, is_pattern = await self._doomed(given, some_may_be_gone=False)
+        is_renaming = is_many(destination) or not (
+            is_many(given) or is_pattern or await self._goes_into(tops[0], given, destination)
+        )
+        if is_renaming:
+            routes = pairs_of(tops, self._paths.places(destination))
+        else:
+            routes = _into(self._paths.place(destination), tops, is_pattern=is_pattern)
+        depth = depth_below(recursive=True, maxdepth=maxdepth, is_pattern=is_pattern)
+        moves = await self._moves(routes, depth)
         files = [(source, target) for source, target in moves if source.info is not None]
-        await self._planner.check_copies(files, is_move=True)
+        # As with `shutil.move`, only a file that is itself named as a destination is replaced.
+        named = {target.full_name for _, target in routes if is_renaming}
+        for place, _ in await self._planner.check_copies(files, is_move=True):
+            if place.full_name not in named:
+                raise place.error(errno.EEXIST, "it exists; to replace it, move a file to its name")
         await for_each(files, lambda pair: _transfers.copy(self._servers, *pair))
         await for_each(files, check_unchanged)
         await self._delete_all([source for source, _ in moves])
@@ -71,38 +92,43 @@ class Remover:
         for level in sorted(levels):
             await for_each(levels[level], self.delete)
 
-    async def _doomed(self, given: Any) -> tuple[list[Entry], bool]:
-        """What `rm` or `mv` is to take away, and whether it is a pattern.
-
-        A name that has gone must not come to mean other files. So only `*` is a wildcard here, and
-        never in a list.
-        """
+    def _check_not_everything(self, given: Any) -> None:
         for path in listed(given):
             place, text = self._paths.place(path), stringify_path(path)
-            if ".." in text.split("/"):
-                raise place.error(errno.EINVAL, "a path with '..' is not removed or moved")
-            if not place.key and (text.endswith(("/", "/.")) or not place.head):
+            if PurePosixPath(text).name == "..":
+                raise place.error(errno.EINVAL, "a path that ends in '..' is not removed or moved")
+            if not place.key and (ends_in_slash(text) or ".." in text or not place.head):
                 why = "this is every object, as an unset variable would give; to mean it, add *"
                 raise place.error(errno.EPERM, why)
-        if is_many(given):
-            return [entry for entry in await self._planner.each_of(given) if entry], False
-        entries, is_pattern = await self._listing.named(place, wildcards="*")
-        if not entries:
-            hint = "; for a pattern with [ or ?, pass the list that glob gives"
-            why = os.strerror(errno.ENOENT) + hint * bool(set(place.key) & set("[?"))
-            raise place.error(errno.ENOENT, why)
-        return entries, is_pattern
+
+    async def _doomed(self, given: Any, *, some_may_be_gone: bool) -> tuple[list[Entry], bool]:
+        """What `rm` or `mv` is to take away, and whether it is a single pattern."""
+
+        async def look(place: Place) -> None:
+            named[place] = await self._listing.named(place, to_remove=True)
+
+        named: dict[Place, tuple[list[Entry], bool]] = {}
+        await for_each(places := self._paths.places(given), look)
+        entries = [entry for place in places for entry in named[place][0]]
+        for place in () if entries and some_may_be_gone else places:
+            if not named[place][0]:
+                hint = "; if the brackets are a pattern, pass the list that glob gives"
+                why = os.strerror(errno.ENOENT) + hint * ("[" in place.key)
+                raise place.error(errno.ENOENT, why)
+        return entries, not is_many(given) and named[places[0]][1]
+
+    async def _goes_into(self, top: Entry, given: Any, destination: Any) -> bool:
+        """As in fsspec's `cp`, a folder with a slash after it stands for what it holds."""
+        place = self._paths.place(destination)
+        if top.info is None and (ends_in_slash(given) or place.full_name == top.place.full_name):
+            return False
+        is_meant_as_folder = top.info is not None and ends_in_slash(destination)
+        return is_meant_as_folder or await self._listing.is_folder(place)
 
     async def _moves(
-        self, given: Any, destination: Any, maxdepth: int | None
+        self, routes: list[tuple[Entry, Place]], depth: int | None
     ) -> list[tuple[Entry, Place]]:
-        """Where each file and folder goes."""
-        tops, is_pattern = await self._doomed(given)
-        if is_many(destination):
-            routes = pairs_of(tops, self._paths.places(destination))
-        else:
-            routes = await self._routes(tops, destination, is_many(given), is_pattern)
-        depth = depth_below(recursive=True, maxdepth=maxdepth, is_pattern=is_pattern)
+        """`routes`, and those of all that is in their folders."""
         moves: dict[str, tuple[Entry, Place]] = {}  # a pattern may match one in another
         for top, target in routes:
             if target.full_name == top.place.full_name:
@@ -117,28 +143,11 @@ class Remover:
                     raise entry.place.error(errno.EINVAL, "it would be moved to two places")
         return list(moves.values())
 
-    async def _routes(
-        self, tops: list[Entry], destination: Any, is_list: bool, is_pattern: bool
-    ) -> list[tuple[Entry, Place]]:
-        """As with `shutil.move`, only a destination that is named itself is ever replaced."""
 
-        async def check_free(route: tuple[Entry, Place]) -> None:
-            top, target = route
-            if target.full_name != top.place.full_name and await self._listing.look_up(target):
-                raise target.error(errno.EEXIST)
-
-        place = self._paths.place(destination)
-        if not (is_list or is_pattern):
-            (top,) = tops
-            into_folder = top.info is not None and ends_in_slash(destination)
-            into_folder = into_folder or await self._listing.is_folder(place)
-            if not into_folder or place.full_name == top.place.full_name:
-                return [(top, place)]
-        # The matches of a pattern keep the folders that tell them apart.
-        shared = shared_folder([top.place for top in tops]) if is_pattern else None
-        routes = [
-            (top, place.child(top.place.key[len((shared or shared_folder([top.place])).prefix) :]))
-            for top in tops
-        ]
-        await for_each(routes, check_free)
-        return routes
+def _into(folder: Place, tops: list[Entry], *, is_pattern: bool) -> list[tuple[Entry, Place]]:
+    """Each keeps its name, and the matches of a pattern keep the folders that tell them apart."""
+    shared = shared_folder([top.place for top in tops]) if is_pattern else None
+    return [
+        (top, folder.child(top.place.key[len((shared or shared_folder([top.place])).prefix) :]))
+        for top in tops
+    ]

@@ -185,6 +185,10 @@ class WriteFile(io.BufferedIOBase):
             self._last_word = _WhenFreed(upload.store_if_new)
 
 
+def is_leaving_by_exception(frame: FrameType) -> bool:
+    return frame.f_code.co_code[frame.f_lasti] == _CALLS_EXIT_FOR_AN_EXCEPTION
+
+
 def _failing_with() -> FrameType | None:
     """The frame that is leaving a `with` by an exception, if this was called on its behalf.
 
@@ -192,11 +196,8 @@ def _failing_with() -> FrameType | None:
     That an exception is being handled is not enough: an `except` block may save a checkpoint.
     """
     frame = None if sys.exception() is None else sys._getframe(1)
-    while frame is not None:
-        code = frame.f_code
-        if code.co_code[frame.f_lasti] == _CALLS_EXIT_FOR_AN_EXCEPTION:
-            break
-        if code.co_name == "__aexit__":  # which is awaited by an ordinary instruction
+    while frame is not None and not is_leaving_by_exception(frame):
+        if frame.f_code.co_name == "__aexit__":  # which is awaited by an ordinary instruction
             break
         frame = frame.f_back
     return frame

@@ -1,5 +1,6 @@
 """No copy, move or removal loses a file that it was not told to."""
 
+import glob
 import os
 import signal
 import stat
@@ -8,6 +9,7 @@ import threading
 import anyio
 import fsspec
 import pytest
+from fsspec.implementations.dirfs import DirFileSystem
 
 from aiordma.fsspec import _transfers
 from aiordma.objects import ChangedError, ObjectClient
@@ -35,6 +37,9 @@ def test_a_move_that_would_lose_a_file_is_refused(fs, url, folder):
         (f"{url}/a", f"{url}/a/old"),
         (f"{url}/a/*", f"{url}/a/old"),
         (f"{url}/a/f", f"{url}/b"),
+        (f"{url}/a/", f"{url}/b"),
+        (f"{url}/a/*", f"{url}/b"),
+        ([f"{url}/a/f", f"{url}/b/f"], f"{url}/b"),
         (f"{url}/a/f", f"{url}/link/f"),
         (f"{url}/a/f", f"{alias}/a/f"),
         (f"{url}/a", f"{url}/b/f"),
@@ -64,6 +69,11 @@ def test_a_move_goes_between_servers_and_keeps_what_is_written_meanwhile(
     assert contents(folder) == {"b/f": b"newer", "b/d/g": b"2", "c": b"1"}
 
 
+def test_cat_of_one_absent_file_raises(fs, url):
+    with pytest.raises(FileNotFoundError):
+        fs.cat(url + "/absent", on_error="omit")
+
+
 def test_a_name_that_exists_is_no_pattern(fs, url, folder, tmp_path):
     fill(folder, {"r[1].csv": b"named", "r1.csv": b"other", "d[1]/x": b"named", "d1/x": b"other"})
     assert fs.cat(f"{url}/r[1].csv") == fs.get_mapper(url)["r[1].csv"] == b"named"
@@ -79,8 +89,74 @@ def test_a_name_that_exists_is_no_pattern(fs, url, folder, tmp_path):
     assert contents(folder) == {"r1.csv": b"other", "d1/x": b"other", "put": b"named"}
 
 
-def test_a_mappers_key_is_never_a_pattern(url, folder):
-    files, mapper = fill(folder, {"r1": b"1", "r2": b"2"}), fsspec.get_mapper(url)
+@pytest.mark.parametrize(
+    ("names", "left"),
+    [
+        ("r?", ["d/f", "r[1]"]),
+        ("r[0-9]", ["d/f", "r[1]"]),
+        (glob.escape("r[1]"), ["d/f", "r1", "r2"]),
+        ("d/../r1", ["d/f", "r2", "r[1]"]),
+        (["r*", "d/f"], []),
+        (["d", "gone", "r[2]"], ["r1", "r2", "r[1]"]),
+    ],
+)
+def test_rm_takes_fsspecs_usual_forms(fs, url, folder, names, left):
+    fill(folder, dict.fromkeys(("d/f", "r1", "r2", "r[1]"), b""))
+    paths = f"{url}/{names}" if type(names) is str else (f"{url}/{name}" for name in names)
+    fs.rm(paths, recursive=True)
+    assert sorted(contents(folder)) == left
+
+
+@pytest.mark.parametrize(("source", "new"), [("a/", "b"), ("a/*", "b"), ("a", "b/a")])
+def test_a_move_merges_folders_as_a_copy_does(fs, url, folder, source, new):
+    kept = fill(folder, {"b/d/g": b"2", "b/a/d/g": b"3"})
+    fill(folder, {"a/d/f": b"1"})
+    fs.mv(f"{url}/{source}", f"{url}/b", recursive=True)
+    assert contents(folder) == kept | {f"{new}/d/f": b"1"}
+
+
+def test_local_paths_are_read_as_fsspec_reads_them(fs, url, folder, tmp_path, monkeypatch):
+    fill(tmp_path, {"s/f": b"1"})
+    fill(folder, {"d/g": b"2"})
+    monkeypatch.chdir(tmp_path)
+    fs.put("s/.", url + "/d", recursive=True)
+    fs.put(["s/f"] * 2, [url + "/twice"] * 2)
+    assert contents(folder) == {"d/f": b"1", "d/g": b"2", "twice": b"1"}
+    fs.get(url + "/d/g", "")
+    fs.get([url + "/twice"] * 2, ["twice"] * 2)
+    with pytest.raises(ValueError, match="use cp"):
+        fs.get(url + "/d/g", url + "/copy")
+    assert contents(tmp_path) == {"s/f": b"1", "g": b"2", "twice": b"1"}
+
+
+def test_looking_passes_over_what_cannot_be_an_object(fs, url, folder, tmp_path, logs):
+    fill(folder, {"run/1.pt": b"1", "run/logs/\udcff": b""})
+    os.mkfifo(folder / "run/pipe")
+    for name, target in {"dangling": "absent", "outside": tmp_path}.items():
+        (folder / "run" / name).symlink_to(target)
+    name = fs._strip_protocol(url + "/run/1.pt")
+    assert fs.glob(url + "/**/*.pt") == fs.find(url) == [name]
+    assert fs.glob(url + "/*/*/*.pt") == []
+    assert "1.pt" in [file for _, _, files in fs.walk(url) for file in files]
+    assert any("dangling" in warning["why"] for warning in logs())
+    with pytest.raises(OSError, match="leads out"):
+        fs.glob(url + "/run/outside/*")
+    with pytest.raises(OSError, match="dangling"):
+        fs.get(url + "/**", tmp_path, recursive=True)
+
+
+def test_a_pattern_enters_only_the_folders_that_could_match(fs, url, folder, tmp_path):
+    fill(folder, {"run/ckpt/1.pt": b"1"})
+    (folder / "run/data").symlink_to(tmp_path)  # entering it would be an error
+    assert list(fs.cat(url + "/*/ckpt/*.pt").values()) == [b"1"]
+
+
+@pytest.mark.parametrize("chain", ["", "simplecache::", "dir"])
+def test_a_mappers_key_is_never_a_pattern(fs, url, folder, chain):
+    mapper = (
+        DirFileSystem(url, fs).get_mapper() if chain == "dir" else fsspec.get_mapper(chain + url)
+    )
+    files = fill(folder, {"r1": b"1", "r2": b"2"})
     assert (mapper.get("r[1]"), mapper.get("r*")) == (None, None)
     assert mapper.getitems(["r?", "r2"], on_error="omit") == {"r2": b"2"}
     with pytest.raises(KeyError):

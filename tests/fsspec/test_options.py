@@ -39,6 +39,12 @@ def test_host_port_and_secret_are_used(guarded):
     assert fs.ls("/") == []
 
 
+def test_options_for_opening_pass_through_a_url(fs, url):
+    fs.pipe_file(url, b"1", mode="wb")
+    with fsspec.open(url, block_size=1 << 20, cache_type="readahead") as file:
+        assert (file.blocksize, file.read()) == (1 << 20, b"1")
+
+
 def test_what_cannot_be_meant_is_refused(fs, url):
     with pytest.raises(TypeError, match="no storage option 'secrets'; did you mean 'secret'"):
         fsspec.open(url, secrets=SECRET)

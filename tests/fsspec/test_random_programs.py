@@ -105,13 +105,22 @@ class Local(LocalFileSystem):
     def mv(self, source, target, recursive):
         many = type(source) is list or ALL in source
         if many or (target.endswith("/") and self.isfile(source)):
-            sources = self.expand_path(source)
-            self.makedirs(target, exist_ok=True)
-            for each in sources:
-                if os.path.dirname(each) != target.rstrip("/"):
-                    super().mv(each, target)
+            for each in self.expand_path(source):
+                self.merge(each, os.path.join(target, os.path.basename(each)))
+        elif self.isdir(source) and self.isdir(target) and not os.path.samefile(source, target):
+            self.merge(source, os.path.join(target, os.path.basename(source)))
         else:
             super().mv(source, target)
+
+    def merge(self, source, target):
+        source, target = source.rstrip("/"), target.rstrip("/")
+        if target.startswith(source + "/"):
+            raise OSError("into itself")
+        for file in self.find(source) if source != target else ():
+            if os.path.lexists(new := target + file[len(source) :]):
+                raise FileExistsError(new)
+            self.makedirs(os.path.dirname(new), exist_ok=True)
+            os.rename(file, new)
 
 
 WRITES = ["pipe", "pipe", "pipe", "wb", "xb", "touch", "rm_file"]
@@ -163,7 +172,7 @@ class Program:
         if call in MANY and (form := pick.random()) < 0.25:
             source = f"{source}/{ALL}" if form < 0.15 else [source, self.path(files)]
         # A name that is not there is rightly a pattern, if it has a wildcard.
-        wildcards = "*" if call in ("rm", "mv") else "*?[" * (call in (*MANY, "cat"))
+        wildcards = "*?" if call in ("rm", "mv") else "*?[" * (call in (*MANY, "cat"))
         for path in source if type(source) is list else [source.removesuffix("/" + ALL)]:
             name = os.path.normpath("/" + path).strip("/")
             exists = any(f"{file}/".startswith(name + "/") for file in files)

@@ -52,6 +52,22 @@ def test_a_with_stores_the_file_unless_it_ends_by_an_exception(fs, url, how):
     assert not fs.exists(url + "-new")
 
 
+@pytest.mark.parametrize("cache", ["simplecache", "filecache"])
+def test_a_cache_in_front_stores_no_half_file(fs, url, cache):
+    class Reporter(contextlib.AbstractContextManager):
+        def __exit__(self, *exception):
+            with fsspec.open(f"{cache}::{url}-report", "w") as file:
+                file.write("report")
+
+    fs.pipe(url, b"good")
+    with pytest.raises(KeyError), Reporter(), fsspec.open(f"{cache}::{url}", "w") as file:
+        file.write("half")
+        raise KeyError
+    with fsspec.open(f"{cache}::{url}") as file:
+        assert file.read() == fs.cat(url) == b"good"
+    assert fs.cat(url + "-report") == b"report"
+
+
 def test_files_can_be_saved_while_an_exception_is_handled(fs, url):
     class Reporter(contextlib.AbstractContextManager):
         def __exit__(self, *exception):
