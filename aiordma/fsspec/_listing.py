@@ -17,11 +17,10 @@ from aiordma import objects
 from .._base.log import log, printable
 from ..objects._errors import BadKey
 from ..objects._trees import folders_of, for_each, has_keys
+from ..objects._wire import NO_OBJECT
 from ._paths import Place
 from ._servers import Servers
 
-# A listing's errors for a pipe, a name that no key can have, or a link that is not followed.
-_NO_OBJECT = errno.EINVAL, errno.EXDEV, errno.ELOOP
 # A range such as [0-9], what `glob.escape` writes, or else a bracket that may be part of a name.
 _BRACKET = re.compile(r"(\[!?(?:\w-\w)+\]|\[[*?[]\])|\[")
 
@@ -48,7 +47,7 @@ class Listing:
 
     def passes_over(self, error: OSError) -> bool:
         """Whether a listing may go on without what `error` names. If so, it is logged."""
-        is_no_object = isinstance(error, objects.StoreError) and error.errno in _NO_OBJECT
+        is_no_object = isinstance(error, objects.StoreError) and error.errno in NO_OBJECT
         if may := self._only_looks and is_no_object:
             _warn_once(str(error.strerror))
         return may

@@ -179,7 +179,8 @@ class Pages:
                 raise aiordma.MessageError(f"the server listed {key[:200]!r}, which it must not")
             scan.after = key
         scan.began, scan.room = page.began, min(self._server.room, _PAGE)
-        self._has_ended, self._left_out = page.began is None, self._left_out or page.left_out
+        self._has_ended = page.began is None
+        self._left_out = _wire.graver(self._left_out, page.left_out)
         return page.entries
 
     def __aiter__(self) -> "Pages":

@@ -157,6 +157,15 @@ class Folder:
         with self._find(key, stat.S_ISDIR) as folder:
             return os.open(".", os.O_RDONLY, dir_fd=folder)
 
+    def leads_back(self, key: str) -> bool:
+        """Whether the linked folder `key` is one of the folders on the way to it."""
+        names = key.split("/")
+        with suppress(OSError):
+            target = os.stat(key, dir_fd=self._root)
+            above = ("/".join(names[:depth]) or "." for depth in range(len(names)))
+            return any(os.path.samestat(target, os.stat(a, dir_fd=self._root)) for a in above)
+        return False
+
     def unlink(self, key: str) -> None:
         """Remove an object, or a link that leads to a folder or to nothing. `prune` must follow."""
         *folders, name = key.split("/")

@@ -7,7 +7,7 @@ import itertools
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 
 from .._base.partial_file import PARTIAL, remove_if_abandoned
@@ -18,14 +18,19 @@ from ._store import Entry, ObjectInfo, flaw_of, page_of
 from ._wire import Failure, Page, Scan
 
 KEEP_SECONDS = 30.0  # for a listing that no scan has come back to
+_CIRCLE = "it is a link to a folder that holds it"
 _RUN = 8192  # names that are sorted at once, which holds the GIL
 _LITTER_SECONDS = 3600  # by then a partial file's writer has surely taken its lock
 
 
 class _Listing:
-    """The names in a folder that begin with `start`, in sorted runs. A folder's ends in a slash."""
+    """The names in a folder that begin with `start`, in sorted runs. A folder's ends in a slash.
 
-    def __init__(self, fd: int, start: str) -> None:
+    A link that `leads_back` is no folder, or whoever walks from folder to folder would never end.
+    """
+
+    def __init__(self, fd: int, start: str, leads_back: Callable[[str], bool]) -> None:
+        self._leads_back = leads_back
         self.made = self.used = time.monotonic_ns()
         status = os.fstat(fd)
         self.identity = status.st_dev, status.st_ino
@@ -47,8 +52,8 @@ class _Listing:
             elif entry.is_dir(follow_symlinks=False):
                 yield entry.name + "/"
             else:
-                name = entry.name + "/" * os.path.isdir(path_of(fd, entry.name))
-                self.unusual.add(name)
+                is_folder = os.path.isdir(path_of(fd, name := entry.name))
+                self.unusual.add(name := name + "/" * (is_folder and not self._leads_back(name)))
                 yield name
 
     def names_from(self, first: str) -> Iterator[str]:
@@ -100,13 +105,16 @@ class _Walk:
             os.close(opened[1])
 
     def entries_in(self, base: str, above: tuple[object, ...]) -> Iterator[Entry]:
+        def leads_back(name: str) -> bool:
+            return self._folder.leads_back(base + name)
+
         scan, prefix = self._scan, max(base, self._scan.key)
         try:
             listing = self._listings.get(prefix)
             if listing is None or listing.made < (scan.began or 0):
-                listing = _Listing(self._fd_of(base), prefix[len(base) :])
+                listing = _Listing(self._fd_of(base), prefix[len(base) :], leads_back)
             if listing.identity in above:
-                raise OSError(errno.ELOOP, "it is a link to a folder that holds it")
+                raise OSError(errno.ELOOP, _CIRCLE)
         except (OSError, BadKey, NoSuchKey) as error:
             yield from _left_out(base, error)
             return
@@ -140,6 +148,8 @@ class _Walk:
             info = info_of(key, self._folder.stat(key.removesuffix("/")))
             yield key if scan.keys_only else info
         except (NoSuchKey, BadKey, PermissionError) as error:
+            if scan.recursive and self._folder.leads_back(key):
+                raise OSError(errno.ELOOP, _CIRCLE) from None
             if scan.recursive:
                 nothing = OSError(errno.EINVAL, "it is no file or folder, nor a link to one")
                 raise (nothing if isinstance(error, NoSuchKey) else error) from None

@@ -11,7 +11,7 @@ from .._base.partial_file import PARTIAL as PARTIAL
 from ._errors import BadKey, RangeError, changed_error
 from ._fd_budget import Client
 from ._mover import Mover
-from ._wire import Failure, Get, Got, Page, Put, Scan
+from ._wire import Failure, Get, Got, Page, Put, Scan, graver
 from ._wire import ObjectInfo as ObjectInfo  # older pickles name this module
 
 _MAX_KEY, _MAX_PART, _MAX_DEPTH = 1024, 255, 64
@@ -95,7 +95,7 @@ def page_of(scan: Scan, entries: Iterator[Entry]) -> Page:
     page, room = Page([], scan.began or time.monotonic_ns(), None), scan.room
     for entry in entries:
         if isinstance(entry, Failure):
-            page.left_out = page.left_out or entry
+            page.left_out = graver(page.left_out, entry)
             continue
         key, beside = (entry, 3) if isinstance(entry, str) else (entry.key, _INFO_BYTES)
         if (room := room - len(key.encode()) - beside) < 0 and page.entries:

@@ -97,6 +97,15 @@ class Failure(Outcome, tag=0):
     errno: int = 0
 
 
+# Why a scan leaves out a pipe, a name that no key can have, or a link that is not followed.
+NO_OBJECT = errno.EINVAL, errno.EXDEV, errno.ELOOP
+
+
+def graver(first: Failure | None, second: Failure | None) -> Failure | None:
+    """Which of two omissions to report. One that may hide objects must not go unreported."""
+    return min(filter(None, (first, second)), key=lambda f: f.errno in NO_OBJECT, default=None)
+
+
 class Got(Outcome, tag=1):
     size: _Size
     data: memoryview | None = None
@@ -113,7 +122,7 @@ class Opened(Outcome, tag=3):
 
 
 class Page(Outcome, tag=4):
-    """`began` is None on the last. `left_out` is the first thing that could not be listed."""
+    """`began` is None on the last. `left_out` is one thing that could not be listed."""
 
     entries: list[str | ObjectInfo]
     began: int | None

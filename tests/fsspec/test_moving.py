@@ -1,6 +1,7 @@
 """No copy, move or removal loses a file that it was not told to."""
 
 import glob
+import itertools
 import os
 import signal
 import stat
@@ -143,6 +144,15 @@ def test_looking_passes_over_what_cannot_be_an_object(fs, url, folder, tmp_path,
         fs.glob(url + "/run/outside/*")
     with pytest.raises(OSError, match="dangling"):
         fs.get(url + "/**", tmp_path, recursive=True)
+
+
+def test_links_in_a_circle_end_a_walk_and_can_be_removed(fs, url, folder):
+    fill(folder, {"a/f": b"1", "b/g": b"2"})
+    for name, target in {"a/here": ".", "a/b": "../b", "b/a": "../a"}.items():
+        (folder / name).symlink_to(target)
+    assert len(list(itertools.islice(fs.walk(url), 20))) == 5
+    fs.rm(url, recursive=True)
+    assert not folder.exists()
 
 
 def test_a_pattern_enters_only_the_folders_that_could_match(fs, url, folder, tmp_path):

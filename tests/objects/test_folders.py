@@ -47,7 +47,7 @@ async def test_linked_folders_that_stay_inside_are_listed(served, tree):
 @pytest.mark.parametrize(
     ("make", "why", "shown"),
     [
-        (lambda path: path.symlink_to("."), "a link to a folder that holds it", ["d/m/"]),
+        (lambda path: path.symlink_to("."), "a link to a folder that holds it", ["d/m"]),
         (lambda path: path.symlink_to("../.."), "leads out", ["d/m/"]),
         (lambda path: path.symlink_to(__file__), "leads out", ["d/m"]),
         (lambda path: path.symlink_to("gone"), "no file or folder", ["d/m"]),
@@ -82,6 +82,7 @@ async def test_an_unreadable_folder_is_an_error(served, tree, monkeypatch):
         return real(fd)
 
     monkeypatch.setattr(os, "scandir", scandir)  # since root may read anything
+    (tree / "d/m").symlink_to("absent")  # which comes first, but hides no object
     async with served(DirectoryStore(tree)) as client:
         with pytest.raises(PermissionError, match="'other/' is left out: Permission denied"):
             await client.list()
