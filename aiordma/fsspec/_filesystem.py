@@ -11,8 +11,9 @@ from collections.abc import (
     Callable,
     Collection,
     Iterator,
+    KeysView,
     Mapping,
-    MappingView,
+    ValuesView,
 )
 from contextlib import suppress
 from functools import partial
@@ -413,7 +414,7 @@ class FileSystem(BlockingCalls, metaclass=CheckingOptions):
         assume_literal: bool = False,
         **_: Any,
     ) -> None:
-        if isinstance(path, Iterator | MappingView | Mapping):
+        if isinstance(path, Iterator | KeysView | ValuesView | Mapping):
             path = list(path)
         await self._remover.remove(path, maxdepth, recursive=recursive, literal=assume_literal)
 

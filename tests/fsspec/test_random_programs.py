@@ -100,6 +100,8 @@ class Local(LocalFileSystem):
             super().cp_file(source, target, **options)
 
     def rm(self, path, recursive=False):
+        if recursive and type(path) is list:  # as fsspec does for every other store
+            path = list(filter(self.exists, path)) or path
         super().rm(self.expand_path(path) if ALL in path else path, recursive)
 
     def mv(self, source, target, recursive):
