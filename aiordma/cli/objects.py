@@ -249,30 +249,30 @@ def ls(prefix: str, long: bool, server: str | None, transport: str | None) -> No
 
 
 @objects.command()
-@click.argument("typed", nargs=-1, required=True, metavar="KEY...")
+@click.argument("keys", nargs=-1, required=True, metavar="KEY...")
 @recursive_option
 @click.option("--no-preserve-root", is_flag=True, help="Let -r / remove every object.")
 @server_option
 @transport_option
 def rm(
-    typed: tuple[str, ...],
+    keys: tuple[str, ...],
     recursive: bool,
     no_preserve_root: bool,
     server: str | None,
     transport: str | None,
 ) -> None:
     """Delete objects."""
-    server, keys = _located(server, *typed)
-    if "" in typed or ("" in keys and not (recursive and no_preserve_root)):
+    server, doomed = _located(server, *keys)
+    if "" in keys or ("" in doomed and not (recursive and no_preserve_root)):
         raise click.UsageError(
             "a KEY is empty or /, as an unset variable would make it; "
             "to remove every object, give -r --no-preserve-root /"
         )
 
     async def work(client: ObjectClient) -> None:
-        for key in keys:
+        for key in doomed:
             folders.prefix_of(key)  # a bad one is refused before anything goes
-        for key in keys:
+        for key in doomed:
             if recursive:
                 await folders.remove(key, client)
             else:

@@ -228,7 +228,7 @@ def test_linked_folders_are_followed_and_nothing_is_left_out(fs, url, folder, tm
     assert not (tmp_path / "refused").exists()
 
 
-def test_ctrl_c_ends_a_removal(fs, url, folder, monkeypatch):
+def test_ctrl_c_ends_a_removal(fs, url, folder, monkeypatch, request):
     async def delete(client, key):
         try:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
@@ -238,6 +238,8 @@ def test_ctrl_c_ends_a_removal(fs, url, folder, monkeypatch):
 
     ended, _ = [], fill(folder, {"f": b"1"})
     monkeypatch.setattr(ObjectClient, "delete", delete)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with pytest.raises(KeyboardInterrupt):
-        fs.rm(url + "/f")
+        fs.rm(url + "/f", timeout=30)
     assert len(ended) == 1
