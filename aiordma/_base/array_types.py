@@ -48,6 +48,7 @@ def _misfit(expected: Any, dtype: Any, ndim: int) -> str | None:
     shape, dtypes = (*get_args(expected), Any, Any)[:2]
     axes = get_args(shape)
     is_fixed = all(get_origin(axis) not in (tuple, Unpack) for axis in axes)
+    is_fixed &= hasattr(shape, "__args__")  # which a bare `Tuple` lacks, unlike `tuple[()]`
     if get_origin(shape) is tuple and ... not in axes and is_fixed and len(axes) != ndim:
         return f"Expected an array of {len(axes)} dimensions, got {ndim}"
     scalars = [
@@ -70,6 +71,8 @@ def _is_of(dtype: Any, scalar: Any) -> bool:
         return bool(dtype.kind in {bool: "b", int: "iu", float: "f", complex: "c"}[scalar])
     if not (isinstance(scalar, type) and issubclass(scalar, numpy.generic)):
         return True  # as for `Any`, or a type variable
+    if scalar is numpy.record:  # a recarray arrives as a plain array with the same fields
+        return dtype.names is not None
     # `longlong` and `int64` are two classes for one dtype, which a message does not tell apart.
     twins = [each for each in (numpy.longlong, numpy.ulonglong) if dtype == each]
     return any(issubclass(each, scalar) for each in (dtype.type, *twins))

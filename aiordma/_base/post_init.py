@@ -4,10 +4,10 @@ Its `__post_init__` ran at the sender, so one that scales a field would scale it
 must still run here, since it may check the fields, or set attributes that are not fields.
 """
 
+import io
 import pickle
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import zlib
+from collections.abc import Sequence
 from types import MemberDescriptorType, NoneType
 from typing import Any
 
@@ -15,77 +15,91 @@ import msgspec
 from msgspec import NODEFAULT, UNSET
 from msgspec.inspect import Field
 
+from .interruptions import raise_if_from_signal
 from .raw import is_array, is_tensor, tensor_view
+from .side_effects import assigned_by
 from .survey import field_names
-from .types import NumpyScalar, post_init_of
+from .types import NumpyScalar, once_for_each_type, post_init_of
 
 _IMMUTABLE = frozenset((int, float, bool, str, bytes, NoneType))
 _HEAP_TYPE = 1 << 9  # the flag of a class that was written in Python
 
 
 def may_change_fields(cls: type) -> bool:
-    """By its `__post_init__`, or by a property or other descriptor that a field is set through."""
+    assigned = _assigned_in_making(cls)
+    return assigned is None or not assigned.isdisjoint(field_names(cls) or ())
+
+
+@once_for_each_type
+def _assigned_in_making(cls: type) -> set[str] | None:
+    """None if making one might do more, as by a property that a field is set through."""
     found = [vars(each).get(name) for name in field_names(cls) or () for each in cls.__mro__]
-    return post_init_of(cls) is not None or any(
-        hasattr(type(each), "__set__") and type(each) is not MemberDescriptorType for each in found
-    )
+    if any(hasattr(type(x), "__set__") and type(x) is not MemberDescriptorType for x in found):
+        return None
+    post_init = post_init_of(cls)
+    return set() if post_init is None else assigned_by(post_init, cls)
 
 
-def make_as_sent(cls: Any, fields: Sequence[Field], sent: dict[str, Any]) -> Any:
-    """Where `__post_init__` assigns another value to a field, the one that was sent is put back.
+class Maker:
+    """Makes instances of one class from the fields that were sent."""
 
-    Raises:
-        ValueError: it made a change that cannot be undone.
-    """
-    arrays: list[Any] = []
-    states = {
-        n: _state(value, arrays) for n, value in sent.items() if type(value) not in _IMMUTABLE
-    }
-    with _read_only(cls, arrays):
-        made = _make(cls, fields, sent)
-    for name, state in states.items():
-        if _state(sent[name], []) != state:
-            raise _cannot_undo(cls, f"changes the field {name!r} in place")
-    declared = {field.name for field in fields}
-    others = [name for name in _attributes_of(made) if name not in declared]
-    for name, value in sent.items():
-        if not _is_same(getattr(made, name, UNSET), value):
-            object.__setattr__(made, name, value)
-            if not _is_same(getattr(made, name), value):
-                raise _cannot_undo(cls, f"changes the field {name!r} whenever it is set")
-            if others:
-                raise _cannot_undo(cls, f"changes the field {name!r}, and sets {others[0]!r} too")
-    if arrays:
-        _make_views_writable(made, arrays)
-    return made
+    def __init__(self, cls: Any, fields: Sequence[Field]) -> None:
+        self._cls = cls
+        self._fields = fields
+        self._names = {field.name for field in fields}
+        self._new = next(base for base in cls.__mro__ if not base.__flags__ & _HEAP_TYPE).__new__
+        self._validated = [each for each in getattr(cls, "__attrs_attrs__", ()) if each.validator]
+        self._post_init = post_init_of(cls)
+        self._may_change_in_place = _assigned_in_making(cls) is None
 
+    def make(self, sent: dict[str, Any]) -> Any:
+        """Where `__post_init__` assigns another value to a field, the one sent is put back.
 
-def _cannot_undo(cls: type, what: str) -> ValueError:
-    return ValueError(
-        f"making a {cls.__name__} {what}, so it cannot have the values that were sent; "
-        "move that step out of the class's own set-up, into a function or class method"
-    )
+        Raises:
+            ValueError: it made a change that cannot be undone.
+        """
+        watched = sent.items() if self._may_change_in_place else ()
+        before = {n: _fingerprint(value) for n, value in watched if type(value) not in _IMMUTABLE}
+        made = self._make_as_msgspec_does(sent)
+        for name, fingerprint in before.items():
+            if _fingerprint(sent[name]) != fingerprint:
+                raise self._cannot_undo(f"changes the field {name!r} in place")
+        for name, value in sent.items():
+            if not _is_same(getattr(made, name, UNSET), value):
+                self._put_back(made, name, value)
+        return made
 
-
-def _make(cls: Any, fields: Sequence[Field], sent: dict[str, Any]) -> Any:
-    """As msgspec does, with no call of `__init__`."""
-    made = next(base for base in cls.__mro__ if not base.__flags__ & _HEAP_TYPE).__new__(cls)
-    if hasattr(cls, "__attrs_pre_init__"):
-        made.__attrs_pre_init__()
-    for field in fields:
-        if field.name in sent:
-            value = sent[field.name]
-        elif field.default_factory is not NODEFAULT:
-            value = field.default_factory()
-        else:
-            value = UNSET if field.default is NODEFAULT else field.default
-        object.__setattr__(made, field.name, value)
-    for attribute in getattr(cls, "__attrs_attrs__", ()):
-        if attribute.validator is not None:
+    def _make_as_msgspec_does(self, sent: dict[str, Any]) -> Any:
+        """That is, with no call of `__init__`."""
+        made = self._new(self._cls)
+        if hasattr(self._cls, "__attrs_pre_init__"):
+            made.__attrs_pre_init__()
+        for field in self._fields:
+            if field.name in sent:
+                value = sent[field.name]
+            elif field.default_factory is not NODEFAULT:
+                value = field.default_factory()
+            else:
+                value = UNSET if field.default is NODEFAULT else field.default
+            object.__setattr__(made, field.name, value)
+        for attribute in self._validated:
             attribute.validator(made, attribute, getattr(made, attribute.name))
-    if (post_init := post_init_of(cls)) is not None:
-        post_init(made)
-    return made
+        if self._post_init is not None:
+            self._post_init(made)
+        return made
+
+    def _put_back(self, made: Any, name: str, value: Any) -> None:
+        object.__setattr__(made, name, value)
+        if not _is_same(getattr(made, name), value):
+            raise self._cannot_undo(f"changes the field {name!r} whenever it is set")
+        if others := [each for each in _attributes_of(made) if each not in self._names]:
+            raise self._cannot_undo(f"changes the field {name!r}, and sets {others[0]!r} too")
+
+    def _cannot_undo(self, what: str) -> ValueError:
+        return ValueError(
+            f"making a {self._cls.__name__} {what}, so it cannot have the values that were sent; "
+            "move that step out of the class's own set-up, into a function or class method"
+        )
 
 
 def _attributes_of(made: Any) -> dict[str, Any]:
@@ -93,64 +107,44 @@ def _attributes_of(made: Any) -> dict[str, Any]:
     return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state)  # type: ignore[call-overload]
 
 
-def _state(value: Any, arrays: list[Any]) -> bytes:
-    """Differs once `value` is changed in place. Its numpy arrays are only added to `arrays`."""
-
-    def describe(thing: Any) -> Any:
-        if is_array(thing):
-            arrays.append(thing)
-            return id(thing), thing.shape, thing.dtype.str
-        if is_tensor(thing):  # torch counts its changes, except in inference mode
-            return _contents(thing) if thing.is_inference() else (id(thing), thing._version)
-        return id(thing)
-
-    return msgspec.msgpack.encode(value, enc_hook=describe)
-
-
-@contextmanager
-def _read_only(cls: type, arrays: list[Any]) -> Iterator[None]:
-    """That costs nothing, where a checksum would take longer than the arrays took to arrive."""
-    try:
-        for array in arrays:
-            array.flags.writeable = False
-        yield
-    except ValueError as error:
-        if arrays and "read-only" in str(error):
-            raise _cannot_undo(cls, "changes an array in place") from None
-        raise
-    finally:
-        for array in arrays:
-            with suppress(ValueError):  # a hook may have made one over read-only memory
-                array.flags.writeable = True
-
-
-def _make_views_writable(made: Any, arrays: list[Any]) -> None:
-    """Those that were taken of the arrays while they were read-only."""
-    shares = sys.modules["numpy"].may_share_memory
-    for value in _attributes_of(made).values():
-        for view in (
-            value if isinstance(value, list | tuple) and value and is_array(value[0]) else [value]
-        ):
-            if is_array(view) and not view.flags.writeable and any(shares(view, a) for a in arrays):
-                with suppress(ValueError):
-                    view.flags.writeable = True
-
-
 def _is_same(one: Any, other: Any) -> bool:
     """Whether they would travel alike, as a list does and the tuple that is made of it."""
-    encode = msgspec.msgpack.encode
-    return one is other or encode(one, enc_hook=_contents) == encode(other, enc_hook=_contents)
+    if isinstance(one, set | frozenset) and one == other:  # in whatever order
+        return True
+    return one is other or _fingerprint(one) == _fingerprint(other)
 
 
-def _contents(thing: Any) -> Any:
-    if is_array(thing):
-        return str(thing.dtype), thing.shape, thing.tobytes()
+def _fingerprint(value: Any) -> bytes:
+    """Differs whenever the contents of `value` do."""
+    return msgspec.msgpack.encode(value, enc_hook=_summary)
+
+
+def _summary(thing: Any) -> Any:
+    if is_array(thing) and not thing.dtype.hasobject:
+        return thing.dtype.str, thing.shape, zlib.crc32(thing.__array__().ravel().view("u1"))
     if is_tensor(thing):
+        if not (thing.is_cpu or thing.is_inference()):  # reading it would wait for its device
+            return id(thing), thing._version
         plain = thing.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        return str(thing.dtype), thing.shape, tensor_view(plain, False, lambda _: False)
+        checksum = zlib.crc32(tensor_view(plain, False, lambda _: False))
+        return str(thing.dtype), thing.shape, checksum
     if isinstance(thing, NumpyScalar):
         return thing.item()  # type: ignore[attr-defined]
+    return _summary_of_own_type(thing)
+
+
+def _summary_of_own_type(thing: Any) -> Any:
+    """By its pickle, which is never loaded."""
+    checksums: list[int] = []
+    pickler = pickle.Pickler(
+        file := io.BytesIO(),
+        5,
+        buffer_callback=lambda data: checksums.append(zlib.crc32(data.raw())),
+    )
+    pickler.fast = True  # or the bytes would depend on what else refers to its parts
     try:
-        return pickle.dumps(thing)  # only to compare, and never loaded
-    except (pickle.PicklingError, TypeError, AttributeError):
+        pickler.dump(thing)
+    except Exception as error:  # any at all, since pickling runs the program's code
+        raise_if_from_signal(error)
         return id(thing)
+    return zlib.crc32(file.getbuffer()), checksums

@@ -1,21 +1,20 @@
-"""Decoding a type that has dataclasses with a `__post_init__`, which msgspec would run unwatched.
+"""Decoding a type that has dataclasses whose `__post_init__` may change their fields.
 
-Each such class, and each class that contains one, is replaced by a Struct with the same fields.
-msgspec decodes and checks those, and the real values are then made from them. Other types never
-come here.
+msgspec would run that unwatched. So each such class, and each class that contains one, is
+replaced by a Struct with the same fields. msgspec decodes and checks those, and the real values are
+then made from them. Other types never come here.
 """
 
 import inspect
 import typing
 from collections.abc import Callable
-from functools import partial
 from typing import Annotated, Any, ClassVar, TypeVar, get_args, get_origin
 
 import msgspec
 import msgspec.inspect
 from msgspec import NODEFAULT, UNSET
 
-from .post_init import make_as_sent, may_change_fields
+from .post_init import Maker, may_change_fields
 from .types import RECORDS, once_for_each_type, walk
 
 
@@ -86,7 +85,7 @@ def _record(node: Any, made: dict[Any, Any]) -> Any:
             cls, map((cls._field_defaults | fields).get, cls._fields)
         )
     elif isinstance(node, msgspec.inspect.DataclassType):
-        make = partial(make_as_sent, cls, node.fields)
+        make = Maker(cls, node.fields).make
     fields = [
         (f.name, Any, msgspec.field(default=NODEFAULT if f.required else UNSET, name=f.encode_name))
         for f in node.fields

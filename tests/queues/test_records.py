@@ -14,6 +14,7 @@ import pytest
 from numpy.typing import NDArray
 
 import aiordma
+from aiordma._base.stand_ins import stand_in_for
 
 pytestmark = [
     pytest.mark.anyio,
@@ -155,6 +156,115 @@ async def test_arrays_and_tensors_are_not_scaled_twice(carry):
         cls = with_post_init(divide_in_place)
         with pytest.raises(aiordma.MessageError, match=r"making a Sample changes .* in place"):
             await carry(cls(full((size,), 510.0)), cls)
+
+
+class Gauge:
+    """Only hooks can carry it."""
+
+    def __init__(self, level):
+        self.level = level
+
+
+@dataclass
+class Gauged:
+    gauge: Gauge
+
+    def __post_init__(self):
+        self.gauge.level /= 2
+
+
+async def test_a_change_in_place_is_noticed_by_whatever_route(carry):
+    torch = pytest.importorskip("torch")
+    for step, value in (
+        (lambda self: self.x.data.div_(2), torch.ones(3)),
+        (lambda self: self.x.numpy().__imul__(2), torch.ones(3)),
+        (lambda self: torch.from_numpy(self.x)[77_777].add_(1), np.ones(100_000)),
+    ):
+        cls = with_post_init(step)
+        with pytest.raises(aiordma.MessageError, match="in place"):
+            await carry(cls(value), cls)
+    hooks = {"enc_hook": vars, "dec_hook": lambda cls, fields: cls(**fields)}
+    with pytest.raises(aiordma.MessageError, match="in place"):
+        await carry(Gauged(Gauge(8)), Gauged, **hooks)
+
+
+@pytest.mark.filterwarnings("error")
+async def test_a_step_in_place_that_changes_nothing_passes(carry):
+    torch = pytest.importorskip("torch")
+    for step, value in (
+        (lambda self: self.x.clamp_(0, 1), torch.full((2,), 7.0)),
+        (lambda self: np.nan_to_num(self.x, copy=False, nan=1), np.array([1, np.nan])),
+        (lambda self: setattr(self, "tensor", torch.from_numpy(self.x)), np.ones(2)),
+    ):
+        cls = with_post_init(step)
+        assert (await carry(cls(value), cls)).x.tolist() == [1, 1]
+    cls = with_post_init(lambda self: self.x.setflags(write=False))
+    assert not (await carry(cls(np.ones(2)), cls)).x.flags.writeable
+
+
+def extend(values):
+    values.append(0)
+
+
+STEPS = (extend,)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "self.x = [*self.x, 0]",
+        "self.x += [0]",
+        "x = self.x; x *= 2",
+        "self.x[0] = self.x[0] + 1",
+        "self.x[:0] = [0]",
+        "del self.x[0]",
+        "extend(self.x)",
+        "STEPS[0](self.x)",
+        "any(x.pop() for x in [self.x])",
+        "self.grow()",
+        "self.grown",
+        "self.other = 1",
+        "setattr(self, 'x', self.x[1:])",
+        "self.__dict__['x'] = self.x[1:]",
+        "import operator; operator.iadd(self.x, [0])",
+    ],
+)
+async def test_no_way_to_change_a_field_is_taken_for_a_mere_check(carry, body):
+    def grow(self, *_):
+        self.x = [*self.x, 0]
+
+    exec(f"def __post_init__(self): {body}", globals(), members := {})
+    members |= {"grow": grow, "grown": property(grow), "other": property(None, grow)}
+    sent = dataclasses.make_dataclass("Sample", [("x", list[int])], namespace=members)([1, 2, 3])
+    try:
+        assert await carry(sent, type(sent)) == sent
+    except aiordma.MessageError as error:
+        assert "in place" in str(error)
+
+
+@dataclass
+class OnlyChecked:
+    pixels: np.ndarray
+    labels: list[int]
+
+    def __post_init__(self):
+        if not isinstance(self.pixels, np.ndarray) or self.pixels.dtype != np.float32:
+            raise TypeError("not pixels")
+        self.count = len(self.labels)
+        self.check_labels()
+
+    def check_labels(self):
+        if self.pixels.shape[0] != self.count or not all(0 <= x < 10 for x in self.labels):
+            raise ValueError(f"{self.labels!r} do not fit")
+
+
+async def test_a_post_init_that_only_checks_is_not_watched(carry):
+    assert stand_in_for(OnlyChecked) is None, "which would make each message several times slower"
+    sent = OnlyChecked(np.ones(1, "f4"), [3])
+    assert (await carry(sent, OnlyChecked)).count == 1
+    sent.labels = [11]
+    with pytest.raises(aiordma.MessageError, match="do not fit"):
+        await carry(sent, OnlyChecked)
 
 
 @dataclass

@@ -5,6 +5,7 @@ import datetime
 import itertools
 import mmap
 import sys
+import typing
 from typing import Any
 
 import msgspec
@@ -78,12 +79,13 @@ async def test_an_array_has_the_dtype_and_dimensions_of_its_type(carry):
         (NDArray[np.float32], np.ones(99_999, "f4"), np.ones(99_999), "of float32, got float64"),
         (NDArray[np.floating[Any]], np.ones(2, "f2"), np.ones(2, "c8"), "of floating, got"),
         (NDArray[np.int8 | np.longlong], np.ones(2, "q"), np.ones(2, "u1"), "int8 or longlong"),
+        (NDArray[np.record], np.rec.array([(1, 2.0)]), np.ones(2), "of record, got float64"),
         (matrix, np.ones((1, 2), "f4"), np.ones(2, "f4"), "of 2 dimensions, got 1"),
     ]:
         assert np.array_equal((await carry({"a": fits}, dict[str, kind]))["a"], fits)
         with pytest.raises(aiordma.MessageError, match=cause):
             await carry({"a": misfit}, dict[str, kind | None])
-    for kind in (NDArray, NDArray[Any]):
+    for kind in (NDArray, NDArray[Any], np.ndarray[typing.Tuple, Any]):  # noqa: UP006
         assert (await carry(np.ones(1, "u2"), kind)).dtype == "u2"
 
 
