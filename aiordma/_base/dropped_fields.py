@@ -11,14 +11,15 @@ from typing import Any, NamedTuple, get_origin
 import msgspec
 from msgspec import inspect
 
+from .post_init import assigned_in_making
 from .survey import Rule, dropped, field_names
-from .types import RECORDS, choices_of, once_for_each_type, post_init_of, walk
+from .types import RECORDS, attributes_of, choices_of, once_for_each_type, walk
 
-_Plan = tuple[tuple[tuple[str, Rule], ...], Any]
+_Plan = tuple[dict[str, Rule], Any]
 
 
 class _Record(NamedTuple):
-    cls: type
+    cls: Any
     rules: dict[str, Rule | None]  # by each field's name in a message
     is_list: bool
 
@@ -55,8 +56,17 @@ def _rule(node: Any, made: dict[int, Rule]) -> Rule | None:
                 rule.positions = tuple(record.rules.values())
             else:
                 rule.fields = record.rules
+    if tagged := [each for each in records if _tag_of(each.cls) is not None and not each.is_list]:
+        key = tagged[0].cls.__struct_config__.tag_field  # which a union's Structs share
+        rule.tagged = key, [(_tag_of(each.cls), _rule_for_map(each, key)) for each in tagged]
     if records:
         rule.plan_for = partial(_plan, records)
+    return rule
+
+
+def _rule_for_map(record: _Record, tag_key: str) -> Rule:
+    rule = Rule()
+    rule.owner, rule.fields = record.cls.__name__, record.rules | {tag_key: None}
     return rule
 
 
@@ -75,19 +85,20 @@ def _plan(records: list[_Record], value: Any) -> _Plan:
     if (
         record := next((r for r in read_as if _tag_of(r.cls) in (None, _tag_of(cls))), None)
     ) is None:
-        return (), None  # the receiver refuses it
+        return {}, None  # the receiver refuses it
     keys = [*record.rules][: len(names)] if is_list else _keys_of(cls, names)
     for index, name in enumerate(names):
         if index >= len(keys) or keys[index] not in record.rules:
             raise dropped(value, f"its field {name!r}", record.cls.__name__)
     rules = [record.rules[key] for key in keys]
-    nested = tuple((name, rule) for name, rule in zip(names, rules, strict=True) if rule)
+    nested = {name: rule for name, rule in zip(names, rules, strict=True) if rule}
     if cls is record.cls or record.cls not in cls.__mro__:
         return nested, None
     if isinstance(value, msgspec.Struct):
         _require_same_defaults(value, record.cls)
-    if hasattr(value, "__dict__") and post_init_of(record.cls) is None:  # which may set any
-        return nested, partial(_require_only_fields, set(names), record.cls)
+    has_room = hasattr(value, "__dict__") or cls.__basicsize__ > record.cls.__basicsize__
+    if has_room and (made_again := assigned_in_making(record.cls)) is not None:
+        return nested, partial(_require_only_fields, {*names, *made_again}, record.cls)
     return nested, None
 
 
@@ -107,7 +118,7 @@ def _require_same_defaults(value: msgspec.Struct, declared: Any) -> None:
 
 def _require_only_fields(names: set[str], declared: type, value: Any) -> None:
     """A subclass can add state without declaring it."""
-    for name in vars(value):
+    for name in attributes_of(value):
         is_derived = isinstance(getattr(type(value), name, None), cached_property)
         if not (name in names or name.startswith("__") or is_derived):
             raise dropped(value, f"its attribute {name!r}", declared.__name__)

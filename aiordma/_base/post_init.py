@@ -19,20 +19,20 @@ from .interruptions import raise_if_from_signal
 from .raw import is_array, is_tensor, tensor_view
 from .side_effects import assigned_by
 from .survey import field_names
-from .types import NumpyScalar, once_for_each_type, post_init_of
+from .types import NumpyScalar, attributes_of, once_for_each_type, post_init_of
 
 _IMMUTABLE = frozenset((int, float, bool, str, bytes, NoneType))
 _HEAP_TYPE = 1 << 9  # the flag of a class that was written in Python
 
 
 def may_change_fields(cls: type) -> bool:
-    assigned = _assigned_in_making(cls)
+    assigned = assigned_in_making(cls)
     return assigned is None or not assigned.isdisjoint(field_names(cls) or ())
 
 
 @once_for_each_type
-def _assigned_in_making(cls: type) -> set[str] | None:
-    """None if making one might do more, as by a property that a field is set through."""
+def assigned_in_making(cls: type) -> set[str] | None:
+    """What its `__post_init__` assigns. None if that, or a field's property, might do more."""
     found = [vars(each).get(name) for name in field_names(cls) or () for each in cls.__mro__]
     if any(hasattr(type(x), "__set__") and type(x) is not MemberDescriptorType for x in found):
         return None
@@ -50,7 +50,7 @@ class Maker:
         self._new = next(base for base in cls.__mro__ if not base.__flags__ & _HEAP_TYPE).__new__
         self._validated = [each for each in getattr(cls, "__attrs_attrs__", ()) if each.validator]
         self._post_init = post_init_of(cls)
-        self._may_change_in_place = _assigned_in_making(cls) is None
+        self._may_change_in_place = assigned_in_making(cls) is None
 
     def make(self, sent: dict[str, Any]) -> Any:
         """Where `__post_init__` assigns another value to a field, the one sent is put back.
@@ -92,7 +92,7 @@ class Maker:
         object.__setattr__(made, name, value)
         if not _is_same(getattr(made, name), value):
             raise self._cannot_undo(f"changes the field {name!r} whenever it is set")
-        if others := [each for each in _attributes_of(made) if each not in self._names]:
+        if others := [each for each in attributes_of(made) if each not in self._names]:
             raise self._cannot_undo(f"changes the field {name!r}, and sets {others[0]!r} too")
 
     def _cannot_undo(self, what: str) -> ValueError:
@@ -100,11 +100,6 @@ class Maker:
             f"making a {self._cls.__name__} {what}, so it cannot have the values that were sent; "
             "move that step out of the class's own set-up, into a function or class method"
         )
-
-
-def _attributes_of(made: Any) -> dict[str, Any]:
-    state = object.__getstate__(made) or {}
-    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state)  # type: ignore[call-overload]
 
 
 def _is_same(one: Any, other: Any) -> bool:

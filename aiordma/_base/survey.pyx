@@ -12,6 +12,7 @@ from enum import Enum
 
 cimport cython
 from cpython.dict cimport PyDict_Next
+from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
 from cpython.memoryview cimport PyMemoryView_Check, PyMemoryView_GET_BUFFER
 from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
@@ -25,34 +26,36 @@ from .raw import check_views
 
 cdef extern from *:
     """
-    #include <structmember.h>
-
-    static inline PyMemberDef *members_of(PyTypeObject *type) { return type->tp_members; }
     static inline int has_own_order(PyObject *dict) {
         return Py_TYPE(dict)->tp_iter != PyDict_Type.tp_iter;
     }
     /* The least that it takes in msgpack, or 0 if it is not a plain value. The types are exact,
        since numpy's strings and floats are subclasses that only the hook can encode. */
     static inline Py_ssize_t plain_size(PyObject *thing) {
-        if (PyLong_Check(thing) || thing == Py_None) return 1;
-        if (PyUnicode_CheckExact(thing)) return 1 + PyUnicode_GET_LENGTH(thing);
-        if (PyBytes_CheckExact(thing)) return 2 + PyBytes_GET_SIZE(thing);
-        return PyFloat_CheckExact(thing) ? 9 : 0;
+        if (PyLong_CheckExact(thing)) return 1;
+        if (PyFloat_CheckExact(thing)) return 9;
+        if (PyUnicode_CheckExact(thing)) return 1 + (size_t)PyUnicode_GET_LENGTH(thing);
+        if (PyBytes_CheckExact(thing)) return 2 + (size_t)PyBytes_GET_SIZE(thing);
+        return thing == Py_None || PyLong_Check(thing);
     }
     /* The same, but a Struct of plain values counts too. Without a dict or a list of weak
        references, its fields are all that follows its header. */
     static PyTypeObject *struct_metaclass;
-    static inline Py_ssize_t flat_size(PyObject *thing) {
-        PyTypeObject *kind = Py_TYPE(thing);
+    static inline int is_bare_struct(PyTypeObject *kind) {
+        return Py_TYPE(kind) == struct_metaclass && !(kind->tp_dictoffset | kind->tp_weaklistoffset);
+    }
+    static inline Py_ssize_t fields_size(PyObject *record) {
         Py_ssize_t size, total = 1;
-        if (Py_TYPE(kind) != struct_metaclass) return plain_size(thing);
-        if (kind->tp_dictoffset || kind->tp_weaklistoffset) return 0;
-        PyObject **end = (PyObject **)((char *)thing + kind->tp_basicsize);
-        for (PyObject **field = (PyObject **)(thing + 1); field < end; field++, total += size)
+        PyObject **end = (PyObject **)((char *)record + Py_TYPE(record)->tp_basicsize);
+        for (PyObject **field = (PyObject **)(record + 1); field < end; field++, total += size)
             if (!*field || !(size = plain_size(*field))) return 0;
         return total;
     }
-    static inline Py_ssize_t skip_flat_values(
+    static inline Py_ssize_t flat_size(PyObject *thing) {
+        return is_bare_struct(Py_TYPE(thing)) ? fields_size(thing) : plain_size(thing);
+    }
+    /* Returns the index of the next value that is not flat. Neighbours are mostly of one class. */
+    static Py_ssize_t skip_flat_values(
         PyObject *list, Py_ssize_t index, PyObject *sought, int64_t *room
     ) {
         PyObject **items = PySequence_Fast_ITEMS(list);
@@ -64,18 +67,22 @@ cdef extern from *:
             if (kind == &PyLong_Type || kind == &PyFloat_Type)
                 while (index < count && Py_TYPE(items[index]) == kind) index++;
             total += size * (index - first);
+            if (!sought && Py_TYPE(kind) == struct_metaclass)
+                for (; index < count && Py_TYPE(items[index]) == kind; index++, total += size)
+                    if (!(size = fields_size(items[index]))) break;
         }
         *room -= total;
         return index;
     }
+    /* What a Struct holds at an offset from its start, unless that is its dict or weak references. */
+    static inline PyObject *field_at(PyObject *record, Py_ssize_t offset) {
+        PyTypeObject *kind = Py_TYPE(record);
+        if (offset == kind->tp_dictoffset || offset == kind->tp_weaklistoffset) return NULL;
+        return *(PyObject **)((char *)record + offset);
+    }
     """
-    ctypedef struct PyMemberDef:
-        const char *name
-        int type
-        Py_ssize_t offset
-    int T_OBJECT_EX
-    PyMemberDef *members_of(PyTypeObject *)
     bint has_own_order(object)
+    PyObject *field_at(object, Py_ssize_t)
     Py_ssize_t plain_size(PyObject *)
     PyTypeObject *struct_metaclass
     Py_ssize_t flat_size(PyObject *)
@@ -192,10 +199,8 @@ cdef int enter(PyObject *pointer, int depth, Walk *walk) except -1:
 
 
 cdef inline int search(thing, int depth, Walk *walk) except -1:
-    cdef PyTypeObject *kind = Py_TYPE(thing)
     cdef PyObject *key
     cdef PyObject *value
-    cdef PyMemberDef *member
     cdef Py_ssize_t index = 0
     if isinstance(thing, dict):
         if type(thing) is not dict and has_own_order(thing) and not is_stored_in_order(thing):
@@ -214,20 +219,17 @@ cdef inline int search(thing, int depth, Walk *walk) except -1:
             index += 1
     if not is_struct(thing):
         return search_other(thing, depth, walk)
-    while kind != <PyTypeObject *>_Struct and kind != NULL:  # each class lists only its own slots
-        member = members_of(kind)
-        while member != NULL and member.name != NULL:
-            if member.type == T_OBJECT_EX:
-                value = (<PyObject **>(<char *><PyObject *>thing + member.offset))[0]
-                if value != NULL and visit(value, depth, walk):
-                    return STOP
-            member += 1
-        kind = kind.tp_base
+    index = sizeof(PyObject)
+    while index < Py_TYPE(thing).tp_basicsize:
+        value = field_at(thing, index)
+        if value != NULL and visit(value, depth, walk):
+            return STOP
+        index += sizeof(PyObject *)
     return 0
 
 
 cdef inline bint is_struct(thing) noexcept:
-    return PyObject_TypeCheck(type(thing), struct_metaclass)  # by its metaclass, which is quicker
+    return PyObject_TypeCheck(<object>Py_TYPE(thing), struct_metaclass)  # by its metaclass, which is quicker
 
 
 cdef int search_other(thing, int depth, Walk *walk) except -1:
@@ -271,9 +273,9 @@ cdef int search_other(thing, int depth, Walk *walk) except -1:
     return 0
 
 
-cdef int64_t array_size(array) except -1:
+cpdef int64_t array_size(array) except -1:
     try:
-        return min(array.nbytes, UNLIMITED >> 1)
+        return min(<int64_t>array.nbytes, UNLIMITED >> 1)
     except RuntimeError:  # a sparse tensor has none, and is refused for that later
         return 0
 

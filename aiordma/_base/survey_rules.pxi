@@ -11,8 +11,9 @@ cdef class Rule:
         item, key, value: The rules for the members of a list or set, and of a dict.
         positions, fields: The rule for each field, if a list or a dict here is read as a record.
         owner: That record's name.
+        tagged: For a dict that is read as a tagged Struct: the tag's key, and each tag with its rule.
         plan_for: Takes a value of any other class than those, and raises if that class has too many
-            fields. Returns each attribute to check with its rule, and perhaps a further check.
+            fields. Returns the rule for each attribute to check, and perhaps a further check.
     """
 
     def __init__(self):
@@ -25,10 +26,7 @@ cdef class Rule:
         if isinstance(thing, dict):
             return self.check_map(thing)
         if self.item is not None and isinstance(thing, (list, tuple, set, frozenset)):
-            for each in <list>(thing if type(thing) is list else list(thing)):
-                if type(each) is not self.item.harmless:
-                    self.item.check(each)
-            return 0
+            return self.item.check_each(thing if type(thing) is list else list(thing))
         if self.positions is not None and isinstance(thing, (list, tuple)):
             if len(thing) > len(self.positions):
                 raise dropped(thing, f"its item {len(self.positions)}", self.owner)
@@ -39,8 +37,21 @@ cdef class Rule:
             self.check_record(thing)
         return 0
 
+    cdef inline int check_each(self, list things) except -1:
+        cdef Py_ssize_t index = 0
+        while index < PyList_GET_SIZE(things):
+            if PyList_GET_ITEM(things, index).ob_type != <PyTypeObject *>self.harmless:
+                self.check(things[index])
+            index += 1
+        return 0
+
     cdef int check_map(self, thing) except -1:
         cdef Rule rule
+        if self.tagged is not None:
+            tag_field, rules = self.tagged
+            for tag, rule in rules:
+                if thing.get(tag_field) == tag:
+                    return rule.check_map(thing)
         if self.fields is None and self.key is None and self.value is None:
             return 0
         for key, value in thing.items():
@@ -56,20 +67,29 @@ cdef class Rule:
         return 0
 
     cdef int check_record(self, thing) except -1:
-        cdef Rule rule
-        if type(thing) is not self.last_class:
+        cdef Plan plan = self.last_plan
+        cdef Py_ssize_t index
+        if plan is None or plan.cls is not type(thing):
             if len(self.plans) >= KEPT_CLASSES:
                 self.plans.clear()
-            plan = self.plans[type(thing)] = self.plans.get(type(thing)) or self.plan_for(thing)
-            self.last_class, self.last_plan = type(thing), plan
-        attributes, further_check = self.last_plan
-        if further_check is not None:
-            further_check(thing)
-        elif not attributes:
-            self.harmless = type(thing)
-        for name, rule in <tuple>attributes:
-            rule.check(getattr(thing, name, None))
+            plan = self.plans.get(type(thing)) or Plan(type(thing), *self.plan_for(thing))
+            self.last_plan = self.plans[plan.cls] = plan
+        if plan.further_check is not None:
+            plan.further_check(thing)
+        elif not plan.names and not isinstance(thing, (list, tuple)):  # whose items may have rules
+            self.harmless = plan.cls
+        for index in range(len(plan.names)):
+            (<Rule>plan.rules[index]).check(getattr(thing, plan.names[index], None))
         return 0
+
+
+@cython.final
+cdef class Plan:
+    """How a `Rule` checks each value of one class."""
+
+    def __init__(self, cls, dict rules, further_check):
+        self.cls, self.further_check = cls, further_check
+        self.names, self.rules = tuple(rules), tuple(rules.values())
 
 
 cpdef dropped(thing, str what, str owner):

@@ -134,6 +134,12 @@ def post_init_of(cls: type) -> Callable[[Any], object] | None:
     return getattr(cls, name, None)
 
 
+def attributes_of(thing: Any) -> list[str]:
+    """The names of all that it holds, in its dict or in slots."""
+    state: Any = object.__getstate__(thing) or {}
+    return [*(state[0] or ()), *state[1]] if isinstance(state, tuple) else [*state]
+
+
 def accepted_classes(kind: Any, own: set[Any]) -> Any:
     """Classes for a quick `isinstance` check before sending. The receiver checks every field."""
     if kind in (str, int, bool):

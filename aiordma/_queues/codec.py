@@ -12,7 +12,7 @@ from .._base.interruptions import raise_if_from_signal
 from .._base.log import printable, size_text
 from .._base.raw import address_of, is_array, is_tensor, start_of
 from .._base.schema import Encoder, Schema
-from .._base.survey import TooLarge
+from .._base.survey import TooLarge, array_size
 from .._base.types import is_flat_record, type_name
 from .._memory.gpu import GpuMemory
 from .._memory.parts import flat_views, is_in_parts
@@ -38,16 +38,20 @@ _ArrayMaker = Callable[[arrays.Header, memoryview], Any]
 class _ArrayParts:
     """The bytes of one message's arrays, which travel ahead of its body and are not copied."""
 
-    def __init__(self, same_long_double: bool) -> None:
+    def __init__(self, same_long_double: bool, limit: int) -> None:
         self.parts: list[Part | GpuMemory] = []
         self.tied_bytes = 0  # that need not travel
         self._offsets: dict[tuple[int, int], int] = {}  # by memory
         self._nbytes = 0
         self._unshared = 0  # how many of the parts no hook can change
         self._same_long_double = same_long_double
+        self._limit = limit
 
     def add(self, thing: Any) -> msgspec.msgpack.Ext:
         if is_array(thing) or is_tensor(thing):
+            # A survey does not count a subclass, which a hook might have made smaller.
+            if (size := self._nbytes + array_size(thing)) > self._limit:
+                raise TooLarge(size)
             header, data = arrays.take_apart(thing, self._nbytes, self._same_long_double)
             if len(data):
                 header.offset = self._offsets.setdefault((start_of(data), len(data)), self._nbytes)
@@ -108,7 +112,9 @@ class Codec:
         self.is_for_bytes = schema.bytes_class is not None and not schema.libraries
         self.max_message = ties.max_message
         self._ties = ties
-        self._encoder = Encoder(partial(_ArrayParts, same_long_double), ties.max_message)
+        self._encoder = Encoder(
+            partial(_ArrayParts, same_long_double, ties.max_message), ties.max_message
+        )
         self.encode = self._encode_raw if schema.is_raw else self._encode_msgpack
 
         # `Outflow` encodes such items straight into their frames, if they turn out to be plain.

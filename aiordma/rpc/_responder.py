@@ -30,6 +30,7 @@ from ._payload import PayloadType
 from ._producing import Outlet, produce, produce_in_thread
 from ._sending import MessageSender, send_on_own_queue
 from ._threads import Threads
+from ._torch_modes import present_modes, set_aside
 from ._turns import Turns
 
 UNKNOWN = "(unknown)"  # what observers are told, in place of a name that the peer made up
@@ -180,11 +181,11 @@ class Responder:
         scope: anyio.CancelScope,
         deadline: float | None,
     ) -> Generator[Any, Any, bool]:
-        """Await `answering`, stepping it by hand so that it has a context of its own.
+        """Await `answering`, stepping it by hand so that its context and torch modes are its own.
 
         At its first wait, a new task takes over reading calls. Returns whether that happened.
         """
-        step = contextvars.copy_context().run
+        step, loops_modes = contextvars.copy_context().run, present_modes()
         try:
             waits_for = step(answering.send, None)
         except StopIteration:
@@ -200,10 +201,14 @@ class Responder:
             raise
         try:
             while True:
+                own_modes = set_aside(loops_modes)
                 try:
                     resume, outcome = answering.send, (yield waits_for)
                 except BaseException as error:
                     resume, outcome = answering.throw, error
+                loops_modes = present_modes()
+                if own_modes is not None:
+                    own_modes.close()
                 waits_for = step(resume, outcome)
         except StopIteration:
             return True

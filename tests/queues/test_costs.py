@@ -81,6 +81,7 @@ async def test_an_item_above_max_message_is_refused_before_it_is_copied(make_pai
     square, blobs = np.zeros((4096, 4096), "u1"), [bytes(MIB)] * 16
     for kind, item in [
         (np.ndarray, square.T),
+        (np.ndarray, square.T.view(np.memmap)),
         (list[np.ndarray], list(square)),
         (list[np.ndarray], list(square.T)),
         (list[bytes], blobs),

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import weakref
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Generic, NamedTuple, NewType, NotRequired, TypedDict, TypeVar
@@ -316,6 +317,22 @@ class Undeclared(Point):
         self.x, self.z = x, 3
 
 
+@dataclass(slots=True)
+class Natural:
+    x: int
+
+    def __post_init__(self):
+        if self.x < 0:
+            raise ValueError("negative")
+
+
+class Slotted(Natural):
+    __slots__ = ("z",)
+
+    def __init__(self, x):
+        self.x, self.z = x, 3
+
+
 class Spot(msgspec.Struct, omit_defaults=True):
     x: int = 0
 
@@ -364,6 +381,7 @@ class Pair3(Pair):
     [
         (Point3(1), Point, "field 'z'"),
         (Undeclared(1), Point, "attribute 'z'"),
+        (Slotted(1), Natural, "attribute 'z'"),
         (Spot3(1, 2), Spot, "field 'z'"),
         (Shifted(), Spot, "default for 'x'"),
         (Tight3(1, 2), Tight, "field 'z'"),
@@ -376,6 +394,38 @@ async def test_a_field_that_the_type_lacks_is_not_dropped(carry, value, kind, lo
     for item, whole in nestings(value, kind):
         with pytest.raises(aiordma.MessageError, match=f"lose its {lost}, which {kind.__name__}"):
             await carry(item, whole)
+
+
+async def test_a_good_value_does_not_vouch_for_the_next_of_its_class(carry):
+    for (good, kind), (bad, _) in zip(
+        nestings(Point(1), Point), nestings(Point3(1), Point), strict=True
+    ):
+        if type(good) is type(bad):
+            with pytest.raises(aiordma.MessageError, match=r"'z'.* - at `\$\[1\]"):
+                await carry([good, bad], list[kind])
+
+
+async def test_a_dict_that_stands_for_a_tagged_struct_loses_no_key(carry):
+    kind = Wrap[int] | Other
+    assert await carry({"type": "Wrap", "INNER": 1}, kind) == Wrap(1)
+    with pytest.raises(aiordma.MessageError, match="lose its key 'INNER', which Other"):
+        await carry({"type": "Other", "INNER": 1}, kind)
+
+
+class Roomy(msgspec.Struct, dict=True, weakref=True):
+    first: Any
+
+
+class Roomier(Roomy):
+    second: Any
+
+
+async def test_each_field_of_a_struct_with_a_dict_and_weak_references_is_looked_over(carry):
+    (reordered := OrderedDict(a=1, b=2)).move_to_end("a")
+    for sent in (Roomier(reordered, {}), Roomier({}, reordered)):
+        sent.cache, _reference = object(), weakref.ref(sent)
+        got = await carry(sent, Roomier)
+        assert [*got.first, *got.second] == ["b", "a"]
 
 
 async def test_a_refusal_names_the_place_of_the_extra_field(carry):

@@ -1,5 +1,6 @@
-"""What a plain handler sets for its thread or context reaches no other call or stream."""
+"""What a handler sets for its thread or context reaches no other call or stream."""
 
+import contextlib
 import contextvars
 import threading
 import time
@@ -118,3 +119,40 @@ async def test_tensors_are_not_changed_by_anothers_autocast_or_grad_mode(pair, i
                 "plain": [["torch.float32", "True"]] * 5,
             }
             assert await client.call(bare, None)
+
+
+async def test_an_async_handler_keeps_its_torch_modes_to_itself(pair):
+    torch = pytest.importorskip("torch")
+    service, client = rpc.Service(), rpc.Client(pair[0])
+    once, weight = rpc.Method("once", str, list[str]), torch.ones(1, 1, requires_grad=True)
+    modes = {
+        "plain": (contextlib.nullcontext, "float32 True False"),
+        "no_grad": (torch.no_grad, "float32 False False"),
+        "inference": (torch.inference_mode, "float32 False True"),
+        "cast": (lambda: torch.autocast("cpu"), "bfloat16 True False"),
+        "half": (lambda: torch.autocast("cpu", torch.float16), "float16 True False"),
+    }
+
+    def describe():
+        product = weight @ torch.ones(1, 1)
+        dtype = str(product.dtype).removeprefix("torch.")
+        return [f"{dtype} {product.requires_grad} {product.is_inference()}"]
+
+    @service.handle(STATE)
+    async def state(mode):
+        with modes[mode][0]():
+            for _ in range(200):
+                yield describe()
+
+    @service.handle(once)
+    async def call(mode):
+        with modes[mode][0]():
+            await anyio.sleep_forever()
+
+    async with background(service, pair[1]):
+        for mode in modes:
+            async with background(client.call, once, mode):
+                results = await side_by_side(client, STATE, *reversed(modes))
+                assert results == {name: [[seen]] * 200 for name, (_, seen) in modes.items()}
+                assert describe() == [modes["plain"][1]]
+    assert describe() == [modes["plain"][1]]
