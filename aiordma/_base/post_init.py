@@ -115,14 +115,16 @@ def _fingerprint(value: Any) -> bytes:
 
 
 def _summary(thing: Any) -> Any:
+    if is_array(thing) and thing.dtype.names:  # the padding between its fields means nothing
+        return {name: thing[name] for name in thing.dtype.names}
     if is_array(thing) and not thing.dtype.hasobject:
         return thing.dtype.str, thing.shape, zlib.crc32(thing.__array__().ravel().view("u1"))
     if is_tensor(thing):
         if not (thing.is_cpu or thing.is_inference()):  # reading it would wait for its device
             return id(thing), thing._version
         plain = thing.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        checksum = zlib.crc32(tensor_view(plain, False, lambda _: False))
-        return str(thing.dtype), thing.shape, checksum
+        view: Any = tensor_view(plain, False, lambda _: False)
+        return str(thing.dtype), thing.shape, zlib.crc32(view)
     if isinstance(thing, NumpyScalar):
         return thing.item()  # type: ignore[attr-defined]
     return _summary_of_own_type(thing)

@@ -18,10 +18,12 @@ cdef class Rule:
     cdef object harmless
     cdef Plan last_plan
 
-    cdef int check(self, thing) except -1
+    cdef inline int check(self, thing) except -1
+    cdef int check_collection(self, things) except -1
     cdef inline int check_each(self, list things) except -1
     cdef int check_map(self, thing) except -1
     cdef int check_record(self, thing) except -1
+    cdef Plan plan_of(self, thing)
 
 
 cpdef bint is_plain(item, Rule rule, int64_t limit) except -1

@@ -34,21 +34,29 @@ cdef extern from *:
     static inline Py_ssize_t plain_size(PyObject *thing) {
         if (PyLong_CheckExact(thing)) return 1;
         if (PyFloat_CheckExact(thing)) return 9;
-        if (PyUnicode_CheckExact(thing)) return 1 + (size_t)PyUnicode_GET_LENGTH(thing);
-        if (PyBytes_CheckExact(thing)) return 2 + (size_t)PyBytes_GET_SIZE(thing);
+        if (PyUnicode_CheckExact(thing)) return 1 + PyUnicode_GET_LENGTH(thing);
+        if (PyBytes_CheckExact(thing)) return 2 + PyBytes_GET_SIZE(thing);
         return thing == Py_None || PyLong_Check(thing);
     }
     /* The same, but a Struct of plain values counts too. Without a dict or a list of weak
        references, its fields are all that follows its header. */
     static PyTypeObject *struct_metaclass;
     static inline int is_bare_struct(PyTypeObject *kind) {
-        return Py_TYPE(kind) == struct_metaclass && !(kind->tp_dictoffset | kind->tp_weaklistoffset);
+        if (Py_TYPE(kind) != struct_metaclass) return 0;
+        return !(kind->tp_dictoffset | kind->tp_weaklistoffset);
     }
     static inline Py_ssize_t fields_size(PyObject *record) {
-        Py_ssize_t size, total = 1;
+        PyObject **field = (PyObject **)(record + 1);
         PyObject **end = (PyObject **)((char *)record + Py_TYPE(record)->tp_basicsize);
-        for (PyObject **field = (PyObject **)(record + 1); field < end; field++, total += size)
-            if (!*field || !(size = plain_size(*field))) return 0;
+        Py_ssize_t size, total = 1 + (end - field);  /* a byte for each, which is all for an int */
+        for (; field < end; field++) {
+            if (!*field) return 0;
+            if (PyLong_CheckExact(*field)) continue;
+            if (PyFloat_CheckExact(*field)) total += 8;
+            else if (PyUnicode_CheckExact(*field)) total += PyUnicode_GET_LENGTH(*field);
+            else if ((size = plain_size(*field))) total += size - 1;
+            else return 0;
+        }
         return total;
     }
     static inline Py_ssize_t flat_size(PyObject *thing) {
@@ -74,7 +82,7 @@ cdef extern from *:
         *room -= total;
         return index;
     }
-    /* What a Struct holds at an offset from its start, unless that is its dict or weak references. */
+    /* What a Struct holds at this offset, unless that is its dict or weak references. */
     static inline PyObject *field_at(PyObject *record, Py_ssize_t offset) {
         PyTypeObject *kind = Py_TYPE(record);
         if (offset == kind->tp_dictoffset || offset == kind->tp_weaklistoffset) return NULL;
@@ -85,7 +93,6 @@ cdef extern from *:
     PyObject *field_at(object, Py_ssize_t)
     Py_ssize_t plain_size(PyObject *)
     PyTypeObject *struct_metaclass
-    Py_ssize_t flat_size(PyObject *)
     Py_ssize_t skip_flat_values(object, Py_ssize_t, PyObject *, int64_t *)
     void Py_EnterRecursiveCall(const char *) except *
     void Py_LeaveRecursiveCall()
@@ -174,20 +181,21 @@ def index_in(sequence, thing):
 
 
 cdef inline int visit(PyObject *thing, int depth, Walk *walk) except -1:
-    cdef Py_ssize_t size = flat_size(thing)
+    cdef Py_ssize_t size = plain_size(thing)
     walk.room -= size
-    return 0 if size and thing != walk.sought else enter(thing, depth + 1, walk)
+    return 0 if size and thing != walk.sought else enter(<object>thing, depth + 1, walk)
 
 
-cdef int enter(PyObject *pointer, int depth, Walk *walk) except -1:
-    cdef int outcome
-    thing = <object>pointer
+cdef int enter(thing, int depth, Walk *walk) except -1:
     walk.room -= 1
-    if walk.room < 0 or pointer == walk.sought:
-        outcome = STOP
-    elif depth <= UNCOUNTED_DEPTH:
-        outcome = search(thing, depth, walk)
-    else:
+    if depth <= UNCOUNTED_DEPTH and walk.room >= 0 and walk.sought == NULL:
+        return search(thing, depth, walk)
+    return enter_with_care(thing, depth, walk)
+
+
+cdef int enter_with_care(thing, int depth, Walk *walk) except -1:
+    cdef int outcome = STOP
+    if walk.room >= 0 and <PyObject *>thing != walk.sought:
         Py_EnterRecursiveCall(" while serializing an object")
         try:
             outcome = search(thing, depth, walk)
@@ -199,32 +207,44 @@ cdef int enter(PyObject *pointer, int depth, Walk *walk) except -1:
 
 
 cdef inline int search(thing, int depth, Walk *walk) except -1:
+    if isinstance(thing, (list, tuple)):
+        return search_list(thing, depth, walk)
+    if isinstance(thing, dict):
+        return search_dict(thing, depth, walk)
+    if is_struct(thing):
+        return search_struct(thing, depth, walk)
+    return search_other(thing, depth, walk)
+
+
+cdef inline int search_list(things, int depth, Walk *walk) except -1:
+    cdef Py_ssize_t index = skip_flat_values(things, 0, walk.sought, &walk.room)
+    while index < PySequence_Fast_GET_SIZE(things):
+        if enter(<object>PySequence_Fast_GET_ITEM(things, index), depth + 1, walk):
+            return STOP
+        index = skip_flat_values(things, index + 1, walk.sought, &walk.room)
+    return 0
+
+
+cdef int search_dict(mapping, int depth, Walk *walk) except -1:
     cdef PyObject *key
     cdef PyObject *value
     cdef Py_ssize_t index = 0
-    if isinstance(thing, dict):
-        if type(thing) is not dict and has_own_order(thing) and not is_stored_in_order(thing):
-            walk.needs_rewriting = True
-        while PyDict_Next(thing, &index, &key, &value):
-            if visit(key, depth, walk) or visit(value, depth, walk):
-                return STOP
-        return 0
-    if isinstance(thing, (list, tuple)):
-        while True:
-            index = skip_flat_values(thing, index, walk.sought, &walk.room)
-            if index >= PySequence_Fast_GET_SIZE(thing):
-                return 0
-            if enter(PySequence_Fast_GET_ITEM(thing, index), depth + 1, walk):
-                return STOP
-            index += 1
-    if not is_struct(thing):
-        return search_other(thing, depth, walk)
-    index = sizeof(PyObject)
-    while index < Py_TYPE(thing).tp_basicsize:
-        value = field_at(thing, index)
+    if type(mapping) is not dict and has_own_order(mapping) and not is_stored_in_order(mapping):
+        walk.needs_rewriting = True
+    while PyDict_Next(mapping, &index, &key, &value):
+        if visit(key, depth, walk) or visit(value, depth, walk):
+            return STOP
+    return 0
+
+
+cdef inline int search_struct(record, int depth, Walk *walk) except -1:
+    cdef PyObject *value
+    cdef Py_ssize_t offset = sizeof(PyObject)
+    while offset < Py_TYPE(record).tp_basicsize:
+        value = field_at(record, offset)
         if value != NULL and visit(value, depth, walk):
             return STOP
-        index += sizeof(PyObject *)
+        offset += sizeof(PyObject *)
     return 0
 
 
@@ -232,6 +252,7 @@ cdef inline bint is_struct(thing) noexcept:
     return PyObject_TypeCheck(<object>Py_TYPE(thing), struct_metaclass)  # by its metaclass, which is quicker
 
 
+@cython.boundscheck(False)
 cdef int search_other(thing, int depth, Walk *walk) except -1:
     if PyMemoryView_Check(thing):
         if walk.sought == NULL:

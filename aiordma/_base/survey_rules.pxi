@@ -11,7 +11,7 @@ cdef class Rule:
         item, key, value: The rules for the members of a list or set, and of a dict.
         positions, fields: The rule for each field, if a list or a dict here is read as a record.
         owner: That record's name.
-        tagged: For a dict that is read as a tagged Struct: the tag's key, and each tag with its rule.
+        tagged: For a dict that is read as a tagged Struct: the tag's key, and each tag's rule.
         plan_for: Takes a value of any other class than those, and raises if that class has too many
             fields. Returns the rule for each attribute to check, and perhaps a further check.
     """
@@ -19,23 +19,30 @@ cdef class Rule:
     def __init__(self):
         self.plans = {}
 
-    cdef int check(self, thing) except -1:
-        cdef Rule rule
+    cdef inline int check(self, thing) except -1:
         if type(thing) is self.harmless or plain_size(<PyObject *>thing):
             return 0
+        if type(thing) is list and self.item is not None:
+            return self.item.check_each(<list>thing)
         if isinstance(thing, dict):
             return self.check_map(thing)
-        if self.item is not None and isinstance(thing, (list, tuple, set, frozenset)):
-            return self.item.check_each(thing if type(thing) is list else list(thing))
-        if self.positions is not None and isinstance(thing, (list, tuple)):
-            if len(thing) > len(self.positions):
-                raise dropped(thing, f"its item {len(self.positions)}", self.owner)
-            for index in range(len(thing)):
-                if (rule := self.positions[index]) is not None:
-                    rule.check(thing[index])
-        if self.plan_for is not None and type(thing) is not list and type(thing) is not tuple:
-            self.check_record(thing)
-        return 0
+        if not is_struct(thing) and isinstance(thing, (list, tuple, set, frozenset)):
+            return self.check_collection(thing)
+        return self.plan_for is not None and self.check_record(thing)
+
+    cdef int check_collection(self, things) except -1:
+        cdef Rule rule
+        if self.item is not None:
+            return self.item.check_each(list(things))
+        if self.positions is None or not isinstance(things, (list, tuple)):
+            return 0
+        if len(things) > len(self.positions):
+            raise dropped(things, f"its item {len(self.positions)}", self.owner)
+        for index in range(len(things)):
+            if (rule := self.positions[index]) is not None:
+                rule.check(things[index])
+        is_named = type(things) is not list and type(things) is not tuple
+        return is_named and self.plan_for is not None and self.check_record(things)
 
     cdef inline int check_each(self, list things) except -1:
         cdef Py_ssize_t index = 0
@@ -66,14 +73,13 @@ cdef class Rule:
                 rule.check(value)
         return 0
 
+    @cython.boundscheck(False)
+    @cython.wraparound(False)
     cdef int check_record(self, thing) except -1:
         cdef Plan plan = self.last_plan
         cdef Py_ssize_t index
         if plan is None or plan.cls is not type(thing):
-            if len(self.plans) >= KEPT_CLASSES:
-                self.plans.clear()
-            plan = self.plans.get(type(thing)) or Plan(type(thing), *self.plan_for(thing))
-            self.last_plan = self.plans[plan.cls] = plan
+            self.last_plan = plan = self.plan_of(thing)
         if plan.further_check is not None:
             plan.further_check(thing)
         elif not plan.names and not isinstance(thing, (list, tuple)):  # whose items may have rules
@@ -81,6 +87,13 @@ cdef class Rule:
         for index in range(len(plan.names)):
             (<Rule>plan.rules[index]).check(getattr(thing, plan.names[index], None))
         return 0
+
+    cdef Plan plan_of(self, thing):
+        if len(self.plans) >= KEPT_CLASSES:
+            self.plans.clear()
+        plan = self.plans.get(type(thing)) or Plan(type(thing), *self.plan_for(thing))
+        self.plans[type(thing)] = plan
+        return plan
 
 
 @cython.final

@@ -199,6 +199,10 @@ async def test_a_step_in_place_that_changes_nothing_passes(carry):
     ):
         cls = with_post_init(step)
         assert (await carry(cls(value), cls)).x.tolist() == [1, 1]
+    padded = np.full(32, 255, "u1").view(np.dtype("u1, i8", align=True))
+    cls = with_post_init(lambda self: vars(self).update(x=self.x.copy(), count=len(self.x)))
+    (sent := cls(padded)).x = padded
+    assert (await carry(sent, cls)).x.tolist() == [(255, -1)] * 2
     cls = with_post_init(lambda self: self.x.setflags(write=False))
     assert not (await carry(cls(np.ones(2)), cls)).x.flags.writeable
 
