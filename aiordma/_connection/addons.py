@@ -83,13 +83,19 @@ async def until_given_up(conn: Connection, wanted: str) -> None:
     while session.error is None:
         await anyio.sleep(seconds)
         asked_at = anyio.current_time()
-        with session.guard:
-            echo = session.requests.new()
-            if echo.outcome is None:
-                session.outbox.post(pack(Kind.SYNC, echo.id))
-        await echo.settled.wait()
+        await echo(conn)
         if anyio.current_time() - asked_at < max(seconds / 10, 0.1):
             return
+
+
+async def echo(conn: Connection) -> None:
+    """Wait until the peer's loop has answered, or the connection has ended."""
+    session = conn._session
+    with session.guard:
+        request = session.requests.new()
+        if request.outcome is None:
+            session.outbox.post(pack(Kind.SYNC, request.id))
+    await request.settled.wait()
 
 
 def max_message(conn: Connection) -> int:

@@ -27,7 +27,7 @@ class _Options(TypedDict, total=False):
 class Signature:
     """What a `Method` and a `Stream` have in common."""
 
-    _is_step = False  # of a stream that has begun, so a draining service still serves it
+    _is_step = False  # of work that an earlier call began, so a draining service still serves it
 
     def __init__(
         self,

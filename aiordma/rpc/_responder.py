@@ -57,11 +57,13 @@ class Responder:
         kind: str,
         methods: Mapping[str, Registered],
         admission: Admission | None,
+        awaits_steps: Callable[[], bool],
     ) -> None:
         self.driver = addons.driver_of(conn)
         self.driver.check_thread()
         self._conn = conn
         self._methods = methods
+        self._awaits_steps = awaits_steps
         self._watch = None if admission is None else PeerWatch(conn, admission)
         self._own_queues = OwnQueues.of(conn)
         self._streams = 0
@@ -112,9 +114,7 @@ class Responder:
             if (server := aiordma.Server.of(self._conn)) is not None:
                 tasks.start_soon(drain_with, server)
             try:
-                await self._changes.until(
-                    lambda: self._ended or (self._draining and not self._running)
-                )
+                await self._changes.until(lambda: self._ended or self._is_drained())
                 self._sender.post(_wire.Goodbye())
                 await self._sender.flushed()
             finally:
@@ -123,6 +123,9 @@ class Responder:
                 for call in self._running.values():
                     call.fire()
                 tasks.cancel_scope.cancel()
+
+    def _is_drained(self) -> bool:
+        return self._draining and not self._running and not self._awaits_steps()
 
     async def _read(self) -> None:
         with anyio.CancelScope() as scope:
@@ -133,6 +136,8 @@ class Responder:
                     self._sender.post(_wire.Stopped(call.id))
                 elif await self._run_here(self._answer(call, deadline), call.id, scope, deadline):
                     return
+                elif self._draining:  # that may have been the last step
+                    self._changes.announce()
                 del call
             self._ended = True
             self._changes.announce()

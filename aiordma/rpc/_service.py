@@ -149,7 +149,9 @@ class Service:
     @services.provides(services.RPC)
     async def __call__(self, conn: aiordma.Connection) -> None:
         """Answer calls on `conn` until it ends, or the service or its server shuts down."""
-        responder = Responder(conn, self._kind, self._methods, self._admission)
+        responder = Responder(
+            conn, self._kind, self._methods, self._admission, partial(self._awaits_steps, conn)
+        )
         self._responders.add(responder)
         try:
             self._share_labels(responder)  # only now, since another thread may be setting them
@@ -160,6 +162,10 @@ class Service:
         finally:
             self._responders.remove(responder)
             self._changes.announce()
+
+    def _awaits_steps(self, conn: aiordma.Connection) -> bool:
+        """An add-on's subclass says here that work has begun, which a drain must wait for."""
+        return False
 
     async def join(self, address: str, *, config: aiordma.Config | None = None) -> None:
         """Work for the pool at `address`, dialling again whenever need be, until `shutdown`.
