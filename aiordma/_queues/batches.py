@@ -13,7 +13,7 @@ from .snapshot import snapshot
 
 _STEP_ITEMS = 1024
 _STEP_BYTES = 1 << 20
-_STORED_BATCH = 64 << 20  # most of that is the items' own memory, and the rest is encoded twice
+_STORED_BATCH = 64 << 20  # of copies that encoding has made; items beyond that are encoded twice
 
 
 class Batches:
@@ -28,17 +28,18 @@ class Batches:
         self._codec = codec
         self._messages: Iterator[Encoded] = map(codec.encode, items)
         self._batch: list[Encoded] = []
-        self._unchecked = items if type(items) in (list, tuple, deque) else None
-        if self._unchecked is None:  # a generator may refill what it has yielded
+        self._are_stored = type(items) in (list, tuple, deque)
+        self._unchecked = items if self._are_stored else None
+        if not self._are_stored:  # a generator may refill what it has yielded
             self._messages = map(_frozen, self._messages)
-        self._room = self._batch_bytes = queue_bytes if self._unchecked is None else _STORED_BATCH
+        self._room = self._batch_bytes = _STORED_BATCH if self._are_stored else queue_bytes
         self._has_more = False
 
     @unprotected
     def step(self) -> list[Encoded]:
         """Encode a few items. Returns the batch if that completes one, and else nothing."""
         some, cost, has_ended = take_some(
-            self._messages, _STEP_ITEMS, _STEP_BYTES, self._codec.max_message
+            self._messages, _STEP_ITEMS, _STEP_BYTES, self._codec.max_message, self._are_stored
         )
         if self._room > 0:
             self._batch += some

@@ -155,7 +155,9 @@ class Codec:
             raise self._schema.refusal(str(error)) from None
         if isinstance(view, GpuMemory):
             return Scattered(RAW, len(view), [view], True)
-        return bytes(view) if len(view) < _COPY_BELOW else Scattered(RAW, len(view), [view])
+        if len(view) < _COPY_BELOW or (type(item) is memoryview and not item.c_contiguous):
+            return bytes(view)  # a view of the latter's copy would pass for the program's memory
+        return Scattered(RAW, len(view), [view])
 
     def _encode_msgpack(self, item: Any) -> Encoded:
         try:

@@ -28,5 +28,5 @@ class Sender:
     def forked(self, error: Error) -> None: ...
 
 def take_some(
-    messages: Iterator[Encoded], count: int, room: int, max_message: int
+    messages: Iterator[Encoded], count: int, room: int, max_message: int, are_stored: bool
 ) -> tuple[list[Encoded], int, bool]: ...

@@ -14,6 +14,7 @@ from aiordma._base.guard cimport Guard
 from aiordma._base.time_slice cimport TimeSlice
 
 from aiordma._base.errors import Error, MessageError, QueueFull
+from aiordma._base.raw import is_unshared
 from aiordma._loop import Flag, despite_cancellation
 from aiordma._memory.gpu import GpuMemory
 from aiordma._protocol.flow import Outflow
@@ -23,6 +24,8 @@ from aiordma._queues.codec import too_large
 cdef enum:
     JOIN_BELOW = 8192  # copying these into one run of frames is cheaper than passing them separately
     BOOKKEEPING = 128  # as in flow.pyx
+    VIEWS_FROM = 32768  # a smaller part is counted as a copy, without finding out
+    VIEW_COST = 4096
 
 cdef Py_ssize_t MOST_OPEN = MAX_OPEN_MESSAGES
 
@@ -400,10 +403,11 @@ cdef int64_t largest_of(list messages) except -1:
     return largest
 
 
-def take_some(messages, Py_ssize_t count, int64_t room, int64_t max_message):
+def take_some(messages, Py_ssize_t count, int64_t room, int64_t max_message, bint are_stored):
     """The next `count` of an iterator, or fewer once their cost in credit has filled `room`.
 
-    Returns them, that cost, and whether the iterator has ended.
+    Returns them, that cost, and whether the iterator has ended. Where the program has stored the
+    items, their own memory costs next to nothing.
     """
     cdef list some = []
     cdef int64_t cost = 0, size
@@ -412,6 +416,16 @@ def take_some(messages, Py_ssize_t count, int64_t room, int64_t max_message):
             raise MessageError(too_large(size, max_message))
         some.append(message)
         cost += size + BOOKKEEPING
+        if are_stored and size > VIEWS_FROM and type(message) is not bytes:
+            cost -= uncopied_bytes(message.parts)
         if len(some) == count or cost >= room:
             return some, cost, False
     return some, cost, True
+
+
+cdef int64_t uncopied_bytes(parts) except -1:
+    cdef int64_t total = 0
+    for part in parts:
+        if type(part) is memoryview and len(part) > VIEWS_FROM and not is_unshared(part):
+            total += len(part) - VIEW_COST
+    return total

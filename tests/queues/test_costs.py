@@ -15,6 +15,8 @@ import numpy as np
 import pytest
 
 import aiordma
+from aiordma._queues.batches import Batches
+from aiordma._queues.codec import Codec
 
 from ..support.helpers import KIB, MIB, background, scaled, until
 from ..support.processes import in_child
@@ -143,6 +145,19 @@ async def test_send_many_checks_all_of_a_list_and_holds_copies_of_only_some(pair
     with at_most(12 * MIB):
         async with background(out.send_many, items):
             assert [(await back.recv())[0] for _ in items] == list(range(len(items)))
+
+
+async def test_only_copies_count_against_a_batch_of_a_list(monkeypatch):
+    monkeypatch.setattr("aiordma._queues.batches._STORED_BATCH", 2 * MIB)
+    array, tensor = np.zeros((1024, 1024), "u1"), pytest.importorskip("torch").zeros(512, 512)
+    for kind, whole, strided in [
+        (Any, array, array.T),
+        (Any, tensor, tensor.T),
+        (bytes, memoryview(array), memoryview(array.T)),
+    ]:
+        for item, expected in ((whole, 6), (strided, 2)):
+            batches = Batches([item] * 6, Codec("q", kind), MIB)
+            assert len(next(filter(None, iter(batches.step, None)))) == expected
 
 
 @on_one_loop
