@@ -9,7 +9,7 @@
   `_agreement.py`: checking that copies are equal.
 - `_download.py`: reading the bytes. `_relay.py`: passing them on.
 - `_states.py`: dicts and modules alike. `_shards.py`: tensors, arrays and DTensors alike.
-  `_boxes.py`: the geometry of their parts.
+  `_boxes.py`: the geometry of their parts. `_hook_copies.py`: dicts that miss a module's memory.
 """
 
 from ._catalog import MismatchError

@@ -86,6 +86,8 @@ def _shard_of(name: str, value: Any, write: bool) -> Shard | None:
         return Shard(name, local, local.shape, Box.whole(local.shape), addons.is_flat(local, write))
     if not is_distributed(value):
         is_flat = addons.is_flat(value, write)  # first, since some that it refuses have no shape
+        if write and not is_flat and _is_expanded(value):
+            raise UnusableMemoryError("it is expanded, so its elements share memory; clone it")
         return Shard(name, value.detach(), shape := tuple(value.shape), Box.whole(shape), is_flat)
     if (coordinate := value.device_mesh.get_coordinate()) is None:
         return None
@@ -99,8 +101,24 @@ def _shard_of(name: str, value: Any, write: bool) -> Shard | None:
     return Shard(name, local, tuple(value.shape), box, addons.is_flat(local, write), True)
 
 
+def _is_expanded(tensor: Any) -> bool:
+    return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def is_distributed(value: Any) -> bool:
     return hasattr(value, "device_mesh") and hasattr(value, "to_local")
+
+
+def local_of(tensor: Any) -> Any:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def storage_of(tensor: Any) -> int | None:
+    """An identity. None for a tensor that has no plain memory, which `shards_of` refuses."""
+    try:
+        return local_of(tensor).untyped_storage()._cdata  # type: ignore[no-any-return]
+    except (RuntimeError, ValueError):
+        return None
 
 
 def _box_of(tensor: Any, coordinate: list[int]) -> Box:

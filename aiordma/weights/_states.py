@@ -1,7 +1,6 @@
 """The forms in which a program hands over its tensors: a dict, or a `torch.nn.Module`."""
 
 import sys
-from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -10,7 +9,7 @@ from .._base.log import printable
 from .._base.raw import is_array, is_tensor
 from . import _shards
 from ._catalog import Catalog, MismatchError
-from ._shards import Items
+from ._shards import Items, local_of, storage_of
 
 if TYPE_CHECKING:
     import torch
@@ -54,20 +53,29 @@ class Source:
 
     def check_unchanged(self) -> None:
         for (name, value), count in zip(self.items, self._counts, strict=True):
-            if count is not None and value._version != count:
+            if count is not None and value._version != count and self._has_all_of(value):
                 raise RuntimeError(
                     f"{name!r} was changed while it was being published, so nothing was; wait for "
                     "`publish` to end before the next step"
                 )
 
+    def _has_all_of(self, changed: Any) -> bool:
+        """Views share one count, so a change may be to a part of their base that was left out."""
+        storage = storage_of(changed)
+        views = [local_of(x) for _, x in self.items if is_tensor(x) and storage_of(x) == storage]
+        nbytes: int = sum({each.data_ptr(): each.nbytes for each in views}.values())
+        return nbytes >= int(views[0].untyped_storage().nbytes())
+
 
 def _changes_to(value: Any) -> int | None:
-    return value._version if is_tensor(value) and not value.is_inference() else None
+    has_count = is_tensor(value) and storage_of(value) is not None and not value.is_inference()
+    return value._version if has_count else None
 
 
 def _contents_of_module(module: Any, state: Mapping[str, Any]) -> Contents:
     bare = _namer(module)
-    items = [(bare(name), value) for name, value in items_of(state)]
+    # A layer's `get_extra_state` gives None while it has none.
+    items = [(bare(name), value) for name, value in items_of(state) if value is not None]
     buffers = {bare(name) for name, _ in module.named_buffers(remove_duplicate=False)}
     return Contents(items, buffers)
 
@@ -143,11 +151,13 @@ class ModuleDestination(Destination):
         module = self._module
         self._state = state = module.state_dict()  # first, since FSDP swaps parameters in it
         self._own = [*module.parameters(), *module.buffers()]
-        memory, self._copies = set(map(_storage_of, self._own)), {}
+        memory, self._copies = set(map(storage_of, self._own)), {}
         for key, value in list(state.items()):
-            if is_tensor(value) and _storage_of(value) not in memory and value.numel():
-                # New memory, since the hook may keep what it gave.
+            # New memory, since the hook may keep what it gave.
+            if is_tensor(value) and storage_of(value) not in memory and value.numel():
                 self._copies[key], state[key] = _sample(value), value.detach().clone()
+            elif is_array(value) and value.dtype.kind in "biufc":
+                self._copies[key], state[key] = _sample(value), value.copy()
         _shards.synchronize(state[key] for key in self._copies)
         self.needs_finishing = bool(self._copies)
         self.items, buffers = _contents_of_module(module, state)
@@ -193,56 +203,11 @@ class ModuleDestination(Destination):
         )
 
 
-def _local(tensor: Any) -> Any:
-    return getattr(tensor, "_local_tensor", tensor)
-
-
-def _storage_of(tensor: Any) -> int | None:
-    """None for a tensor that has no plain memory, which is refused later, by its name."""
-    try:
-        return _local(tensor).untyped_storage()._cdata  # type: ignore[no-any-return]
-    except (RuntimeError, ValueError):
-        return None
-
-
 def _sample(tensor: Any) -> Any:
-    flat = _local(tensor).detach().reshape(-1)
+    if is_array(tensor):
+        tensor = sys.modules["torch"].from_numpy(tensor.astype(complex))
+    flat = local_of(tensor).detach().reshape(-1)
     return flat[:: len(flat) // _SAMPLED_VALUES + 1].cpu().cdouble()
-
-
-def copies_in(state: Mapping[str, Any]) -> tuple[list[str], bool]:
-    """If `state` came from `state_dict`: the names whose memory nothing else in the program holds.
-
-    Also whether any tensor's memory is shared, as with a live module. A hook's copies are the only
-    sign that filling the dict would leave that module's weights old.
-    """
-    torch = sys.modules.get("torch")
-    if torch is None or not (isinstance(state, OrderedDict) and hasattr(state, "_metadata")):
-        return [], False
-    occurrences = Counter(map(id, state.values()))
-    # `getrefcount` counts its own argument too.
-    held = {n for n in state if sys.getrefcount(state[n]) > occurrences[id(state[n])] + 1}
-    names: dict[int, list[str]] = {}
-    users: dict[int, set[int]] = {}
-    has_module = False
-    for name, value in state.items():
-        if not is_tensor(value) or (storage := _storage_of(value)) is None or not value.numel():
-            continue
-        local = _local(value)
-        base = local if local._base is None else local._base
-        has_module |= isinstance(base, torch.nn.Parameter)
-        if isinstance(base, torch.nn.Parameter) or not local.untyped_storage().resizable():
-            held.add(name)  # one that cannot be resized is another library's memory
-        names.setdefault(storage, []).append(name)
-        users.setdefault(storage, set()).update((local._cdata, base._cdata))
-    copies = []
-    for storage, sharing in names.items():
-        wrapper = _local(state[sharing[0]]).untyped_storage()  # which is one more user
-        if torch._C._storage_Use_Count(wrapper._cdata) > len(users[storage]) + 1:
-            has_module = True
-        elif held.isdisjoint(sharing):
-            copies += sharing
-    return copies, has_module
 
 
 def blanks_like(models: Items) -> Items:

@@ -2,7 +2,6 @@
 
 import re
 import sys
-import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -28,9 +27,10 @@ from .._loop import (
 )
 from . import _shards, _states
 from ._agreement import verify
-from ._catalog import Catalog, MismatchError
+from ._catalog import Catalog
 from ._chain import linger_seconds
 from ._download import Download
+from ._hook_copies import HookCopyCheck
 from ._link import Lost
 from ._parts import Parts
 from ._patience import Patience
@@ -82,7 +82,7 @@ class Subscriber:
         self._last: Edition | None = None  # that any call received
         self._updated_to: Edition | None = None
         self._is_half_done = False
-        self._sound_state: Callable[[], object] = nothing  # a weak reference to the last checked
+        self._hook_copies = HookCopyCheck()
 
     @property
     def version(self) -> int | None:
@@ -124,23 +124,9 @@ class Subscriber:
 
     def _destination(self, given: list[State]) -> Destination:
         """`given` holds the caller's only reference to the state, to see if the program has any."""
-        state: Any = given.pop()
-        if _states.is_module(state):
-            return _states.ModuleDestination(state)
-        copies, has_module = (
-            ([], False) if state is self._sound_state() else _states.copies_in(state)
-        )
-        items = _states.items_of(state)
-        if copies:
-            kept = weakref.ref(state)
-            del state
-            if has_module or kept() is None:
-                raise MismatchError(
-                    f"{copies[0]!r} in this state_dict() is a copy, and not the module's own "
-                    "memory, so filling it would change no weight; pass the module itself"
-                )
-            self._sound_state = kept
-        return Destination(items)
+        if _states.is_module(given[0]):
+            return _states.ModuleDestination(given.pop())
+        return Destination(self._hook_copies.items_of(given))
 
     @public_call
     async def _update(

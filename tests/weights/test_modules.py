@@ -2,8 +2,10 @@
 
 import copy
 
+import numpy as np
 import pytest
 
+import aiordma
 from aiordma import sync, weights
 
 from ..support.helpers import background, until
@@ -102,6 +104,53 @@ async def test_tensors_that_a_hook_copies_need_the_module(torch, publisher, subs
     torch.testing.assert_close(own, trained.state_dict())
 
 
+async def test_tensors_of_the_programs_own_are_told_from_a_hooks_copies(
+    torch, publisher, subscribe
+):
+    trained, served, subscriber = network(torch), network(torch), await subscribe()
+    hooked = torch.nn.Sequential(fused(torch, bias=False), torch.nn.Linear(1, 1))
+    await publisher.publish({**trained.state_dict(), "step": torch.tensor(7)}, 1)
+    state = served.state_dict()
+    state["step"], state["0.bias"] = torch.tensor(0), state["0.bias"].clone()
+    await subscriber.update(state)
+    assert state.pop("step") == 7
+    served.load_state_dict(state)
+    assert_same(torch, trained, served)
+    for state in hooked.state_dict(), dict(hooked.state_dict()):
+        with pytest.raises(weights.MismatchError, match=r"'0\.q'.*is a copy"):
+            await subscriber.update(state, version=1)
+
+
+@pytest.mark.parametrize("kind", ["tensor", "array", None])
+async def test_a_modules_extra_state_goes_with_its_tensors(torch, publisher, subscribe, kind):
+    class Scaled(torch.nn.Linear):
+        scale = 1.0
+
+        def get_extra_state(self):
+            return kind and (torch.tensor if kind == "tensor" else np.array)(self.scale)
+
+        def set_extra_state(self, state):
+            self.scale = float(state)
+
+    trained, served = Scaled(2, 2), Scaled(2, 2)
+    trained.scale = 2.0 if kind else 1.0
+    await publisher.publish(trained, 1)
+    await (await subscribe()).update(served)
+    assert_same(torch, trained, served)
+    assert served.scale == trained.scale
+    if kind:
+        with pytest.raises(weights.MismatchError, match=r"'_extra_state'.*is a copy"):
+            await (await subscribe()).update(served.state_dict())
+
+
+async def test_lazy_and_expanded_tensors_are_refused_by_name(torch, publisher, subscribe):
+    with pytest.raises(aiordma.AccessError, match=r"'weight'.*no memory yet"):
+        await publisher.publish(torch.nn.LazyLinear(2), 1)
+    await publisher.publish({"w": torch.ones(3)}, 1)
+    with pytest.raises(aiordma.AccessError, match="'w': it is expanded"):
+        await (await subscribe()).update({"w": torch.zeros(1).expand(3)})
+
+
 @pytest.mark.parametrize("loader", [None, "drops k"])
 async def test_tensors_that_no_hook_takes_back_are_an_error(torch, publisher, subscribe, loader):
     await publisher.publish(fused(torch), 1)
@@ -133,6 +182,19 @@ async def test_tensors_that_change_during_the_copy_are_not_published(torch, publ
         held.release()
         assert "'0.bias' was changed while" in str(await publishing())
     assert not publisher._snapshots
+
+
+async def test_other_tensors_of_one_base_may_change_during_the_copy(torch, publisher, copying):
+    banks, (held, began) = torch.zeros(2, 4), copying
+    for version, rows in enumerate([[0], [0, 1]]):
+        began.clear()
+        held.acquire()
+        state = {str(row): banks[row] for row in rows}
+        async with background(publisher.publish, state, version) as publishing:
+            await until(began.is_set)
+            banks[1] += 1
+            held.release()
+            assert isinstance(await publishing(), RuntimeError) == (1 in rows)
 
 
 async def test_tensors_that_are_buffers_come_from_the_first_rank(torch, ranks):
