@@ -83,9 +83,9 @@ class Grant:
         self._released = False
         self._failed_flush: Error | None = None
         self._tensor_writes: TensorWrites | None = None
-        if rights & frames.MAY_WRITE and (tensors := loan.tensors()):
+        if rights & frames.MAY_WRITE and loan.tensors():
             self._rights |= HAS_TENSORS
-            self._tensor_writes = TensorWrites(loan, tensors, table.moved_by_peer()[1])
+            self._tensor_writes = TensorWrites(loan, table.moved_by_peer()[1])
         if loan.gpu:
             session.gpu_path = gpu_route(loan.pins) if self._key else "staged"
 
@@ -254,8 +254,10 @@ class Grant:
     def _finish_writes(self) -> None:
         self._table.holding.discard(self)
         if self._tensor_writes is not None:
-            total = self._table.moved_by_peer()[1] if self._knows_of_all_writes() else None
-            self._tensor_writes.ended(total)
+            if not self._knows_of_all_writes():
+                self._tensor_writes.ended(None)
+            elif self._may_have_been_written():
+                self._tensor_writes.ended(self._table.moved_by_peer()[1])
             self._tensor_writes = None
         try:
             self._show_writes()
@@ -268,6 +270,14 @@ class Grant:
             return True
         return direct.sees_peers_transfers and session.error is None
 
+    def _may_have_been_written(self) -> bool:
+        direct = self._session.link.direct
+        if self._server.has_written or not (direct and self._key):
+            return self._server.has_written
+        if self._confirmation and isinstance(answer := self._confirmation.outcome, Frame):
+            return bool(answer.value)
+        return direct.peer_may_have_written(self._serial)
+
     def _is_confirmed(self) -> bool:
         return self._confirmation is not None and isinstance(self._confirmation.outcome, Frame)
 
@@ -275,6 +285,10 @@ class Grant:
         error, self._failed_flush = self._failed_flush, None
         if error is not None:
             raise error
+
+    def _write_announced(self, written: bytes) -> None:
+        if self._tensor_writes is not None:
+            self._tensor_writes.write_announced(written)
 
     def _tag_arrived(self, tag: int, written: bytes) -> None:
         if len(self._tags) + self._tags_taken >= frames.MAX_UNREAD_TAGS:

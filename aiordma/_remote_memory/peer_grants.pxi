@@ -11,7 +11,8 @@ cdef class PeerGrant:
     cdef object mask  # a `PageMask`, if only some pages were granted
     cdef Py_ssize_t preface_bytes
     cdef int64_t nbytes, unread_tags, direct_transfers
-    cdef bint has_tensors
+    cdef bint has_tensors, was_written
+    cdef int64_t announced_start, announced_end
     cdef int64_t written_start, written_end  # since the last tag, if it has tensors
     cdef object revoke_request  # the owner's, until it has been answered
     cdef readonly int rights
@@ -41,6 +42,22 @@ cdef class PeerGrant:
             raise AccessError("the range has pages that were not granted")
         return 0
 
+    cdef int begin_write(self, Spans spans, bint is_tagged) except -1:
+        """For the owner's autograd. See `tensor_writes.py`."""
+        if not (self.has_tensors and spans.total) or self.revoked:
+            return 0
+        self.was_written = True
+        cdef int64_t start = remote_start(spans), end = spans.remote_end
+        if is_tagged or self.announced_start <= start and end <= self.announced_end:
+            return 0
+        if self.announced_end:
+            start, end = 0, self.nbytes
+        frame = pack(Kind.NOTIFY, self.serial, 0, WRITTEN.pack(start, end, 0), UNTAGGED_WRITE)
+        with self.session.guard:
+            self.session.outbox.post(frame)
+            self.announced_start, self.announced_end = start, end
+        return 0
+
     cdef end(self):
         self.revoked = True
         self.resolved = None
@@ -49,13 +66,11 @@ cdef class PeerGrant:
     cdef inline confirm_revoking_if_idle(self):
         """The answer tells the owner that no direct transfer touches the memory any more."""
         if self.revoke_request is not None and not self.direct_transfers:
-            self.session.outbox.post(pack(Kind.REPLY, self.revoke_request))
+            self.session.outbox.post(pack(Kind.REPLY, self.revoke_request, int(self.was_written)))
             self.revoke_request = None
 
     cdef void note_written(self, Spans spans) noexcept:
-        cdef Py_ssize_t index
-        for index in range(spans.count):
-            self.written_start = min(self.written_start, spans.items[index].remote)
+        self.written_start = min(self.written_start, remote_start(spans))
         self.written_end = max(self.written_end, spans.remote_end)
 
     cdef bytes take_written(self, int64_t total):
@@ -76,6 +91,14 @@ cdef class PeerGrant:
             self.unread_tags += 1
             session.outbox.post(pack(Kind.NOTIFY, self.serial, tag, self.take_written(total_written)))
             await session.outbox.drained()
+
+
+cdef int64_t remote_start(Spans spans) noexcept:
+    cdef int64_t start = INT64_MAX
+    cdef Py_ssize_t index
+    for index in range(spans.count):
+        start = min(start, spans.items[index].remote)
+    return start
 
 
 @cython.final

@@ -47,6 +47,7 @@ class FrameServer:
         self._rights = rights
         self._served = served
         self.mask = mask
+        self.has_written = False
         self._read_ended = session.driver.waiters()
         self._gpu_writes: IncomingWrites | None = None
         self._stopped = False
@@ -70,6 +71,7 @@ class FrameServer:
         if self._has_lost_memory:
             return None
         self._served.written += length
+        self.has_written = True
         if gpu is None:
             return loan.views(offset, length)
         self._gpu_writes = self._gpu_writes or IncomingWrites(gpu, self._session.link.max_piece)
@@ -87,6 +89,7 @@ class FrameServer:
         views = None if self._has_lost_memory else scattered_views(self._loan, ranges, length)
         self._has_lost_memory = views is None
         self._served.written += 0 if views is None else length
+        self.has_written = True
         return views
 
     def finish_write(self, *, whole: bool) -> bool:

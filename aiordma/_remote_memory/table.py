@@ -21,6 +21,7 @@ from .._session.session import Session
 from .grants import Grant
 from .pages import let_others_run
 from .serving import ServedBytes
+from .tensor_writes import UNTAGGED_WRITE
 
 _RIGHTS = {"r": MAY_READ, "w": MAY_WRITE, "rw": MAY_READ | MAY_WRITE}
 _ONE_COPY_SECONDS = 0.05  # ample for an shm peer to end one, unless it is stopped
@@ -138,7 +139,10 @@ class GrantTable:
         if (grant := self.live.get(frame.id)) is not None:
             if frame.value >> 32:
                 raise ProtocolError("it sent a notification that it cannot have")
-            grant._tag_arrived(frame.value, frame.payload)
+            if frame.flag == UNTAGGED_WRITE:
+                grant._write_announced(frame.payload)
+            else:
+                grant._tag_arrived(frame.value, frame.payload)
 
     def read_asked(self, frame: Frame) -> None:
         grant, request = self.live.get(frame.id), frame.value

@@ -9,7 +9,7 @@ from functools import partial
 from hmac import compare_digest
 
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport INT64_MAX, int64_t
 
 from aiordma._base.guard cimport Guard
 from aiordma._base.time_slice cimport TimeSlice
@@ -30,7 +30,7 @@ from aiordma._protocol.descriptor import RemoteBuffer
 from aiordma._protocol.frames import Kind, pack
 from aiordma._remote_memory.framed import FramedTransfers
 from aiordma._remote_memory.pages import add_pages, let_others_run
-from aiordma._remote_memory.tensor_writes import HAS_TENSORS, WRITTEN
+from aiordma._remote_memory.tensor_writes import HAS_TENSORS, UNTAGGED_WRITE, WRITTEN
 from aiordma._session.mover import move
 from aiordma._transports.direct import revoked_error
 
@@ -109,8 +109,10 @@ cdef class Transfers:
                 local.check_spans(spans, not write)
             if not write and spans.total and (tensors := local.tensors(spans)):
                 count_changes(tensors)
+            if write and parts is None:
+                grant.begin_write(spans, notify is not None)
             if parts is not None:
-                await self.move_parts(parts, local, spans, write)
+                await self.move_parts(parts, local, spans, write, notify is not None)
             elif (started := self.start_at_once(grant, local, spans, write)) is None:
                 await self.move(grant, local, spans, write)
             else:  # as `move` would do, without five more coroutines
@@ -167,11 +169,13 @@ cdef class Transfers:
             with self.guard:
                 grant.confirm_revoking_if_idle()
 
-    async def move_parts(self, RemoteParts parts, local, Spans spans, bint write):
+    async def move_parts(self, RemoteParts parts, local, Spans spans, bint write, bint is_tagged):
         shares = {grant: Spans() for grant in dict.fromkeys(parts.grants)}
         spans.deal(parts.layout, [shares[grant] for grant in parts.grants])
         for each in shares:
             (<PeerGrant>each).check_mask(shares[each])
+        for each in shares if write else ():
+            (<PeerGrant>each).begin_write(shares[each], is_tagged)
         moves = [partial(self.move_share, each, local, shares[each], write) for each in shares]
         await (moves[0]() if len(moves) == 1 else run_all(*moves))
 

@@ -69,6 +69,10 @@ class DirectAccess(ABC):
     def moved_by_peer(self) -> tuple[int, int]:
         """The bytes of this side's grants that the peer has read, and written, directly."""
 
+    def peer_may_have_written(self, serial: int) -> bool:
+        """Of a grant that has been withdrawn. It is true if only the peer could tell."""
+        return True
+
     @abstractmethod
     def export(self, memory: Loan, serial: int) -> bytes:
         """A key by which the peer can reach `memory`. It is empty if frames must be used."""

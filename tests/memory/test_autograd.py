@@ -123,6 +123,38 @@ async def test_a_grant_leaves_alone_the_tensors_that_were_not_written_since_a_ta
         loss.backward()
 
 
+async def test_a_grant_of_tensors_that_nobody_writes_to_changes_nothing(pair, torch):
+    near, far = pair
+    unwritten, written = torch.zeros(4), torch.zeros(4)
+    before = forward(torch, unwritten)
+    async with near.expose(unwritten, "rw") as grant, near.expose(written, "w") as other:
+        await far.read(grant.remote)
+        await far.write(other.remote, noise(8))
+        await round_trip(far, near)
+        late = forward(torch, written)
+        await far.write(other.remote, noise(8))
+    before.backward()
+    assert_refused(late)
+
+
+async def test_tensors_whose_writes_have_no_tag(pair, torch):
+    near, far = pair
+    layers = [torch.zeros(4) for _ in range(3)]
+    before = forward(torch, layers[1])
+    async with near.expose(layers, "w") as grant:
+        await far.write(grant.remote, noise(8), notify=1)
+        await grant.notified()
+        losses = [forward(torch, layer) for layer in layers]
+        await far.write(grant.remote[16:], noise(8))
+        await round_trip(far, near)
+        assert_refused(before)
+        await far.write([grant.remote[32:]], noise(8))
+        await round_trip(far, near)
+        losses[0].backward()
+        assert_refused(losses[1])
+        assert_refused(losses[2])
+
+
 @pytest.mark.transports("tcp")
 async def test_a_cancelled_read_into_tensors(pair, torch, loop_name):
     near, far = pair

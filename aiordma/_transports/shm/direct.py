@@ -118,6 +118,9 @@ class ShmAccess(DirectAccess):
             return table.copied_by_peer()
         return self._last_moved_by_peer
 
+    def peer_may_have_written(self, serial: int) -> bool:
+        return self._table is None or self._table.peer_may_have_written(serial)
+
     def _publish(self, serial: int, to_hold: list[Anchor] | None = None) -> int:
         assert self._table is not None
         slot = self._free_slots.pop() if self._free_slots else len(self._slots)

@@ -82,6 +82,7 @@ cdef enum:
     SIZE = 1 << 21
     STRIDE = 1 << 17  # each side shows its progress this often, so that both copy at once
     SLOTS = 1 << 16
+    MARKS = 445  # which fill the page
 
 cdef struct Half:
     # Each word has 128 bytes to itself, since CPUs fetch cache lines in pairs.
@@ -90,7 +91,8 @@ cdef struct Half:
     uint64_t reader_asleep[16]
     uint64_t writer_asleep[16]
     uint64_t touching[1]  # the grant that the reader is copying to or from
-    uint64_t copied[447]  # the bytes that it has read of grants, and then those that it has written
+    uint64_t copied[2]  # the bytes that it has read of grants, and those that it has written
+    uint64_t marks[MARKS]  # by remainder: the highest serial that it has written to
     char data[SIZE]
     uint64_t grants[SLOTS]  # the writer's
 
@@ -298,7 +300,13 @@ cdef class SharedGrants:
     def copied_by_peer(self):
         return load(&self.own.copied[0]), load(&self.own.copied[1])
 
+    def peer_may_have_written(self, uint64_t serial):
+        return load(&self.own.marks[serial % MARKS]) >= serial
+
     def leave(self, bint wrote=False, uint64_t nbytes=0):
+        cdef uint64_t serial = load(self.peers.touching)
+        if wrote and load(&self.peers.marks[serial % MARKS]) < serial:
+            store(&self.peers.marks[serial % MARKS], serial)
         store(&self.peers.copied[wrote], load(&self.peers.copied[wrote]) + nbytes)
         fence()  # a large memcpy uses non-temporal stores, which release alone does not order
         store(self.peers.touching, 0)
