@@ -21,12 +21,7 @@ def filled(memory: Any) -> None:
     after the last, however the writing ends: other tasks may run `forward` or `backward` meanwhile.
     """
     if "torch" in sys.modules and (tensors := list(_tensors_behind(memory))):
-        count_changes(tensors)
-
-
-def count_changes(tensors: list[Any]) -> None:
-    """`filled`, for a caller that has found the tensors already."""
-    _increment_versions()(tensors)
+        change_counter()(tensors)
 
 
 def _tensors_behind(memory: Any) -> Iterator[Any]:
@@ -40,9 +35,11 @@ def _tensors_behind(memory: Any) -> Iterator[Any]:
 
 
 @cache
-def _increment_versions() -> Callable[[list[Any]], None]:
+def change_counter() -> Callable[[list[Any]], None]:
+    """Gives `filled`, for a caller that has found the tensors already."""
     torch = sys.modules["torch"]
-    increment: Callable[[Any], None] = torch.autograd.graph.increment_version
+    # What `torch.autograd.graph.increment_version` calls, in half the time.
+    increment: Callable[[Any], None] = torch._C._increment_version
     if torch.__version__ >= (2, 5):
         return increment
 

@@ -11,14 +11,6 @@ cdef int64_t SMALL_GAP = 64 << 10  # pinning this much between two parts is chea
 cdef class Found:
     """One buffer, array or tensor that has been checked, and the `Buffer` that it lies in."""
 
-    cdef readonly uint64_t address
-    cdef int64_t nbytes
-    cdef bint readonly
-    cdef object gpu  # its `GpuMemory`, if it is on one
-    cdef object anchor  # which keeps it alive
-    cdef object buffer, pins
-    cdef object tensor  # that autograd must be told of a write to
-
     cdef view(self, int64_t nbytes):
         """From its start. Its anchor follows the whole allocation, so it serves for more too."""
         if nbytes > self.nbytes:

@@ -38,21 +38,6 @@ cdef class Loan:
     buffer count as one part.
     """
 
-    cdef readonly Layout layout
-    cdef readonly int64_t nbytes
-    cdef readonly list pins  # for each part
-    cdef readonly dict keys  # what transports have worked out from the pins, kept for later loans
-    cdef readonly object gpu
-    cdef readonly bint is_unchecked  # see `borrow`
-    cdef bint readonly
-    cdef readonly list anchors  # for each part
-    cdef list buffers  # which count this as a use
-    cdef list own_pins  # of memory that lies in no buffer
-    cdef list objections  # the `objectors` of anchors that it is in
-    cdef list every  # the `Found` of each item, if it is of a list
-    cdef Layout items  # as the program gave them, up to the last tensor that may be written to
-    cdef list item_tensors  # for each of those, its tensor or None
-
     cdef int add_found(self, Found found) except -1:
         if found.tensor is not None and found.nbytes:
             if self.items is None:
@@ -60,6 +45,7 @@ cdef class Loan:
             if self.items.nbytes < self.nbytes:
                 self.items.append(0, self.nbytes - self.items.nbytes)
                 self.item_tensors.append(None)
+                self.has_other_items = True
             self.items.append(0, found.nbytes)
             self.item_tensors.append(found.tensor)
         return self.add(found.address, found.nbytes, found.pins, found.anchor)
@@ -163,7 +149,7 @@ cdef class Loan:
         self.layout, self.nbytes, self.readonly = whole.layout, whole.nbytes, whole.readonly
         self.pins, self.anchors, self.keys = whole.pins, whole.anchors, whole.keys
         self.every, self.items, self.item_tensors = whole.every, whole.items, whole.item_tensors
-        self.is_unchecked = not checks_all
+        self.has_other_items, self.is_unchecked = whole.has_other_items, not checks_all
         try:
             require_writable(write, self.readonly)
             if checks_all:
@@ -238,14 +224,20 @@ cdef class Loan:
             offset, length, index = offset + step, length - step, index + 1
         return views
 
-    def tensors(self, Spans spans=None):
-        """The tensors that it was made of, or those that `spans` touch. None if it has none."""
-        cdef list found = self.item_tensors
-        if found is None:
-            return None
-        if spans is not None:
-            found = [found[index] for index in parts_touched(self.items, spans, INT64_MAX)]
-        return [tensor for tensor in found if tensor is not None]
+    cdef list tensors_touched(self, Spans spans):
+        """Of those that it was made of. `spans` must not be empty."""
+        cdef list every = self.item_tensors
+        if every is None or spans.count == 1:
+            return self.tensors_in(spans.items[0].local, spans.local_end)
+        touched = parts_touched(self.items, spans, INT64_MAX)
+        return [every[index] for index in touched if every[index] is not None]
+
+    cpdef list tensors_in(self, int64_t start, int64_t end):
+        """Those that it was made of, and that have a byte in that range."""
+        if self.item_tensors is None or not 0 <= start < min(end, self.items.nbytes):
+            return []
+        found = self.item_tensors[part_at(self.items, start) : part_at(self.items, end - 1) + 1]
+        return [each for each in found if each is not None] if self.has_other_items else found
 
     def forbid_resizes(self):
         """Of its pinned tensors, until it is closed. The peer's card would use the old pages."""
@@ -328,7 +320,7 @@ cdef list parts_touched(Layout layout, Spans spans, int64_t most_bytes):
     return touched
 
 
-def borrow(
+cpdef Loan borrow(
     memory, bint write, stream=None, bint remote=False, register=None, bint checks_all=True
 ):
     """A loan of `memory`, which may be a list. What lies in a `Buffer` shares that one's pins.

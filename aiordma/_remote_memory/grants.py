@@ -83,7 +83,7 @@ class Grant:
         self._released = False
         self._failed_flush: Error | None = None
         self._tensor_writes: TensorWrites | None = None
-        if rights & frames.MAY_WRITE and loan.tensors():
+        if rights & frames.MAY_WRITE and loan.tensors_in(0, loan.nbytes):
             self._rights |= HAS_TENSORS
             self._tensor_writes = TensorWrites(loan, table.moved_by_peer()[1])
         if loan.gpu:

@@ -11,8 +11,7 @@ with its range. To bound the cost, the first outside that range is announced for
 import struct
 
 from .._memory import Loan
-from .._memory.autograd import count_changes
-from .._memory.spans import Spans
+from .._memory.autograd import change_counter
 
 HAS_TENSORS = 8  # in the flag of GRANT, beside the rights. Its NOTIFY frames then carry:
 WRITTEN = struct.Struct("<QQQ")  # the start and end of the range, and the total
@@ -24,28 +23,22 @@ class TensorWrites:
 
     def __init__(self, loan: Loan, total: int) -> None:
         self._loan = loan
+        self._count_changes = change_counter()
         self._accounted_for = total
         self._tagged: set[int] = set()  # the ids of the tensors that tags have told of
 
     def write_announced(self, payload: bytes) -> None:
         start, end, _ = WRITTEN.unpack(payload)
-        tensors = self._tensors_in(start, end)
-        count_changes([each for each in tensors if id(each) not in self._tagged])
+        tensors = self._loan.tensors_in(start, end)
+        self._count_changes([each for each in tensors if id(each) not in self._tagged])
 
     def tag_arrived(self, payload: bytes) -> None:
         start, end, self._accounted_for = WRITTEN.unpack(payload)
-        if tensors := self._tensors_in(start, end):
-            count_changes(tensors)
+        if tensors := self._loan.tensors_in(start, end):
+            self._count_changes(tensors)
             self._tagged.update(map(id, tensors))
-
-    def _tensors_in(self, start: int, end: int) -> list[object]:
-        if not start < end <= self._loan.nbytes:
-            return []
-        written = Spans()
-        written.add(start, 0, end - start)
-        return self._loan.tensors(written) or []
 
     def ended(self, total: int | None) -> None:
         """`total` is None if it cannot be known."""
         if total is None or total != self._accounted_for:
-            count_changes(self._loan.tensors() or [])
+            self._count_changes(self._loan.tensors_in(0, self._loan.nbytes))

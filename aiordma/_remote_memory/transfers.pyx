@@ -13,6 +13,7 @@ from libc.stdint cimport INT64_MAX, int64_t
 
 from aiordma._base.guard cimport Guard
 from aiordma._base.time_slice cimport TimeSlice
+from aiordma._memory.loan cimport Loan, borrow
 from aiordma._memory.spans cimport Layout, Spans
 
 from aiordma._base.errors import (
@@ -21,8 +22,7 @@ from aiordma._base.errors import (
 from aiordma._base.interruptions import forget_locals
 from aiordma._base.raw import map_memory
 from aiordma._loop import run_all
-from aiordma._memory import borrow
-from aiordma._memory.autograd import count_changes
+from aiordma._memory.autograd import change_counter
 from aiordma._memory.loan import borrow_list, is_long_list
 from aiordma._memory.spans import PageMask
 from aiordma._protocol import frames
@@ -68,6 +68,7 @@ cdef class Transfers:
         cdef int right = MAY_WRITE if write else MAY_READ
         cdef PeerGrant grant
         cdef RemoteParts parts = None
+        cdef Loan local
         cdef Spans spans = Spans.__new__(Spans)
         cdef int64_t base = 0, nbytes
         self.guard.check_thread()
@@ -92,7 +93,7 @@ cdef class Transfers:
             local = await borrow_list(memory, not write, stream, False, pause)
         else:
             local = borrow(memory, not write, stream, False, None, False)
-        tensors = None
+        count_changes = None
         self.running += 1
         try:
             if paging is None:
@@ -107,7 +108,8 @@ cdef class Transfers:
                 grant.check_mask(spans)
             if is_long or local.is_unchecked:  # other tasks have run since a long list was checked
                 local.check_spans(spans, not write)
-            if not write and spans.total and (tensors := local.tensors(spans)):
+            if not write and spans.total and (tensors := local.tensors_touched(spans)):
+                count_changes = change_counter()
                 count_changes(tensors)
             if write and parts is None:
                 grant.begin_write(spans, notify is not None)
@@ -133,7 +135,7 @@ cdef class Transfers:
         finally:
             self.running -= 1
             local.close()
-            if tensors:
+            if count_changes is not None:
                 count_changes(tensors)
         if notify is not None:
             await grant.notify(notify, self.bytes_written)
@@ -151,7 +153,7 @@ cdef class Transfers:
             return False
         return self.framed.cancelled_write is None or not self.framed.could_be_overtaken()
 
-    cdef start_at_once(self, PeerGrant grant, local, Spans spans, bint write):
+    cdef start_at_once(self, PeerGrant grant, Loan local, Spans spans, bint write):
         """The usual case on verbs: host memory, which the card can take without a wait."""
         if self.start is None or not spans.total or local.gpu is not None:
             return None
@@ -186,7 +188,7 @@ cdef class Transfers:
             forget_locals(error)  # its task may outlive the call, and so would its views of `local`
             raise
 
-    async def move(self, PeerGrant grant, local, Spans spans, bint write, bint directly=True):
+    async def move(self, PeerGrant grant, Loan local, Spans spans, bint write, bint directly=True):
         failure = None
         try:
             with self.guard:
@@ -196,7 +198,10 @@ cdef class Transfers:
                     await (self.framed.write if write else self.framed.read)(grant, local, spans)
                 elif spans.total:
                     carrier = Carrier(self, grant, write, directly)
-                    await move(self.session, carrier, local, spans, write=write)
+                    if local.gpu is not None:
+                        await move(self.session, carrier, local, spans, write=write)
+                    elif not await carrier.directly(local, spans):  # as `move`, but compiled
+                        await carrier.in_frames(local, spans)
         except Error as error:
             failure = fresh(error)
         self.ended(grant, spans, write, failure)
