@@ -15,8 +15,9 @@ pytestmark = [pytest.mark.anyio, pytest.mark.transports("strict", "verbs")]
 
 def tensor_that_keeps_its_address(torch):
     """One that got its address back from the allocator, and the function that resizes it again."""
-    for size in (33 << 20, 256 * KIB, 4 * KIB) * 8:
-        tensor = torch.ones(size, dtype=torch.uint8)
+    # The first is larger than any hole in the heap, where a freed block would not stay put.
+    for size in (256 << 20, 33 << 20, 256 * KIB, 4 * KIB) * 8:
+        tensor = torch.empty(size, dtype=torch.uint8)
 
         def free_and_restore(tensor=tensor, size=size):
             address = tensor.data_ptr()
@@ -24,7 +25,7 @@ def tensor_that_keeps_its_address(torch):
             tensor.untyped_storage().resize_(size)
             return tensor.data_ptr() == address
 
-        if free_and_restore() and free_and_restore():
+        if any(free_and_restore() and free_and_restore() for _ in range(4)):
             return tensor[: 4 * KIB], free_and_restore
     raise AssertionError("the allocator never gave the same address")
 

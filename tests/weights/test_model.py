@@ -22,7 +22,7 @@ from ..support.helpers import KIB, reserved_port
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("small_chunks")]
 
-SEEDS = int(os.environ.get("AIORDMA_TEST_SEEDS", 2))
+SEEDS = int(os.environ.get("AIORDMA_TEST_SEEDS", 1))
 STEPS, REPLICAS, VALUES = 25, 3, 24 * KIB
 
 

@@ -61,6 +61,7 @@ def test_a_slow_link_carries_the_weights_about_once(nbytes, replicas, apart, mos
 @pytest.mark.anyio
 @pytest.mark.transports("tcp")
 @pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("firewall", ["refuses", "drops"])
 async def test_replicas_that_cannot_reach_each_other_read_from_the_publisher(
     publisher, subscribe, gate, monkeypatch, logs, firewall

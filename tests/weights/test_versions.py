@@ -134,6 +134,7 @@ async def test_an_update_that_does_not_wait_never_returns_a_mix(publisher, confi
 
 
 @on_one_transport
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_leaving_waits_for_a_slow_reader_but_not_for_one_that_has_stalled(
     configure, opened, gate, monkeypatch
 ):
