@@ -1,6 +1,7 @@
 """An object server that writes into, and reads from, its clients' memory.
 
 - `_client.py`, `_service.py`: the two ends. `_wire.py`, `_errors.py`: the RPC methods between them.
+- `_visit.py`: the objects that one client holds open. `_frozen.py`: noticing that it has frozen.
 - `_store.py`: what a store must do. `_memory.py` and `_directory.py` are the two stores.
 - `_folder.py`: safe access to a tree of files. `_scanning.py`: listing it.
 - `_fd_budget.py`: running disk work in threads, within the limit on open files.

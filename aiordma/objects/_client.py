@@ -2,6 +2,7 @@
 
 import builtins
 import errno
+import itertools
 import operator
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable
@@ -37,6 +38,7 @@ class _Places:
         # These run the caller's code, which may begin another operation and wait for it.
         self.readers = Semaphore(64)
         self.streaming_puts = Semaphore(32)
+        self.handles = itertools.count()
 
 
 _places: WeakKeyDictionary[aiordma.Connection, _Places] = WeakKeyDictionary()
@@ -56,15 +58,9 @@ class _Server(rpc.Client):
         self.places = _places.get(conn) or _places.setdefault(conn, _Places())
         self.room = max(0, min(_wire.SHORT_GET, addons.max_message(conn) - _wire.OVERHEAD))
 
-    async def ask(
-        self, method: Any, request: _wire.Request, stack: AsyncExitStack | None = None
-    ) -> Any:
-        """A stream needs a `stack`, and holds its object open until that is closed."""
-        try:
-            if stack is None:
-                outcome = (await self.call(method, [request]))[0]
-            else:
-                outcome = await anext(await stack.enter_async_context(self.stream(method, request)))
+    async def ask(self, method: _wire.Method, request: _wire.Request) -> Any:
+        try:  # not by `call`, which would repeat what `public_call` does
+            outcome = (await self._caller.call(method, [request], None, None))[0]
         except aiordma.ConnectError:
             raise
         except (rpc.Unavailable, rpc.RemoteError) as error:
@@ -76,6 +72,23 @@ class _Server(rpc.Client):
         if type(outcome) is _wire.Failure:
             raise _wire.error_of(outcome, method, request.key)
         return outcome
+
+    async def hold(
+        self, method: _wire.Method, step: _wire.Read | _wire.Append, stack: AsyncExitStack
+    ) -> Any:
+        """Have the server hold an object until `stack` closes, or `step` is marked as the last."""
+
+        async def close() -> None:
+            with suppress(aiordma.Error):
+                await self.ask(_wire.CLOSE, _wire.Close(step.key, step.handle))
+
+        def leave() -> None:  # without waiting, since the task may have been cancelled
+            if not step.is_last and self.conn.is_connected and not self.driver.inherited:
+                self.driver.spawn(close)
+
+        step.handle = next(self.places.handles)
+        stack.callback(leave)
+        return await self.ask(method, step)
 
     def place_for(self, method: _wire.Method) -> Semaphore | nullcontext[None]:
         return nullcontext() if method._is_step else self.places.transfers
@@ -127,10 +140,10 @@ class ObjectReader:
         version: As in `ObjectInfo`.
     """
 
-    def __init__(self, server: _Server, get: _wire.Get, opened: _wire.Opened) -> None:
+    def __init__(self, server: _Server, read: _wire.Read, opened: _wire.Opened) -> None:
         self.size, self.version = opened.size, opened.version
         self._server, self._driver = server, server.driver
-        self._next = _wire.Read(get.key, get.offset, 0, None, handle=opened.handle)
+        self._next, read.version = read, opened.version
         self._left = opened.size
         self._reading = Semaphore(1)
 
@@ -147,16 +160,19 @@ class ObjectReader:
                 await self._server.fetch(_wire.READ, read, memory)
                 self._next.offset += nbytes
                 self._left -= nbytes
+                self._next.is_last = read.is_last
             return nbytes
 
 
 class Pages:
     """A scan. Unlike a generator, it needs no closing when the caller stops early."""
 
-    def __init__(self, server: _Server, prefix: str, *, recursive: bool, keys_only: bool) -> None:
+    def __init__(
+        self, server: _Server, prefix: str, *, recursive: bool, strict: bool, keys_only: bool
+    ) -> None:
         self._server, self._driver = server, server.driver
         room = min(server.room, _PAGE if recursive else _FIRST_PAGE)
-        self._scan = _wire.Scan(prefix, recursive, keys_only, room)
+        self._scan = _wire.Scan(prefix, recursive, strict, keys_only, room)
         self._has_ended = False
         self._left_out: _wire.Failure | None = None
         self._unread: deque[ObjectInfo] = deque()
@@ -207,7 +223,6 @@ class ObjectClient:
         self._server = _Server(conn)
         self._driver = self._server.driver
 
-    @public_call
     async def get(
         self,
         key: str,
@@ -231,7 +246,14 @@ class ObjectClient:
             RangeError: the range goes past the end of the object.
             ValueError: `into` is too short. Nothing was written to it.
         """
-        return await self._server.fetch(_wire.GET, _checked_get(key, offset, length, version), into)
+        try:  # as `public_call` does, without the cost of another coroutine
+            self._driver.guard.check_thread()
+            get = _checked_get(key, offset, length, version)
+            return await self._server.fetch(_wire.GET, get, into)
+        except BaseException as error:
+            del into
+            await self._driver.call_failed(error)
+            raise
 
     @asynccontextmanager
     async def open(
@@ -245,7 +267,8 @@ class ObjectClient:
     async def _enter_reader(self, stack: AsyncExitStack, *request: Any) -> ObjectReader:
         get, server = _checked_get(*request), self._server
         await stack.enter_async_context(server.places.readers)
-        return ObjectReader(server, get, await server.ask(_wire.OPEN, get, stack))
+        read = _wire.Read(get.key, get.offset, get.length, get.version)
+        return ObjectReader(server, read, await server.hold(_wire.OPEN, read, stack))
 
     @public_call
     async def put(self, key: str, data: Any, *, exclusive: bool = False) -> None:
@@ -262,13 +285,14 @@ class ObjectClient:
         if not isinstance(data, AsyncIterable):
             return await server.send(_wire.PUT, _wire.Put(*target), data)
         async with server.places.streaming_puts, AsyncExitStack() as stack:
-            opened = await server.ask(_wire.CREATE, _wire.Put(*target), stack)
-            append, chunks = _wire.Append(*target, handle=opened.handle), aiter(data)
+            await server.hold(_wire.CREATE, append := _wire.Append(*target), stack)
+            chunks = aiter(data)
             with suppress(StopAsyncIteration):
                 while True:
                     next_chunk = self._driver.call_program(anext, chunks)
                     await server.send(_wire.APPEND, append, await next_chunk)
             await server.ask(_wire.APPEND, replace(append, is_last=True))
+            append.is_last = True
 
     @public_call
     async def stat(self, key: str) -> ObjectInfo:
@@ -278,12 +302,14 @@ class ObjectClient:
 
     async def list(self, prefix: str = "") -> builtins.list[str]:
         """The keys that begin with `prefix`, sorted. It raises if a `scan` would."""
-        keys, pages = [], Pages(self._server, prefix, recursive=True, keys_only=True)
+        keys, pages = [], Pages(self._server, prefix, recursive=True, strict=False, keys_only=True)
         while (page := await pages.next_page()) is not None:
             keys += page
         return keys
 
-    def scan(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[ObjectInfo]:
+    def scan(
+        self, prefix: str = "", *, recursive: bool = True, strict: bool = True
+    ) -> AsyncIterator[ObjectInfo]:
         """The objects whose keys begin with `prefix`, in order, fetched a page at a time.
 
         What is put or deleted meanwhile may or may not show.
@@ -291,11 +317,15 @@ class ObjectClient:
         Args:
             recursive: If false, it goes no further than the next ``/``. A folder is then listed
                 once, with a key that ends in that.
+            strict: Do not pass over what is in the store's folder but is no object, such as a link
+                that leads nowhere. Use it for a copy that must be complete.
 
         Raises:
-            StoreError: after the last object, if something in the store's folder was left out.
+            StoreError: after the last object, if a folder could not be read, or a `strict` scan
+                had to leave something out.
         """
-        return Pages(self._server, prefix, recursive=bool(recursive), keys_only=False)
+        recursive, strict = bool(recursive), bool(strict)
+        return Pages(self._server, prefix, recursive=recursive, strict=strict, keys_only=False)
 
     @public_call
     async def copy(self, source: str, key: str) -> None:

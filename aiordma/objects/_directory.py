@@ -9,10 +9,11 @@ from functools import partial
 
 import aiordma
 
+from .._base.raw import blank_bytes
 from .._loop import current_driver
 from ._errors import ChangedError
 from ._fd_budget import Client, held_open, run_job
-from ._folder import Folder, info_of
+from ._folder import Folder, info_of, version_of
 from ._mover import Mover
 from ._scanning import KEEP_SECONDS, Scanner
 from ._store import ObjectInfo, length_of
@@ -25,9 +26,12 @@ class _File:
     """An object open for reading. A `put` renames another file into place, so this one is kept."""
 
     def __init__(self, key: str, fd: int, status: os.stat_result) -> None:
-        self.fd = fd
-        self.info = info_of(key, status)
-        self._contents = status.st_size, status.st_mtime_ns
+        self.key, self.fd, self.size = key, fd, status.st_size
+        self._status = status
+
+    @property
+    def version(self) -> str:
+        return version_of(self._status)
 
     @classmethod
     def open(cls, folder: Folder, key: str, stack: ExitStack) -> "_File":
@@ -36,16 +40,21 @@ class _File:
 
     def require_unchanged(self, *, was_whole: bool) -> None:
         status = os.fstat(self.fd)
-        if not was_whole or (status.st_size, status.st_mtime_ns) != self._contents:
+        if (
+            not was_whole
+            or status.st_size != self.size
+            or status.st_mtime_ns != self._status.st_mtime_ns
+        ):
             raise ChangedError(errno.ESTALE, "another program changed the file while it was read")
 
     async def peek(self, get: Get) -> Got:
         return await run_job(partial(self.read, get))
 
     def read(self, get: Get, flags: int = 0) -> Got:
-        if (size := length_of(get, self.info)) > get.room:
+        if (size := length_of(get, self)) > get.room:
             return Got(size)
-        self._fill(get.offset, data := memoryview(bytearray(size)), 0, flags)
+        _, data = blank_bytes(size)
+        self._fill(get.offset, data, 0, flags)  # all of it, or it raises
         return Got(size, data)
 
     async def send(self, mover: Mover, offset: int, remote: aiordma.RemoteBuffer) -> None:
@@ -66,8 +75,8 @@ class _Upload:
 
     def __init__(self, folder: Folder, key: str, source: _File | None, stack: ExitStack) -> None:
         self._folder, self._size = folder, 0
-        self._modes = folder.modes_above(source.info.key) if source else []
-        self._file = folder.begin_partial(key, (source.info.key, source.fd) if source else None)
+        self._modes = folder.modes_above(source.key) if source else []
+        self._file = folder.begin_partial(key, (source.key, source.fd) if source else None)
         self._fd = stack.enter_context(self._file).fd
 
     async def append(self, mover: Mover, put: Put) -> None:
@@ -83,7 +92,7 @@ class _Upload:
             written += os.pwrite(self._fd, buffer[written:], offset + position + written)
 
     async def copy(self, source: _File) -> None:
-        while left := min(source.info.size - self._size, _COPY_STEP):
+        while left := min(source.size - self._size, _COPY_STEP):
             count = await run_job(partial(os.sendfile, self._fd, source.fd, self._size, left))
             source.require_unchanged(was_whole=count > 0)
             self._size += count
@@ -148,11 +157,11 @@ class DirectoryStore:
         return info_of(key, await run_job(partial(self._folder.stat, key)))
 
     async def peek(self, get: Get) -> Got:
-        def job() -> Got:
-            with ExitStack() as stack:
-                return _File.open(self._folder, get.key, stack).read(get)
+        return self._peek_in_cache(get) or await run_job(partial(self._peek_on_disk, get))
 
-        return self._peek_in_cache(get) or await run_job(job)
+    def _peek_on_disk(self, get: Get) -> Got:
+        with ExitStack() as stack:
+            return _File.open(self._folder, get.key, stack).read(get)
 
     def _peek_in_cache(self, get: Get) -> Got | None:
         """A thread takes longer to wake than a short file does to copy from the kernel's cache."""

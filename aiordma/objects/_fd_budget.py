@@ -2,7 +2,7 @@
 
 A get or put holds one file descriptor until it ends (`held_open`), and a job in a thread needs a
 few for a moment (`run_job`). They have separate wait queues, so that the jobs which end a put never
-wait behind new puts. If none can be let in, clients that hold files and have stalled are dropped.
+wait behind new puts. If none can be let in, clients that hold files and are frozen are dropped.
 """
 
 import errno
@@ -23,8 +23,8 @@ import aiordma
 
 from .._base.log import address_text, log
 from .._connection import addons
-from .._connection.stalls import when_stalled
 from .._loop import Stop, current_driver, off_loop
+from ._frozen import when_frozen
 
 T = TypeVar("T")
 Client = aiordma.Connection | None  # that an object is held open for
@@ -67,7 +67,7 @@ class _Line:
 
     def watch_holders(self) -> None:
         self._watches = self._watches or [
-            when_stalled(conn, addons.config_of(conn).peer_timeout, partial(self._drop, conn))
+            when_frozen(conn, addons.config_of(conn).peer_timeout, partial(self._drop, conn))
             for conn in dict.fromkeys(self.holders.values())
             if conn is not None
         ]
@@ -80,7 +80,7 @@ class _Line:
         self.stop_watching()  # one may be enough
         if conn in self.holders.values():
             peer = address_text(conn.peer_address)
-            log("warning", "dropped a stalled client whose file descriptors others need", peer=peer)
+            log("warning", "dropped a frozen client whose file descriptors others need", peer=peer)
             conn.abort()
 
 

@@ -59,10 +59,13 @@ def _absent_as_no_key(key: str) -> Iterator[None]:
         raise
 
 
-def info_of(key: str, status: os.stat_result) -> ObjectInfo:
+def version_of(status: os.stat_result) -> str:
     fields = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    version = hashlib.blake2b(repr(fields).encode(), digest_size=12).hexdigest()
-    return ObjectInfo(key, status.st_size, status.st_mtime, version)
+    return hashlib.blake2b(repr(fields).encode(), digest_size=12).hexdigest()
+
+
+def info_of(key: str, status: os.stat_result) -> ObjectInfo:
+    return ObjectInfo(key, status.st_size, status.st_mtime, version_of(status))
 
 
 def _keeps_people_out(parent: int, name: str) -> bool:
@@ -138,10 +141,11 @@ class Folder:
         how = _TO_READ if key in self._were_files else _TO_FIND
         if (fd := _syscall(_OPENAT2, self._root, key.encode(), how, len(how))) < 0:
             return None
-        is_file = False
-        with suppress(OSError):
+        try:
             if (is_file := stat.S_ISREG((status := os.fstat(fd)).st_mode)) and how is _TO_READ:
                 return fd, status
+        except OSError:
+            is_file = False
         os.close(fd)
         if not is_file or len(self._were_files) >= _MOST_REMEMBERED:
             self._were_files.clear()

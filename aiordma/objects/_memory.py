@@ -32,6 +32,10 @@ class _Object:
         self._starts: list[int] = []
         self._segments: list[memoryview] = []
 
+    @property
+    def version(self) -> str | None:
+        return self.info.version
+
     def _add(self, segment: memoryview) -> None:
         self._segments.append(segment)
         self._starts.append(self.size)
@@ -50,7 +54,7 @@ class _Object:
         self._store._publish(put, self)
 
     async def peek(self, get: Get) -> Got:
-        if (size := length_of(get, self.info)) > get.room:
+        if (size := length_of(get, self)) > get.room:
             return Got(size)
         if len(self._segments) == 1:  # so it needs no copy
             return Got(size, self._segments[0][get.offset : get.offset + size])

@@ -15,7 +15,7 @@ from ._errors import BadKey, NoSuchKey
 from ._fd_budget import is_shortage
 from ._folder import Folder, info_of, path_of
 from ._store import Entry, ObjectInfo, flaw_of, page_of
-from ._wire import Failure, Page, Scan
+from ._wire import NO_OBJECT, Failure, Page, Scan
 
 KEEP_SECONDS = 30.0  # for a listing that no scan has come back to
 _CIRCLE = "it is a link to a folder that holds it"
@@ -50,7 +50,9 @@ class _Listing:
             elif entry.is_file(follow_symlinks=False):
                 yield entry.name
             elif entry.is_dir(follow_symlinks=False):
-                yield entry.name + "/"
+                # Most disks have this one, which is root's alone and holds nothing of the user's.
+                if entry.name != "lost+found" or os.access(path_of(fd, entry.name), os.R_OK):
+                    yield entry.name + "/"
             else:
                 is_folder = os.path.isdir(path_of(fd, name := entry.name))
                 self.unusual.add(name := name + "/" * (is_folder and not self._leads_back(name)))
@@ -116,7 +118,7 @@ class _Walk:
             if listing.identity in above:
                 raise OSError(errno.ELOOP, _CIRCLE)
         except (OSError, BadKey, NoSuchKey) as error:
-            yield from _left_out(base, error)
+            yield from self._left_out(base, error)
             return
         self._listings[prefix] = listing
         rest = scan.after[len(base) :] if scan.after.startswith(base) else ""
@@ -135,14 +137,14 @@ class _Walk:
                 else:
                     yield key if scan.keys_only else info_of(key, self._status(base, name))
             except (OSError, BadKey, NoSuchKey) as error:
-                yield from _left_out(key, error)
+                yield from self._left_out(key, error)
         self._listings.pop(prefix, None)
 
     def _status(self, base: str, name: str) -> os.stat_result:
         return os.lstat(name.removesuffix("/"), dir_fd=self._fd_of(base))
 
     def _unusual(self, base: str, name: str) -> Iterator[Entry]:
-        """Without `recursive`, a link is shown wherever it leads, and reading it says the rest."""
+        """Without `recursive`, a strict scan shows a link wherever it leads."""
         key, own, scan = base + name, self._status(base, name), self._scan
         try:
             info = info_of(key, self._folder.stat(key.removesuffix("/")))
@@ -153,16 +155,17 @@ class _Walk:
             if scan.recursive:
                 nothing = OSError(errno.EINVAL, "it is no file or folder, nor a link to one")
                 raise (nothing if isinstance(error, NoSuchKey) else error) from None
-            if stat.S_ISLNK(own.st_mode):
+            is_folder_inside = name.endswith("/") and isinstance(error, NoSuchKey)
+            if is_folder_inside or (scan.strict and stat.S_ISLNK(own.st_mode)):
                 yield ObjectInfo(key, 0, own.st_mtime)
 
-
-def _left_out(key: str, error: Exception) -> Iterator[Failure]:
-    """Nothing, if it has been deleted meanwhile."""
-    if isinstance(error, BadKey):
-        error = OSError(errno.EXDEV, "a symbolic link leads out of the store's folder")
-    if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
-        if is_shortage(error):
-            raise error
-        text = f"{key[:200]!r} is left out: {error.strerror}"
-        yield Failure("store", text, error.errno or errno.EIO)
+    def _left_out(self, key: str, error: Exception) -> Iterator[Failure]:
+        """Nothing, if it has been deleted meanwhile."""
+        if isinstance(error, BadKey):
+            error = OSError(errno.EXDEV, "a symbolic link leads out of the store's folder")
+        if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+            if is_shortage(error):
+                raise error
+            if self._scan.strict or error.errno not in NO_OBJECT:
+                text = f"{key[:200]!r} is left out: {error.strerror}"
+                yield Failure("store", text, error.errno or errno.EIO)

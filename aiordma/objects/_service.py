@@ -1,38 +1,35 @@
 """`ObjectService`: answering clients' calls from a store, by accessing their memory."""
 
 import errno
-import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
-from typing import Any, NamedTuple
+from contextlib import asynccontextmanager, nullcontext, suppress
+from typing import Any
 from weakref import WeakValueDictionary
-
-import anyio
 
 import aiordma
 from aiordma import rpc
 
 from .._base import services
 from .._base.log import log, printable
-from .._loop import Semaphore, despite_cancellation
+from .._loop import Semaphore
 from . import _wire
 from ._errors import Forbidden, NoSuchKey, StoreError, TooShort, changed_error, exists_error
 from ._mover import DiskBuffers, Mover
 from ._store import OpenObject, Store, Upload, checked_key, length_of
+from ._visit import Visit
 
 _FAILURES = aiordma.Error, OSError, MemoryError
 
 
-class _Held(NamedTuple):
-    """An open object or an upload, which a stream keeps for its steps. They take turns."""
-
-    opened: Any
-    turn: Semaphore
-    has_ended: anyio.Event
-
-
 class _Service(rpc.Service):
     _kind = services.OBJECTS
+
+    def __init__(self, visits: dict[aiordma.Connection, Visit]) -> None:
+        super().__init__()
+        self._visits = visits
+
+    def _awaits_steps(self, conn: aiordma.Connection) -> bool:
+        return bool(self._visits[conn].held)
 
 
 class ObjectService:
@@ -62,29 +59,28 @@ class ObjectService:
         self._read_only = read_only
         self._disk_buffers = DiskBuffers(buffers, buffer_size)
         self._key_locks: WeakValueDictionary[str, Semaphore] = WeakValueDictionary()
-        self._movers: dict[aiordma.Connection, Mover] = {}
-        self._handles = itertools.count()
-        self._held: dict[tuple[aiordma.Connection, int], _Held] = {}
-        self._service = service = _Service()
+        self._visits: dict[aiordma.Connection, Visit] = {}
+        self._service = service = _Service(self._visits)
         service.handle(_wire.GET)(_batched(self._get))
         service.handle(_wire.PUT)(_batched(self._put))
         service.handle(_wire.COPY)(_batched(self._copy))
         service.handle(_wire.STAT)(_batched(self._stat))
         service.handle(_wire.DELETE)(_batched(self._delete))
         service.handle(_wire.SCAN)(_batched(store.scan))
-        service.handle(_wire.OPEN)(self._hold)
+        service.handle(_wire.OPEN)(_batched(self._open))
         service.handle(_wire.READ)(_batched(self._read))
-        service.handle(_wire.CREATE)(self._hold)
+        service.handle(_wire.CREATE)(_batched(self._create))
         service.handle(_wire.APPEND)(_batched(self._append))
+        service.handle(_wire.CLOSE)(_batched(lambda close: self._visit().close(close.handle)))
 
     @services.provides(services.OBJECTS)
     async def __call__(self, conn: aiordma.Connection) -> None:
         """Serve an `ObjectClient` on `conn`, until the connection ends."""
-        self._movers[conn] = Mover(conn, self._disk_buffers)
+        self._visits[conn] = Visit(conn, self._disk_buffers)
         try:
             await self._service(conn)
         finally:
-            del self._movers[conn]
+            await self._visits.pop(conn).close_all()
 
     async def get(
         self,
@@ -98,7 +94,7 @@ class ObjectService:
         """Write an object to `remote`, for a request that came another way. Returns its length."""
         get = _wire.Get(checked_key(key), offset, length, None, 0, remote)
         await conn.write(remote, b"")  # checks it, even for an empty object
-        if (size := (await self._get(get, conn)).size) > len(remote):
+        if (size := (await self._write(get, self._visit(conn))).size) > len(remote):
             raise TooShort(f"{size} bytes do not fit a descriptor of {len(remote)}")
         return size
 
@@ -107,9 +103,9 @@ class ObjectService:
         await conn.read(remote[:0])  # checks it, even for an empty object
         await self._put(_wire.Put(key, False, False, None, remote), conn)
 
-    def _mover(self, conn: aiordma.Connection | None = None) -> Mover:
+    def _visit(self, conn: aiordma.Connection | None = None) -> Visit:
         conn = conn or rpc.context().connection
-        return self._movers.get(conn) or Mover(conn, self._disk_buffers)
+        return self._visits.get(conn) or Visit(conn, self._disk_buffers)
 
     def _key_lock(self, key: str) -> Semaphore:
         """Changes to a key apply in order, or a cancelled put could land on top of a later one."""
@@ -120,19 +116,21 @@ class ObjectService:
             raise Forbidden(errno.EROFS, "the store is read-only")
         checked_key(key)
 
-    async def _get(self, get: _wire.Get, conn: aiordma.Connection | None = None) -> _wire.Got:
+    def _get(self, get: _wire.Get) -> Awaitable[_wire.Got]:
         checked_key(get.key)
-        if get.remote is None:
-            return await self._store.peek(get)
-        mover = self._mover(conn)
-        async with self._store.open(get.key, mover.conn) as opened:
-            return await _send(opened, mover, get)
+        return self._store.peek(get) if get.remote is None else self._write(get, self._visit())
+
+    async def _write(self, get: _wire.Get, visit: Visit) -> _wire.Got:
+        with visit.watched():
+            async with self._store.open(get.key, visit.conn) as opened:
+                return await _send(opened, visit.mover, get)
 
     async def _put(self, put: _wire.Put, conn: aiordma.Connection | None = None) -> None:
-        mover = self._mover(conn)
-        async with self._creating(put, mover.conn) as upload:
-            await upload.append(mover, put)
-            await self._commit(upload, put)
+        visit = self._visit(conn)
+        with nullcontext() if put.remote is None else visit.watched():
+            async with self._creating(put, visit.conn) as upload:
+                await upload.append(visit.mover, put)
+                await self._commit(upload, put)
 
     async def _copy(self, copy: _wire.Copy) -> None:
         self._check_writable(copy.key)
@@ -161,55 +159,39 @@ class ObjectService:
         async with self._key_lock(put.key):
             await upload.commit(put)
 
-    async def _hold(self, request: _wire.Get | _wire.Put) -> AsyncIterator[_wire.Outcome]:
-        """Keep an object open until its last step, or until the client leaves the stream."""
-        conn, answer = rpc.context().connection, _wire.Opened(next(self._handles))
-        opened: Any
-        try:
-            async with (
-                self._creating(request, conn)
-                if isinstance(request, _wire.Put)
-                else self._store.open(checked_key(request.key), conn)
-            ) as opened:
-                if isinstance(request, _wire.Get):
-                    answer.size = length_of(request, opened.info)
-                    answer.version = opened.info.version
-                self._held[conn, answer.handle] = held = _Held(opened, Semaphore(1), anyio.Event())
-                try:
-                    yield answer
-                    await held.has_ended.wait()
-                finally:
-                    del self._held[conn, answer.handle]
-                    if not held.turn.try_acquire():  # a step still uses the file
-                        await despite_cancellation(held.turn.acquire)
-        except _FAILURES as error:
-            yield _failure(request, error)
-
-    def _held_for(self, step: _wire.Read | _wire.Append) -> _Held:
-        if (held := self._held.get((rpc.context().connection, step.handle))) is None:
-            raise StoreError(errno.EBADF, "it is no longer open")
-        return held
+    async def _open(self, read: _wire.Read) -> _wire.Opened:
+        visit = self._visit()
+        opened = await visit.hold(read.handle, self._store.open(checked_key(read.key), visit.conn))
+        return _wire.Opened(length_of(read, opened), opened.version)
 
     async def _read(self, read: _wire.Read) -> _wire.Got:
-        async with (held := self._held_for(read)).turn:
-            got = await _send(held.opened, self._mover(), read)
-        if read.is_last and (read.remote is not None or got.data is not None):
-            held.has_ended.set()
-        return got
+        async with (visit := self._visit()).turn(read.handle) as held:
+            if held.opened is None:  # by a last read that was cancelled, and is now repeated
+                return await self._get(read)
+            got = await _send(held.opened, visit.mover, read)
+            if read.is_last and (read.remote is not None or got.data is not None):
+                await held.stack.aclose()
+            return got
+
+    async def _create(self, append: _wire.Append) -> None:
+        visit = self._visit()
+        await visit.hold(append.handle, self._creating(append, visit.conn))
 
     async def _append(self, append: _wire.Append) -> None:
         self._check_writable(append.key)
-        async with (held := self._held_for(append)).turn:
-            await held.opened.append(self._mover(), append)
+        async with (visit := self._visit()).turn(append.handle) as held:
+            if held.opened is None:
+                raise StoreError(errno.EBADF, "it is no longer open")
+            await held.opened.append(visit.mover, append)
             if append.is_last:
                 await self._commit(held.opened, append)
-                held.has_ended.set()
+                await held.stack.aclose()
 
 
 async def _send(opened: OpenObject, mover: Mover, get: _wire.Get) -> _wire.Got:
     if get.remote is None:
         return await opened.peek(get)
-    if (size := length_of(get, opened.info)) <= len(get.remote):
+    if (size := length_of(get, opened)) <= len(get.remote):
         await opened.send(mover, get.offset, get.remote[:size])
     return _wire.Got(size)
 

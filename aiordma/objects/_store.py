@@ -23,7 +23,10 @@ Entry = str | ObjectInfo | Failure  # a key, a key with its details, or what can
 class OpenObject(Protocol):
     """An object as it was when opened, whatever is put or deleted since."""
 
-    info: ObjectInfo
+    size: int
+
+    @property
+    def version(self) -> str | None: ...
 
     async def send(self, mover: Mover, offset: int, remote: aiordma.RemoteBuffer) -> None:
         """Fill `remote` with the bytes from `offset` on."""
@@ -78,15 +81,15 @@ def checked_key(key: str) -> str:
     return key
 
 
-def length_of(get: Get, info: ObjectInfo) -> int:
+def length_of(get: Get, opened: OpenObject) -> int:
     """How many bytes of that object are asked for."""
-    if get.version is not None and get.version != info.version:
+    if get.version is not None and get.version != opened.version:
         raise changed_error()
-    offset, length = get.offset, get.length
-    end = max(info.size, offset) if length is None else offset + length
-    if not 0 <= offset <= end <= info.size:
+    offset, length, size = get.offset, get.length, opened.size
+    end = max(size, offset) if length is None else offset + length
+    if not 0 <= offset <= end <= size:
         asked = f"offset {offset}" if length is None else f"the range {offset} to {end}"
-        raise RangeError(f"{asked} goes past the end of {info.key!r}, which has {info.size} bytes")
+        raise RangeError(f"{asked} goes past the end of {get.key!r}, which has {size} bytes")
     return end - offset
 
 

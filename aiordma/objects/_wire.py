@@ -3,8 +3,9 @@
 Each call takes a batch of requests, and gives an outcome for each, which may be a `Failure`.
 
 Short data travels in the call. For more, the client exposes its memory and sends the descriptor.
-An object that moves in parts is held open by a stream, OPEN or CREATE. Each part is then a *step*:
-a call with the stream's handle, READ or APPEND. The last step ends the stream, and commits a put.
+An object that moves in parts is held open by OPEN or CREATE, under a handle that the client picks.
+The calls that follow are its *steps*: READ or APPEND for each part, and CLOSE to give up early. The
+last part closes it too, and commits a put.
 """
 
 import errno
@@ -24,7 +25,6 @@ OVERHEAD = 4096  # the most bytes of a request or reply beside its data
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 Method = rpc.Method[list[Any], list[Any]]
-Stream = rpc.Stream[Any, Any]
 
 
 class ObjectInfo(msgspec.Struct, frozen=True):
@@ -73,6 +73,10 @@ class Append(Put):
     is_last: bool = False
 
 
+class Close(Request):
+    handle: int
+
+
 class Copy(Put):
     source: str = ""
 
@@ -81,6 +85,7 @@ class Scan(Request):
     """`key` is the prefix, and `room` is in bytes. `after` and `began` are from the page before."""
 
     recursive: bool
+    strict: bool
     keys_only: bool
     room: _Size
     after: str = ""
@@ -116,9 +121,8 @@ class Info(Outcome, tag=2):
 
 
 class Opened(Outcome, tag=3):
-    handle: int
-    size: _Size = 0
-    version: str | None = None
+    size: _Size
+    version: str | None
 
 
 class Page(Outcome, tag=4):
@@ -142,10 +146,11 @@ COPY = _method("copy", Copy, None)
 STAT = _method("stat", Request, Info)
 DELETE = _method("delete", Request, None)
 SCAN = _method("scan", Scan, Page)
-OPEN: Stream = rpc.Stream("aiordma.objects.open", Get, Opened | Failure)
+OPEN = _method("open", Read, Opened)
 READ = _method("read", Read, Got, is_step=True)
-CREATE: Stream = rpc.Stream("aiordma.objects.create", Put, Opened | Failure)
+CREATE = _method("create", Append, None)
 APPEND = _method("append", Append, None, is_step=True)
+CLOSE = _method("close", Close, None, is_step=True)
 
 _OPERATIONS = {OPEN: "get", READ: "get", CREATE: "put", APPEND: "put", SCAN: "list"}
 _PLAIN: dict[str, type[Exception]] = {
@@ -171,7 +176,7 @@ def failure_of(error: Exception) -> Failure:
     return Failure(kind, str(error), errno.EIO)
 
 
-def error_of(failure: Failure, method: Method | Stream, key: str) -> Exception:
+def error_of(failure: Failure, method: Method, key: str) -> Exception:
     if failure.kind == "missing":
         return NoSuchKey(failure.text)
     if failure.kind in _PLAIN:

@@ -120,10 +120,15 @@ class ObjectClient:
         return Call(self._gate, partial(self._inner.list, prefix), timeout).result
 
     def scan(
-        self, prefix: str = "", *, recursive: bool = True, timeout: float | None = None
+        self,
+        prefix: str = "",
+        *,
+        recursive: bool = True,
+        strict: bool = True,
+        timeout: float | None = None,
     ) -> Iterator[objects.ObjectInfo]:
         """`timeout` is for each page of the answer."""
-        pages: Any = self._inner.scan(prefix, recursive=recursive)
+        pages: Any = self._inner.scan(prefix, recursive=recursive, strict=strict)
         while (page := Call(self._gate, pages.next_page, timeout).result) is not None:
             yield from page
 

@@ -56,7 +56,7 @@ async def test_linked_folders_that_stay_inside_are_listed(served, tree):
     ],
     ids=["cycle", "folder outside", "file outside", "dangling", "pipe", "bad name"],
 )
-async def test_what_a_scan_leaves_out_is_an_error_at_its_end(
+async def test_what_a_strict_scan_leaves_out_is_an_error_at_its_end(
     served, tree, monkeypatch, make, why, shown
 ):
     monkeypatch.setattr("aiordma.objects._client._PAGE", 1)
@@ -64,14 +64,26 @@ async def test_what_a_scan_leaves_out_is_an_error_at_its_end(
     async with served(DirectoryStore(tree)) as client:
         listed = []
         with pytest.raises(StoreError, match=f"'d/m.*' is left out: .*{why}"):
-            async for info in client.scan():
+            async for info in client.scan(strict=True):
                 listed.append(info.key)
         assert listed == ["d/a", "d/z", "other/b"]
-        with pytest.raises(StoreError, match=why):
-            await client.list("d")
-        assert await client.list("other") == ["other/b"]
+        assert (
+            await client.list() == [info.key async for info in client.scan(strict=False)] == listed
+        )
         if shown is not None:
-            assert [info.key async for info in client.scan("d/m", recursive=False)] == shown
+            level = client.scan("d/m", recursive=False, strict=True)
+            assert [info.key async for info in level] == shown
+
+
+@once
+async def test_a_disks_lost_and_found_shows_only_if_it_can_be_read(served, tree, monkeypatch):
+    (tree / "lost+found").mkdir()
+    (tree / "lost+found/#1").touch()
+    async with served(DirectoryStore(tree)) as client:
+        assert await client.list("l") == ["lost+found/#1"]
+        monkeypatch.setattr(os, "access", lambda *_: False)  # since root may read anything
+        for recursive in (False, True):
+            assert [info async for info in client.scan("l", recursive=recursive, strict=True)] == []
 
 
 @once
@@ -86,6 +98,8 @@ async def test_an_unreadable_folder_is_an_error(served, tree, monkeypatch):
     async with served(DirectoryStore(tree)) as client:
         with pytest.raises(PermissionError, match="'other/' is left out: Permission denied"):
             await client.list()
+        with pytest.raises(PermissionError):
+            _ = [info async for info in client.scan(strict=True)]
         with pytest.raises(PermissionError):
             await anext(client.scan("other/", recursive=False))
 

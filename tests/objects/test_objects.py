@@ -1,6 +1,7 @@
 """The object service and its client, with each store."""
 
 import errno
+import gc
 import os
 import signal
 import threading
@@ -14,20 +15,24 @@ import pytest
 import aiordma
 from aiordma import rpc
 from aiordma._base.partial_file import PartialFile
+from aiordma._connection import addons
 from aiordma._connection.stalls import move_on_if_stalled
 from aiordma.objects import (
+    ChangedError,
     DirectoryStore,
     MemoryStore,
     ObjectClient,
     ObjectService,
     RangeError,
     StoreError,
+    _memory,
     _wire,
 )
 
 from ..support import roles
 from ..support.helpers import KIB, LARGE, SLOW, background, cancellers, noise, scaled, until
 from .conftest import CHUNK, files_open_in, once
+from .roles import freeze_in_a_put
 
 pytestmark = pytest.mark.anyio
 
@@ -268,7 +273,7 @@ async def test_no_key_reaches_outside_the_folder(served, folder, monkeypatch):
         (root / "latest").symlink_to(".")
         assert await client.list("latest/p") == ["latest/plain"]
         with pytest.raises(StoreError, match=r"'door/' is left out: .* leads out"):
-            await anext(client.scan("door/"))
+            await anext(client.scan("door/", strict=True))
     assert {path.name: path.read_text() for path in outside.iterdir()} == {"secret": "secret"}
 
 
@@ -378,7 +383,78 @@ async def test_a_frozen_client_loses_its_files_only_when_others_need_them(
             monkeypatch.setattr("aiordma.objects._fd_budget._Budget._free", lambda _: 0)
             assert await client.get("k") == data
             await service()
-    assert "dropped a stalled client" in logs()[-1]["event"]
+    assert "dropped a frozen client" in logs()[-1]["event"]
+
+
+@once
+async def test_a_client_that_only_pauses_keeps_its_files(served, folder, monkeypatch):
+    async def chunks():
+        yield b"a"
+        monkeypatch.setattr("aiordma.objects._fd_budget._Budget._free", lambda _: 0)
+        tasks.start_soon(client.put, "waits", b"")
+        await until(lambda: len(echoes) > 2)
+        yield b"b"
+
+    echoes, echo = [], addons.echo
+    monkeypatch.setattr(addons, "echo", lambda conn: echoes.append(conn) or echo(conn))
+    async with served(DirectoryStore(folder), {"peer_timeout": 0.2}) as client:
+        async with anyio.create_task_group() as tasks:
+            await client.put("k", chunks())
+        assert (await client.get("k"), await client.list()) == (b"ab", ["k", "waits"])
+
+
+@pytest.mark.transports("tcp")
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("in_parts", [False, True])
+async def test_a_frozen_client_loses_its_unfinished_put(spawn, monkeypatch, logs, in_parts):
+    monkeypatch.setattr("aiordma.objects._visit._FROZEN_SECONDS", 0.05)
+    monkeypatch.setattr(_memory, "_Object", Tracked := type("Tracked", (_memory._Object,), {}))
+    peer = await spawn(freeze_in_a_put, in_parts, peer_timeout=0.2)
+    await ObjectService(MemoryStore())(peer.conn)
+    assert "dropped a client that froze" in logs()[-1]["event"]
+    gc.collect()
+    assert not any(type(each) is Tracked for each in gc.get_objects())
+
+
+@once
+async def test_what_is_left_unfinished_is_closed(served, folder):
+    async def chunks():
+        yield b"half"
+        await anyio.sleep_forever()
+
+    (folder / "k").write_bytes(b"abc")
+    async with served(DirectoryStore(folder)) as client:
+        async with client.open("k"), background(client.put, "other", chunks()):
+            await until(lambda: len(files_open_in(folder)) == 2)
+        with pytest.raises(RangeError):
+            await client.open("k", offset=4).__aenter__()
+        await until(lambda: not files_open_in(folder))
+        async with client.open("k") as reader:
+            await reader.readinto(bytearray(3))
+            assert not files_open_in(folder), "the last read closes it"
+        async with client.open("k"):
+            client.conn.abort()
+            await until(lambda: not files_open_in(folder))
+
+
+@once
+@pytest.mark.parametrize("is_replaced", [False, True])
+async def test_a_last_read_that_was_cancelled_can_be_repeated(served, monkeypatch, is_replaced):
+    async def cancel_and_peek(self, get, peek=_memory._Object.peek):
+        scope.cancel()
+        return await peek(self, get)
+
+    async with served(MemoryStore()) as client:
+        await client.put("k", b"abc")
+        async with client.open("k", offset=1) as reader:
+            with monkeypatch.context() as patch, anyio.CancelScope() as scope:
+                patch.setattr(_memory._Object, "peek", cancel_and_peek)
+                await reader.readinto(bytearray(2))
+            assert scope.cancelled_caught
+            if is_replaced:
+                await client.put("k", b"xyz")
+            with pytest.raises(ChangedError) if is_replaced else nullcontext():
+                assert (await reader.readinto(into := bytearray(2)), into) == (2, b"bc")
 
 
 @once

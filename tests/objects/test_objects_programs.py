@@ -170,7 +170,7 @@ def test_a_change_survives_running_out_of_fds_at_any_step(tmp_path, monkeypatch)
     async def main():
         async with store.create("a/b/c", None) as upload:
             await upload.commit(_wire.Put("a/b/c", False, False))
-        assert (await store.scan(_wire.Scan("", True, True, 100))).entries == ["a/b/c"]
+        assert (await store.scan(_wire.Scan("", True, True, True, 100))).entries == ["a/b/c"]
         await store.delete("a/b/c")
 
     monkeypatch.setattr(os, "open", failing_open)
