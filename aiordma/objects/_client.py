@@ -103,16 +103,23 @@ class _Server(rpc.Client):
                     await self.ask(method, replace(put, remote=grant.remote))
 
     async def fetch(self, method: _wire.Method, get: _wire.Get, into: Any) -> memoryview:
-        memory, before_filling = None if into is None else _flat(into), self.before_filling.get()
+        """Ask for the bytes in the reply, unless they are sure not to come that way."""
+        memory = None if into is None else _flat(into)
         if is_plain := memory is None or (type(memory) is memoryview and not memory.readonly):
             get.room = self.room if memory is None else min(self.room, len(memory))
-        if memory is None or before_filling or (is_plain and (get.length or 0) <= get.room):
-            got: _wire.Got = await self.ask(method, get)
-            if is_plain and got.data is not None:
-                return _delivered(got.data, get, memory)
-            size = room = got.size
-        else:
-            size, room = 0, get.length or len(memory)
+        may_fit = is_plain and (get.length or 0) <= get.room
+        if not (memory is None or may_fit or self.before_filling.get()):
+            return await self._fetch_by_grant(method, get, into, memory, None)
+        got: _wire.Got = await self.ask(method, get)
+        if is_plain and got.data is not None:
+            return _delivered(got.data, get, memory)
+        return await self._fetch_by_grant(method, get, into, memory, got.size)
+
+    async def _fetch_by_grant(
+        self, method: _wire.Method, get: _wire.Get, into: Any, memory: Any, size: int | None
+    ) -> memoryview:
+        """`memory` is `into` made flat, and `size` is what the server has said, if it has."""
+        size, room = (0, get.length or len(memory)) if size is None else (size, size)
         while True:  # it goes round again only if the object does not fit
             whole = blank(room) if memory is None else memory
             if size > len(whole):
@@ -121,7 +128,7 @@ class _Server(rpc.Client):
                 )
             part = whole[:room] if type(whole) is memoryview else whole  # to pin no more
             async with self.place_for(method), self.conn.expose(part, "w") as grant:
-                if before_filling is not None:
+                if before_filling := self.before_filling.get():
                     before_filling()
                 size = (await self.ask(method, replace(get, remote=grant.remote))).size
             if size <= len(part):
@@ -144,7 +151,7 @@ class ObjectReader:
         self.size, self.version = opened.size, opened.version
         self._server, self._driver = server, server.driver
         self._next, read.version = read, opened.version
-        self._left = opened.size
+        self._left, self._is_open = opened.size, True
         self._reading = Semaphore(1)
 
     @public_call
@@ -156,6 +163,8 @@ class ObjectReader:
         memory = _flat(into)
         async with self._reading:
             if nbytes := min(len(memory), self._left):
+                if not self._is_open:
+                    raise aiordma.ClosedError("the reader's block has been left")
                 read = replace(self._next, length=nbytes, is_last=nbytes == self._left)
                 await self._server.fetch(_wire.READ, read, memory)
                 self._next.offset += nbytes
@@ -261,7 +270,11 @@ class ObjectClient:
     ) -> AsyncIterator[ObjectReader]:
         """Read an object in parts, in an `async with`. A `put` meanwhile does not show."""
         async with AsyncExitStack() as stack:
-            yield await self._enter_reader(stack, key, offset, length, version)
+            reader = await self._enter_reader(stack, key, offset, length, version)
+            try:
+                yield reader
+            finally:
+                reader._is_open = False
 
     @public_call
     async def _enter_reader(self, stack: AsyncExitStack, *request: Any) -> ObjectReader:

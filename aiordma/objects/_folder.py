@@ -33,20 +33,13 @@ _RESOLVE = 0x08 | 0x20  # BENEATH and CACHED
 _TO_FIND = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE)
 _TO_READ = struct.pack("QQQ", os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC, 0, _RESOLVE)
 _MOST_REMEMBERED = 4096
+_syncfs = ctypes.CDLL(None).syncfs
 _syscall = ctypes.PyDLL(None).syscall
 _syscall.argtypes = ctypes.c_long, ctypes.c_long, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t
 
 
 def path_of(fd: int, name: str | None = None) -> str:
     return f"/proc/self/fd/{fd}" if name is None else f"/proc/self/fd/{fd}/{name}"
-
-
-@contextmanager
-def _closing(fd: int) -> Iterator[int]:
-    try:
-        yield fd
-    finally:
-        os.close(fd)
 
 
 @contextmanager
@@ -197,8 +190,8 @@ class Folder:
         with self._reshaping:
             while folders and self._remove_if_empty(folders, key):
                 folders.pop()
-            with suppress(NoSuchKey), _closing(self.open_folder("/".join(folders))) as fd:
-                os.fsync(fd)
+            with suppress(NoSuchKey), self._find("/".join(folders), stat.S_ISDIR) as fd:
+                self._sync(path_of(fd))
 
     def _remove_if_empty(self, names: list[str], key: str) -> bool:
         """Whether the folder is gone. One that guards its files stays, to guard later ones."""
@@ -280,7 +273,18 @@ class Folder:
         # A folder is missing only if the object has been deleted since.
         with suppress(FileNotFoundError), self._walk(folders, key) as innermost:
             for height in range(len(folders) + 1):
-                with _closing(os.open("../" * height + ".", os.O_RDONLY, dir_fd=innermost)) as fd:
-                    os.fsync(fd)
-                    if os.path.samestat(os.fstat(fd), root):  # early, by a symbolic link
-                        break
+                self._sync(path := path_of(innermost) + "/.." * height)
+                if os.path.samestat(os.stat(path), root):  # early, by a symbolic link
+                    break
+
+    def _sync(self, folder: str) -> None:
+        try:
+            fd = os.open(folder, os.O_RDONLY)
+        except PermissionError:  # it may be changed but not listed, and the change has been made
+            if _syncfs(self._root):
+                raise OSError(errno.EIO, "the disk could not be synced") from None
+            return
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)

@@ -105,6 +105,20 @@ async def test_an_unreadable_folder_is_an_error(served, tree, monkeypatch):
 
 
 @once
+async def test_a_change_in_a_folder_that_cannot_be_listed_succeeds(served, tree, monkeypatch):
+    def open_(path, flags, *arguments, real=os.open, **options):
+        if flags == os.O_RDONLY and os.path.samestat(os.stat(path, **options), os.stat(tree / "d")):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(path, flags, *arguments, **options)
+
+    monkeypatch.setattr(os, "open", open_)  # since root may read anything
+    async with served(DirectoryStore(tree)) as client:
+        await client.put("d/a", b"new")
+        await client.delete("d/z")
+    assert {path.name: path.read_text() for path in (tree / "d").iterdir()} == {"a": "new"}
+
+
+@once
 async def test_no_file_is_lost_through_a_link(served, tree):
     (tree / "d/link").symlink_to("../other")
     (tree / "d/dangling").symlink_to("gone")

@@ -424,8 +424,10 @@ async def test_what_is_left_unfinished_is_closed(served, folder):
 
     (folder / "k").write_bytes(b"abc")
     async with served(DirectoryStore(folder)) as client:
-        async with client.open("k"), background(client.put, "other", chunks()):
+        async with client.open("k") as reader, background(client.put, "other", chunks()):
             await until(lambda: len(files_open_in(folder)) == 2)
+        with pytest.raises(aiordma.ClosedError, match="block has been left"):
+            await reader.readinto(bytearray(3))
         with pytest.raises(RangeError):
             await client.open("k", offset=4).__aenter__()
         await until(lambda: not files_open_in(folder))
