@@ -222,11 +222,20 @@ def _with_wrappers(files: list[Any]) -> list[io.IOBase]:
     """`files`, and then the `io` objects around them, which may hold their last bytes."""
     found = {id(file): file for file in files}
     while files:
-        holders = gc.get_referrers(*files)
-        holders += gc.get_referrers(*[each for each in holders if type(each) is dict])
-        files = [h for h in holders if issubclass(type(h), io.IOBase) and id(h) not in found]
+        # A gzip file has a buffer that refers back to it, and that it must close itself.
+        parts = _io_beside(gc.get_referents, files)
+        parts |= _io_beside(gc.get_referents, list(parts.values()))
+        holders = _io_beside(gc.get_referrers, files)
+        files = [holders[each] for each in holders.keys() - found.keys() - parts.keys()]
         found |= {id(file): file for file in files}
     return list(found.values())
+
+
+def _io_beside(neighbours: Callable[..., list[Any]], files: list[Any]) -> dict[int, Any]:
+    """The `io` objects one step away, by id. An instance's dict does not count as a step."""
+    near = neighbours(*files)
+    near += neighbours(*[each for each in near if type(each) is dict])
+    return {id(each): each for each in near if issubclass(type(each), io.IOBase)}
 
 
 # atexit frees its arguments after the last handler, so the program's handlers can still write.
