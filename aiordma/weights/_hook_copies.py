@@ -83,19 +83,21 @@ def _hook_hides_state(reached: Set[int], if_unknown: bool) -> bool:
     """Whether a module that has memory in `reached` has other state, which a hook gives."""
     base = sys.modules["torch.nn"].Module
 
-    def storages(module: Any, recurse: bool) -> set[int | None]:
-        return set(map(storage_of, [*module.parameters(recurse), *module.buffers(recurse)]))
+    def storages(*layers: Any) -> set[int | None]:
+        # Not `parameters()`, which any class in the program may have given another meaning.
+        own = (x for each in layers for x in (*each._parameters.values(), *each._buffers.values()))
+        return {storage_of(tensor) for tensor in own if tensor is not None}
 
     def overrides(module: Any, method: str) -> bool:
         return getattr(type(module), method) is not getattr(base, method)
 
     def hides(layer: Any) -> bool:
         has_hook = layer._state_dict_hooks or any(overrides(layer, x) for x in _MAKERS_OF_STATE)
-        has_more = bool(has_hook and storages(layer, True) - reached)
+        has_more = bool(has_hook and storages(*layer.modules()) - reached)
         return has_more or overrides(layer, "get_extra_state")
 
     modules = _instances_of(base)
-    owners = {id(each) for each in modules if not storages(each, False).isdisjoint(reached)}
+    owners = {id(each) for each in modules if not storages(each).isdisjoint(reached)}
     if not owners:
         return if_unknown
     hiding = set(map(id, filter(hides, modules)))

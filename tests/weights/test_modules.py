@@ -109,6 +109,7 @@ async def test_tensors_of_the_programs_own_are_told_from_a_hooks_copies(
 ):
     trained, served, subscriber = network(torch), network(torch), await subscribe()
     hooked = torch.nn.Sequential(fused(torch, bias=False), torch.nn.Linear(1, 1))
+    hooked.parameters = None  # which a search of the program's modules must not rely on
     await publisher.publish({**trained.state_dict(), "step": torch.tensor(7)}, 1)
     state = served.state_dict()
     state["step"], state["0.bias"] = torch.tensor(0), state["0.bias"].clone()
