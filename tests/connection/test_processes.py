@@ -9,6 +9,7 @@ import anyio
 import pytest
 
 import aiordma
+from aiordma._base.secret import secret_of
 
 from ..support import roles
 from ..support.helpers import KIB, LARGE, MIB, SLOW, background, filled, noise, scaled
@@ -164,8 +165,9 @@ async def test_revoke_says_so_when_it_cannot_make_sure(spawn):
 
 @pytest.mark.transports("verbs")
 async def test_a_user_who_may_lock_only_8_mib(spawn, configure):
+    config = configure(secret=secret_of(configure()).value)  # the other user has another
     destination = aiordma.allocate(LARGE)
-    peer = await spawn(roles.as_a_user_with_8_mib_to_lock, 64 * MIB, configure())
+    peer = await spawn(roles.as_a_user_with_8_mib_to_lock, 64 * MIB, config)
     async with await peer.listener.accept() as conn, conn.expose(destination, "w") as grant:
         await conn.queue("offers", aiordma.RemoteBuffer).send(grant.remote)
         message = await peer.said()
