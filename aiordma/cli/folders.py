@@ -85,7 +85,7 @@ async def get(key: str, folder: str, client: ObjectClient) -> None:
             await download_to(client, key, sizes[key], path)
 
     try:
-        async for info in client.scan(prefix):
+        async for info in client.scan(prefix, strict=True):
             sizes[info.key] = info.size
     except StoreError as error:
         left_out = error

@@ -112,7 +112,8 @@ class Listing:
         async def scan(client: objects.ObjectClient, _: str) -> list[Entry]:
             found = []
             try:
-                async for info in client.scan(folder.prefix + stem, recursive=recursive):
+                prefix = folder.prefix + stem
+                async for info in client.scan(prefix, recursive=recursive, strict=True):
                     key = info.key.removesuffix("/")
                     found.append(Entry(folder.at(key), info if key == info.key else None))
             except objects.StoreError as error:

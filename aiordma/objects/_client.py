@@ -321,7 +321,7 @@ class ObjectClient:
         return keys
 
     def scan(
-        self, prefix: str = "", *, recursive: bool = True, strict: bool = True
+        self, prefix: str = "", *, recursive: bool = True, strict: bool = False
     ) -> AsyncIterator[ObjectInfo]:
         """The objects whose keys begin with `prefix`, in order, fetched a page at a time.
 

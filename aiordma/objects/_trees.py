@@ -53,7 +53,7 @@ def folders_of(paths: Iterable[str], below: str = "") -> set[str]:
 
 
 async def has_keys(client: ObjectClient, folder: str) -> bool:
-    async for _ in client.scan(folder + "/", recursive=False):
+    async for _ in client.scan(folder + "/", recursive=False, strict=True):
         return True
     return False
 
@@ -75,7 +75,7 @@ async def unlinked_keys(client: ObjectClient, prefix: str, depth: int | None = N
     async def enter(folder: str) -> None:
         if folder != prefix:
             await delete(client, folder[:-1])
-        async for info in client.scan(folder, recursive=False):
+        async for info in client.scan(folder, recursive=False, strict=True):
             (inner if info.key.endswith("/") else keys).append(info.key)
 
     keys, inner = list[str](), [prefix]

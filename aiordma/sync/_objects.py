@@ -124,7 +124,7 @@ class ObjectClient:
         prefix: str = "",
         *,
         recursive: bool = True,
-        strict: bool = True,
+        strict: bool = False,
         timeout: float | None = None,
     ) -> Iterator[objects.ObjectInfo]:
         """`timeout` is for each page of the answer."""

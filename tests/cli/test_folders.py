@@ -37,7 +37,7 @@ class Listing:
     def __init__(self, key):
         self.key = key
 
-    async def scan(self, prefix):
+    async def scan(self, prefix, strict):
         yield ObjectInfo(self.key, 15, 0.0)
 
     async def get(self, key, into):

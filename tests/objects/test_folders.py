@@ -67,9 +67,8 @@ async def test_what_a_strict_scan_leaves_out_is_an_error_at_its_end(
             async for info in client.scan(strict=True):
                 listed.append(info.key)
         assert listed == ["d/a", "d/z", "other/b"]
-        assert (
-            await client.list() == [info.key async for info in client.scan(strict=False)] == listed
-        )
+        assert await client.list() == [info.key async for info in client.scan()] == listed
+        assert [info.key async for info in client.scan("d/", recursive=False)] == ["d/a", "d/z"]
         if shown is not None:
             level = client.scan("d/m", recursive=False, strict=True)
             assert [info.key async for info in level] == shown
