@@ -5,7 +5,6 @@ must still run here, since it may check the fields, or set attributes that are n
 """
 
 import io
-import pickle
 import zlib
 from collections.abc import Sequence
 from types import MemberDescriptorType, NoneType
@@ -132,6 +131,8 @@ def _summary(thing: Any) -> Any:
 
 def _summary_of_own_type(thing: Any) -> Any:
     """By its pickle, which is never loaded."""
+    import pickle
+
     checksums: list[int] = []
     pickler = pickle.Pickler(
         file := io.BytesIO(),

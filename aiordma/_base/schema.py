@@ -17,7 +17,6 @@ from .hooks import NO_HOOKS, Hooks, ItemMemory
 from .interruptions import raise_if_from_signal
 from .raw import is_array, is_tensor
 from .refusals import explain_refusal
-from .stand_ins import make_real, stand_in_for
 from .survey import Survey, TooLarge, is_plain
 from .types import (
     NumpyScalar,
@@ -50,6 +49,8 @@ class Schema:
         hooks: Hooks = NO_HOOKS,
     ) -> None:
         dec_hook = hooks.decode if hooks else check_custom
+        from .stand_ins import make_real, stand_in_for  # here, to keep `import aiordma` quick
+
         stand_in = stand_in_for(kind)
         decode = msgspec.msgpack.Decoder(
             stand_in or kind, ext_hook=ext_hook, dec_hook=dec_hook

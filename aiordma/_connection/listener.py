@@ -42,7 +42,7 @@ class _Stranger(NamedTuple):
     """A client that has not proved the secret yet."""
 
     accepted_at: float
-    scope: anyio.CancelScope  # cancelling it sends the client away, to dial again
+    scope: "anyio.CancelScope"  # cancelling it sends the client away, to dial again
 
 
 class Listener:

@@ -62,8 +62,8 @@ class Handshake:
         self._preamble = PREAMBLE
 
     async def send(self, record: Record | None) -> None:
-        preamble, self._preamble = self._preamble, b""
-        await self.stream.send(preamble + (encode(record) if record else b""))
+        await self.stream.send(self._preamble + (encode(record) if record else b""))
+        self._preamble = b""  # only now, since a cancelled send may be followed by a refusal
 
     async def _next_body(self) -> bytes:
         while (body := self._reader.next()) is None:

@@ -7,7 +7,6 @@ import os
 import socket
 import struct
 import sys
-import termios
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -152,6 +151,8 @@ class Drain:
         self._acknowledged = 0
 
     def count(self) -> int:
+        import termios
+
         with suppress(OSError, ValueError, struct.error):  # it is closed, or is not TCP
             if (sock := self._socket) is not None:
                 waiting = fcntl.ioctl(sock.fileno(), termios.TIOCOUTQ, bytes(4))

@@ -5,6 +5,7 @@ It stays open after the handshake, since its end is how a link learns that the p
 
 import asyncio
 import socket
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +13,6 @@ from typing import Any
 
 import anyio
 from anyio.abc import ByteStream, SocketAttribute, SocketStream
-from anyio.streams.tls import TLSAttribute
 
 from .._base import fork
 from .._base.address import Address
@@ -149,7 +149,8 @@ class AnyioStream(Stream):
         super().__init__(driver, stream.extra(SocketAttribute.raw_socket, None), ours=ours)
         self._stream = stream
         self._closes_socket = ours
-        self.is_tls = stream.extra(TLSAttribute.ssl_object, None) is not None
+        tls = sys.modules.get("anyio.streams.tls")  # which a program with such a stream has loaded
+        self.is_tls = bool(tls and stream.extra(tls.TLSAttribute.ssl_object, None))
 
     async def receive(self) -> bytes:
         try:

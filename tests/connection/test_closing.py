@@ -146,7 +146,7 @@ async def test_everything_is_freed(make_pair, how):
     before = open_fds()
     for _ in range(3):
         await use_and_end()
-    assert open_fds() == before
+    await until(lambda: open_fds() <= before)  # a thread closes the device after the last unpinning
     assert device._open == {}
     with open("/proc/self/maps") as maps:
         assert "memfd:aiordma" not in maps.read()

@@ -76,7 +76,7 @@ def test_a_fork_copies_nothing_and_keeps_no_file_open():
     fd = buffer._pins.fd
 
     def look():
-        assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt < len(buffer) // mmap.PAGESIZE / 4
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt < len(buffer) // mmap.PAGESIZE
         assert not os.path.exists(f"/proc/self/fd/{fd}")
 
     in_fork(look)

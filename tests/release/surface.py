@@ -41,8 +41,8 @@ def names(module):
 def commands(command, path):
     yield path, []
     yield from ((f"{path} {flag}", []) for each in command.params for flag in each.opts)
-    for name, each in getattr(command, "commands", {}).items():
-        yield from commands(each, f"{path} {name}")
+    for name in command.list_commands(None) if hasattr(command, "commands") else ():
+        yield from commands(command.get_command(None, name), f"{path} {name}")
 
 
 if __name__ == "__main__":
