@@ -159,6 +159,8 @@ def transport(request):
     if request.param != "strict":
         return request.param
     fabric.add_device(request.getfixturevalue("sysfs"), "card0")
+    if request.node.get_closest_marker("cuda"):  # it copies with the CPU, which cannot reach a GPU
+        request.getfixturevalue("monkeypatch").setenv("AIORDMA_VERBS_GPUDIRECT", "false")
     return "verbs"
 
 

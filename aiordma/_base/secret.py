@@ -4,7 +4,6 @@ import errno
 import os
 import secrets
 import stat
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -104,6 +103,8 @@ def _config_folder() -> Path:
 
 
 def _temporary_folder() -> Path:
+    import tempfile
+
     (folder := Path(tempfile.gettempdir(), f"aiordma-{os.geteuid()}")).mkdir(0o700, exist_ok=True)
     found = folder.lstat()
     if found.st_uid != os.geteuid() or found.st_mode & 0o077:  # a link's mode is 0o777
@@ -113,6 +114,8 @@ def _temporary_folder() -> Path:
 
 def _make(path: Path) -> bytes:
     """A link shows the file whole or not at all, and only one racer's succeeds, on NFS too."""
+    import tempfile
+
     with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".secret-") as draft:
         print(secrets.token_hex(32), file=draft, flush=True)
         os.fsync(draft.fileno())

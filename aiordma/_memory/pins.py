@@ -15,7 +15,6 @@ from .._rdma.binding import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE
 from .._rdma.device import OpenDevice
 from .._rdma.regions import Pinned
 from .._rdma.topology import Place
-from . import place
 from .gpu import GpuMemory
 
 _MOST_SAMPLED = 16  # parts in host memory whose place is looked up
@@ -63,6 +62,8 @@ class Pins:
 
     @cached_property
     def places(self) -> frozenset[Place]:
+        from . import place  # with ctypes, which only a host with several cards needs
+
         if isinstance(self._owner, GpuMemory):
             return place.of_gpu(self._owner.device.index)
         return place.of_host_memory(self.address, self.nbytes)

@@ -10,19 +10,24 @@ always calls it, and before release 51 libibverbs obeys on any kernel. So `regio
 after each registration.
 """
 
-import ctypes
 import os
 import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 OLD_KERNEL = "before Linux 5.12, a fork would corrupt the program's memory while it is pinned"
 FORK_REMEDY = "use memory from aiordma.allocate, or a newer kernel"
 
-_LIBRARY = "libibverbs.so.1"
 _FORK_UNNEEDED = 2  # from `ibv_is_fork_initialized`
+
+
+def _library() -> Any:
+    import ctypes  # which only an old kernel needs
+
+    return ctypes.CDLL("libibverbs.so.1")
 
 
 @cache
@@ -31,14 +36,14 @@ def fork_is_safe() -> bool:
     if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 12):
         return True
     try:  # it asks the kernel, which knows of a distribution's backport
-        return bool(ctypes.CDLL(_LIBRARY).ibv_is_fork_initialized() == _FORK_UNNEEDED)
+        return bool(_library().ibv_is_fork_initialized() == _FORK_UNNEEDED)
     except (OSError, AttributeError):
         return False
 
 
 def protect_queues() -> None:
     """Call it before opening a device, whose driver pins private pages for its queues."""
-    if not fork_is_safe() and ctypes.CDLL(_LIBRARY).ibv_fork_init():
+    if not fork_is_safe() and _library().ibv_fork_init():
         raise OSError(
             "on this kernel a fork would corrupt the card's queues, since another library has "
             "used libibverbs without fork protection: set RDMAV_FORK_SAFE=1"

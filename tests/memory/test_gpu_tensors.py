@@ -215,6 +215,6 @@ async def test_doctor_and_pin_say_how_tensors_travel(gpu, pair, monkeypatch):
     monkeypatch.setattr(doctor, "_gpu_tensor", lambda: tensor)
     finding = await doctor._gpu_path(aiordma.Config())
     assert any(path in finding.fact for path in paths_of(gpu))
-    if "staged" in finding.fact:
+    if "staged" in finding.fact and aiordma.VerbsConfig().gpudirect:
         with pytest.raises(aiordma.RegistrationError, match=r"GPU memory.*nvidia-peermem"):
             await aiordma.register(tensor).pin()

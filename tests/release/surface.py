@@ -16,11 +16,12 @@ def parameters(thing):
     with suppress(TypeError, ValueError):  # what is not callable, or is compiled, has no signature
         return [
             {
-                "name": each.name,
+                "name": "**" if each.kind is each.VAR_KEYWORD else each.name,
                 "by_position": each.kind <= each.POSITIONAL_OR_KEYWORD,
                 "required": each.default is each.empty and "VAR" not in each.kind.name,
             }
             for each in inspect.signature(thing).parameters.values()
+            if each.kind is not each.VAR_POSITIONAL  # which no caller can name
         ]
     return []
 
