@@ -104,8 +104,13 @@ def _transports(value: Any) -> tuple[str, ...]:
     return names
 
 
+def bare_text(text: str) -> str:
+    """Without the space, line ends and byte-order mark that come with text from a file."""
+    return text.strip().removeprefix("\ufeff").strip()
+
+
 def _secret(value: Any) -> Any:
-    value = value.removeprefix("\ufeff").strip() if isinstance(value, str) else value
+    value = bare_text(value) if isinstance(value, str) else value
     return _require(value, value is None or (isinstance(value, str | bytes) and value))
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .config import Config
+from .config import Config, bare_text
 from .errors import AuthError
 from .log import log, printable
 
@@ -51,9 +51,7 @@ def secret_of(config: Config) -> Secret:
         return Secret(None, "none")
     if config.secret is None:
         return users_own()
-    is_from_variable = config.secret == os.environ.get("AIORDMA_SECRET", "").strip().lstrip(
-        "\ufeff"
-    )
+    is_from_variable = config.secret == bare_text(os.environ.get("AIORDMA_SECRET", ""))
     origin = "from AIORDMA_SECRET" if is_from_variable else "from Config.secret"
     return Secret(_tidied(config.secret), origin)
 
@@ -62,7 +60,7 @@ def _tidied(secret: str | bytes) -> bytes:
     """Bytes that were read from a text file count as that text. A binary key stays whole."""
     if isinstance(secret, str):
         return secret.encode(errors="surrogateescape")
-    text = secret.decode("utf-8-sig", errors="surrogateescape").strip()
+    text = bare_text(secret.decode(errors="surrogateescape"))
     return text.encode() if text and text.isprintable() else secret
 
 
