@@ -77,6 +77,9 @@ class Router:
     def writable(self) -> None:
         self._session.outbox.writable()
 
+    def resized(self) -> None:
+        self._session.outbox.fast_path.take_sizes_of(self._session.link)
+
     def signal(self, message: bytes) -> None:
         self._session.outbox.post(pack(Kind.LINK, payload=message))
 

@@ -39,11 +39,14 @@ cdef class FastPath:
         self.try_send, self.retract, self.could_take = link.try_send, link.retract, link.could_take
         self.deferred, self.all_or_nothing = link.deferred, link.all_or_nothing
         self.largest_joined = JOIN_UP_TO if link.all_or_nothing else WORTH_TRYING
+        self.is_open = True
+        self.take_sizes_of(link)
+
+    def take_sizes_of(self, link):
         # A link that sends only on a later loop iteration would let `send` return too early.
         self.largest_tried = (
             link.max_whole if link.all_or_nothing else -1 if link.deferred else WORTH_TRYING
         )
-        self.is_open = True
 
     def set_open(self, bint is_open):
         self.is_open = is_open

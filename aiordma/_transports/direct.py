@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from .._base.errors import AccessError, Error
 from .._memory import Loan
 from .._memory.spans import Spans
+from .._memory.views import Flat
 
 
 class Target:
@@ -64,6 +65,14 @@ class DirectAccess(ABC):
         """For a grant, which may have many parts: what is left of `export`, given the serial."""
         await self.pin(memory)
         return partial(self.export, memory)
+
+    def lend(self, parts: list[Flat], overlapping: int) -> Loan | None:
+        """A loan of a message's large parts, if the peer had better fetch them than get bytes.
+
+        The peer can only read it. `overlapping` is the bytes of the queue's other large messages
+        that are under way, which hide the wait for the peer.
+        """
+        return None
 
     @abstractmethod
     def moved_by_peer(self) -> tuple[int, int]:

@@ -37,6 +37,9 @@ class Sink(Protocol):
     def writable(self) -> None:
         """What was refused may fit now, and `Link.sends_finished` partial sends have gone."""
 
+    def resized(self) -> None:
+        """The link's `max_piece` or `max_whole` has changed."""
+
     def signal(self, message: bytes) -> None:
         """Carry `message` to the peer's `DirectAccess.signalled`, in order with all frames."""
 
