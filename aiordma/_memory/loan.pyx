@@ -249,6 +249,9 @@ cdef class Loan:
                 self.objections.append(objectors)
                 objectors[me] = process
 
+    def let_go(self):
+        """Give the memory back to the program, but keep it registered until `close`."""
+
     @property
     def is_slow_to_close(self):
         return self.own_pins is not None and len(self.own_pins) > STEP

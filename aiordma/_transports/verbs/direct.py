@@ -8,8 +8,9 @@ import msgspec
 from ..._base.errors import ProtocolError, RegistrationError, TransferError
 from ..._base.log import log
 from ..._loop import Driver, call_off_loop
-from ..._memory import Loan
+from ..._memory import Loan, borrow
 from ..._memory.spans import Spans
+from ..._memory.views import Flat
 from ..direct import DirectAccess, Target, revoked_error
 from .choice import Choosers, Resolved
 from .detours import DetouringLanes
@@ -119,6 +120,20 @@ class VerbsAccess(DirectAccess):
 
     def export(self, memory: Loan, serial: int) -> bytes:
         return self._exports.key(memory, serial)
+
+    def lend(self, parts: list[Flat], overlapping: int) -> Loan | None:
+        on_host = all(type(part) is memoryview for part in parts)
+        if not (on_host or self._rails[0].route.config.gpudirect) or len(parts) > 256:
+            return None
+        loan = borrow(parts[0] if len(parts) == 1 else parts, False, None, True)
+        least = (256 << 10 if overlapping else 1 << 20) if self.is_pinned(loan) else 4 << 20
+        if not on_host or loan.nbytes >= least:
+            return loan
+        loan.close()
+        return None
+
+    def offer(self, loan: Loan) -> bytes:
+        return self._exports.key(loan, 0)
 
     def moved_by_peer(self) -> tuple[int, int]:
         return self._tally.peers
