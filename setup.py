@@ -1,3 +1,5 @@
+from pathlib import Path
+
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
@@ -10,7 +12,10 @@ MODULES = [
     "_memory.loan",
     "_memory.reserve",
     "_memory.spans",
+    "_memory.views",
     "_protocol.flow",
+    "_queues.decoder",
+    "_queues.encoder",
     "_queues.receiver",
     "_queues.sender",
     "_rdma.via_ibverbs",
@@ -22,13 +27,20 @@ MODULES = [
     "sync._call",
 ]
 
+
+def source_of(name: str) -> str:
+    """A `.pyx` file, or else plain Python, whose C types are in the `.pxd` file beside it."""
+    path = Path("aiordma", *name.split("."))
+    return f"{path}.pyx" if path.with_suffix(".pyx").exists() else f"{path}.py"
+
+
 setup(
     options={"build_ext": {"parallel": True}},
     ext_modules=cythonize(
         [
             Extension(
                 f"aiordma.{name}",
-                [f"aiordma/{name.replace('.', '/')}.pyx"],
+                [source_of(name)],
                 include_dirs=["aiordma/_base", "aiordma/_rdma"],
                 depends=["aiordma/_base/copy.h", "aiordma/_rdma/abi.h"],
                 libraries=["dl"] if name.endswith("ibverbs") else [],

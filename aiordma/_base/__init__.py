@@ -1,7 +1,7 @@
 """What every layer uses. Nothing here imports the rest of aiordma.
 
 - `config.py`, `address.py`, `errors.py`, `log.py`: settings, addresses, exceptions and logging.
-- `schema.py`, `types.py`, `refusals.py`: encoding a message, its type, and saying why it failed.
+- `schema.py`, `types.py`, `refusals.py`: a message's type, and saying why an item does not fit it.
 - `survey.pyx`, `dropped_fields.py`, `array_types.py`: finding what a message would lose.
 - `stand_ins.py`, `post_init.py`: decoding dataclasses that would change their own fields.
 - `raw.pyx`, with its `.pxi` files, and `copy.h`: raw memory, and fast copies of it.

@@ -6,7 +6,7 @@ from cpython.pycapsule cimport (
 )
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport free, malloc
 
 cdef extern from "Python.h":
     bint Py_IsInitialized() nogil
@@ -37,10 +37,6 @@ cdef struct Versioned:
     Deleter deleter
     uint64_t flags
     Layout layout
-
-cdef struct Offer:
-    Legacy legacy
-    int64_t length
 
 cdef enum:
     _FLAG_READ_ONLY = 1
@@ -133,21 +129,28 @@ cdef class CapsuleMemory:
 
     def as_bytes(self):
         """A capsule of contiguous memory as unsigned bytes, which any version of torch can take."""
-        cdef Offer *offer = <Offer *>calloc(1, sizeof(Offer))
-        if offer == NULL:
-            raise MemoryError
-        offer.length = self.nbytes
-        offer.legacy.layout = Layout(
-            self.address, self.device_type, self.device_index, 1, _TYPE_UNSIGNED, 8, 1,
-            &offer.length, NULL, 0,
+        cdef Layout layout = Layout(
+            self.address, self.device_type, self.device_index, 1, _TYPE_UNSIGNED, 8, 1, NULL, NULL, 0
         )
-        offer.legacy.context, offer.legacy.deleter = <void *>self, _end_offer
-        Py_INCREF(self)
-        try:
-            return PyCapsule_New(offer, "dltensor", _end_offer_if_unused)
-        except MemoryError:
-            _end_offer(offer)
-            raise
+        return _capsule_of(layout, (self.nbytes,), self)
+
+
+cdef _capsule_of(Layout layout, tuple shape, owner):
+    """A capsule of contiguous memory, whose consumer keeps `owner` alive."""
+    cdef Legacy *offer = <Legacy *>malloc(sizeof(Legacy) + len(shape) * sizeof(int64_t))
+    cdef Py_ssize_t axis
+    if offer == NULL:
+        raise MemoryError
+    layout.ndim, layout.shape = len(shape), <int64_t *>(offer + 1)
+    offer[0] = Legacy(layout, <void *>owner, _end_offer)
+    Py_INCREF(owner)
+    try:
+        for axis in range(layout.ndim):
+            layout.shape[axis] = shape[axis]
+        return PyCapsule_New(offer, "dltensor", _end_offer_if_unused)
+    except BaseException:
+        _end_offer(offer)
+        raise
 
 
 cdef void _end_offer(void *offer) noexcept nogil:

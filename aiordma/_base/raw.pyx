@@ -1,11 +1,11 @@
 """Raw memory with the buffer protocol, which a Python class cannot offer before 3.12.
 
-This file has `Memory`, and `Closable`, the base of `Buffer`. It includes five more, which use
-those C types directly:
+This file has `Memory`, `Received`, and `Closable`, the base of `Buffer`. It includes five more,
+which use those C types directly:
 
 - `anchor.pxi`: checking that the memory behind an array, tensor or view is still there.
 - `capsule.pxi`: the memory in a DLPack capsule.
-- `tensor_view.pxi`: the checks that are particular to torch's tensors.
+- `tensor_view.pxi`: checking torch's tensors, and making them.
 - `mapping.pxi`: mapping memory, and sealed memfds.
 - `message_views.pxi`: checking the memoryviews inside a message.
 """
@@ -90,6 +90,20 @@ cdef class Memory:
 
     def __releasebuffer__(self, Py_buffer *view):
         pass  # numpy.frombuffer holds on to its view only if the exporter has this method
+
+
+@cython.final
+cdef class Received(Memory):
+    """The first `nbytes` of a message, for arrays to lie in. Only this library can free them.
+
+    An array would not keep the view itself, which is what stops a bytearray from being resized.
+    """
+
+    def __init__(self, view, Py_ssize_t nbytes):
+        if not PyMemoryView_Check(view) or not 0 <= nbytes <= PyMemoryView_GET_BUFFER(view).len:
+            raise ValueError("expected a memoryview of at least that size")
+        self._address = <uintptr_t>PyMemoryView_GET_BUFFER(view).buf
+        self._nbytes, self._owner = nbytes, view
 
 
 cdef class Closable(Memory):

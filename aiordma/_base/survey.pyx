@@ -294,6 +294,11 @@ cdef int search_other(thing, int depth, Walk *walk) except -1:
     return 0
 
 
+def is_plain_array(thing):
+    """Whether it is an array or tensor of no subclass but `Parameter`, which a survey counts."""
+    return traits_of(type(thing)).is_array
+
+
 cpdef int64_t array_size(array) except -1:
     try:
         return min(<int64_t>array.nbytes, UNLIMITED >> 1)

@@ -10,17 +10,19 @@ cdef struct Exchange:  # the table of C functions that DLPack lets an array's cl
     Describe describe
 
 cdef Describe _describe = NULL
-cdef object _Parameter = None
+cdef object _Parameter = None, _from_dlpack = None
 
 
 cdef int _look_at_torch() except -1:
-    global _describe, _Parameter
+    global _describe, _Parameter, _from_dlpack
     cdef Exchange *exchange
-    table = getattr(_Tensor, "__dlpack_c_exchange_api__", None)  # older versions have none
+    torch = _modules["torch"]
+    table = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)  # older versions have none
     if PyCapsule_IsValid(table, "dlpack_exchange_api"):
         exchange = <Exchange *>PyCapsule_GetPointer(table, "dlpack_exchange_api")
         _describe = exchange.describe if exchange.major == 1 else NULL
-    _Parameter = _modules["torch"].nn.Parameter
+    _from_dlpack = torch._C._from_dlpack  # what `torch.from_dlpack` does with a capsule
+    _Parameter = torch.nn.Parameter
     return 0
 
 
@@ -113,3 +115,15 @@ cpdef Anchor anchor_storage(
     anchor.rest_on_storage(storage, used, on_host)
     anchor.probe(used, write)
     return anchor
+
+
+def tensor_over(tuple shape not None, tuple dtype not None, Memory memory not None, size_t offset):
+    """A tensor that keeps `memory` alive, and must fit in it. `dtype` is DLPack's code and bits."""
+    cdef Layout layout = Layout(
+        memory._address + offset, _DEVICE_CPU, 0, 0, dtype[0], dtype[1], 1, NULL, NULL, 0
+    )
+    if _Parameter is None:
+        _look_at_torch()
+    if type(memory) is Received:  # so that passing the tensor on costs no system call
+        _remember(memory, layout.data, memory._nbytes - offset)
+    return _from_dlpack(_capsule_of(layout, shape, memory))

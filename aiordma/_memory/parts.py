@@ -13,7 +13,7 @@ def is_in_parts(memory: object) -> bool:
     """A `Buffer` that is closed has no parts left, and is refused as any closed one is."""
     if isinstance(memory, Closable):
         return memory._parts is not None and memory._anchor is not None
-    return isinstance(memory, list | tuple)
+    return isinstance(memory, (list, tuple))
 
 
 def parts_of(memory: Any) -> list[Any]:

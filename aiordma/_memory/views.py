@@ -1,3 +1,4 @@
+# cython: annotation_typing=False
 """Flat byte views of buffers, arrays and tensors, without importing numpy or torch.
 
 `flat_view` decides whether an object's memory may be touched. An object's own address and shape

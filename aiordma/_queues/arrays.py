@@ -1,53 +1,36 @@
-"""numpy arrays and torch tensors, as a small header and their bytes."""
+"""numpy arrays and torch tensors, as a small header and their bytes: their dtypes, both ways."""
 
 import functools
 import importlib
-import math
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from .._base.array_types import has_own_meaning
-from .._base.raw import is_tensor, remember_as_ours
-from .._memory.views import Flat, flat_view, is_flat
+from .._base.raw import Received, is_tensor, tensor_over
+from .._memory.views import is_flat
 
 Library = Literal["numpy", "torch"]
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
 _NUMPY_DTYPE = re.compile(r"[<>|][biufcSUV][0-9]{1,9}|[<>][mM]8(\[[0-9]{0,9}[A-Za-z]{1,2}\])?")
+_DLPACK_CODES, _DLPACK_INT = range(18), 0  # its kinds of number
 
 
-class Header(msgspec.Struct, array_like=True):
+class Header(msgspec.Struct, array_like=True, gc=False):
     library: Library
     dtype: str | list[Any]  # a list for numpy's structured dtypes
-    shape: Annotated[list[_Size], msgspec.Meta(max_length=64)]
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=64)]
     offset: _Size  # in the message's payload
 
 
 decode_header = msgspec.msgpack.Decoder(Header).decode
 
 
-def take_apart(array: Any, offset: int, same_long_double: bool = True) -> tuple[Header, Flat]:
-    """Copies only what is not contiguous already."""
-    if has_own_meaning(array):
-        raise _loses_its_meaning(array)
-    if is_tensor(array):
-        view = flat_view(array, copy=True)
-        return Header("torch", dtype_name(array.dtype), [*array.shape], offset), view
-    header = Header("numpy", _describe(array.dtype), list(array.shape), offset)
-    if not same_long_double and any(part.char in "gG" for part in _parts_of(array.dtype)):
-        raise TypeError(
-            "the peer's machine has another format of longdouble; convert with .astype(), "
-            "to float64 or complex128"
-        )
-    return header, flat_view(array, copy=True)
-
-
-def _loses_its_meaning(array: Any) -> TypeError:
+def loses_its_meaning(array: Any) -> TypeError:
     is_flat(array, False)  # which has better advice for one with no memory of its own
     if hasattr(type(array), "mask"):
         return TypeError("a masked array would lose its mask; send .data and .mask")
@@ -85,7 +68,8 @@ def _named_dtype(library: Library, name: str) -> Any:
 
 
 @functools.lru_cache(256)
-def _describe(dtype: Any) -> Any:
+def describe(dtype: Any, same_long_double: bool) -> Any:
+    """A numpy dtype, as a header has it."""
     if dtype.hasobject:
         raise TypeError(f"an array of dtype {dtype} holds pointers, not data")
     if not dtype.itemsize:
@@ -99,6 +83,11 @@ def _describe(dtype: Any) -> Any:
         return f"ml_dtypes.{dtype.name}"
     if any(len(field) > 2 for part in _parts_of(dtype) for field in (part.fields or {}).values()):
         raise TypeError(f"a field of dtype {dtype} has a title, which a message cannot carry")
+    if not same_long_double and any(part.char in "gG" for part in _parts_of(dtype)):
+        raise TypeError(
+            "the peer's machine has another format of longdouble; convert with .astype(), "
+            "to float64 or complex128"
+        )
     description = importlib.import_module("numpy.lib.format").dtype_to_descr(dtype)
     with suppress(TypeError, ValueError):
         as_received = msgspec.msgpack.decode(msgspec.msgpack.encode(description))
@@ -142,19 +131,35 @@ def dtype_of(header: Header) -> Any:
     raise ValueError("a tensor cannot have a structured dtype")
 
 
-def put_together(header: Header, payload: memoryview, *, is_ours: bool = True) -> Any:
-    """An array over `payload`, with no copy. Raises ValueError or TypeError for a false header."""
-    library, dtype = _library(header.library), dtype_of(header)
-    count = math.prod(header.shape)
-    nbytes = count * dtype.itemsize
-    if header.offset + nbytes > len(payload) or header.offset % 16:
-        raise ValueError("an array lies outside its message")
-    if not dtype.itemsize and count:
-        raise ValueError("an array's items have no size")  # numpy would give each one a byte
-    if not nbytes:
-        return library.empty(header.shape, dtype=dtype)
-    data = payload[header.offset : header.offset + nbytes]
-    if header.library == "torch" and is_ours:
-        remember_as_ours(data)  # so that passing the tensor on costs no system call
-    flat = library.frombuffer(data, dtype=dtype)
-    return flat if len(header.shape) == 1 else flat.reshape(header.shape)
+# A function of a shape, a dtype, a `Memory` and an offset, which makes an array there; the dtype to
+# give it; the size of an item; and a function of a shape, which makes an array with no items.
+Maker = tuple[Callable[..., Any], Any, int, Callable[..., Any]]
+
+
+@functools.lru_cache(256)
+def maker_for(library: Library, name: str) -> Maker:
+    dtype = _named_dtype(library, name)
+    return _array_maker(dtype) if library == "numpy" else _tensor_maker(dtype)
+
+
+def maker_of_records(header: Header) -> Maker:
+    return _array_maker(dtype_of(header))
+
+
+def _array_maker(dtype: Any) -> Maker:
+    numpy = _library("numpy")
+    return numpy.ndarray, dtype, dtype.itemsize, functools.partial(numpy.empty, dtype=dtype)
+
+
+def _tensor_maker(dtype: Any) -> Maker:
+    """By DLPack, in a quarter of the time of `frombuffer` and `reshape`.
+
+    Which dtypes torch takes that way depends on its version, so it is asked.
+    """
+    size, sample = dtype.itemsize, Received(memoryview(bytearray(16)), 16)
+    empty = functools.partial(_library("torch").empty, dtype=dtype, device="cpu")
+    for code in _DLPACK_CODES:
+        with suppress(RuntimeError, BufferError):
+            if tensor_over((), (code, 8 * size), sample, 0).dtype == dtype:
+                return tensor_over, (code, 8 * size), size, empty
+    return (lambda *where: tensor_over(*where).view(dtype)), (_DLPACK_INT, 8 * size), size, empty

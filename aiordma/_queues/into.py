@@ -13,7 +13,7 @@ import msgspec
 from .._base.errors import MessageError, UnusableMemoryError
 from .._base.interruptions import raise_if_from_signal
 from .._base.log import printable
-from .._base.raw import address_of, is_array, is_tensor
+from .._base.raw import Memory, address_of, is_array, is_tensor
 from .._base.survey import Survey
 from .._memory import autograd, borrow
 from .._memory.gpu import GpuMemory, GpuParts
@@ -22,6 +22,7 @@ from .._memory.views import Flat, flat_view, start_of
 from .._protocol.frames import NUMBER
 from . import arrays
 from .codec import Codec
+from .decoder import put_together
 from .outline import ARRAY, Path, arrays_in
 
 
@@ -160,7 +161,7 @@ class Into:
 
 
 def _mismatch(header: arrays.Header, array: Any, view: Flat, room: int) -> str | None:
-    if (shape := tuple(header.shape)) != (own := tuple(array.shape)):
+    if (shape := header.shape) != (own := tuple(array.shape)):
         return f"its shape is {shape}, and that of `into` {own}"
     dtype: Any = header.dtype if header.library == "torch" else arrays.dtype_of(header)
     if arrays.dtype_name(dtype) != arrays.dtype_name(array.dtype) and not (
@@ -179,7 +180,7 @@ def _as_library(header: arrays.Header, array: Any, view: Flat) -> Any:
         return array
     if isinstance(view, GpuMemory):
         return view.bytes.view(arrays.dtype_of(header)).reshape(header.shape)
-    return arrays.put_together(msgspec.structs.replace(header, offset=0), view, is_ours=False)
+    return put_together(header, Memory(address_of(view), len(view), view), 0)
 
 
 def _clashes(places: list[Place]) -> list[Clash]:

@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-ARRAY = 126  # the msgpack extension type that stands for one
+# The msgpack extension types for an array and a `RemoteBuffer`. Others are left to applications.
+ARRAY, REMOTE = 126, 127
 
 Path = tuple[Any, ...]  # keys and indexes, from the top of a message
 

@@ -9,8 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import msgspec
-
+from .._base.raw import Received
 from . import arrays
 
 _REUSED_FROM = 128 << 10
@@ -24,13 +23,13 @@ class TieRules(NamedTuple):
 
 
 class Untier:
-    """Makes the arrays of one message that has ties.
+    """Finds memory for the arrays of one message that has ties.
 
     The last of each tie gets the message's own memory. A hook may change an array as soon as it is
     made, so the copies must come first.
     """
 
-    def __init__(self, headers: list[arrays.Header], payload: memoryview, rules: TieRules) -> None:
+    def __init__(self, headers: list[arrays.Header], payload: Received, rules: TieRules) -> None:
         self._payload = payload
         self._rules = rules
         self._left = Counter(header.offset for header in headers if 0 not in header.shape)
@@ -39,15 +38,16 @@ class Untier:
                 f"its arrays have {nbytes} bytes, and max_message allows {rules.max_message}"
             )
 
-    def array(self, header: arrays.Header) -> Any:
+    def memory_for(self, header: arrays.Header) -> tuple[Received, int]:
+        """Where the next array is to lie: some memory, and an offset in that."""
         self._left[header.offset] -= 0 not in header.shape
         if not self._left[header.offset] or 0 in header.shape:
-            return arrays.put_together(header, self._payload)
-        data = self._payload[header.offset :][: _nbytes(header)]
+            return self._payload, header.offset
+        data = memoryview(self._payload)[header.offset :][: _nbytes(header)]
         new_memory = bytearray if len(data) < _REUSED_FROM else self._rules.large_memory
         copy = memoryview(new_memory(len(data)))
         copy[:] = data
-        return arrays.put_together(msgspec.structs.replace(header, offset=0), copy)
+        return Received(copy, len(copy)), 0
 
 
 def _nbytes(header: arrays.Header) -> int:

@@ -14,6 +14,7 @@ import pytest
 from numpy.typing import NDArray
 
 import aiordma
+from aiordma._base.hooks import Hooks
 from aiordma._connection import negotiate
 from aiordma._protocol import handshake
 from aiordma._queues.codec import Codec
@@ -184,7 +185,8 @@ def interrupted_at(line, call):
 
 
 def test_an_interrupted_encoding_leaves_nothing_for_the_next():
-    codec, item = Codec("q", Any), [np.ones(3), np.ones(5)]
+    codec = Codec("q", Any, hooks=Hooks(str))  # without a hook, no line of Python would run
+    item = [np.ones(3), 1j, np.ones(5)]
     expected, line = codec.encode(item), 0
     while interrupted_at(line := line + 1, lambda: codec.encode(item)):
         assert codec.encode(1) == b"\x01" and codec.encode(item) == expected

@@ -1,0 +1,1 @@
+cdef _checked_tensor(tensor, write, in_place)

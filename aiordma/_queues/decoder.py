@@ -1,0 +1,101 @@
+# cython: annotation_typing=False
+"""Messages to items, checked against a type. It is compiled, with the types in `decoder.pxd`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from .._base.errors import AccessError
+from .._base.hooks import Hooks
+from .._base.raw import Memory, Received, address_of
+from .._base.schema import Schema
+from .._protocol.descriptor import RemoteBuffer
+from .._protocol.frames import HAS_TIES, NUMBER
+from .arrays import Header, decode_header, maker_for, maker_of_records
+from .outline import ARRAY, REMOTE, arrays_in
+from .ties import TieRules, Untier
+
+_unpack_number = NUMBER.unpack_from
+_NUMBER_SIZE = NUMBER.size
+_LENGTH_BITS = HAS_TIES - 1
+
+
+class Decoder:
+    """Decodes the messages of one queue, in one thread at a time. It may raise anything."""
+
+    def __init__(self, kind: Any, failure: str, hooks: Hooks, ties: TieRules) -> None:
+        self.schema = Schema(kind, failure, self._decode_other, hooks)
+        self._decode, self._libraries = self.schema.decode, self.schema.libraries
+        self._ties = ties
+        self._arrays: Any = None  # where those of the message being decoded come from
+
+    def decode_with_arrays(self, payload: Any) -> Any:
+        view = writable_view(payload)
+        where = body_of(view)
+        body, ahead = view[where], Received(view, where.start)
+        if view[-1] < 0x80:  # the top bit of the length is `HAS_TIES`
+            return self._decode_body(body, ahead)
+        headers = [decode_header(data) for _, data in arrays_in(body)]
+        return self._decode_body(body, Untier(headers, ahead, self._ties))
+
+    def decode_around(self, body: bytearray, given: dict[int, Callable[[], Any]]) -> Any:
+        """Decode a body whose arrays are elsewhere. `given` has each by its header's address."""
+        return self._decode_body(body, given)
+
+    def _decode_body(self, body: Any, arrays: Any) -> Any:
+        outer, self._arrays = self._arrays, arrays  # a dec_hook may receive too
+        try:
+            return self._decode(body)
+        finally:
+            self._arrays = outer
+
+    def _decode_other(self, code: int, data: memoryview) -> Any:
+        if code == ARRAY:
+            return self._decode_array(data)
+        if code != REMOTE:
+            return msgspec.msgpack.Ext(code, bytes(data))
+        try:
+            return RemoteBuffer.parse(str(data, "ascii"))
+        except AccessError as error:
+            raise ValueError(str(error)) from None
+
+    def _decode_array(self, data: memoryview) -> Any:
+        header, arrays = decode_header(data), self._arrays
+        if arrays is None or header.library not in self._libraries:
+            raise ValueError(f"it holds a {header.library} array, and the type has no such field")
+        if type(arrays) is Received:
+            return put_together(header, arrays, header.offset)
+        if type(arrays) is dict:
+            return arrays[address_of(data)]()
+        memory, offset = arrays.memory_for(header)
+        return put_together(header, memory, offset)
+
+
+def put_together(header: Header, memory: Memory, offset: int) -> Any:
+    """An array over `memory`, with no copy. Raises ValueError or TypeError for a false header."""
+    name, shape = header.dtype, header.shape
+    make, dtype, itemsize, empty = (
+        maker_for(header.library, name) if type(name) is str else maker_of_records(header)
+    )
+    count = 1
+    for size in shape:
+        count *= size
+    if offset + count * itemsize > len(memory) or offset % 16:
+        raise ValueError("an array lies outside its message")
+    if count and not itemsize:
+        raise ValueError("an array's items have no size")  # numpy would give each one a byte
+    return make(shape, dtype, memory, offset) if count else empty(shape)
+
+
+def body_of(message: memoryview) -> slice:
+    """Where the msgpack is, in a message with arrays."""
+    end = len(message) - _NUMBER_SIZE
+    if end < 0 or (start := end - (_unpack_number(message, end)[0] & _LENGTH_BITS)) < 0:
+        raise ValueError("its body lies outside it")
+    return slice(start, end)
+
+
+def writable_view(payload: Any) -> memoryview:
+    view = memoryview(payload)
+    return memoryview(bytearray(view)) if view.readonly else view
