@@ -1,4 +1,4 @@
-"""A rail, and the signals by which the two sides manage lanes (queue pairs) on their rails."""
+"""A rail, and the signals by which the two sides manage lanes (queue pairs) and deep rings."""
 
 from contextlib import ExitStack
 from typing import Annotated
@@ -147,4 +147,29 @@ class MovedSeen(_Tagged):
     """The answer to `Moved`."""
 
 
-Signal = Open | Accept | Close | Closed | Readdress | Avoid | NewKey | Moved | MovedSeen
+class RingSignal(_Tagged):
+    """Between the two ends of a deep ring. It is void once the channel has moved again."""
+
+    moves: int
+
+
+class Grow(RingSignal):
+    """Asks for a deep ring of up to `size` bytes, for the sender's frames."""
+
+    size: int
+
+
+class Grown(RingSignal):
+    """The answer to `Grow`. A `size` of 0 declines."""
+
+    size: int = 0
+    address: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)] = 0
+    rkey: Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)] = 0
+
+
+class Shrink(RingSignal):
+    """The sender has made its last write into the deep ring."""
+
+
+_LaneSignal = Open | Accept | Close | Closed | Readdress | Avoid | NewKey | Moved | MovedSeen
+Signal = _LaneSignal | Grow | Grown | Shrink
