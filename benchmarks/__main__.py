@@ -15,6 +15,11 @@ from .report import Comparison, measure, show
 from .verbs_floors import Port, chosen_port
 
 
+def _sizes(text: str) -> list[int]:
+    shifts = {"K": 10, "M": 20}
+    return [int(each.rstrip("KM")) << shifts.get(each[-1], 0) for each in text.split(",")]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("only", nargs="*", help="run the titles that contain any of these")
@@ -23,6 +28,9 @@ def main() -> None:
     parser.add_argument("--loop", choices=LOOPS, default="uvloop")
     parser.add_argument("--rounds", type=int, help="5, or 3 with --verbs")
     parser.add_argument("--plot", metavar="SVG", help="draw the comparison across sizes")
+    parser.add_argument(
+        "--sizes", type=_sizes, default=[], help="for the rows of arrays, such as 100003,256K,4M"
+    )
     args = parser.parse_args()
     rounds = args.rounds or (3 if args.verbs else 5)
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
@@ -50,7 +58,8 @@ def main() -> None:
         rows = {size: report(each) for size, each in sizes() if chosen(each.title)}
         if args.plot and rows:
             plot.draw(rows, args.plot)
-        for module in (host_cost, model_link, weights_simulation):
+        failures += model_link.report(chosen, args.sizes, rounds)
+        for module in (host_cost, weights_simulation):
             if chosen(module.TITLE):
                 module.report(rounds)
     if failures:

@@ -1,55 +1,45 @@
 /* The simulated card's requests, completions and events. card.h has the overview.
  *
  * The card has no thread. Posting works out when a request will end, and queues its completions
- * with that time. Polling shows those that are due, and a timer is the completion event. Only the
- * payloads of writes with an immediate are moved, which are aiordma's frames.
+ * with that time. Polling shows those that are due, and a timer is the completion event.
  *
  * An idle card is the same with the clock stopped: all is due at once, and an eventfd is the event.
  */
 
 #include "card.h"
 
-#include <string.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/timerfd.h>
-#include <time.h>
 #include <unistd.h>
 
-enum {
-    MTU = 4096,
-    /* RoCE v2: preamble and gap 20, Ethernet 18, IPv4 20, UDP 8, transport header 12, ICRC 4. */
-    PACKET_OVERHEAD = 82,
-    REQUEST_OVERHEAD = 16, /* the address, key and length, in a request's first packet */
-    AT_ONCE = 1,           /* the earliest Time, since 0 means none */
-};
+enum { AT_ONCE = 1 };          /* the earliest Time, since 0 means none */
+enum { RETRYING = 100000 };    /* latencies, before a request that nobody hears fails */
 
 Cable *cables;
 int device_count;
-static Time byte_time, latency;
+Time byte_time, latency;
+bool moves_all;
 static uint64_t started_ns;
-static int outward[MAX_DEVICES]; /* the direction in which this process sends */
 
-static uint64_t monotonic_ns(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000ull + time.tv_nsec;
+static Time now(void) {
+    return is_idle() ? AT_ONCE : (clock_ns(CLOCK_MONOTONIC) - started_ns) * 1000;
 }
 
-static bool is_idle(void) { return byte_time == 0; }
-
-static Time now(void) { return is_idle() ? AT_ONCE : (monotonic_ns() - started_ns) * 1000; }
-
-static Time later(Time a, Time b) { return a > b ? a : b; }
-
-/* Call it once, before any verb. With 0 Gb/s the card is idle. */
-void card_start(int devices, int gigabits, int latency_ns) {
-    REQUIRE(!cables && 1 <= devices && devices <= MAX_DEVICES, "cannot start so");
+/* Call it before any verb, and again for a new card. With 0 Gb/s the card is idle. */
+void card_start(int devices, int gigabits, int latency_ns, int moves_all_bytes) {
+    REQUIRE(1 <= devices && devices <= MAX_DEVICES, "cannot start so");
     REQUIRE(!gigabits || 8000 % gigabits == 0, "a byte must take a whole number of picoseconds");
+    for (Cable *cable = cables; cable < cables + device_count; cable++)
+        for (Cq *cq = cable->cqs; cq < cable->cqs + MAX_CQS; cq++)
+            close(cq->fd);
+    if (cables)
+        munmap(cables, device_count * sizeof(Cable));
     device_count = devices;
     byte_time = gigabits ? 8000 / gigabits : 0;
     latency = latency_ns * 1000ull;
-    started_ns = monotonic_ns() - 1;
+    moves_all = moves_all_bytes;
+    started_ns = clock_ns(CLOCK_MONOTONIC) - 1;
     int flags = MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE;
     cables = mmap(NULL, devices * sizeof(Cable), PROT_READ | PROT_WRITE, flags, -1, 0);
     REQUIRE(cables != MAP_FAILED, "cannot map its memory");
@@ -59,16 +49,6 @@ void card_start(int devices, int gigabits, int latency_ns) {
                                : timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
             REQUIRE(cq->fd >= 0, "cannot make a file descriptor");
         }
-}
-
-/* For how long the wire that leaves this process's device has been busy, until now. */
-double card_busy_seconds(int device) {
-    Context context = {.cable = cables + device};
-    Cable *cable = lock(&context.verbs);
-    Time time = now(), ahead = later(cable->free_at[outward[device]], time) - time;
-    Time busy = cable->charged[outward[device]] - ahead;
-    unlock(cable);
-    return busy * 1e-12;
 }
 
 /* Events */
@@ -170,15 +150,6 @@ void drop_completions(Cq *cq, uint16_t qp) {
             insert(cq, cq->heap[index]);
 }
 
-static void read_inbox(Qp *qp, char *into, size_t length) {
-    size_t offset = qp->inbox_read % INBOX_BYTES;
-    size_t first = length < INBOX_BYTES - offset ? length : INBOX_BYTES - offset;
-    memcpy(into, qp->inbox + offset, first);
-    memcpy(into + first, qp->inbox, length - first);
-    if ((qp->inbox_read += length) == qp->inbox_written)
-        qp->inbox_read = qp->inbox_written = 0; /* to stay in the cache */
-}
-
 static int poll_cq(struct ibv_cq *handle, int limit, struct ibv_wc *polled) {
     Cable *cable = lock(handle->context);
     Cq *cq = cq_of(handle);
@@ -189,8 +160,10 @@ static int poll_cq(struct ibv_cq *handle, int limit, struct ibv_wc *polled) {
         Qp *qp = &cable->qps[done.qp];
         if (done.retires)
             qp->sends_retired = done.retires;
-        if (done.destination)
-            read_inbox(qp, (char *)done.destination, done.length);
+        if (done.status)
+            fail(cable, qp);
+        if (done.opcode == IBV_WC_RECV_RDMA_WITH_IMM)
+            empty_inbox(qp);
         polled[count++] = (struct ibv_wc){
             .wr_id = done.wr_id,
             .status = done.status,
@@ -213,7 +186,9 @@ static Completion use_receive(Qp *qp, Time due) {
     return (Completion){.due = due, .wr_id = id, .qp = qp->number % MAX_QPS};
 }
 
-void flush_receives(Cable *cable, Qp *qp) {
+/* Put it in the error state, and flush its receives. */
+void fail(Cable *cable, Qp *qp) {
+    qp->state = IBV_QPS_ERR;
     while (qp->receives_used < qp->receives_posted) {
         Completion flushed = use_receive(qp, later(now(), qp->last_arrival));
         flushed.status = IBV_WC_WR_FLUSH_ERR;
@@ -230,73 +205,66 @@ static int post_recv(struct ibv_qp *handle, struct ibv_recv_wr *wr, struct ibv_r
         qp->receive_ids[qp->receives_posted++ % qp->cap.max_recv_wr] = wr->wr_id;
     }
     if (qp->state == IBV_QPS_ERR)
-        flush_receives(cable, qp);
+        fail(cable, qp);
     unlock(cable);
     return 0;
 }
 
 /* Sends */
 
-static void write_inbox(Qp *qp, const char *from, size_t length) {
-    REQUIRE(qp->inbox_written - qp->inbox_read + length <= INBOX_BYTES, "too many unread frames");
-    size_t offset = qp->inbox_written % INBOX_BYTES;
-    size_t first = length < INBOX_BYTES - offset ? length : INBOX_BYTES - offset;
-    memcpy(qp->inbox + offset, from, first);
-    memcpy(qp->inbox, from + first, length - first);
-    qp->inbox_written += length;
-}
-
-static void deliver(Cable *cable, Qp *qp, Qp *peer, const struct ibv_send_wr *wr) {
+static void deliver(Cable *cable, Qp *qp, Qp *peer, uint32_t immediate, uint32_t length) {
     Completion arrival = use_receive(peer, peer->last_arrival = qp->last_due);
     arrival.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
-    arrival.immediate = wr->imm_data;
-    char *destination = (char *)wr->wr.rdma.remote_addr;
-    for (const struct ibv_sge *part = wr->sg_list; part < wr->sg_list + wr->num_sge; part++) {
-        if (peer->process == qp->process) {
-            memcpy(destination + arrival.length, (char *)part->addr, part->length);
-        } else {
-            write_inbox(peer, (char *)part->addr, part->length);
-            arrival.destination = (uintptr_t)destination;
-        }
-        arrival.length += part->length;
-    }
+    arrival.immediate = immediate;
+    arrival.length = length;
     push(cable, peer->recv_cq, arrival);
 }
 
-/* Queue `length` bytes behind all else in one direction, and return when the last has left. */
-static Time charge(Cable *cable, int direction, Time time, uint64_t length) {
-    uint64_t packets = length ? (length + MTU - 1) / MTU : 1;
-    Time duration = (length + packets * PACKET_OVERHEAD + REQUEST_OVERHEAD) * byte_time;
-    cable->charged[direction] += duration;
-    return cable->free_at[direction] = later(cable->free_at[direction], time) + duration;
+static enum ibv_wc_status check(
+    Cable *cable, Qp *qp, Qp *peer, const struct ibv_send_wr *wr, uint64_t length
+) {
+    bool reads = wr->opcode == IBV_WR_RDMA_READ, is_inline = wr->send_flags & IBV_SEND_INLINE;
+    int local = reads ? IBV_ACCESS_LOCAL_WRITE : 0;
+    int remote = reads ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
+    REQUIRE(!is_inline || (!reads && length <= qp->cap.max_inline_data), "it cannot go inline");
+    if (qp->state == IBV_QPS_ERR || qp->faulted)
+        return IBV_WC_WR_FLUSH_ERR;
+    for (const struct ibv_sge *part = wr->sg_list; part < wr->sg_list + wr->num_sge; part++)
+        if (!is_inline && !key_opens(cable, qp, part->lkey, part->addr, part->length, local))
+            return IBV_WC_LOC_PROT_ERR;
+    if (peer->number != qp->peer || peer->state == IBV_QPS_ERR)
+        return IBV_WC_RETRY_EXC_ERR;
+    if (!(peer->access & remote) || (reads && !(qp->max_reads && qp->max_reads <= peer->max_peer_reads)))
+        return IBV_WC_REM_INV_REQ_ERR;
+    if (!key_opens(cable, peer, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr, length, remote))
+        return IBV_WC_REM_ACCESS_ERR;
+    return IBV_WC_SUCCESS;
 }
 
 static int post_send(struct ibv_qp *handle, struct ibv_send_wr *wr, struct ibv_send_wr **refused) {
     Cable *cable = lock(handle->context);
     Qp *qp = qp_of(handle), *peer = &cable->qps[qp->peer % MAX_QPS];
-    bool failed = qp->state == IBV_QPS_ERR;
-    REQUIRE(failed || qp->state == IBV_QPS_RTS, "a send was posted before connecting");
-    bool heard = !failed && peer->number == qp->peer && peer->state != IBV_QPS_ERR;
-    int direction = outward[cable - cables] = qp->direction;
+    REQUIRE(qp->state >= IBV_QPS_RTS, "a send was posted before connecting");
     for (Time time = now(); wr; wr = wr->next) {
         /* An unsignalled send keeps its slot until a later one's completion is polled. */
         uint64_t held = qp->sends_posted++ - qp->sends_retired, length = 0;
         REQUIRE(held < qp->cap.max_send_wr, "a send queue overflowed");
+        REQUIRE((uint32_t)wr->num_sge <= qp->cap.max_send_sge, "a request has too many parts");
         bool reads = wr->opcode == IBV_WR_RDMA_READ;
         bool frame = wr->opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
         REQUIRE(reads || frame || wr->opcode == IBV_WR_RDMA_WRITE, "it only reads and writes");
         for (int part = 0; part < wr->num_sge; part++)
             length += wr->sg_list[part].length;
-        Time ends = time;
-        if (!is_idle() && !failed) {
-            ends = charge(cable, direction, time, reads ? 0 : length);
-            if (reads)
-                ends = later(ends, charge(cable, !direction, time, length));
-        }
-        qp->last_due = later(qp->last_due, ends + latency);
-        if (frame && heard)
-            deliver(cable, qp, peer, wr);
-        if (failed || qp->signal_all || wr->send_flags & IBV_SEND_SIGNALED)
+        enum ibv_wc_status status = check(cable, qp, peer, wr, length);
+        Time due = time + (status == IBV_WC_RETRY_EXC_ERR ? RETRYING : 1) * latency;
+        if (!status && !is_idle())
+            due = completion_time(cable, qp, time, wr, length);
+        qp->last_due = later(qp->last_due, due);
+        if (!status)
+            move_bytes(qp, peer, wr, length);
+        if (!status && frame)
+            deliver(cable, qp, peer, wr->imm_data, length);
+        if (status || qp->signal_all || wr->send_flags & IBV_SEND_SIGNALED)
             push(cable, qp->send_cq, (Completion){
                 .due = qp->last_due,
                 .wr_id = wr->wr_id,
@@ -304,8 +272,11 @@ static int post_send(struct ibv_qp *handle, struct ibv_send_wr *wr, struct ibv_s
                 .length = length,
                 .qp = qp->number % MAX_QPS,
                 .opcode = reads ? IBV_WC_RDMA_READ : IBV_WC_RDMA_WRITE,
-                .status = failed ? IBV_WC_WR_FLUSH_ERR : IBV_WC_SUCCESS,
+                .status = status,
             });
+        qp->faulted |= status != IBV_WC_SUCCESS;
+        if (status == IBV_WC_REM_INV_REQ_ERR || status == IBV_WC_REM_ACCESS_ERR)
+            fail(cable, peer);
     }
     unlock(cable);
     return 0;

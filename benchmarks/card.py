@@ -1,7 +1,7 @@
 """Running a measurement over the simulated RDMA card, in a process of its own.
 
 The card is a stand-in for libibverbs (see `card.h`), so aiordma and its binding run unchanged. The
-one patch is where aiordma looks for sysfs.
+only patches are where aiordma looks for sysfs, and that locked memory has no limit.
 """
 
 import ctypes
@@ -12,20 +12,16 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aiordma._rdma import sysfs
+from aiordma._rdma import memlock, sysfs
 
 _HERE = Path(__file__).parent
 _LIBRARY = "libibverbs.so.1"
 _PATIENCE_SECONDS = 240  # after which a measurement that hangs is ended
-
-
-class Unavailable(Exception):
-    """The card cannot be built here."""
 
 
 class Card(NamedTuple):
@@ -34,49 +30,58 @@ class Card(NamedTuple):
     devices: int = 1
     gigabits: int = 0
     latency_ns: int = 0
+    moves_all: bool = False  # or else it skips payload, as `card_bytes.c` tells
 
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(f"card{index}" for index in range(self.devices))
 
-    def busy_seconds(self) -> float:
-        """For how long this process's outgoing wires have been busy, on average."""
-        busy = ctypes.PyDLL(_LIBRARY).card_busy_seconds
-        busy.restype = ctypes.c_double
-        return float(sum(map(busy, range(self.devices)))) / self.devices
+
+def _build(folder: str) -> bool:
+    command = ["gcc", "-O2", "-Wall", "-shared", "-fPIC", "-Wl,-Bsymbolic"]
+    command += [f"-Wl,-soname,{_LIBRARY}", "-o", f"{folder}/{_LIBRARY}"]
+    with suppress(OSError):
+        return subprocess.run([*command, *_HERE.glob("card*.c")]).returncode == 0
+    return False
 
 
-@contextmanager
-def built() -> Iterator[Path]:
-    """A temporary folder with the compiled library."""
-    with tempfile.TemporaryDirectory(prefix="aiordma-card-") as folder:
-        command = ["gcc", "-O2", "-Wall", "-shared", "-fPIC", "-Wl,-Bsymbolic"]
-        command += [f"-Wl,-soname,{_LIBRARY}", "-o", f"{folder}/{_LIBRARY}"]
-        try:
-            subprocess.run([*command, _HERE / "card.c", _HERE / "card_setup.c"], check=True)
-        except (OSError, subprocess.CalledProcessError) as error:
-            raise Unavailable("the simulated card needs gcc and libibverbs' headers") from error
-        yield Path(folder)
+def run(function: Callable[..., None], *arguments: object) -> Iterator[Any]:
+    """Call `function(*arguments)`, and yield what it hands back: nothing if there is no compiler.
 
-
-def run(folder: Path, card: Card, function: str, *arguments: object) -> Any:
-    """Call `function(card, *arguments)`, and return what it hands back.
-
-    `folder` is from `built`, and `function` is "module.name" in this package. Arguments and results
-    travel as JSON. The function may fork, for a process at each end of the cables.
+    `function` is found by its name. Arguments and results travel as JSON.
     """
-    # The user's settings would change what is measured.
-    variables = {k: v for k, v in os.environ.items() if not k.startswith("AIORDMA_")}
-    search = [str(folder), *filter(None, [variables.get("LD_LIBRARY_PATH")])]
-    variables["LD_LIBRARY_PATH"] = os.pathsep.join(search)
-    order = json.dumps([card, function, arguments])
-    command = [sys.executable, "-m", __name__, order]
-    return json.loads(subprocess.check_output(command, cwd=_HERE.parent, env=variables))
+    with tempfile.TemporaryDirectory(prefix="aiordma-card-") as folder:
+        if not _build(folder):
+            print("The simulated card is left out: it needs gcc and libibverbs' headers.")
+            return
+        # The user's settings would change what is measured.
+        variables = {k: v for k, v in os.environ.items() if not k.startswith("AIORDMA_")}
+        search = [folder, *filter(None, [variables.get("LD_LIBRARY_PATH")])]
+        variables["LD_LIBRARY_PATH"] = os.pathsep.join(search)
+        variables["PYTHONPATH"] = os.pathsep.join(sys.path)  # so that it finds the same aiordma
+        name = f"{function.__module__}.{function.__name__}"
+        command = [sys.executable, "-P", "-m", __name__, name, json.dumps(arguments)]
+        with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) as child:
+            yield from map(json.loads, child.stdout or ())
+        if child.returncode:
+            raise subprocess.CalledProcessError(child.returncode, name)
 
 
 def hand_back(result: object) -> None:
-    """Give `run` its result, from any one of the function's processes."""
+    """Give `run` a result."""
     print(json.dumps(result), flush=True)
+
+
+@contextmanager
+def plugged_in(card: Card) -> Iterator[None]:
+    """For a function that `run` calls. Fork inside it, for a process at each end of the cables."""
+    signal.alarm(_PATIENCE_SECONDS)
+    ctypes.CDLL(_LIBRARY).card_start(*card)
+    memlock.limit = lambda: None
+    with tempfile.TemporaryDirectory(prefix="aiordma-sysfs-") as root:
+        sysfs.ROOT = Path(root)
+        _write_sysfs(sysfs.ROOT, card)
+        yield
 
 
 def _write_sysfs(root: Path, card: Card) -> None:
@@ -95,17 +100,6 @@ def _write_sysfs(root: Path, card: Card) -> None:
             path.write_text(text)
 
 
-def _child(settings: list[int], function: str, arguments: list[object]) -> None:
-    signal.alarm(_PATIENCE_SECONDS)
-    card = Card(*settings)
-    ctypes.CDLL(_LIBRARY).card_start(*card)
-    module, name = function.split(".")
-    measure = getattr(importlib.import_module(f"{__package__}.{module}"), name)
-    with tempfile.TemporaryDirectory(prefix="aiordma-sysfs-") as root:
-        sysfs.ROOT = Path(root)
-        _write_sysfs(sysfs.ROOT, card)
-        measure(card, *arguments)
-
-
 if __name__ == "__main__":
-    _child(*json.loads(sys.argv[1]))
+    module, name = sys.argv[1].rsplit(".", 1)
+    getattr(importlib.import_module(module), name)(*json.loads(sys.argv[2]))

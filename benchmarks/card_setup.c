@@ -1,4 +1,4 @@
-/* The simulated card's devices, regions and queues. card.h has the overview. */
+/* The simulated card's devices and queues. card.h has the overview. */
 
 #include "card.h"
 
@@ -9,15 +9,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-/* The header wraps these in macros. */
-#undef ibv_query_port
-#undef ibv_reg_mr
-
-static void *zeroed(size_t size) {
-    void *memory = calloc(1, size);
-    REQUIRE(memory, "out of memory");
-    return memory;
-}
+#undef ibv_query_port /* the header wraps it in a macro */
 
 /* Devices */
 
@@ -67,8 +59,8 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *found)
         .max_sge = 30,
         .max_cq = MAX_CQS,
         .max_cqe = MAX_CQ_DEPTH,
-        .max_qp_rd_atom = 16,
-        .max_qp_init_rd_atom = 16,
+        .max_qp_rd_atom = MAX_READS,
+        .max_qp_init_rd_atom = MAX_READS,
         .phys_port_cnt = 1,
     };
     return 0;
@@ -90,39 +82,6 @@ int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *eve
 }
 
 void ibv_ack_async_event(struct ibv_async_event *event) {}
-
-/* Memory */
-
-struct ibv_pd *ibv_alloc_pd(struct ibv_context *context) {
-    struct ibv_pd *domain = zeroed(sizeof(*domain));
-    domain->context = context;
-    return domain;
-}
-
-int ibv_dealloc_pd(struct ibv_pd *domain) {
-    free(domain);
-    return 0;
-}
-
-struct ibv_mr *ibv_reg_mr(struct ibv_pd *domain, void *address, size_t length, int access) {
-    static atomic_uint keys;
-    struct ibv_mr *region = zeroed(sizeof(*region));
-    uint32_t key = ++keys;
-    *region = (struct ibv_mr){domain->context, domain, address, length, .lkey = key, .rkey = key};
-    return region;
-}
-
-struct ibv_mr *ibv_reg_mr_iova2(
-    struct ibv_pd *domain, void *address, size_t length, uint64_t iova, unsigned access
-) {
-    REQUIRE(iova == (uintptr_t)address, "a region is addressed only by its virtual address");
-    return ibv_reg_mr(domain, address, length, access);
-}
-
-int ibv_dereg_mr(struct ibv_mr *region) {
-    free(region);
-    return 0;
-}
 
 /* Completion queues */
 
@@ -198,6 +157,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *set
     uint32_t serial = cable->qps_made++ % 0x7FFF + 1;
     qp->number = (serial * MAX_DEVICES + (cable - cables)) * MAX_QPS + (qp - cable->qps);
     qp->process = getpid();
+    qp->domain = domain->handle;
     qp->cap = settings->cap;
     qp->signal_all = settings->sq_sig_all;
     qp->send_cq = cq_of(settings->send_cq);
@@ -225,10 +185,17 @@ int ibv_modify_qp(struct ibv_qp *handle, struct ibv_qp_attr *attributes, int mas
         REQUIRE(qp->peer / MAX_QPS % MAX_DEVICES == cable - cables, "no cable joins those devices");
         qp->direction = qp->process > cable->qps[qp->peer % MAX_QPS].process;
     }
+    if (mask & IBV_QP_ACCESS_FLAGS)
+        qp->access = attributes->qp_access_flags;
+    if (mask & IBV_QP_MAX_QP_RD_ATOMIC)
+        qp->max_reads = attributes->max_rd_atomic;
+    if (mask & IBV_QP_MAX_DEST_RD_ATOMIC)
+        qp->max_peer_reads = attributes->max_dest_rd_atomic;
+    REQUIRE(qp->max_reads <= MAX_READS && qp->max_peer_reads <= MAX_READS, "too many reads");
     if (mask & IBV_QP_STATE)
         qp->state = handle->state = attributes->qp_state;
     if (qp->state == IBV_QPS_ERR)
-        flush_receives(cable, qp);
+        fail(cable, qp);
     unlock(cable);
     return 0;
 }

@@ -1,11 +1,11 @@
 """The CPU time of the verbs path, binding included, over a card that does nothing.
 
 Both ends of a connection run on one uvloop, and a figure is the CPU time of that whole process. It
-includes the card's bookkeeping and its eventfd, and no real driver's work. Each round has a fresh
-process, held to one CPU.
+includes the card's bookkeeping and its eventfd, and no real driver's work. The process is held to
+one CPU.
 
 Each thing is measured first as a program that cares about throughput would use it, with several in
-flight and `queue_bytes` of 32 MiB. The last line for each has one in flight at a time.
+flight. The last line for each has one in flight at a time.
 """
 
 import asyncio
@@ -21,7 +21,8 @@ import uvloop
 import aiordma
 
 from . import card
-from .card_loads import KIB, MIB, PAGES, config, scattered_pages, slab
+from .card_loads import PAGES, config, scattered_pages, slab
+from .payloads import KIB, MIB, message
 
 TITLE = "verbs, cost on the host"
 _TURNS, _TURN_SECONDS = 6, 0.02  # for each line in each round, after one turn of warm-up
@@ -95,7 +96,7 @@ async def _measure(settings: aiordma.Config) -> dict[str, float]:
         large = near.queue("large", memoryview), far.queue("large", memoryview)
         small = near.queue("small", bytes), far.queue("small", bytes)
         steps = await _transfers(near, far)
-        steps |= _messages("a message of 1 MiB", *large, aiordma.allocate(MIB), 128)
+        steps |= _messages("a message of 1 MiB", *large, message("allocate", MIB, 0), 128)
         steps |= _messages("a message of 64 B", *small, bytes(64), 1024)
         medians = {}
         for what, step in steps.items():
@@ -106,25 +107,19 @@ async def _measure(settings: aiordma.Config) -> dict[str, float]:
         return medians
 
 
-def measure(idle: card.Card) -> None:
-    """One round, in a process that `card.run` has made."""
+def measure(rounds: int) -> None:
+    """In a process that `card.run` has made."""
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    card.hand_back(uvloop.run(_measure(config(idle, 32 * MIB))))
+    with card.plugged_in(idle := card.Card()):
+        for _ in range(rounds):
+            card.hand_back(uvloop.run(_measure(config(idle))))
 
 
-def report(rounds: int = 5) -> None:
-    try:
-        with card.built() as folder:
-            samples = [card.run(folder, card.Card(), "host_cost.measure") for _ in range(rounds)]
-    except card.Unavailable as error:
-        print(f"{TITLE}: skipped, as {error}")
+def report(rounds: int) -> None:
+    if not (samples := list(card.run(measure, rounds))):
         return
     print(f"{TITLE}: CPU time of both ends over a card that does nothing, uvloop")
     for what in samples[0]:
         costs = [sample[what] * 1e6 for sample in samples]
         spread = f"({min(costs):.3g} to {max(costs):.3g})"
         print(f"    {what:44}{statistics.median(costs):8.3g} µs {spread}", flush=True)
-
-
-if __name__ == "__main__":
-    report()

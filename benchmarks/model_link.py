@@ -1,123 +1,63 @@
-"""A simulation: how full one core at each end keeps a model of a 400 Gb/s link, by the wall clock.
+"""A simulation: how much of a 400 Gb/s link one core at each end can use, with default settings.
 
-The model card moves no bulk payload. In each direction it puts requests on the wire one after
-another, in the order posted, as RoCE v2 packets of 4096 bytes with 82 more for headers and framing.
-So a full wire carries 392 Gb/s of payload. A request arrives and completes 5 µs after its last byte
-has left. The model has no PCIe, memory bandwidth, doorbells or congestion, and its bookkeeping and
-timers run on the two cores that are measured.
-
-The ends are two processes on uvloop, each pinned with all its threads to a core of its own. The
-sender runs without a break, and each sample is the share of an interval that its wire was busy.
+docs/performance.md says what the simulated card charges, and what it leaves out. The ends are two
+processes on uvloop, each held with all its threads to a core of its own.
 """
 
 import asyncio
 import os
 import statistics
 import time
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import aiordma
 
-from . import card
-from .card_loads import KIB, MIB, PAGES, config, scattered_pages, slab
-from .harness import Side, run_pair
+from . import card, card_loads, payloads
+from .card_loads import PAGES, Load
+from .contenders import bare_eventfd, connection
+from .harness import Failed, Side, run_pair, time_round_trips
+from .payloads import GIB, KIB, MIB
 
-TITLE = "verbs, a model link (a simulation)"
+_TITLE = "simulated link"
 _GIGABITS, _LATENCY_NS = 400, 5000
-_SECONDS = 0.3  # of a sample, and of the warm-up
-_MANY = 64  # messages in one `send_many`
+_LINK = _GIGABITS / 8 * 1e9 * 4096 / (4096 + 82)  # the bytes of payload a second on a full wire
+_SECONDS = 0.2  # of a sample
+_COMPARED = "every byte compared"
+
+_SIZES = [32 * KIB, 64 * KIB, 100_003, 256 * KIB, 600_011, MIB, 2 * MIB, 3_300_007, 8 * MIB]
+_HUGE_SIZES = [16 * MIB, 25_000_009, 64 * MIB]
+_FEW_SIZES = [64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB]
+
+Figures = dict[str, list[float]]
 
 
-class Load(NamedTuple):
-    """Each of `tasks` calls the method `call` in a loop, on pages or buffers of `size` bytes."""
-
-    title: str
-    call: str
-    size: int
-    tasks: int
-    queue_bytes: int = 4 * MIB  # the default
-    devices: int = 1
+def _messages(what: str, sizes: Sequence[int], **settings: object) -> Iterator[Load]:
+    for size in sizes:
+        yield Load(f"{what}, {payloads.size_title(size)}", "send", size)._replace(**settings)
 
 
-def _message_loads(window: int) -> list[Load]:
-    title = f"messages of 1 MiB, queue_bytes {window // MIB} MiB"
-    return [
-        Load(f"{title}, send in one task", "send", MIB, 1, window),
-        Load(f"{title}, send_many of {_MANY}", "send_many", MIB, 1, window),
-        Load(f"{title}, send in 16 tasks", "send", MIB, 16, window),
-    ]
+def _loads(sizes: Sequence[int]) -> Iterator[Load]:
+    yield from _messages("numpy", sizes or _SIZES + _HUGE_SIZES, kind="numpy")
+    yield from _messages("torch", sizes or [*_SIZES, 16 * MIB], kind="torch")
+    for kind in ("numpy", "torch"):
+        yield from _messages(f"never reused {kind}", sizes or _FEW_SIZES, kind=kind, reused=False)
+    yield from _messages(f"a dict of {payloads.TENSORS} tensors", sizes or [8 * MIB], kind="dict")
+    yield from _messages("allocate in 8 tasks", sizes or [MIB], tasks=8)
+    yield from _messages("allocate in one task", sizes or [MIB, 16 * MIB])
+    for call in ("read", "write"):
+        yield Load(f"{call}, 64 MiB", call, 64 * MIB)
+        yield Load(f"{call}, 256 KiB, 32 at once", call, 256 * KIB, 32)
+        yield Load(f"{call}_pages, {PAGES} of 16 KiB, 4 at once", f"{call}_pages", 16 * KIB, 4)
+        yield Load(f"{call}, 8 GiB beside a thread with the GIL", call, 8 * GIB, beside_gil=True)
+    yield Load(f"8 cards, write_pages, {PAGES} of 64 KiB", "write_pages", 64 * KIB, 4, devices=8)
 
 
-_LOADS = [
-    Load(f"pages of 16 KiB, 4 calls of {PAGES} at once", "write_pages", 16 * KIB, 4),
-    Load("writes of 256 KiB, 32 at once", "write", 256 * KIB, 32),
-    *_message_loads(4 * MIB),
-    *_message_loads(32 * MIB),
-    Load(
-        f"8 cards, pages of 64 KiB, 4 calls of {PAGES} at once",
-        "write_pages",
-        64 * KIB,
-        4,
-        devices=8,
-    ),
-]
-
-
-class Sample(NamedTuple):
-    busy: float  # the share of the time, on average over the wires
-    gigabits: float  # of payload a second, by the calls that returned
-
-
-async def _prepare(
-    conn: aiordma.Connection, load: Load
-) -> tuple[Callable[[], Awaitable[None]], int]:
-    """The call to repeat, and the bytes that it moves."""
-    remote = await conn.queue("grant", aiordma.RemoteBuffer).recv()
-    if load.call == "write_pages":
-        pages, source = scattered_pages(), slab(load.size)
-        return partial(conn.write_pages, remote, source, pages, load.size), PAGES * load.size
-    queue: aiordma.Queue[Any] = conn.queue("messages", memoryview)
-    source = aiordma.allocate(load.size)
-    if load.call == "send_many":
-        return partial(queue.send_many, [source] * _MANY), _MANY * load.size
-    if load.call == "send":
-        return partial(queue.send, source), load.size
-    return partial(conn.write, remote, source), load.size
-
-
-async def _send(conn: aiordma.Connection, model: card.Card, load: Load, count: int) -> list[Sample]:
-    call, nbytes = await _prepare(conn, load)
-    await call()  # pins the memory and opens the lanes
-    calls, running, samples = 0, True, []
-
-    async def repeat() -> None:
-        nonlocal calls
-        while running:
-            await call()
-            calls += 1
-
-    async with asyncio.TaskGroup() as tasks:
-        for _ in range(load.tasks):
-            tasks.create_task(repeat())
-        for _ in range(1 + count):
-            began, busy, calls = time.perf_counter(), model.busy_seconds(), 0
-            await asyncio.sleep(_SECONDS)
-            busy, elapsed = model.busy_seconds() - busy, time.perf_counter() - began
-            samples.append(Sample(busy / elapsed, calls * nbytes * 8e-9 / elapsed))
-        running = False
-    await conn.queue("messages", memoryview).send_eof()
-    return samples[1:]
-
-
-async def _receive(conn: aiordma.Connection, load: Load) -> None:
-    memory = slab(load.size) if load.call == "write_pages" else aiordma.allocate(load.size)
-    async with conn.expose(memory, "w") as grant:
-        await conn.queue("grant", aiordma.RemoteBuffer).send(grant.remote)
-        async for _ in conn.queue("messages", memoryview):
-            pass
+def _compared_loads(sizes: Sequence[int]) -> Iterator[Load]:
+    for load in _loads(sizes or [100_003, MIB, 25_000_009]):
+        if load.reused and not load.beside_gil:
+            yield load._replace(title=f"{_COMPARED}, {load.title}")
 
 
 def _cores() -> list[int]:
@@ -127,45 +67,106 @@ def _cores() -> list[int]:
     return list({Path(topology.format(cpu)).read_text(): cpu for cpu in allowed}.values())
 
 
-def measure(model: card.Card, index: int, count: int) -> None:
-    """Sample one load, in a process that `card.run` has made."""
-    load, cores = _LOADS[index], _cores()
-    settings = config(model, load.queue_bytes)
+async def _round_trips_beside(conn: aiordma.Connection, work: Awaitable[object]) -> list[float]:
+    """The seconds that 64 B take there and back, about once a millisecond until `work` ends."""
+    small, task, seconds = conn.queue("small", bytes), asyncio.ensure_future(work), []
+    while not task.done():
+        await asyncio.sleep(0.001)
+        began = time.perf_counter()
+        await small.send(bytes(64))
+        await small.recv()
+        seconds.append(time.perf_counter() - began)
+    await task
+    return seconds
 
-    async def job(side: Side) -> list[Sample]:
+
+async def _lead(conn: aiordma.Connection, load: Load, rounds: int) -> Figures:
+    figures: Figures = {"rate": [], "memcpy": [], "alone": [], "beside": []}
+    drive = card_loads.sending if load.call == "send" else card_loads.transferring
+    async with drive(conn, load) as (run, memcpy):
+        for _ in range(rounds):
+            figures["rate"].append(await run(_SECONDS))
+            figures["memcpy"] += [memcpy()] if memcpy else []
+            if load.reused and not load.beside_gil:
+                figures["beside"] += await _round_trips_beside(conn, run(_SECONDS))
+        if figures["beside"]:
+            figures["alone"] = await _round_trips_beside(conn, asyncio.sleep(_SECONDS))
+    await conn.queue("small", bytes).send_eof()
+    return figures
+
+
+async def _follow(conn: aiordma.Connection, load: Load, compares: bool) -> None:
+    async def echo() -> None:
+        async for message in (small := conn.queue("small", bytes)):
+            await small.send(message)
+
+    serve = card_loads.receive if load.call == "send" else card_loads.serve
+    await asyncio.gather(echo(), serve(conn, load, compares))
+
+
+def _sample(load: Load, rounds: int) -> Figures:
+    compares, cores = load.title.startswith(_COMPARED), _cores()
+    model = card.Card(load.devices, _GIGABITS, _LATENCY_NS, moves_all=compares)
+    settings = card_loads.config(model)
+    if load.call == "send":
+        payloads.message_type(load.kind)  # imports torch once, for all the processes to come
+
+    async def job(side: Side) -> Figures:
         os.sched_setaffinity(0, [cores[side.leads]])  # threads that start later inherit it
-        if side.leads:
-            async with aiordma.connect("127.0.0.1", side.swap(), config=settings) as conn:
-                return await _send(conn, model, load, count)
-        async with aiordma.listen("127.0.0.1", 0, config=settings) as listener:
-            side.swap(listener.port)
-            async with await listener.accept() as conn:
-                await _receive(conn, load)
-        return []
+        figures = {}
+        async with connection(side, transports="verbs", verbs=settings.verbs) as conn:
+            if side.leads:
+                figures = await _lead(conn, load, 0 if compares else rounds)
+            else:
+                await _follow(conn, load, compares)
+            await side.meet()
+        async with bare_eventfd(side, 0) as channel:
+            return figures | {"wake-ups": await time_round_trips(side, channel, 500)}
 
-    card.hand_back(run_pair(job, "uvloop"))
-
-
-def report(rounds: int = 5) -> None:
-    if len(_cores()) < 2:
-        print(f"{TITLE}: skipped, as it needs two cores")
-        return
-    try:
-        with card.built() as folder:
-            print(f"{TITLE}: {_GIGABITS} Gb/s, {_LATENCY_NS / 1000:g} µs, one core at each end")
-            for index, load in enumerate(_LOADS):
-                model = card.Card(load.devices, _GIGABITS, _LATENCY_NS)
-                samples = card.run(folder, model, "model_link.measure", index, rounds)
-                busy, gigabits = zip(*samples, strict=True)
-                print(
-                    f"    {load.title:58}{statistics.median(busy):7.1%} full "
-                    f"({min(busy):.1%} to {max(busy):.1%}), "
-                    f"{statistics.median(gigabits):.0f} Gb/s of payload",
-                    flush=True,
-                )
-    except card.Unavailable as error:
-        print(f"{TITLE}: skipped, as {error}")
+    with card.plugged_in(model), suppress(Failed):
+        return run_pair(job, "uvloop", 60)
+    return {}
 
 
-if __name__ == "__main__":
-    report()
+def measure(loads: list[list[object]], rounds: int) -> None:
+    """In a process that `card.run` has made."""
+    for load in loads:
+        card.hand_back(_sample(Load(*load), rounds))
+
+
+def _p99(seconds: list[float]) -> float:
+    return sorted(seconds)[len(seconds) * 99 // 100] * 1e6
+
+
+def _line(load: Load, figures: Figures) -> str:
+    if not (rates := figures["rate"]):
+        return "the same"
+    rate = statistics.median(rates)
+    line = f"{rate * 8e-9:5.1f} Gb/s ({min(rates) * 8e-9:.0f} to {max(rates) * 8e-9:.0f}), "
+    line += f"{rate / _LINK / load.devices:.0%} of the link"
+    if load.call == "send" and load.kind != "allocate":
+        ratio = statistics.median(a / b for a, b in zip(rates, figures["memcpy"], strict=True))
+        line += f", {ratio:.2f} of memcpy's {statistics.median(figures['memcpy']) * 8e-9:.0f}"
+    elif load.call == "send" and load.tasks == 1:
+        wire, wake_up = load.size / _LINK * 1e6, statistics.median(figures["wake-ups"]) / 2e-6
+        line += f", {load.size / rate * 1e6:.0f} µs each (wire {wire:.0f}, wake-up {wake_up:.0f})"
+    if figures["beside"]:
+        line += f"; 64 B: {_p99(figures['beside']):.0f} µs, alone {_p99(figures['alone']):.0f}"
+    return line
+
+
+def report(chosen: Callable[[str], bool], sizes: Sequence[int], rounds: int) -> list[str]:
+    """Print the chosen rows, and return the titles of those that failed."""
+    loads = [*_loads(sizes), *_compared_loads(sizes)]
+    loads = [load for load in loads if chosen(f"{_TITLE}, {load.title}")]
+    failures = []
+    if loads and len(_cores()) < 2:
+        print(f"{_TITLE}: skipped, as it needs two cores")
+    elif loads:
+        print(f"{_TITLE} of {_GIGABITS} Gb/s. 64 B: a round trip's 99th percentile beside the load")
+        for load, figures in zip(loads, card.run(measure, loads, rounds), strict=False):
+            print(
+                f"    {load.title:42} {_line(load, figures) if figures else 'failed'}", flush=True
+            )
+            failures += [] if figures else [f"{_TITLE}, {load.title}"]
+    return failures
