@@ -111,12 +111,6 @@ cdef bint _is_ours(uintptr_t start, uintptr_t end) except -1:
     return known.start == start and end <= known.end and _our_holders[start % _SLOTS]() is not None
 
 
-def remember_as_ours(view):
-    """`view` is of writable memory that only this library can free, and is never released."""
-    cdef Extent extent = _extent_of(view)
-    _remember(view, extent.start, extent.end - extent.start)
-
-
 @cython.final
 cdef class _CountedResize:
     """Stands in for the `resize_` of one torch storage, and counts its calls.
