@@ -20,6 +20,7 @@ from .._protocol.frames import (
     around,
 )
 from .._session.session import Session
+from .framed import MAX_RANGE
 from .write_frames import scattered_views
 
 _MAX_PARTS = 256  # of a frame, well within what one system call takes
@@ -58,7 +59,7 @@ class FrameServer:
             raise ProtocolError("it reached beyond its grant")
         if self.mask is not None and not self.mask.allows(offset, length):
             raise ProtocolError("it reached beyond its grant")
-        if length > self._session.link.max_piece:
+        if length > MAX_RANGE:
             raise ProtocolError("it moved more in one frame than it may")
 
     def destination(self, offset: int, length: int) -> Destination:
@@ -74,7 +75,7 @@ class FrameServer:
         self.has_written = True
         if gpu is None:
             return loan.views(offset, length)
-        self._gpu_writes = self._gpu_writes or IncomingWrites(gpu, self._session.link.max_piece)
+        self._gpu_writes = self._gpu_writes or IncomingWrites(gpu, MAX_RANGE)
         return self._gpu_writes.place(offset, length)
 
     def _can_copy_collected(self, coming: int | None = None) -> bool:
@@ -133,7 +134,7 @@ class FrameServer:
             await gpu.settled()
         if self._stopped:
             return False
-        with Staging(gpu, self._session.link.max_piece) as staging:
+        with Staging(gpu, max((length for _, length in ranges), default=0)) as staging:
             sources = staging.download([each] for each in ranges)
             for offset, length in ranges:
                 if self._stopped or not self._loan.is_intact(offset, length):

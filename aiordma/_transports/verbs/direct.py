@@ -27,6 +27,7 @@ from .rail import (
     Open,
     Rail,
     Readdress,
+    RingSignal,
     Signal,
     warn_of_slow,
 )
@@ -43,6 +44,8 @@ class VerbsAccess(DirectAccess):
     """
 
     suits_messages = True
+
+    on_ring_signal: Callable[[RingSignal], None]  # the link sets it
 
     def __init__(
         self, driver: Driver, rails: list[Rail], per_rail: int, tell_peer: Callable[[bytes], None]
@@ -101,6 +104,8 @@ class VerbsAccess(DirectAccess):
                 self._tally.peer_reported(signal)
             case MovedSeen():
                 self._tally.peer_answered()
+            case RingSignal():
+                self.on_ring_signal(signal)
 
     def _warn(self, error: RegistrationError) -> None:
         if not self._warned and not self._scheduler.is_closed:
