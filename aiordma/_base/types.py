@@ -15,6 +15,7 @@ import msgspec
 import msgspec.inspect
 
 from .array_types import check_array
+from .raw import is_array
 
 _REMOTE_BUFFER = "aiordma._protocol.descriptor", "RemoteBuffer"
 _TIMES = msgspec.inspect.DateTimeType, msgspec.inspect.DateType, msgspec.inspect.TimeDeltaType
@@ -64,7 +65,7 @@ def check_custom(expected: Any, found: Any) -> Any:
     cls = typing.get_origin(expected) or expected
     if not isinstance(found, cls):
         raise TypeError(f"Expected `{cls.__name__}`, got `{type(found).__name__}`")
-    if cls is not expected and _library_of(cls) == "numpy":
+    if cls is not expected and is_array(found):
         check_array(expected, found)
     return found
 

@@ -19,6 +19,36 @@ from .ties import TieRules, Untier
 _unpack_number = NUMBER.unpack_from
 _NUMBER_SIZE = NUMBER.size
 _LENGTH_BITS = HAS_TIES - 1
+_TOO_FAR = 1 << 62  # for any message, and yet a C integer
+
+# By the bytes of their headers, since most programs send the same shapes again and again.
+_recipes: dict[bytes | None, "Recipe"] = {}
+_MOST_KEPT, _LONGEST_KEPT = 2048, 128
+
+
+class Recipe:
+    """How to make the array that a header describes. A false one raises ValueError or TypeError."""
+
+    def __init__(self, header: Header) -> None:
+        self.header, self._shape = header, header.shape
+        name = header.dtype
+        self._make, self._dtype, itemsize, self._make_empty = (
+            maker_for(header.library, name) if type(name) is str else maker_of_records(header)
+        )
+        count = 1
+        for size in self._shape:
+            count *= size
+        if count and not itemsize:
+            raise ValueError("an array's items have no size")  # numpy would give each one a byte
+        self.offset, self._nbytes = min(header.offset, _TOO_FAR), min(count * itemsize, _TOO_FAR)
+
+    def make(self, memory: Memory, offset: int) -> Any:
+        """The array, over `memory` and with no copy."""
+        if offset > len(memory) - self._nbytes or offset % 16:
+            raise ValueError("an array lies outside its message")
+        if not self._nbytes:
+            return self._make_empty(self._shape)
+        return self._make(self._shape, self._dtype, memory, offset)
 
 
 class Decoder:
@@ -61,31 +91,23 @@ class Decoder:
             raise ValueError(str(error)) from None
 
     def _decode_array(self, data: memoryview) -> Any:
-        header, arrays = decode_header(data), self._arrays
-        if arrays is None or header.library not in self._libraries:
+        arrays, key = self._arrays, data.tobytes() if len(data) <= _LONGEST_KEPT else None
+        recipe = _recipes.get(key)
+        header = decode_header(data) if recipe is None else recipe.header
+        if arrays is None or header.library not in self._libraries:  # before that is imported
             raise ValueError(f"it holds a {header.library} array, and the type has no such field")
-        if type(arrays) is Received:
-            return put_together(header, arrays, header.offset)
         if type(arrays) is dict:
             return arrays[address_of(data)]()
-        memory, offset = arrays.memory_for(header)
-        return put_together(header, memory, offset)
-
-
-def put_together(header: Header, memory: Memory, offset: int) -> Any:
-    """An array over `memory`, with no copy. Raises ValueError or TypeError for a false header."""
-    name, shape = header.dtype, header.shape
-    make, dtype, itemsize, empty = (
-        maker_for(header.library, name) if type(name) is str else maker_of_records(header)
-    )
-    count = 1
-    for size in shape:
-        count *= size
-    if offset + count * itemsize > len(memory) or offset % 16:
-        raise ValueError("an array lies outside its message")
-    if count and not itemsize:
-        raise ValueError("an array's items have no size")  # numpy would give each one a byte
-    return make(shape, dtype, memory, offset) if count else empty(shape)
+        if recipe is None:
+            recipe = Recipe(header)
+            if key is not None and type(header.dtype) is str:  # a structured dtype can be changed
+                if len(_recipes) >= _MOST_KEPT:
+                    _recipes.clear()
+                _recipes[key] = recipe
+        if type(arrays) is Received:
+            return recipe.make(arrays, recipe.offset)
+        memory, shared = arrays.memory_for(header), arrays.payload
+        return recipe.make(memory, recipe.offset if memory is shared else 0)
 
 
 def body_of(message: memoryview) -> slice:

@@ -13,7 +13,7 @@ cdef class _Draft:
     cdef dict offsets
     cdef Py_ssize_t nbytes, tied_bytes, unshared_parts
 
-    @cython.locals(offset=Py_ssize_t, padding=Py_ssize_t)
+    @cython.locals(offset=Py_ssize_t, size=Py_ssize_t, padding=Py_ssize_t)
     cdef Py_ssize_t place(self, data) except -1
     cdef unshare(self)
 
@@ -33,11 +33,12 @@ cdef class Encoder:
     @cython.locals(draft=_Draft)
     cpdef _encode_other(self, thing)
 
-    cdef _encode_array(self, array, str library, _Draft draft)
+    cdef _encode_array(self, array, _Draft draft)
+    cdef _count(self, array, _Draft draft)
 
 
 @cython.locals(draft=_Draft)
-cdef _Draft _new_draft(item, limit)
+cdef _Draft _new_draft(item)
 
 @cython.locals(on_gpu=bint)
 cdef _scattered(encoding, size, list parts)

@@ -26,7 +26,7 @@ from .._memory.parts import flat_views, is_in_parts
 from .._memory.views import flat_view
 from .._protocol.descriptor import RemoteBuffer
 from .._protocol.frames import HAS_TIES, NUMBER, RAW, WITH_ARRAYS, Encoded, Scattered
-from .arrays import Header, describe, dtype_name, loses_its_meaning
+from .arrays import describe, dtype_name, loses_its_meaning
 from .outline import ARRAY, REMOTE
 from .snapshot import unshared
 
@@ -120,12 +120,18 @@ class Encoder:
             raise self._schema.refusal(cause)
         outer = self._draft  # the program's code may run, and send too
         try:
-            if is_plain(item, self._rule, self._limit):
+            if not self._has_hook and self._rule is None and is_plain_array(item):
+                draft = _new_draft(item)  # with nothing to survey
+                self._count(item, draft)
+                body = _encode_plain(self._encode_array(item, draft))
+            elif is_plain(item, self._rule, self._limit):
                 return _encode_plain(item)
-            self._draft = draft = _new_draft(item, self._limit)
-            body = self._encode(draft.survey.prepare(item, self._rule))
-            if draft.item_memory is not None:
-                draft.unshare()
+            else:
+                self._draft = draft = _new_draft(item)
+                draft.survey = Survey(self._limit)
+                body = self._encode(draft.survey.prepare(item, self._rule))
+                if draft.item_memory is not None:
+                    draft.unshare()
         except TooLarge as error:
             raise self._too_large(error.args[0]) from None
         except MemoryError:
@@ -151,10 +157,13 @@ class Encoder:
             if self._has_hook and self._schema.is_for_hook(thing):
                 draft.unshare()  # the hook may refill what it returned before
                 return draft.survey.prepare(self._schema.hooks.encode(thing))
-            if is_array(thing):
-                return self._encode_array(thing, "numpy", draft)
-            if is_tensor(thing):
-                return self._encode_array(thing, "torch", draft)
+            if is_plain_array(thing):
+                return self._encode_array(thing, draft)
+            if is_array(thing) or is_tensor(thing):
+                self._count(thing, draft)  # a hook might have made a subclass smaller
+                if has_own_meaning(thing):
+                    raise loses_its_meaning(thing)
+                return self._encode_array(thing, draft)
             if isinstance(thing, NumpyScalar):
                 return plain_scalar(thing, self._schema.kind, type(draft.item))
             if isinstance(thing, RemoteBuffer):
@@ -169,20 +178,19 @@ class Encoder:
             vars(error)["culprit"] = id(thing)
             raise
 
-    def _encode_array(self, array: Any, library: Any, draft: _Draft) -> Ext:
+    def _encode_array(self, array: Any, draft: _Draft) -> Ext:
         """Copies only what is not contiguous already."""
-        if not is_plain_array(array):
-            # A survey does not count a subclass, which a hook might have made smaller.
-            if (size := draft.nbytes + array_size(array)) > self._limit:
-                raise TooLarge(size)
-            if has_own_meaning(array):
-                raise loses_its_meaning(array)
-        if library == "numpy":
-            dtype = describe(array.dtype, self._same_long_double)
+        if is_array(array):
+            library, dtype = "numpy", describe(array.dtype, self._same_long_double)
         else:
-            dtype = dtype_name(array.dtype)
+            library, dtype = "torch", dtype_name(array.dtype)
         offset = draft.place(flat_view(array, False, False, True))
-        return Ext(ARRAY, _encode_plain(Header(library, dtype, array.shape, offset)))
+        return Ext(ARRAY, _encode_plain((library, dtype, array.shape, offset)))  # as a `Header`
+
+    def _count(self, array: Any, draft: _Draft) -> None:
+        """For an array that no survey has counted, and before any copy of it."""
+        if (size := draft.nbytes + array_size(array)) > self._limit:
+            raise TooLarge(size)
 
     def _too_large(self, size: int) -> MessageError:
         return self._schema.refusal(too_large(size, self._limit))
@@ -196,9 +204,9 @@ def too_large(size: int, max_message: int) -> str:
     )
 
 
-def _new_draft(item: Any, limit: int) -> _Draft:
+def _new_draft(item: Any) -> _Draft:
     draft = _Draft.__new__(_Draft)  # a third of the time that an `__init__` would take
-    draft.item, draft.survey, draft.item_memory = item, Survey(limit), None
+    draft.item, draft.item_memory = item, None
     draft.parts, draft.offsets = [], {}
     draft.nbytes = draft.tied_bytes = draft.unshared_parts = 0
     return draft

@@ -22,7 +22,7 @@ from .._memory.views import Flat, flat_view, start_of
 from .._protocol.frames import NUMBER
 from . import arrays
 from .codec import Codec
-from .decoder import put_together
+from .decoder import Recipe
 from .outline import ARRAY, Path, arrays_in
 
 
@@ -180,7 +180,7 @@ def _as_library(header: arrays.Header, array: Any, view: Flat) -> Any:
         return array
     if isinstance(view, GpuMemory):
         return view.bytes.view(arrays.dtype_of(header)).reshape(header.shape)
-    return put_together(header, Memory(address_of(view), len(view), view), 0)
+    return Recipe(header).make(Memory(address_of(view), len(view), view), 0)
 
 
 def _clashes(places: list[Place]) -> list[Clash]:

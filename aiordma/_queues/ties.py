@@ -30,7 +30,7 @@ class Untier:
     """
 
     def __init__(self, headers: list[arrays.Header], payload: Received, rules: TieRules) -> None:
-        self._payload = payload
+        self.payload = payload
         self._rules = rules
         self._left = Counter(header.offset for header in headers if 0 not in header.shape)
         if (nbytes := sum(map(_nbytes, headers))) > rules.max_message:
@@ -38,16 +38,16 @@ class Untier:
                 f"its arrays have {nbytes} bytes, and max_message allows {rules.max_message}"
             )
 
-    def memory_for(self, header: arrays.Header) -> tuple[Received, int]:
-        """Where the next array is to lie: some memory, and an offset in that."""
+    def memory_for(self, header: arrays.Header) -> Received:
+        """The payload, if the next array is to lie there, or else a copy of its bytes."""
         self._left[header.offset] -= 0 not in header.shape
         if not self._left[header.offset] or 0 in header.shape:
-            return self._payload, header.offset
-        data = memoryview(self._payload)[header.offset :][: _nbytes(header)]
+            return self.payload
+        data = memoryview(self.payload)[header.offset :][: _nbytes(header)]
         new_memory = bytearray if len(data) < _REUSED_FROM else self._rules.large_memory
         copy = memoryview(new_memory(len(data)))
         copy[:] = data
-        return Received(copy, len(copy)), 0
+        return Received(copy, len(copy))
 
 
 def _nbytes(header: arrays.Header) -> int:

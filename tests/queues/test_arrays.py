@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import aiordma
+from aiordma._protocol.frames import WITH_ARRAYS
+from aiordma._queues.codec import Codec
 
 from ..support.helpers import KIB, LARGE, noise, until
 
@@ -113,6 +115,68 @@ async def test_tensors(pair):
         await pair[0].write(grant.remote[16:], source)
         assert torch.equal(await pair[0].read(grant.remote, torch.empty_like(exposed)), exposed)
     assert torch.equal(exposed[1], source)
+
+
+def joined(codec, item):
+    return bytearray(b"".join(codec.encode(item).parts))
+
+
+@pytest.mark.filterwarnings("ignore:.*experimental")
+def test_tensors_of_every_dtype_hold_their_message_until_they_go():
+    torch = pytest.importorskip("torch")
+    codec, data = Codec("q", Any), torch.arange(96, dtype=torch.uint8).reshape(2, 48)
+    dtypes = {each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+    for dtype in (each for each in dtypes if not str(each).startswith("torch.q")):
+        message = joined(codec, data.view(dtype))
+        received = codec.decode(WITH_ARRAYS, message)
+        assert (received.dtype, received.shape) == (dtype, data.view(dtype).shape)
+        assert torch.equal(received.view(torch.uint8), data)
+        assert received.untyped_storage().nbytes() == 96
+        with pytest.raises(BufferError):
+            message.clear()
+        del received
+        message.clear()
+
+
+def test_an_array_keeps_its_message_from_being_resized():
+    codec = Codec("q", np.ndarray)
+    received = codec.decode(WITH_ARRAYS, message := joined(codec, np.ones((2, 2))))
+    with pytest.raises(BufferError):
+        message.clear()
+    del received
+    message.clear()
+
+
+def test_a_header_that_came_before_is_checked_again():
+    codec = Codec("q", Any)
+    message = joined(codec, np.ones(16))
+    codec.decode(WITH_ARRAYS, message)
+    with pytest.raises(aiordma.MessageError, match="outside its message"):
+        codec.decode(WITH_ARRAYS, message[64:])
+    with pytest.raises(aiordma.MessageError, match="the type has no such field"):
+        Codec("q", aiordma.RemoteBuffer).decode(WITH_ARRAYS, message)
+
+    message = joined(codec, np.zeros(1, "i4,i4"))
+    codec.decode(WITH_ARRAYS, message).dtype.names = "x", "y"
+    assert codec.decode(WITH_ARRAYS, message).dtype.names == ("f0", "f1")
+
+
+def test_new_shapes_without_end_take_bounded_memory():
+    codec = Codec("q", list[np.ndarray])
+    before = sys.getallocatedblocks()
+    for size in range(20_000):
+        codec.decode(WITH_ARRAYS, joined(codec, [np.ones(1), np.ones((0, size))]))
+    assert sys.getallocatedblocks() - before < 20_000
+
+
+def test_of_many_arrays_only_the_small_ones_are_copied():
+    sizes = [4 * KIB + 1, 3, 5] * 200
+    item = [np.full(size, number % 256, "u1") for number, size in enumerate(sizes)]
+    codec = Codec("q", list[np.ndarray])
+    parts = codec.encode(item).parts
+    assert len(parts) == 2 * 200 + 1
+    assert all(map(np.shares_memory, parts[::2], item[::3]))
+    assert all(map(np.array_equal, codec.decode(WITH_ARRAYS, joined(codec, item)), item))
 
 
 def test_no_array_library_is_imported_until_needed():

@@ -158,7 +158,7 @@ async def test_an_array_that_the_worker_cannot_build_fails_its_stream(pair, monk
     def lacking(*_):
         raise ValueError("the message needs torch")
 
-    monkeypatch.setattr("aiordma._queues.decoder.maker_for", lacking)
+    monkeypatch.setattr("aiordma._queues.decoder.Received", lacking)
     async with background(worker().service, pair[1]):
         with anyio.fail_after(20), pytest.raises(rpc.RemoteError, match="needs torch"):
             await read(rpc.Client(pair[0]).stream(SIZES, [np.zeros(size, "u1")]))

@@ -261,7 +261,7 @@ async def test_an_array_that_the_other_side_cannot_build_fails_its_call_alone(se
     async def make(_):
         return np.zeros(1)
 
-    monkeypatch.setattr("aiordma._queues.decoder.maker_for", lacking)
+    monkeypatch.setattr("aiordma._queues.decoder.Received", lacking)
     async with served(service_of(method, make)) as client:
         with pytest.raises(rpc.RemoteError, match="needs numpy"):
             await client.call(ECHO, Job("", np.zeros(1)))
