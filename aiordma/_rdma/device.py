@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Literal
+from weakref import WeakKeyDictionary
 
 from .._base import fork
 from .._base.config import VerbsConfig
@@ -79,6 +80,7 @@ class OpenDevice:
         self.observers: set[Callable[[], None]] = set()  # called from any thread after a fault
         # Which memory connections have pinned here: any, or what is nearest. `Buffer.pin` follows.
         self.takes: Literal["any", "nearest"] | None = None
+        self.deep_rings: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # with their sizes
         self._users = 0
         self._queues = itertools.count(os.getpid())  # so that processes start at different vectors
 

@@ -146,12 +146,13 @@ class _Card:
     def __init__(self):
         self.handle, self.work, self.completions = handle_for(self), [], []
         self.post, self.post_recvs, self.clear = self.work.extend, len, None
+        self.call_from_thread = id  # as a driver whose loop never runs
 
     def poll(self, most):
         return self.completions
 
 
-_rings = _on_heap(2 * verbs.RING_BYTES)
+_rings, _deep_ring, _deep_twin = (_on_heap(2 * verbs.RING_BYTES) for _ in range(3))
 
 
 def ring(data):
@@ -169,11 +170,14 @@ def ring(data):
         shm.SharedGrants(_segment, True),
     )
     shared.start(bytes, lambda: None, failed)
-    card, pipe, losses = _Card(), verbs.Pipe(None, _rings, 0, 127), []
+    card, pipe, losses = _Card(), verbs.Pipe(_Card(), _rings, 0, 127), []
     engine = verbs.Engine(card)
     engine.add(pipe, card.handle, 254)
     pipe.open(0, 0, 111, 4096, 0)
     pipe.start(bytes, lambda: None, losses.append)
+    if choices.byte() & 1:
+        pipe.receive_deep(_deep_ring)
+        pipe.send_deep(_deep_twin, 0, 0, 0, len(_deep_twin))
     for _ in range(64):
         action, number = choices.byte(), choices.number()
         if action < 128:
@@ -191,7 +195,8 @@ def ring(data):
             break
     assert all(isinstance(error, ProtocolError) for error in losses), losses
     for _, _, _, address, length, *_ in card.work:
-        assert not length or 0 <= address - _rings._address <= len(_rings) - length
+        starts = (address - memory._address for memory in (_rings, _deep_twin))
+        assert not length or any(0 <= start <= len(_rings) - length for start in starts)
 
 
 _codec = Codec("fuzz", dict[str, np.ndarray] | list[Any])

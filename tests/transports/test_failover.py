@@ -130,7 +130,7 @@ async def test_what_is_sent_again_may_wrap_round_the_ring(cards, join, unread_be
     out, back = (conn.queue("q", bytes) for conn in (near, far))
     pipe = near._session.link._channel.pipe
     await round_trip(near, far)
-    for gap in (0, 1, 500):  # left at the ring's end, and too small for the next message
+    for gap in (0, 1, 500):  # left at the ring's end, where the next message is cut
         while (room := RING_BYTES - pipe.written % RING_BYTES) > 16 * KIB or room < 8 * KIB:
             await out.send(bytes(4 * KIB))
             await back.recv()
@@ -142,7 +142,7 @@ async def test_what_is_sent_again_may_wrap_round_the_ring(cards, join, unread_be
         frame_qp(far).fail()
         for message in messages[4 - unread_before :]:
             out.send_nowait(message)
-        assert pipe.written % RING_BYTES == 5 * KIB
+        assert pipe.written % RING_BYTES == 5 * KIB - gap
         assert [await back.recv() for _ in messages] == messages
         await round_trip(near, far)  # those may arrive before this end has finished its move
     assert failovers(near, far) == [3, 3]

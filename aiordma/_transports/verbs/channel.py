@@ -7,7 +7,6 @@ import msgspec
 
 from ..._base.raw import Memory, map_shared
 from ..._loop import Driver, Flag, off_loop
-from ..._protocol.frames import OVERHEAD
 from ..._protocol.handshake import Record
 from ..._rdma import binding
 from ..._rdma.binding import Handle, Route
@@ -16,11 +15,9 @@ from ..._rdma.regions import Pinned
 from .engine import RING_BYTES, SPARE_RECEIVES, Pipe
 from .queue_pair import QueuePair
 
-MAX_PIECE = RING_BYTES // 3 - OVERHEAD
-
 # mlx5 then has send entries of 320 bytes, and the default depth of them fits in 32 KiB.
 _INLINE = 124
-_RING_ACCESS = binding.LOCAL_WRITE | binding.REMOTE_WRITE
+RING_ACCESS = binding.LOCAL_WRITE | binding.REMOTE_WRITE
 
 Bits24 = Annotated[int, msgspec.Meta(ge=0, lt=1 << 24)]
 
@@ -65,7 +62,7 @@ class FrameChannel:
     @classmethod
     async def open(cls, driver: Driver, device: OpenDevice, cq_depth: int) -> "FrameChannel":
         memory = map_shared(2 * RING_BYTES)
-        region = await pin_in_order(driver, device, memory, _RING_ACCESS)
+        region = await pin_in_order(driver, device, memory, RING_ACCESS)
         try:
             return cls(driver, device, cq_depth, memory, region)
         except OSError:
@@ -91,7 +88,7 @@ class FrameChannel:
         """Get a new queue pair and `end` there, which `connect` needs next."""
         self.detach()  # first, so that moving needs no more locked memory
         if (memory := self._memory) is not None:
-            region = await pin_in_order(self._driver, device, memory, _RING_ACCESS)
+            region = await pin_in_order(self._driver, device, memory, RING_ACCESS)
             if not self.pipe.closed:
                 return self._attach(device, memory, region)
             region.close()
@@ -114,10 +111,11 @@ async def pin_in_order(driver: Driver, device: OpenDevice, memory: Memory, acces
 
     It is from `map_shared`, which any kernel leaves with the card in a fork.
     """
-    pin = partial(_pin, device, memory, access)
+    pin = partial(pin_now, device, memory, access)
     return await off_loop(driver, pin, Pinned.close)
 
 
-def _pin(device: OpenDevice, memory: Memory, access: int) -> Pinned:
+def pin_now(device: OpenDevice, memory: Memory, access: int) -> Pinned:
+    """The same, for a thread."""
     with device.kept_open():
         return Pinned(device, memory._address, len(memory), access, memory)

@@ -22,7 +22,10 @@ from aiordma._rdma import binding
 
 cdef enum:
     POLL_AT_ONCE = 64
+    POLL_AT_ONCE_IN_BULK = 4  # so that a sender hears of room well before its ring has run empty
     POLL_IN_ONE_CALLBACK = 256
+    BYTES_IN_ONE_CALLBACK = 1 << 20
+    BULK = 8 << 10  # bytes in a send or write, from which copying them is most of its cost
 
 cdef int WRITE = binding.WRITE, WRITE_WITH_IMM = binding.WRITE_WITH_IMM, READ = binding.READ
 cdef unsigned SIGNALED = binding.SIGNALED, INLINE = binding.INLINE
@@ -51,6 +54,7 @@ cdef class Member:
     cdef object driver
 
     cdef int completed(self, abi_wc *completion) except -1:
+        """Returns how many bytes it has had to copy."""
         return 0
 
     cdef int caught_up(self, bint woken) except -1:
@@ -95,7 +99,8 @@ cdef class Engine:
     cdef list leaving  # (slot, entries) of destroyed queue pairs, whose completions may remain
     cdef list with_news
     cdef int64_t sleeps
-    cdef bint polling
+    cdef int64_t copied  # bytes, by all members
+    cdef bint polling, in_bulk
     cdef object unexpected
     cdef readonly int64_t reserved
 
@@ -132,7 +137,7 @@ cdef class Engine:
 
         Answering a message thus waits for no system call, and a busy card need not interrupt.
         """
-        if not self.drain(POLL_IN_ONE_CALLBACK):
+        if not self.drain(POLL_IN_ONE_CALLBACK, True):
             self.fall_asleep()
 
     cpdef fall_asleep(self):
@@ -157,27 +162,33 @@ cdef class Engine:
 
     cpdef poll(self):
         """Hand out all that has completed. A busy peer cannot keep it going."""
-        self.drain(self.reserved + 1)
+        self.drain(self.reserved + 1, False)
 
-    cdef int64_t drain(self, int64_t most) except -1:
+    cdef int64_t drain(self, int64_t most, bint will_go_on) except -1:
+        """Unless another call `will_go_on`, it ends only once it has found the queue empty."""
         cdef abi_wc completions[POLL_AT_ONCE]
-        cdef int count = POLL_AT_ONCE
-        cdef int64_t total = 0
+        cdef int count = POLL_AT_ONCE, asked
+        cdef int64_t total = 0, copied, enough = self.copied + BYTES_IN_ONE_CALLBACK
         cdef Py_ssize_t left_before
         if self.polling:
             return 0
         self.polling = True
         try:
             while count and total < most and self.cq != NULL:
-                left_before = len(self.leaving)
-                count = self.cq.context.ops.poll_cq(self.cq, POLL_AT_ONCE, completions)
+                left_before, copied = len(self.leaving), self.copied
+                asked = POLL_AT_ONCE_IN_BULK if will_go_on and self.in_bulk else POLL_AT_ONCE
+                count = self.cq.context.ops.poll_cq(self.cq, asked, completions)
                 if count < 0:
                     self.fail_all(os_error(count))
                     break
                 total += count
                 self.hand_out(completions, count)
-                if left_before and count < POLL_AT_ONCE:
+                if left_before and count < asked:
                     self.forget(left_before)
+                if count:
+                    self.in_bulk = self.copied - copied >= count * BULK
+                if self.copied >= enough and (will_go_on or count < asked):
+                    break
         finally:
             self.polling = False
         self.raise_unexpected()
@@ -195,7 +206,7 @@ cdef class Engine:
                 member.has_news = True
                 self.with_news.append(member)
             try:
-                member.completed(completions + index)
+                self.copied += member.completed(completions + index)
             except BaseException as error:
                 self.tell(member, error)
         while self.with_news:

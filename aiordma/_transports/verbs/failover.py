@@ -50,8 +50,9 @@ class Move(Record, frozen=True):
 class Failover:
     """Keeps a `VerbsLink`'s frame channel on a rail that works, and watches its handshake socket.
 
-    It calls `rail_failed` for each rail that it gives up, `moved` when the channel has a new queue
-    pair, and `lost` if the link must end. While it moves, the pipe refuses to send.
+    It calls `rail_failed` for each rail that it gives up, `left` when the channel's queue pair is
+    gone, `arriving` before the peer can use a new one, and `lost` if the link must end. While it
+    moves, the pipe refuses to send.
     """
 
     def __init__(
@@ -60,7 +61,8 @@ class Failover:
         channel: FrameChannel,
         rails: list[Rail],
         rail_failed: Callable[[int, str], object],
-        moved: Callable[[], object],
+        left: Callable[[], object],
+        arriving: Callable[[Rail, int], object],
         lost: Callable[[Exception], object],
     ) -> None:
         self.rail = 0
@@ -72,7 +74,8 @@ class Failover:
         self._pipe = channel.pipe
         self._rails = rails
         self._rail_failed = rail_failed
-        self._moved = moved
+        self._left = left
+        self._arriving = arriving
         self._lost = lost
         self._reader = RecordReader()
         self._reader.unread += PREAMBLE + handshake.leftover()
@@ -134,6 +137,7 @@ class Failover:
         self._channel.queue_pair.poll()  # so that what has arrived is read, whatever comes of this
         self._check_open()
         self._channel.detach()
+        self._left()
         self._rail_failed(self.rail, reason)
         now = time.monotonic()
         suspect = [number for number, rail in enumerate(self._rails) if rail.resting_until > now]
@@ -152,7 +156,6 @@ class Failover:
                 continue
             self.rail = number
             self.count += 1
-            self._moved()
             log("info", "moved a connection to another RDMA path", to=str(self._rails[number].near))
             if self._fault is None:
                 self._pipe.resume()
@@ -186,6 +189,7 @@ class Failover:
             await self._channel.connect(rail.route, peer)
         except OSError as error:
             await self._decline("cannot connect the queue pair", error, Ready)
+        self._arriving(rail, self.count + 1)
         _accepted(await self._swap(Ready(), Ready))
 
     async def _decline(self, what: str, error: OSError, step: type[Record]) -> None:

@@ -2,17 +2,23 @@
 
 from contextlib import ExitStack
 
+import msgspec
+
 from ..._loop import off_loop
-from ..._protocol.frames import Part
+from ..._protocol.frames import OVERHEAD, Part
 from ..._rdma.regions import finish_unpinning
 from ..handshake import Handshake
 from ..link import Link, LinkStatistics, Sink
-from .channel import MAX_PIECE, FrameChannel
+from .channel import FrameChannel
+from .deep_rings import DeepRings
 from .direct import VerbsAccess
 from .engine import RING_BYTES, PathFailure
 from .events import watch_events
 from .failover import Failover
-from .rail import Rail
+from .rail import Rail, RingSignal
+
+_LARGEST_PIECE = 256 << 10
+_LARGEST_WHOLE = (1 << 20) + 4096  # an array of 1 MiB, with its header
 
 
 class VerbsLink(Link):
@@ -23,7 +29,7 @@ class VerbsLink(Link):
     first.
     """
 
-    max_piece = MAX_PIECE
+    max_piece = max_whole = RING_BYTES // 3 - OVERHEAD
     all_or_nothing = True
     direct: VerbsAccess
 
@@ -46,12 +52,20 @@ class VerbsLink(Link):
         self._failover: Failover | None = None
         if len(rails) > 1:
             self._failover = Failover(
-                handshake, channel, rails, self._lanes.rail_failed, self._moved, self._lost
+                handshake,
+                channel,
+                rails,
+                self._lanes.rail_failed,
+                self._left,
+                self._arriving,
+                self._lost,
             )
+        self._rings = self._new_rings(rails[0], 0)
         self._cleanup = cleanup
         for rail in rails:
             self._cleanup.callback(rail.device.share().release)
         self.try_send = channel.pipe.try_send  # type: ignore[method-assign]
+        self.retract = channel.pipe.retract  # type: ignore[method-assign]
         self.poll = channel.queue_pair.poll  # type: ignore[method-assign]
 
     def forked(self) -> None:
@@ -72,11 +86,35 @@ class VerbsLink(Link):
         """`__init__` replaces this with the pipe's own method, to save a Python call."""
         return self._channel.pipe.try_send(*parts)
 
+    def could_take(self, nbytes: int) -> bool:
+        return nbytes + OVERHEAD <= self._channel.pipe.largest_send
+
+    def _new_rings(self, rail: Rail, moves: int) -> DeepRings:
+        pipe = self._channel.pipe
+        rings = DeepRings(self._driver, pipe, rail, moves, self._signal, self._resized)
+        self.direct.on_ring_signal = rings.signalled
+        return rings
+
+    def _signal(self, signal: RingSignal) -> None:
+        self._sink.signal(msgspec.msgpack.encode(signal))
+
+    def _resized(self) -> None:
+        """Two of the largest frames fit at once, so that both sides copy at the same time."""
+        half = self._channel.pipe.largest_send * 4 // 9 - OVERHEAD
+        self.max_whole = max(min(half, _LARGEST_WHOLE), VerbsLink.max_piece)
+        self.max_piece = min(self.max_whole, _LARGEST_PIECE)
+        self._sink.resized()
+
     @property
     def _frame_rail(self) -> int:
         return self._failover.rail if self._failover else 0
 
-    def _moved(self) -> None:
+    def _left(self) -> None:
+        self._rings.close()  # before the channel is pinned again, which must not lack the room
+
+    def _arriving(self, rail: Rail, moves: int) -> None:
+        self._rings = self._new_rings(rail, moves)
+        self._resized()
         self.poll = self._channel.queue_pair.poll  # type: ignore[method-assign]
 
     def _lost(self, cause: Exception) -> None:
@@ -101,10 +139,11 @@ class VerbsLink(Link):
         moved = map(scheduler.transferred_bytes, range(len(self._rails)))
         paths = list(map(Rail.statistics, self._rails, moved))
         paths.insert(0, paths.pop(self._frame_rail))
+        pinned = 2 * RING_BYTES + self._rings.pinned_bytes
         return LinkStatistics(
             wakeups=self._channel.pipe.wakeups + scheduler.wakeups,
             work_requests=self._channel.pipe.posted + scheduler.posted,
-            pinned_bytes=0 if self._channel.pipe.closed else 2 * RING_BYTES,
+            pinned_bytes=0 if self._channel.pipe.closed else pinned,
             lanes=len(self._lanes.lanes),
             lane_resets=self._lanes.resets,
             failovers=self._failover.count if self._failover else 0,
@@ -119,6 +158,7 @@ class VerbsLink(Link):
             self._failover.stop()
         self.direct.close()
         self._channel.close()
+        self._rings.close()
         self._cleanup.close()
         self._stream.abort()
 

@@ -1,20 +1,22 @@
-# Part of engine.pyx: a pipe of bytes on one queue pair. Each send is one write into a ring in the
-# peer's memory.
+# Part of engine.pyx: a pipe of bytes on one queue pair, which writes them into rings in the peer's
+# memory.
 #
-# A write's immediate says how long it is, whether it skipped to the ring's start, and how many of
-# the peer's writes we have consumed. That one count returns both ring space and posted receives.
-# The sender copies bytes into its send buffer at the offset where they will land, so the count
-# frees that space too: a card may read it again to resend, but the peer's card drops what it
-# already has.
+# Each direction has a shallow ring and, while `deep_rings.py` gives it one, a deep ring for sends of
+# BULK bytes or more. Writes complete in order, so the bytes of the two still make one stream. A
+# large send is several writes, each posted as soon as it is copied.
 #
-# When nothing flows the other way, an empty write carries the count, each time a quarter of the
-# ring or of the receives has been used. Empty writes never cause a reply, so at most eight are ever
-# uncounted, and data leaves that many receives in reserve. A piece is at most a third of the ring,
-# so it fits once the peer has caught up, even with as much skipped before it and a quarter
-# uncounted.
+# A write's immediate says how long it is, which ring it went to, and how many of the peer's writes
+# we have consumed. That one count returns both ring space and posted receives. The sender copies
+# bytes into its own twin of the ring, at the offset where they will land, so the count frees that
+# space too: a card may read it again to resend, but the peer's card drops what it already has.
 #
-# The send buffer thus holds all that the peer has not read, so the pipe can outlive its queue pair.
-# Given another, it writes those bytes again, to the same offsets.
+# When nothing flows the other way, an empty write carries the count, each time a quarter of a ring
+# or of the receives has been used. Empty writes never cause a reply, so about four are ever uncounted
+# for each of those, and data leaves that many receives in reserve.
+#
+# The twins thus hold all that the peer has not read, so the pipe can outlive its queue pair. Those
+# bytes then become its backlog, which goes ahead of any new send, as fast as the ring has room. So
+# does a send that could never fit, such as one that was cut for a deep ring which has since gone.
 
 from functools import partial
 
@@ -22,7 +24,6 @@ from cpython.buffer cimport PyBUF_READ, PyBUF_SIMPLE, PyBuffer_Release, PyObject
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.memoryview cimport PyMemoryView_FromMemory
-from libc.string cimport memcpy
 
 from aiordma._base.errors import ProtocolError
 
@@ -30,19 +31,49 @@ cdef extern from "<endian.h>":
     uint32_t htobe32(uint32_t)
     uint32_t be32toh(uint32_t)
 
+cdef extern from "copy.h":
+    void copy_fetching_ahead(char *, const char *, size_t)
+
+cdef enum:
+    REFUSED, SENT, PARTLY  # from `Link.try_send`
+
 cdef enum:
     SIZE = 96 << 10  # twice this, and a card's own queues, stay within 256 KiB
     LENGTH_MASK = (1 << 17) - 1
-    SKIPPED = 1 << 17
+    IS_DEEP = 1 << 17
     COUNT_SHIFT = 18
+    LONGEST_WRITE = 124 << 10
+    MOST_WORK = 16  # for one write
     RESERVE = 10
+    DEEP_RESERVE = RESERVE + 4  # while the peer has a deep ring here
     REPOST_EVERY = 16
     SIGNAL_EVERY = 32
-    MOST_WORK = SIZE // 4096  # for one send: no path takes less than 4 KiB in a request
-    IS_SEND = 1  # in a work request's id
+    IS_SEND = 1  # in a work request's id, below the low bits of its number
+    NUMBER_MASK = (1 << 30) - 1
 
 RING_BYTES = SIZE
 SPARE_RECEIVES = REPOST_EVERY  # posted beyond those that the peer is told of
+
+
+cdef struct Ring:
+    char *start
+    int64_t size  # 0 if there is none
+    int64_t offset  # of the next write
+    int64_t used  # by writes that the receiver has not yet counted
+    # Only for sending:
+    int64_t largest  # send that is sure to fit, once the peer has caught up
+    uint64_t peer_address
+    uint32_t lkey, rkey
+
+
+cdef struct Write:
+    Ring *ring
+    uint32_t offset, size
+
+
+cdef Ring ring_in(memory, int64_t offset, int64_t size) except *:
+    assert offset + size <= len(memory)
+    return Ring(<char *><uintptr_t>memory._address + offset, size, 0, 0, 0, 0, 0, 0)
 
 
 cdef refusal(int result):
@@ -53,53 +84,66 @@ cdef refusal(int result):
 cdef class Pipe(Member):
     """Sends and receives a `FrameChannel`'s bytes. A send is taken whole or refused.
 
-    `memory` is the ring and then the send buffer. `depth` is that of both work queues. Between
-    `hold` and `start`, what arrives stays in the ring.
+    `memory` is the shallow ring and then the twin of the peer's. `depth` is that of both work
+    queues. Between `hold` and `start`, what arrives stays in the ring.
 
     With `on_path_failure` set, a `PathFailure` only stops the sending. To go on, destroy the queue
     pair, `rewind`, set `lkey` and `depth` for the next one, `open` that, and `resume`.
     """
 
-    cdef object memory
-    cdef char *ring
-    cdef char *send_buffer
+    cdef object memory, deep_in_memory, deep_out_memory
+    cdef Ring shallow_in, shallow_out, deep_in, deep_out
+    cdef Ring *bulk_ring
     cdef public uint32_t lkey
-    cdef uint32_t rkey
     cdef public int64_t depth
-    cdef int64_t max_inline, peer_address, peer_receives, largest_work
-    cdef readonly int64_t written, freed, read  # positions in an endless ring
-    cdef int64_t *ends  # of our last `peer_receives` writes, by their number
-    cdef int64_t writes, uncounted, retired, owed, owed_data, owed_bytes, consumed
-    cdef bint refused, is_broken
+    cdef int64_t max_inline, peer_receives, largest_work, longest_write
+    cdef readonly int64_t written, read  # bytes of each stream
+    cdef Write *recent  # our last `peer_receives` writes, by their number
+    cdef int64_t writes, uncounted, retired, next_signalled, owed, owed_data, consumed
+    cdef bint refused, is_broken, is_count_due
+    cdef bytes backlog  # None if there is none
+    cdef int64_t backlog_sent
     cdef object feed, writable, lost
     cdef object held  # immediates, and perhaps an error
-    cdef readonly int64_t posted, wakeups
+    cdef object on_bulk, on_left
+    cdef int64_t on_bulk_at, on_left_at
+    cdef readonly int64_t posted, wakeups, bulk_bytes
     cdef readonly bint closed
-    cdef list resends  # between `rewind` and `resume`, where each write to be made will end
     cdef public object on_path_failure
 
     def __init__(self, driver, memory, uint32_t lkey, int64_t depth):
         self.driver, self.memory, self.lkey, self.depth = driver, memory, lkey, depth
-        self.ring = <char *><uintptr_t>memory._address
-        self.send_buffer = self.ring + SIZE
-        self.held, self.resends = deque(), []
+        self.held, self.bulk_ring = deque(), &self.shallow_out
 
     def __dealloc__(self):
-        PyMem_Free(self.ends)
+        PyMem_Free(self.recent)
 
-    def open(self, peer_address, rkey, int64_t peer_receives, largest_work, max_inline):
+    def open(self, peer_address, rkey, int64_t peer_receives, int64_t largest_work, max_inline):
         """Call it once for each queue pair, when that is connected."""
+        if self.closed:
+            return
         assert not self.uncounted and largest_work >= 4096
-        self.writes = self.owed = self.owed_data = self.owed_bytes = self.consumed = 0
-        self.retired = self.posted - self.posted % SIGNAL_EVERY
-        PyMem_Free(self.ends)
-        self.ends = <int64_t *>PyMem_Malloc(peer_receives * sizeof(int64_t))
-        if self.ends == NULL:
+        self.writes = self.owed = self.owed_data = self.consumed = 0
+        self.retired, self.next_signalled = self.posted, self.posted + SIGNAL_EVERY
+        PyMem_Free(self.recent)
+        self.recent = <Write *>PyMem_Malloc(peer_receives * sizeof(Write))
+        if self.recent == NULL:
             raise MemoryError
-        self.peer_address, self.rkey, self.peer_receives = peer_address, rkey, peer_receives
-        self.largest_work, self.max_inline = min(largest_work, SIZE), max_inline
+        self.peer_receives, self.max_inline = peer_receives, max_inline
+        self.largest_work = min(largest_work, LONGEST_WRITE)
+        self.longest_write = self.largest_work * min(LONGEST_WRITE // self.largest_work, MOST_WORK)
+        self.shallow_in = ring_in(self.memory, 0, SIZE)
+        self.shallow_out = ring_in(self.memory, SIZE, SIZE)
+        self.aim(&self.shallow_out, self.lkey, peer_address, rkey)
         for first in range(0, self.depth, REPOST_EVERY):
             self.post_receives(min(REPOST_EVERY, self.depth - first))
+
+    cdef void aim(self, Ring *ring, uint32_t lkey, uint64_t peer_address, uint32_t rkey) noexcept:
+        """`largest` allows for what may stay uncounted or unsignalled, and for cuts at the end."""
+        cdef int64_t writes = self.peer_receives * 3 // 4 - DEEP_RESERVE - 3
+        cdef int64_t work = self.depth - SIGNAL_EVERY - 3
+        ring.lkey, ring.peer_address, ring.rkey = lkey, peer_address, rkey
+        ring.largest = min(ring.size * 3 // 4, writes * self.longest_write, work * self.largest_work)
 
     def start(self, feed, writable, lost):
         """`lost` is given the error that ends the pipe, which may be one that `feed` raised."""
@@ -122,90 +166,183 @@ cdef class Pipe(Member):
 
     def close(self):
         self.closed = True
-        self.memory = self.on_path_failure = None
+        self.memory = self.deep_in_memory = self.deep_out_memory = self.backlog = None
+        self.on_path_failure = self.on_bulk = self.on_left = None
         self.hold()
 
-    def rewind(self, int64_t peer_read):
-        """Plan to send again all that lies beyond the position that the peer has read up to.
+    # Deep rings.
 
-        Neighbouring writes are joined, so that at most two remain, which any queue pair can take.
+    @property
+    def largest_send(self):
+        """The most that `try_send` can take at once."""
+        return self.bulk_ring.largest
+
+    def after_bulk(self, int64_t nbytes, callback):
+        """Call back once, from the loop, when `bulk_bytes` has risen by that much."""
+        self.on_bulk, self.on_bulk_at = callback, self.bulk_bytes + nbytes
+
+    def receive_deep(self, memory):
+        """With None the ring goes, and the peer is told that all of it was read."""
+        self.deep_in_memory, self.deep_in.size = memory, 0
+        if memory is None:
+            self.is_count_due = True
+        else:
+            self.deep_in = ring_in(memory, 0, len(memory))
+
+    def send_deep(self, memory, lkey, peer_address, rkey, size):
+        assert self.deep_out_memory is None
+        self.deep_out_memory, self.deep_out = memory, ring_in(memory, 0, size)
+        self.aim(&self.deep_out, lkey, peer_address, rkey)
+        self.bulk_ring = &self.deep_out
+
+    def leave_deep(self, on_left):
+        """Write no more to the deep ring. Send something next, which makes the peer drop its end.
+
+        `on_left` is called once the twin may be unpinned. The peer's count does not show that, since
+        a card that has missed an acknowledgement will read the twin again.
         """
-        cdef int64_t number, end, boundary = peer_read - peer_read % SIZE + SIZE
-        assert self.qp == NULL
-        ends = [self.freed, *self.resends]
-        for number in range(self.writes - self.uncounted, self.writes):
-            ends.append(self.ends[number % self.peer_receives])
-        if peer_read not in ends:
+        self.bulk_ring, self.on_left = &self.shallow_out, on_left
+        self.on_left_at = self.next_signalled = self.posted + 1
+
+    # Moving to another queue pair.
+
+    def rewind(self, int64_t peer_read):
+        """Drop the deep rings. What lies beyond the peer's position is to be sent again."""
+        cdef Write write
+        cdef int64_t number
+        assert self.qp == NULL and not self.closed
+        unread = [] if self.backlog is None else [self.backlog[self.backlog_sent:]]
+        position = self.written - sum(map(len, unread))
+        for number in range(self.writes - 1, self.writes - 1 - self.uncounted, -1):
+            if position > peer_read:
+                write = self.recent[number % self.peer_receives]
+                unread.append(write.ring.start[write.offset:write.offset + write.size])
+                position -= write.size
+        if position != peer_read:
             raise ProtocolError("it claims to have read up to where no write ended")
-        before_wrap = max([end for end in ends if end <= boundary])
-        self.resends = sorted({before_wrap, self.written} - {peer_read})
-        self.freed, self.uncounted, self.is_broken = peer_read, 0, True
+        self.backlog, self.backlog_sent = b"".join(reversed(unread)) or None, 0
+        self.deep_in_memory = self.deep_out_memory = self.on_left = None
+        self.deep_in.size = self.uncounted = 0
+        self.bulk_ring, self.is_broken = &self.shallow_out, True
 
     def resume(self):
         """Call it when the peer has opened its new queue pair too."""
-        cdef int64_t start = self.freed, offset, end
-        if self.closed or self.qp == NULL:
-            return
-        self.is_broken = False
-        while self.resends and not self.is_broken:
-            offset, end = start % SIZE, self.resends.pop(0)
-            # `post` notes `written` as the end of the write.
-            written, self.written = self.written, end
-            try:
-                if offset + end - start > SIZE:
-                    self.post(0, offset + end - start - SIZE, SKIPPED)
-                else:
-                    self.post(offset, end - start, 0)
-            finally:
-                self.written = written
-            start = end
-        self.caught_up(False)
+        if not self.closed and self.qp != NULL:
+            self.is_broken = False
+            self.caught_up(False)
+
+    # Sending.
 
     def try_send(self, *parts):
-        cdef int64_t size = 0, offset = self.written % SIZE, skip = 0, filled = 0, length
+        cdef int64_t size = 0, length, unposted = 0
+        cdef Ring *ring = &self.shallow_out
         cdef Py_buffer view
         for part in parts:
             size += PyBytes_GET_SIZE(part) if type(part) is bytes else len(part)
-        if offset + size > SIZE:
-            skip, offset = SIZE - offset, 0
-        if self.written + skip + size - self.freed > SIZE or not self.may_post(RESERVE, size):
+        if size >= BULK:
+            ring = self.bulk_ring
+        if self.backlog is not None or not self.has_room(ring, 0 if size > ring.largest else size):
             self.refused = True
-            return 0
+            return REFUSED
+        self.written += size
+        if size >= BULK:
+            self.count_bulk(size)
+        if size > ring.largest:
+            self.backlog, self.backlog_sent, self.refused = b"".join(parts), 0, True
+            self.driver.call_from_thread(self.catch_up)  # not yet, since it may be retracted
+            return PARTLY
         for part in parts:
             if type(part) is bytes:
                 length = PyBytes_GET_SIZE(part)
-                memcpy(self.send_buffer + offset + filled, PyBytes_AS_STRING(part), length)
+                unposted = self.copy(ring, unposted, PyBytes_AS_STRING(part), length, size)
             else:
                 PyObject_GetBuffer(part, &view, PyBUF_SIMPLE)
-                length = min(view.len, size - filled)
-                memcpy(self.send_buffer + offset + filled, view.buf, length)
-                PyBuffer_Release(&view)
-            filled += length
-        self.written += skip + size
-        return self.post(offset, size, SKIPPED if skip else 0)
+                length = min(view.len, size)
+                try:
+                    unposted = self.copy(ring, unposted, <char *>view.buf, length, size)
+                finally:
+                    PyBuffer_Release(&view)
+            size -= length
+        return REFUSED if self.is_broken and self.on_path_failure is None else SENT
 
-    cdef bint may_post(self, int reserve, int64_t size) noexcept:
-        if self.closed or self.is_broken or self.qp == NULL or self.ends == NULL:
-            return False
-        if self.posted - self.retired + size // self.largest_work >= self.depth:
-            return False
-        return self.uncounted < self.peer_receives - reserve
+    def retract(self):
+        """Straight after PARTLY."""
+        self.written, self.backlog = self.written - len(self.backlog), None
 
-    cdef int post(self, int64_t offset, int64_t size, int skipped) except -1:
+    cdef int count_bulk(self, int64_t size) except -1:
+        self.bulk_bytes += size
+        if self.on_bulk is not None and self.bulk_bytes >= self.on_bulk_at:
+            on_bulk, self.on_bulk = self.on_bulk, None
+            self.driver.call_from_thread(on_bulk)
+        return 0
+
+    cdef inline bint has_room(self, Ring *ring, int64_t size) noexcept:
+        cdef int64_t writes = 2, work = 2  # if it is cut at the ring's end
+        if ring.used + size > ring.size or self.recent == NULL:
+            return False
+        if size > self.largest_work:
+            writes, work = writes + size // self.longest_write, work + size // self.largest_work
+        return self.may_post(writes + (DEEP_RESERVE if self.deep_in.size else RESERVE) - 1, work)
+
+    cdef inline bint may_post(self, int64_t receives, int64_t work) noexcept:
+        if self.closed or self.is_broken or self.qp == NULL or self.recent == NULL:
+            return False
+        if self.posted - self.retired + work > self.depth:
+            return False
+        return self.uncounted + receives <= self.peer_receives
+
+    cdef int64_t copy(
+        self, Ring *ring, int64_t unposted, const char *data, int64_t length, int64_t left
+    ) except -1:
+        """Copy the next `length` of the `left` bytes of a send. Returns how many await posting."""
+        cdef int64_t room, step
+        while length:
+            room = min(ring.size - ring.offset, self.longest_write) - unposted
+            step = min(length, room)
+            copy_fetching_ahead(ring.start + ring.offset + unposted, data, step)
+            data, length, left, unposted = data + step, length - step, left - step, unposted + step
+            if step == room or not left:
+                self.post(ring, unposted)
+                unposted = 0
+        return unposted
+
+    cdef int send_backlog(self) except -1:
+        cdef int64_t size
+        while self.backlog is not None:
+            size = min(len(self.backlog) - self.backlog_sent, self.bulk_ring.largest // 2)
+            if not self.has_room(self.bulk_ring, size):
+                break
+            self.copy(self.bulk_ring, 0, <char *>self.backlog + self.backlog_sent, size, size)
+            self.backlog_sent += size
+            if self.backlog_sent == len(self.backlog):
+                self.backlog = None
+        return 0
+
+    cdef int post(self, Ring *ring, int64_t size) except -1:
         cdef abi_send_wr chain[MOST_WORK]
         cdef abi_sge ranges[MOST_WORK]
         cdef abi_send_wr *work = chain
         cdef abi_sge *bytes_ = ranges
-        cdef uint32_t immediate = size | skipped | self.owed << COUNT_SHIFT
+        cdef int64_t offset = ring.offset
+        cdef uint32_t immediate = size | (ring == &self.deep_out) * IS_DEEP | self.owed << COUNT_SHIFT
+        self.recent[self.writes % self.peer_receives] = Write(ring, offset, size)
+        self.writes += 1
+        self.uncounted += 1
+        advance(ring, size)
+        ring.used += size
+        if self.is_broken:  # in the middle of a send, the rest of which must not follow the gap
+            return 0
         while True:
-            bytes_.addr, bytes_.lkey = <uintptr_t>self.send_buffer + offset, self.lkey
+            bytes_.addr, bytes_.lkey = <uintptr_t>ring.start + offset, ring.lkey
             bytes_.length = min(size, self.largest_work)
             self.posted += 1
-            work.wr_id, work.opcode = self.tag | IS_SEND, WRITE
+            work.wr_id = self.tag | (self.posted & NUMBER_MASK) << 1 | IS_SEND
+            work.opcode, work.send_flags = WRITE, 0
             work.sg_list, work.num_sge = bytes_, size > 0
-            work.remote_addr, work.rkey = self.peer_address + offset, self.rkey
+            work.remote_addr, work.rkey = ring.peer_address + offset, ring.rkey
             # A card frees the slots of unsignalled sends only when a later one's completion is read.
-            work.send_flags = 0 if self.posted % SIGNAL_EVERY else SIGNALED
+            if self.posted == self.next_signalled:
+                work.send_flags, self.next_signalled = SIGNALED, self.posted + SIGNAL_EVERY
             if 0 < bytes_.length <= self.max_inline:
                 work.send_flags |= INLINE
             offset, size = offset + bytes_.length, size - bytes_.length
@@ -214,16 +351,16 @@ cdef class Pipe(Member):
             work.next = work + 1
             work, bytes_ = work + 1, bytes_ + 1
         work.opcode, work.imm_data, work.next = WRITE_WITH_IMM, htobe32(immediate), NULL
-        self.owed = self.owed_data = self.owed_bytes = 0
-        self.ends[self.writes % self.peer_receives] = self.written
-        self.writes += 1
-        self.uncounted += 1
+        self.owed = self.owed_data = self.shallow_in.used = self.deep_in.used = 0
+        self.is_count_due = False
         cdef int result = self.qp.context.ops.post_send(self.qp, chain, &work)
         if result:
-            self.is_broken = True  # so that nothing follows the gap
+            self.is_broken = True
             # From the loop, rather than from inside whoever is sending.
             self.driver.call_from_thread(partial(self.report, refusal(result)))
-        return not result
+        return 0
+
+    # Completions.
 
     cdef int post_receives(self, int count) except -1:
         cdef abi_recv_wr chain[REPOST_EVERY]
@@ -244,21 +381,30 @@ cdef class Pipe(Member):
         if completion.status:
             raise PathFailure(f"the RDMA path failed: {binding.status_text(completion.status)}")
         if completion.wr_id & IS_SEND:
-            self.retired += SIGNAL_EVERY
+            self.retired += ((completion.wr_id >> 1) - self.retired) & NUMBER_MASK
         elif self.feed is None:
             self.held.append(be32toh(completion.imm_data))
         else:
-            self.arrived(be32toh(completion.imm_data))
+            return self.arrived(be32toh(completion.imm_data))
         return 0
+
+    def catch_up(self):
+        try:
+            self.caught_up(False)
+        except Exception as error:
+            self.failed(error)
 
     cdef int caught_up(self, bint woken) except -1:
         self.wakeups += woken
-        if self.refused and self.writable is not None:
+        self.send_backlog()
+        if self.refused and self.backlog is None and self.writable is not None:
             self.refused = False
             self.writable()
-        if self.owed_data >= (self.depth - REPOST_EVERY) // 4 or self.owed_bytes >= SIZE // 4:
-            if self.may_post(0, 0):
-                self.post(0, 0, 0)
+        if self.is_count_due and self.may_post(1, 1):
+            self.post(&self.shallow_out, 0)
+        if self.on_left is not None and not self.deep_out.used and self.retired >= self.on_left_at:
+            on_left, self.on_left, self.deep_out_memory = self.on_left, None, None
+            on_left()
         return 0
 
     cdef int failed(self, error) except -1:
@@ -280,26 +426,37 @@ cdef class Pipe(Member):
             self.held.append(error)
 
     cdef int arrived(self, uint32_t immediate) except -1:
+        """Returns the size of the write."""
         cdef int64_t counted = immediate >> COUNT_SHIFT, size = immediate & LENGTH_MASK
-        cdef int64_t offset = self.read % SIZE, skip = 0
+        cdef Ring *ring = &self.deep_in if immediate & IS_DEEP else &self.shallow_in
+        cdef int64_t index
         if counted > self.uncounted:
             raise ProtocolError("it counted writes that were never made")
         if counted:
+            index = (self.writes - self.uncounted) % self.peer_receives
             self.uncounted -= counted
-            self.freed = self.ends[(self.writes - self.uncounted - 1) % self.peer_receives]
+            for _ in range(counted):
+                self.recent[index].ring.used -= self.recent[index].size
+                index = index + 1 if index + 1 < self.peer_receives else 0
         if size:
-            if immediate & SKIPPED:
-                skip, offset = SIZE - offset, 0
-            if offset + size > SIZE:
+            if ring.offset + size > ring.size:
                 raise ProtocolError("it wrote past the end of the ring")
-            memory, feed = self.memory, self.feed  # held, since a callback may close the pipe
-            feed(PyMemoryView_FromMemory(self.ring + offset, size, PyBUF_READ))
-            self.read += skip + size
-            self.owed_bytes += skip + size
+            # Held, since a callback may close the pipe.
+            memory, feed = self.deep_in_memory if immediate & IS_DEEP else self.memory, self.feed
+            feed(PyMemoryView_FromMemory(ring.start + ring.offset, size, PyBUF_READ))
+            advance(ring, size)
+            self.read += size
+            ring.used += size
             self.owed_data += 1
+            if self.owed_data >= (self.depth - REPOST_EVERY) // 4 or ring.used >= ring.size // 4:
+                self.is_count_due = True
         self.owed += 1
         self.consumed += 1
         if self.consumed == REPOST_EVERY and not self.closed:
             self.consumed = 0
             self.post_receives(REPOST_EVERY)
-        return 0
+        return size
+
+
+cdef inline void advance(Ring *ring, int64_t size) noexcept:
+    ring.offset = 0 if ring.offset + size == ring.size else ring.offset + size
