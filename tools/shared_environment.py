@@ -69,6 +69,7 @@ def _inputs_of_the_build() -> list[str]:
     """The names of its outputs too, so that it runs again if they are deleted."""
     package = Path("aiordma")
     sources = [path for kind in ("*.h", "*.px[di]", "*.pyx") for path in package.rglob(kind)]
+    sources += [path for path in package.rglob("*.py") if path.with_suffix(".pxd").exists()]
     sources += Path("pyproject.toml"), Path("setup.py")
     return [*map(Path.read_text, sorted(sources)), *sorted(map(str, package.rglob("*.so")))]
 
