@@ -9,7 +9,7 @@ import statistics
 import sys
 
 from . import crowd, host_cost, model_link, plot, weights_simulation
-from .comparisons import host_comparisons, sizes, verbs_comparisons
+from .comparisons import across_sizes, host_comparisons, verbs_comparisons
 from .harness import LOOPS
 from .report import Comparison, measure, show
 from .verbs_floors import Port, chosen_port
@@ -49,13 +49,15 @@ def main() -> None:
         return {name: statistics.median(values) for name, values in samples.items() if values}
 
     port = chosen_port() if args.verbs and not args.list else Port()
-    for comparison in verbs_comparisons(port) if args.verbs else host_comparisons():
+    for comparison in (
+        verbs_comparisons(port, args.sizes) if args.verbs else host_comparisons(args.sizes)
+    ):
         if chosen(comparison.title):
             report(comparison)
     if args.verbs and chosen(crowd.TITLE):
         crowd.report(args.loop, rounds)
     if not args.verbs:
-        rows = {size: report(each) for size, each in sizes() if chosen(each.title)}
+        rows = {size: report(each) for size, each in across_sizes() if chosen(each.title)}
         if args.plot and rows:
             plot.draw(rows, args.plot)
         failures += model_link.report(chosen, args.sizes, rounds)

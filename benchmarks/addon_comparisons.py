@@ -1,8 +1,6 @@
 """What the modules that are built on the core are compared with."""
 
-from collections.abc import Iterator
-
-import numpy as np
+from collections.abc import Iterator, Sequence
 
 from . import (
     blocking,
@@ -16,16 +14,15 @@ from . import (
     streaming,
     weights,
 )
-from .contenders import queue
-from .harness import rate, round_trip
+from .contenders import array_queue
+from .harness import flow, round_trip
+from .payloads import GIB, KIB, MIB, size_title
 from .report import Comparison
 
-MIB = 1 << 20
 
-
-def addon_comparisons(*, is_isolated: bool) -> Iterator[Comparison]:
+def addon_comparisons(sizes: Sequence[int], *, is_isolated: bool) -> Iterator[Comparison]:
     """Frameworks and new network devices need a namespace with no route out."""
-    yield from blocking_comparisons()
+    yield from blocking_comparisons(sizes)
     yield from rpc_comparisons()
     yield from stream_comparisons()
     yield from object_comparisons()
@@ -38,7 +35,7 @@ def addon_comparisons(*, is_isolated: bool) -> Iterator[Comparison]:
         yield Comparison("Ray, 64 MiB into a tensor", "ms", ray_actors.transfer("aiordma"), others)
 
 
-def blocking_comparisons() -> Iterator[Comparison]:
+def blocking_comparisons(sizes: Sequence[int]) -> Iterator[Comparison]:
     peers = {
         "pyzmq": round_trip(blocking.pyzmq, 64, 5000),
         "gloo": round_trip(stages.gloo, 16, 5000),
@@ -46,9 +43,9 @@ def blocking_comparisons() -> Iterator[Comparison]:
     yield Comparison("blocking round trip, 64 B", "µs", round_trip(blocking.queue, 64, 5000), peers)
     awaited = {"async": memory.transfer("shm", "write", 16 * MIB, 200)}
     yield Comparison("blocking write, 16 MiB", "GB/s", blocking.write(16 * MIB, 200), awaited)
-    large = 16 * MIB, 200, 16 * MIB / 1e9
-    awaited = {"async": rate(queue("shm", np.ndarray), *large)}
-    yield Comparison("blocking messages, 16 MiB", "GB/s", rate(blocking.queue, *large), awaited)
+    for size in sizes or (256 * KIB, MIB, 4 * MIB, 16 * MIB):
+        ours, awaited = (flow(each, size, GIB) for each in (blocking.queue, array_queue("shm")))
+        yield Comparison(f"blocking messages, {size_title(size)}", "GB/s", ours, {"async": awaited})
 
 
 def stream_comparisons() -> Iterator[Comparison]:

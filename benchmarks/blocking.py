@@ -40,10 +40,9 @@ def _connection(side: Side) -> Iterator[sync.Connection]:
 
 @asynccontextmanager
 async def queue(side: Side, size: int) -> AsyncIterator[Channel]:
-    message = os.urandom(size) if size <= 64 else np.ones(size, "u1")
     with _connection(side) as conn:
-        data = conn.queue("data", type(message))
-        yield _channel(data.send, data.recv, message)
+        data = conn.queue("data", bytes if size <= 64 else np.ndarray)
+        yield _channel(data.send, data.recv, os.urandom(64))
 
 
 @asynccontextmanager

@@ -4,20 +4,19 @@ import functools
 import importlib.util
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from statistics import fmean, median
-
-import numpy as np
 
 from . import contenders, kv_cache, memory, pauses, startup
 from .addon_comparisons import addon_comparisons
-from .contenders import queue, streams
+from .contenders import array_queue, queue, streams
 from .engines import Engine, Work, bandwidth, mooncake, nixl
-from .harness import Contender, Job, Side, on_one_core, rate, round_trip
+from .harness import Contender, Job, Side, flow, on_one_core, rate, round_trip
+from .payloads import GIB, KIB, MIB, TENSORS, size_title
 from .report import Comparison
 from .verbs_floors import Port, perftest, pingpong
 
-MIB = 1 << 20
+_SIZES = 64 * KIB, 100_003, 256 * KIB, 600_011, MIB, 2 * MIB, 3_300_007, 6 * MIB, 16 * MIB, 64 * MIB
 
 
 @functools.cache
@@ -65,30 +64,33 @@ def _engines(work: Work) -> dict[str, Job]:
     return {name: bandwidth(engine, work) for name, engine in found.items()}
 
 
-def _across_peers(title: str, size: int, kind: type) -> Comparison:
-    def flow(contender: Contender, messages: int, nbytes: float) -> Job:
-        return rate(contender, size, max(5, min(messages, int(nbytes // size))), size / 1e9)
+def _across_peers(size: int) -> Comparison:
+    def job(contender: Contender, messages: int, nbytes: float) -> Job:
+        if size >= 64 * KIB:
+            return flow(contender, size, min(messages * size, nbytes))
+        return rate(contender, size, min(messages, int(nbytes // size)), size / 1e9)
 
     # About a third of a second each.
     amounts = {"grpc.aio": (1500, 2e8), "pyzmq": (15_000, 1e9), "asyncio streams": (60_000, 4e8)}
     others = _peers() | _iceoryx2()
-    peers = {name: flow(peer, *amounts.get(name, (40_000, 3e9))) for name, peer in others.items()}
-    return Comparison(title, "GB/s", flow(queue("shm", kind), 600_000, 3e9), peers)
+    peers = {name: job(peer, *amounts.get(name, (40_000, 3e9))) for name, peer in others.items()}
+    ours = job(array_queue("shm") if size >= 64 * KIB else queue("shm"), 600_000, 3e9)
+    return Comparison(f"shm across sizes, {size} B", "GB/s", ours, peers)
 
 
-def sizes() -> Iterator[tuple[int, Comparison]]:
+def across_sizes() -> Iterator[tuple[int, Comparison]]:
     for size in (64 << 2 * step for step in range(11)):
-        kind = bytes if size < MIB else memoryview
-        yield size, _across_peers(f"shm across sizes, {size} B", size, kind)
+        yield size, _across_peers(size)
 
 
-def host_comparisons() -> Iterator[Comparison]:
+def host_comparisons(sizes: Sequence[int]) -> Iterator[Comparison]:
+    """`sizes`, if there are any, replace those of the rows of arrays."""
     yield from message_comparisons()
-    yield from large_message_comparisons()
+    yield from large_message_comparisons(sizes)
     yield from memory_comparisons()
     yield from kv_cache_comparisons()
     yield from engine_comparisons()
-    yield from addon_comparisons(is_isolated=not _has_routes())
+    yield from addon_comparisons(sizes, is_isolated=not _has_routes())
     base = {"its libraries": startup.importing("anyio, msgspec, structlog")}
     yield Comparison("import", "ms", startup.importing("aiordma"), base)
 
@@ -118,25 +120,36 @@ def message_comparisons() -> Iterator[Comparison]:
         round_trip(queue("tcp"), 64, 10000),
         {"asyncio streams": round_trip(streams(socket.AF_INET), 64, 10000)},
     )
-    large = 16 * MIB, 60, 16 * MIB / 1e9
+    large = 16 * MIB, GIB
     yield Comparison(
         "TCP, 16 MiB arrays",
         "GB/s",
-        rate(queue("tcp", np.ndarray), *large),
-        {"bare socket": rate(contenders.bare_socket, *large)},
+        flow(array_queue("tcp"), *large),
+        {"bare socket": flow(contenders.bare_socket, *large)},
     )
 
 
-def large_message_comparisons() -> Iterator[Comparison]:
-    """Beside the peers that use shared memory. `sizes` shows that the others are far behind."""
-    for mib in (1, 4, 16, 64):
-        flow = functools.partial(rate, size=mib * MIB, count=2048 // mib, unit=mib * MIB / 1e9)
-        ours = flow(queue("shm", np.ndarray))
-        peers = {name: flow(peer) for name, peer in (_ucxx() | _iceoryx2()).items()}
-        yield Comparison(f"shm arrays on two cores, {mib} MiB", "GB/s", ours, peers)
+def _beside_shm_peers(title: str, size: int, total: int, **options: int) -> Comparison:
+    """Beside the peers that use shared memory. `across_sizes` shows the others to be far behind."""
+    job = functools.partial(flow, size=size, total=min(total, 8192 * size), **options)
+    peers = {name: job(peer) for name, peer in (_ucxx() | _iceoryx2()).items()}
+    return Comparison(f"{title}, {size_title(size)}", "GB/s", job(array_queue("shm")), peers)
+
+
+def large_message_comparisons(sizes: Sequence[int]) -> Iterator[Comparison]:
+    for size in sizes or _SIZES:
+        yield _beside_shm_peers("shm arrays on two cores", size, 2 * GIB)
+    for size in sizes or (256 * KIB, MIB, 16 * MIB):
+        yield _beside_shm_peers("shm arrays never reused", size, GIB // 2, rotation=0)
+    for size in sizes or (MIB, 16 * MIB):
+        title, unit, ours, peers = _beside_shm_peers("shm arrays on one core", size, GIB)
         # UCXX's polling would spin through the other process's turns.
         peers = {name: on_one_core(job) for name, job in peers.items() if name != "UCXX polling"}
-        yield Comparison(f"shm arrays on one core, {mib} MiB", "GB/s", on_one_core(ours), peers)
+        yield Comparison(title, unit, on_one_core(ours), peers)
+    for size in sizes or [8 * MIB]:
+        ours, whole = (flow(array_queue("shm", k), size, 2 * GIB, k) for k in ("dict", "numpy"))
+        title = f"shm dict of {TENSORS} tensors, {size_title(size)}"
+        yield Comparison(title, "GB/s", ours, {"one array": whole})
     for into in (False, True):
         run = functools.partial(pauses.state_dict, into=into)
         title = f"150 MiB of tensors after a pause{', with into' * into}"
@@ -205,7 +218,7 @@ def _time_each(job: Job, size: int) -> Job:
     return timed
 
 
-def verbs_comparisons(port: Port) -> Iterator[Comparison]:
+def verbs_comparisons(port: Port, sizes: Sequence[int]) -> Iterator[Comparison]:
     ours = round_trip(queue("verbs"), 64, 1000, fmean)  # the floor reports only a mean
     floor = {"ibv_rc_pingpong -e": pingpong(port, 64, 1000)}
     yield Comparison("verbs round trip, 64 B", "µs", ours, floor)
@@ -213,9 +226,12 @@ def verbs_comparisons(port: Port) -> Iterator[Comparison]:
         work = Work(port, kind, MIB, [(0, 0)] * 8, 4)
         ours = memory.transfer("verbs", kind, MIB, work.total, in_flight=4)
         yield _beside_perftest(f"verbs {kind}, 1 MiB", ours, port, work)
-    ours = rate(contenders.allocated_queue("verbs"), MIB, 32, MIB / 1e9)
-    work = Work(port, "write", MIB, [(0, 0)] * 8, 4)
-    yield _beside_perftest("verbs messages, 1 MiB", ours, port, work)
+    for size in sizes or (64 * KIB, 256 * KIB, MIB, 4 * MIB):
+        # Soft-RoCE is too slow for a cache to matter, or for going round more.
+        job = functools.partial(flow, size=size, total=24 * MIB, rotation=8 * MIB)
+        others = {"ib_write_bw": perftest(port, "write", size, max(5, 24 * MIB // size))}
+        title = f"verbs messages, {size_title(size)}"
+        yield Comparison(title, "GB/s", job(array_queue("verbs")), others)
     work = Work(port, "write", memory.PAGE, memory.scattered(512, stride=2), 4)
     ours = memory.write_pages("verbs", work.pairs, work.count, fmean)
     yield _beside_perftest("verbs pages, 512 of 16 KiB", ours, port, work)

@@ -15,6 +15,7 @@ import numpy as np
 
 import aiordma
 
+from . import payloads
 from .harness import Channel, Contender, Side
 
 
@@ -49,22 +50,21 @@ def queue(transport: str, kind: type = bytes, *, spin: float = 0, idle: int = 0)
                 )
             for number in range(idle):
                 conn.queue(str(number), bytes)
-            makers = {bytes: os.urandom, Point: lambda _: Point(7, 0.5, "three fields")}
-            data, make = conn.queue("data", kind), makers.get(kind, lambda n: np.ones(n, "u1"))
-            yield Channel(data.send, data.recv, make(size))
+            data = conn.queue("data", kind)
+            message = Point(7, 0.5, "three fields") if kind is Point else os.urandom(size)
+            yield Channel(data.send, data.recv, message)
 
     return open
 
 
-def allocated_queue(transport: str) -> Contender:
-    """A `memoryview` queue whose message is in memory from `allocate`."""
+def array_queue(transport: str, kind: str = "numpy") -> Contender:
+    """For `flow`, with a kind of message that `payloads` makes."""
 
     @asynccontextmanager
     async def open(side: Side, size: int) -> AsyncIterator[Channel]:
         async with connection(side, transports=transport) as conn:
-            data, message = conn.queue("data", memoryview), aiordma.allocate(size)
-            memoryview(message)[:] = os.urandom(size)
-            yield Channel(data.send, data.recv, message)
+            data = conn.queue("data", payloads.message_type(kind))
+            yield Channel(data.send, data.recv, None)
 
     return open
 
@@ -136,7 +136,7 @@ def streams(family: int) -> Contender:
         async def recv() -> bytes:
             return await reader.readexactly(int.from_bytes(await reader.readexactly(4)))
 
-        yield Channel(send, recv, os.urandom(size))
+        yield Channel(send, recv, os.urandom(size), bytes)
         writer.close()
         await writer.wait_closed()
 
@@ -153,8 +153,7 @@ async def bare_socket(side: Side, size: int) -> AsyncIterator[Channel]:
             while filled < size:
                 filled += await loop.sock_recv_into(sock, inbox[filled:])
 
-        message = memoryview(np.ones(size, "u1"))
-        yield Channel(lambda message: loop.sock_sendall(sock, message), recv, message)
+        yield Channel(partial(loop.sock_sendall, sock), recv, None, memoryview)
 
 
 @asynccontextmanager
@@ -185,7 +184,7 @@ async def grpc_stream(side: Side, size: int) -> AsyncIterator[Channel]:
         async with grpc.aio.insecure_channel(side.swap(), options) as channel:
             call = channel.stream_stream("/bench/stream")()
             await call.wait_for_connection()
-            yield Channel(call.write, call.read, os.urandom(size))
+            yield Channel(call.write, call.read, os.urandom(size), bytes)
             await asyncio.to_thread(side.swap)
         return
     begun: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
@@ -202,7 +201,7 @@ async def grpc_stream(side: Side, size: int) -> AsyncIterator[Channel]:
     await server.start()
     side.swap(address)
     context = await begun
-    yield Channel(context.write, context.read, os.urandom(size))
+    yield Channel(context.write, context.read, os.urandom(size), bytes)
     await asyncio.to_thread(side.swap)
     os._exit(0)  # stopping would log the stream's cancellation
 
@@ -238,14 +237,16 @@ async def iceoryx2(side: Side, size: int) -> AsyncIterator[Channel]:
         subscriber = incoming.subscriber_builder().create()
         side.swap()
         publisher.update_connections()
+        subscriber.receive()  # until which a full buffer drops messages
+        side.swap()
         message, inbox = np.ones(size, "u1"), np.zeros(size, "u1")
-        source, destination, copy = message.ctypes.data, inbox.ctypes.data, ctypes.memmove
+        destination, copy = inbox.ctypes.data, ctypes.memmove
         # The compiled methods, past the Python wrappers that check the payload's type each time.
         loan, receive = getattr(publisher, "__loan_uninit"), subscriber.receive
         filled = getattr(iox.SampleMutUninit, "__assume_init")
         shares_a_core = len(os.sched_getaffinity(0)) == 1
 
-        async def send(_: object) -> None:
+        async def send(source: int) -> None:
             sample = loan()
             copy(sample.payload_ptr, source, size)
             if not filled(sample).send():
@@ -257,7 +258,7 @@ async def iceoryx2(side: Side, size: int) -> AsyncIterator[Channel]:
                     os.sched_yield()
             copy(destination, sample.payload_ptr, size)
 
-        yield Channel(send, recv, message)
+        yield Channel(send, recv, message.ctypes.data, lambda array: array.ctypes.data)
         side.swap()
         publisher.delete()
         subscriber.delete()

@@ -1,5 +1,6 @@
 """Running one measurement in two fresh processes."""
 
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -10,6 +11,8 @@ from multiprocessing.connection import Connection as Pipe
 from typing import Any, NamedTuple
 
 import anyio
+
+from . import payloads
 
 LOOPS = {
     "uvloop": ("asyncio", {"use_uvloop": True}),
@@ -37,6 +40,7 @@ class Channel(NamedTuple):
     send: Callable[[Any], Awaitable[Any]]
     recv: Callable[[], Awaitable[Any]]
     message: Any
+    prepare: Callable[[Any], Any] = lambda array: array  # makes an array into what `send` takes
 
 
 Contender = Callable[[Side, int], AbstractAsyncContextManager[Channel]]
@@ -115,7 +119,7 @@ class Latency(float):
 
 async def time_round_trips(side: Side, channel: Channel, count: int) -> list[float]:
     """The seconds that each took the leading side, after a warm-up of a fifth as many."""
-    (send, recv, message), samples, clock = channel, [0.0], time.perf_counter
+    (send, recv, message, _), samples, clock = channel, [0.0], time.perf_counter
     for _ in range(count + count // 5):
         if side.leads:
             began = clock()
@@ -145,7 +149,7 @@ def rate(contender: Contender, size: int, count: int, unit: float = 1) -> Job:
 
     async def job(side: Side) -> float:
         warm_up = count // 5
-        async with contender(side, size) as (send, recv, message):
+        async with contender(side, size) as (send, recv, message, _):
             began = 0.0
             if side.leads:
                 for _ in range(warm_up):
@@ -162,5 +166,36 @@ def rate(contender: Contender, size: int, count: int, unit: float = 1) -> Job:
                     await send(message)
                 await recv()
         return 0
+
+    return job
+
+
+def flow(
+    contender: Contender,
+    size: int,
+    total: float,
+    kind: str = "numpy",
+    rotation: int = payloads.ROTATION,
+) -> Job:
+    """GB/s over `total` bytes, from a sender that goes round `rotation` bytes of arrays.
+
+    A first round warms up. With a `rotation` of 0, no array is sent twice.
+    """
+    count = max(5, int(total // size))
+    warm_up = max(2, (rotation or 64 * payloads.MIB) // size)
+
+    async def job(side: Side) -> float:
+        async with contender(side, size) as (send, recv, _, prepare):
+            if not side.leads:
+                arrays = payloads.rotation(kind, size, rotation or (warm_up + count) * size)
+                turns = itertools.cycle([prepare(array) for array in arrays])
+            for batch in (warm_up, count):
+                await side.meet()
+                side.swap()  # since a loop that polls is slow to come back from `meet`
+                began = time.perf_counter()
+                for _ in range(batch):
+                    await (recv() if side.leads else send(next(turns)))
+            ended = time.perf_counter()
+            return size * count / (ended - await side.meet(began)) / 1e9  # from the sender's start
 
     return job
