@@ -256,7 +256,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     connect_timeout: float = _setting("connect_timeout", 10.0, _seconds(0.001))
     close_timeout: float = _setting("close_timeout", 10.0, _seconds(0.001))
     peer_timeout: float = _setting("peer_timeout", 10.0, _seconds(0.001))
-    queue_bytes: int = _setting("queue_bytes", 4 << 20, _size(1))
+    queue_bytes: int = _setting("queue_bytes", 32 << 20, _size(1))
     max_message: int = _setting("max_message", 1 << 30, _size(1))
     max_queues: int = _setting("max_queues", 1024, _whole(1, 1 << 20))
     max_connections: int = _setting("max_connections", 4096, _whole(1, 1 << 24))

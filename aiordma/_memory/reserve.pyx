@@ -9,13 +9,14 @@ It is compiled because memory comes back in a weak reference's callback, where a
 signal handler would be swallowed. No handler runs in compiled code.
 """
 
+import mmap
 import weakref
 
 cimport cython
 from libc.stdint cimport int64_t, uintptr_t
-from posix.mman cimport madvise
+from posix.mman cimport MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE, madvise
 
-from aiordma._base.raw import map_memory
+from aiordma._base.raw import Memory, map_memory
 
 cdef extern from *:
     """
@@ -26,14 +27,25 @@ cdef extern from *:
 cdef enum:
     MADV_FREE = 8  # old headers lack it
     SMALLEST_PAGE = 4096
+    HUGE_PAGE = 2 << 20
+
+
+cdef fresh_mapping(int64_t nbytes):
+    """On as many huge pages as it fills, since those are far quicker to fault in and to pin."""
+    if nbytes < HUGE_PAGE:
+        return map_memory(nbytes)
+    wider = map_memory(nbytes + HUGE_PAGE)
+    cdef uintptr_t base = wider._address, start = base + -base % HUGE_PAGE
+    madvise(<void *>base, len(wider), MADV_NOHUGEPAGE)
+    madvise(<void *>start, nbytes - nbytes % HUGE_PAGE, MADV_HUGEPAGE)
+    return Memory(start, nbytes, wider)
 
 
 @cython.final
 cdef class Reserve:
     """One connection's unused mappings. Beyond a limit, the oldest are unmapped.
 
-    The limit is `at_least`, or twice the largest that was asked for: a program usually still holds
-    one message while it receives the next.
+    The limit is `at_least`, or three times the largest that was asked for, as for `BlockCache`.
     """
 
     cdef list unused  # oldest first
@@ -45,15 +57,17 @@ cdef class Reserve:
     def __init__(self, int64_t at_least):
         self.unused, self.awaited, self.limit = [], {}, at_least
 
-    def take(self, int64_t nbytes):
-        """A mapping of that size, with any contents, and whether it was in the reserve."""
-        cdef Py_ssize_t index
-        self.limit = max(self.limit, 2 * nbytes)
-        for index in reversed(range(len(self.unused))):
-            if len(self.unused[index]) == nbytes:
-                self.nbytes -= nbytes
-                return self.unused.pop(index), True
-        return map_memory(nbytes), False
+    def take(self, int64_t nbytes, int64_t most=0):
+        """A mapping of that size, or up to `most`, and whether it was in the reserve."""
+        cdef Py_ssize_t index, best = -1
+        self.limit, most = max(self.limit, 3 * nbytes), max(most, nbytes)
+        for index in range(len(self.unused)):
+            if nbytes <= len(self.unused[index]) <= most:
+                best, most = index, len(self.unused[index])
+        if best < 0:
+            return fresh_mapping(nbytes), False
+        self.nbytes -= most
+        return self.unused.pop(best), True
 
     cpdef keep(self, mapping):
         """Nothing may use or pin it any more."""
@@ -67,7 +81,10 @@ cdef class Reserve:
             del oldest  # last, since unmapping lets other threads run
 
     def keep_after(self, user, mapping):
-        """Keep it once `user` has been dropped, which may be in any thread."""
+        """Keep it once `user`, which is its start, has been dropped. That may be in any thread."""
+        cdef int64_t used = len(user) + -len(user) % mmap.PAGESIZE
+        if used + used // 4 < len(mapping):  # the program may keep a small message for good
+            madvise(<void *><uintptr_t>(mapping._address + used), len(mapping) - used, MADV_DONTNEED)
         if not self.is_closed:
             self.awaited[weakref.ref(user, self.user_dropped)] = mapping
 

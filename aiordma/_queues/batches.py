@@ -13,6 +13,7 @@ from .snapshot import snapshot
 
 _STEP_ITEMS = 1024
 _STEP_BYTES = 1 << 20
+_READ_AHEAD = 4 << 20  # more would only delay a generator's first item, and hold more copies
 _STORED_BATCH = 64 << 20  # of copies that encoding has made; items beyond that are encoded twice
 
 
@@ -20,7 +21,7 @@ class Batches:
     """Call `step` until it `is_done`. Any one thread may, if it has `codec` to itself.
 
     All of a list, tuple or deque is checked before the first batch. Any other iterable is read
-    only as far as one batch, of about `queue_bytes`.
+    only as far as one batch, of about `queue_bytes` or `_READ_AHEAD`, whichever is less.
     """
 
     def __init__(self, items: Iterable[Any], codec: Codec, queue_bytes: int) -> None:
@@ -32,7 +33,8 @@ class Batches:
         self._unchecked = items if self._are_stored else None
         if not self._are_stored:  # a generator may refill what it has yielded
             self._messages = map(_frozen, self._messages)
-        self._room = self._batch_bytes = _STORED_BATCH if self._are_stored else queue_bytes
+        self._batch_bytes = _STORED_BATCH if self._are_stored else min(queue_bytes, _READ_AHEAD)
+        self._room = self._batch_bytes
         self._has_more = False
 
     @unprotected

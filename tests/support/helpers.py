@@ -33,6 +33,10 @@ def filled(data):
     return buffer
 
 
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+
 def open_fds():
     return len(os.listdir("/proc/self/fd"))
 
