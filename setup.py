@@ -9,6 +9,7 @@ MODULES = [
     "_base.survey",
     "_base.time_slice",
     "_loop.signals",
+    "_memory.frees",
     "_memory.loan",
     "_memory.reserve",
     "_memory.spans",

@@ -3,6 +3,7 @@
 from operator import attrgetter
 
 cdef int64_t SMALL_GAP = 64 << 10  # pinning this much between two parts is cheaper than a region
+cdef int64_t STRETCH = 256 << 10  # between pages, which are too many for a region each
 
 
 @cython.final
@@ -116,3 +117,37 @@ def gathering(list parts):
         if done % LIGHT_STEP == 0:
             yield
     return runs
+
+
+def touched_pieces(Layout layout, Spans spans):
+    """Steps that return what `spans` touch on this side, in order, as (part, start, end).
+
+    Spans that start in one `STRETCH` are joined, which sorts any number of them in one pass.
+    """
+    cdef Py_ssize_t count = layout.nbytes // STRETCH + 1, index, part
+    cdef int64_t start, end, reached = 0
+    cdef list pieces = []
+    cdef int64_t *bounds = <int64_t *>calloc(2 * count, sizeof(int64_t))
+    cdef int64_t *pair
+    if bounds == NULL:
+        raise MemoryError
+    try:
+        for index in range(spans.count):
+            start = spans.items[index].local
+            pair = bounds + 2 * (start // STRETCH)
+            pair[0] = min(pair[0], start) if pair[1] else start
+            pair[1] = max(pair[1], start + spans.items[index].length)
+        for index in range(count):
+            start, end = max(bounds[2 * index], reached), bounds[2 * index + 1]
+            while start < end:
+                part = part_at(layout, start)
+                if pieces and pieces[-1][0] == part and start - reached <= SMALL_GAP:
+                    start = pieces.pop()[1]
+                reached = min(end, layout.parts[part + 1].start)
+                pieces.append((part, start, reached))
+                start = reached
+            if index % LIGHT_STEP == LIGHT_STEP - 1:
+                yield
+    finally:
+        free(bounds)
+    return pieces

@@ -28,7 +28,9 @@ cdef class Loan:
     cdef bint readonly
     cdef readonly list anchors  # for each part
     cdef list buffers  # which count this as a use
-    cdef list own_pins  # of memory that lies in no buffer
+    cdef readonly list own_pins  # of memory that lies in no buffer
+    cdef list kept  # the `reuse.Kept` whose pins it uses
+    cdef list resize_blocks  # of the arrays among those
     cdef list objections  # the `objectors` of anchors that it is in
     cdef list every  # the `Found` of each item, if it is of a list
     cdef Layout items  # as the program gave them, up to the last tensor that may be written to
@@ -40,6 +42,7 @@ cdef class Loan:
     cdef use(self, buffer)
     cdef int lie_in(self, Found found, buffer) except -1
     cdef int pin_for_now(self, Found found, int64_t nbytes, access) except -1
+    cdef int use_kept(self, kept, anchor) except -1
     cdef int take_one(self, memory, bint write, bint remote) except -1
     cdef int take_registered(self, buffer, bint write, bint checks_all) except -1
     cdef int check(self, int64_t offset, int64_t length, bint write) except -1
@@ -47,6 +50,7 @@ cdef class Loan:
     cdef list tensors_touched(self, Spans spans)
     cpdef list tensors_in(self, int64_t start, int64_t end)
     cdef int unpin_last(self, Py_ssize_t most) except -1
+    cdef int release_memory(self) except -1
     cpdef close(self)
 
 

@@ -5,6 +5,7 @@ It is compiled since it runs for each write, and for each of a thousand tensors 
 
 import os
 import sys
+import weakref
 from contextlib import nullcontext
 
 cimport cython
@@ -92,6 +93,77 @@ cdef class Loan:
             self.own_pins = []
         self.own_pins.append(found.pins)
         return 0
+
+    cdef int use_kept(self, kept, anchor) except -1:
+        self.kept.append(kept)
+        kept.loans += 1
+        if (array := anchor.array) is not None:  # as `Pins` does, but only until the call ends
+            if self.resize_blocks is None:
+                self.resize_blocks = []
+            self.resize_blocks.append(weakref.ref(array))
+        return 0
+
+    @property
+    def may_share(self):
+        return self.own_pins is not None and self.kept is None
+
+    def share(self, dict kept not None):
+        """Once, before it is pinned: in place of some of its own pins, use those of a `Kept`."""
+        self.kept = []
+        if not kept:
+            return
+        for each, pins in {each: pins for pins, each in kept.items()}.items():
+            self.use_kept(each, pins.owner)
+        self.own_pins = [pins for pins in self.own_pins if pins not in kept]
+        self.pins = [kept[pins].pins if pins in kept else pins for pins in self.pins]
+        self.keys = self.pins[0].keys if self.layout.count == 1 else {}
+
+    def narrowing(self, Spans spans not None):
+        """Steps, before it is pinned, after which it pins little more than `spans` touches.
+
+        A card can reach only that afterwards, since the rest goes under a neighbour's pins.
+        """
+        cdef Layout old = self.layout
+        assert spans.count and spans.local_end <= old.nbytes
+        cdef list pieces = (yield from touched_pieces(old, spans))
+        cdef list strays = [], starts = []
+        cdef set own = set(self.own_pins)
+        cdef Py_ssize_t done, index
+        cdef int64_t start, end
+        cdef Found found
+        cdef Run run
+        for done, (index, start, end) in enumerate(pieces, 1):
+            found = Found.__new__(Found)
+            found.address, found.nbytes = address_at(old, index, start), end - start
+            found.pins, found.anchor = self.pins[index], self.anchors[index]
+            if found.pins in own and not found.pins.is_on_gpu:  # where a region is dear, not a page
+                strays.append(found)
+            starts.append(found)
+            if done % STEP == 0:
+                yield
+        self.own_pins = [pins for pins in self.own_pins if pins.is_on_gpu] if self.gpu else []
+        for done, run in enumerate((yield from gathering(strays)), 1):
+            self.pin_for_now(run.lowest, run.end - run.lowest.address, run.lowest.pins.access)
+            for found in run.others or ():
+                found.pins = run.lowest.pins
+            if done % STEP == 0:
+                yield
+        cdef Layout layout = Layout.__new__(Layout)
+        cdef list every_pins = [], anchors = []
+        done, pins = 0, (<Found>starts[0]).pins
+        for index in range(old.count):
+            start = old.parts[index].start
+            while start < old.parts[index + 1].start:
+                end = old.parts[index + 1].start
+                if done < len(pieces) and pieces[done][0] == index:
+                    pins, done = (<Found>starts[done]).pins, done + 1
+                    if done < len(pieces) and pieces[done][0] == index:
+                        end = pieces[done][1]
+                layout.append(address_at(old, index, start), end - start)
+                every_pins.append(pins)
+                anchors.append(self.anchors[index])
+                start = end
+        self.layout, self.pins, self.anchors, self.keys = layout, every_pins, anchors, {}
 
     cdef int take_one(self, memory, bint write, bint remote) except -1:
         cdef Found found = find(memory, write, write)
@@ -251,6 +323,9 @@ cdef class Loan:
 
     def let_go(self):
         """Give the memory back to the program, but keep it registered until `close`."""
+        for pins in self.own_pins or ():
+            pins.let_go()
+        self.release_memory()
 
     @property
     def is_slow_to_close(self):
@@ -275,18 +350,25 @@ cdef class Loan:
     cpdef close(self):
         """Every step can be repeated, so a second call finishes one that was interrupted."""
         self.layout = NOTHING
-        self.every = self.gpu = self.anchors = self.item_tensors = None
+        if self.own_pins:
+            self.unpin_last(len(self.own_pins))
+        while self.kept:
+            self.kept.pop().loans -= 1
+        self.release_memory()
+
+    cdef int release_memory(self) except -1:
+        self.layout = NOTHING
+        self.every = self.gpu = self.anchors = self.item_tensors = self.resize_blocks = None
         while self.objections:
             (<dict>self.objections[-1]).pop(id(self), None)
             self.objections.pop()
-        if self.own_pins:
-            self.unpin_last(len(self.own_pins))
         while self.buffers:
             buffer = self.buffers[-1]
             (<set?>buffer._loans).discard(<uint64_t><void *>self)
             if buffer._closing:
                 buffer._close_if_unused()
             self.buffers.pop()
+        return 0
 
     def __enter__(self):
         return self
@@ -295,8 +377,12 @@ cdef class Loan:
         self.close()
 
     def __del__(self):
-        if (self.own_pins or self.objections) and not sys.is_finalizing():
+        if (self.own_pins or self.kept or self.objections) and not sys.is_finalizing():
             self.close()
+
+
+cdef inline uint64_t address_at(Layout layout, Py_ssize_t part, int64_t offset) noexcept:
+    return layout.parts[part].address + (offset - layout.parts[part].start)
 
 
 cdef list parts_touched(Layout layout, Spans spans, int64_t most_bytes):
@@ -356,6 +442,37 @@ async def borrow_list(memory, bint write, stream, bint remote, pause):
     try:
         with nullcontext() if stream is None else using_stream(stream):
             await paced(loan.taking_list(parts_of(memory), write, remote), pause)
+    except BaseException:
+        loan.close()
+        raise
+    return loan
+
+
+def loan_to_peer(list parts not None):
+    """A loan whose key can only read. Each part is a flat view, its `Buffer` and its `Kept`."""
+    cdef Loan loan = new_loan()
+    cdef Found found
+    cdef bint on_gpu = False
+    loan.kept, loan.readonly = [], True
+    try:
+        for view, buffer, kept in parts:
+            found = Found.__new__(Found)
+            found.address, found.nbytes = start_of(view), len(view)
+            if type(view) is GpuMemory:
+                found.gpu, found.anchor, on_gpu = view, view.anchor, True
+            else:
+                found.anchor = anchor_of(view)
+            if buffer is not None:
+                found.anchor = loan.use(buffer)
+            if kept is None:
+                loan.pin_for_now(found, found.nbytes, rights(False, True))
+            else:
+                found.pins = kept.pins
+                loan.use_kept(kept, found.anchor)
+            loan.add_found(found)
+        loan.keys = loan.pins[0].keys if loan.layout.count == 1 else {}
+        if on_gpu:
+            loan.gpu = GpuParts([view for view, _, _ in parts])
     except BaseException:
         loan.close()
         raise

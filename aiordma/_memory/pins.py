@@ -19,6 +19,8 @@ from .gpu import GpuMemory
 
 _MOST_SAMPLED = 16  # parts in host memory whose place is looked up
 
+NO_OWNER = Anchor()  # for pins that must not keep their memory alive
+
 
 def rights(write: bool, remote: bool) -> int:
     """The least access by which memory can be written to, if `write`, and by a `remote` card."""
@@ -41,8 +43,8 @@ class Pins:
         self.on_close: dict[Callable[[Pins], None], None] = {}  # may be called from any thread
         self.regions: dict[OpenDevice, Pinned] = {}
         self.keys: dict[Hashable, Any] = {}  # what transports have worked out from the regions
-        self._owner = owner
-        self._access = access
+        self.owner = owner
+        self.access = access
         self._lock = threading.Lock()
         self._gpu_refusals: dict[str, tuple[object, ...]] = {}  # retrying is slow, and futile
         self._resize_block: object = None
@@ -58,15 +60,21 @@ class Pins:
 
     @property
     def is_on_gpu(self) -> bool:
-        return isinstance(self._owner, GpuMemory)
+        return isinstance(self.owner, GpuMemory)
 
     @cached_property
     def places(self) -> frozenset[Place]:
         from . import place  # with ctypes, which only a host with several cards needs
 
-        if isinstance(self._owner, GpuMemory):
-            return place.of_gpu(self._owner.device.index)
+        if isinstance(self.owner, GpuMemory):
+            return place.of_gpu(self.owner.device.index)
         return place.of_host_memory(self.address, self.nbytes)
+
+    def covers(self, start: int, end: int) -> bool:
+        return self.address <= start and end <= self.address + self.nbytes
+
+    def read_only_twin(self) -> "Pins":
+        return Pins(self.address, self.nbytes, self.owner, REMOTE_READ, self.fd)
 
     def pin(self, device: OpenDevice) -> None:
         """It blocks, so call it in a thread. Whoever asked may close everything meanwhile."""
@@ -75,11 +83,11 @@ class Pins:
                 if device not in self.regions:
                     self.regions[device] = self._register(device)
         finally:
-            if self._owner is None:
+            if self.owner is None:
                 self.unpin()
 
     def _register(self, device: OpenDevice) -> Pinned:
-        if (owner := self._owner) is None:
+        if (owner := self.owner) is None:
             raise RegistrationError("the buffer is closed")
         self._watch(owner.anchor if isinstance(owner, GpuMemory) else owner)
         # Host memory is not held here, so a cancelled caller may free or resize it at once.
@@ -90,7 +98,7 @@ class Pins:
             raise RegistrationError(errno.ENOTSUP, f"cannot register this memory. {cause}")
         if (refusal := self._gpu_refusals.get(device.name)) is not None:
             raise RegistrationError(*refusal)
-        access = self._access | device.payload_access
+        access = self.access | device.payload_access
         try:
             return Pinned(device, self.address, self.nbytes, access, export=export)
         except RegistrationError as error:
@@ -107,6 +115,10 @@ class Pins:
     def pinned_bytes(self) -> int:
         return self.nbytes * len(self.regions)
 
+    def let_go(self) -> None:
+        """The program may free or resize the memory. The kernel holds the pages that are pinned."""
+        self.owner, self._resize_block = self.owner and NO_OWNER, None
+
     def unpin(self) -> None:
         self.keys.clear()
         self._resize_block = None
@@ -118,7 +130,7 @@ class Pins:
             region.close()
 
     def close(self) -> None:
-        self._owner = None
+        self.owner = None
         self.unpin()
         for callback in list(self.on_close):
             callback(self)

@@ -15,6 +15,8 @@ from .._base.workers import run_in_thread
 from . import binding, memlock
 from .device import OpenDevice, count_pinned
 
+when_short: list[Callable[[], None]] = []  # each closes regions that only add speed, in any thread
+
 
 class Pinned:
     """A registered region, which keeps its device alive, and the memory's `owner` if given one.
@@ -50,7 +52,7 @@ class Pinned:
                 no_dmabuf = error
         try:
             if not self.by_dmabuf:  # with nvidia-peermem loaded, this takes a GPU's address too
-                self._region = device.context.register(address, length, access)
+                self._region = _register(device.context, address, length, access)
         except OSError as error:
             code = error.errno or errno.EIO
             cause = _explain_gpu(no_dmabuf) if no_dmabuf else _explain(code, length)
@@ -98,6 +100,18 @@ def finish_unpinning() -> None:
             with suppress(OSError):  # the device may have been removed
                 region.close()
             device.release()
+
+
+def _register(context: binding.Context, address: int, length: int, access: int) -> binding.Region:
+    try:
+        return context.register(address, length, access)
+    except OSError as error:
+        if error.errno != errno.ENOMEM:
+            raise
+    for give_way in when_short:
+        give_way()
+    finish_unpinning()
+    return context.register(address, length, access)
 
 
 def _register_dmabuf(

@@ -25,6 +25,7 @@ from aiordma._loop import run_all
 from aiordma._memory.autograd import change_counter
 from aiordma._memory.loan import borrow_list, is_long_list
 from aiordma._memory.spans import PageMask
+from aiordma._memory.steps import paced
 from aiordma._protocol import frames
 from aiordma._protocol.descriptor import RemoteBuffer
 from aiordma._protocol.frames import Kind, pack
@@ -106,6 +107,9 @@ cdef class Transfers:
                 await add_pages(self.session, spans, *paging, local.nbytes, base, nbytes)
             if parts is None:
                 grant.check_mask(spans)
+            if self.start is not None and local.own_pins and 0 < spans.total < local.nbytes:
+                await paced(local.narrowing(spans), partial(let_others_run, self.session))
+                is_long = is_long or local.is_slow_to_close
             if is_long or local.is_unchecked:  # other tasks have run since a long list was checked
                 local.check_spans(spans, not write)
             if not write and spans.total and (tensors := local.tensors_touched(spans)):

@@ -200,7 +200,7 @@ async def test_one_pin_covers_tensors_of_one_storage(gpu):
     whole = gpu.tensor(values(noise(64)), side).view(sys.modules["torch"].int32)
     loan = borrow([whole[2:4], whole[9:]], False, side)
     assert loan.pins[0] is loan.pins[1]
-    both = loan.pins[0]._owner
+    both = loan.pins[0].owner
     assert (both.address, len(both), loan.nbytes) == (whole[2:].data_ptr(), 56, 36)
     await both.settled()
     bounce = Bounce(both, 56)

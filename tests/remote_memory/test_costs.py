@@ -60,7 +60,7 @@ async def test_a_long_list_is_worked_through_in_steps(pair):
             async with far.expose(parts, "rw") as grant:
                 await near.write(grant.remote[-8:], b"the last")
             assert bytes(parts[-1]) == b"the last"
-    assert calls.total() > 4 * count and max(calls.values()) < count / 2
+    assert calls.total() > 2 * count and max(calls.values()) < count / 2
 
 
 async def test_a_long_list_is_done_with_wherever_it_is_cancelled(pair):

@@ -130,13 +130,15 @@ class Chooser:
 
     def exported(self, memory: Loan, found: Keys) -> bytes:
         """The peer's key to `memory`, on the same rails as `found`."""
-        if (kept := memory.keys.get(found)) is not None:
-            return kept  # type: ignore[no-any-return]
-        columns = self._columns(n for n in self._offered if found.rails >> n & 1)
-        key = keys.exported(memory, columns)
-        if is_long(memory) and memory.keys.get(self) is found:
-            memory.keys[found] = key
-        return key
+        kept: bytes | keys.Rows | None = memory.keys.get(found)
+        if kept is None:
+            columns = self._columns(n for n in self._offered if found.rails >> n & 1)
+            rows = keys.remote_rows(memory, columns)
+            # Loans of different slices of one buffer share the rows, and differ in their addresses.
+            kept = keys.exported(memory, rows) if is_long(memory) else rows
+            if memory.keys.get(self) is found:
+                memory.keys[found] = kept
+        return keys.exported(memory, kept) if isinstance(kept, list) else kept
 
 
 def is_long(memory: Loan) -> bool:

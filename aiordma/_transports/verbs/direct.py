@@ -8,9 +8,9 @@ import msgspec
 from ..._base.errors import ProtocolError, RegistrationError, TransferError
 from ..._base.log import log
 from ..._loop import Driver, call_off_loop
-from ..._memory import Loan, borrow
+from ..._memory import Loan
+from ..._memory.reuse import Reuse
 from ..._memory.spans import Spans
-from ..._memory.views import Flat
 from ..direct import DirectAccess, Target, revoked_error
 from .choice import Choosers, Resolved
 from .detours import DetouringLanes
@@ -31,6 +31,7 @@ from .rail import (
     Signal,
     warn_of_slow,
 )
+from .references import References
 from .responder import Responder
 from .tally import Tally
 
@@ -60,6 +61,10 @@ class VerbsAccess(DirectAccess):
         self._scheduler.find_keys = self._find_keys
         self.start = self._scheduler.start  # type: ignore[method-assign]
         self._exports = Exports(driver, rails, choosers, self._signal)
+        self.is_pinned = self._exports.is_pinned  # type: ignore[method-assign]
+        self._reuse = Reuse(driver)
+        self._references = References(self._reuse, rails[0].route.config.gpudirect)
+        self.lend = self._references.lend  # type: ignore[method-assign]
         self._responder = Responder(driver, rails, self._signal)
         self._tally = Tally(driver, self._scheduler, self._signal)
         self._pinning: set[Transfer] = set()
@@ -114,28 +119,15 @@ class VerbsAccess(DirectAccess):
 
     # The side that owns the memory.
 
-    def is_pinned(self, memory: Loan) -> bool:
-        return self._exports.is_pinned(memory)
-
     async def pin(self, memory: Loan) -> None:
         try:
             await self._exports.pin(memory)
         except RegistrationError as error:
+            self._references.refused()
             self._warn(error)
 
     def export(self, memory: Loan, serial: int) -> bytes:
         return self._exports.key(memory, serial)
-
-    def lend(self, parts: list[Flat], overlapping: int) -> Loan | None:
-        on_host = all(type(part) is memoryview for part in parts)
-        if not (on_host or self._rails[0].route.config.gpudirect) or len(parts) > 256:
-            return None
-        loan = borrow(parts[0] if len(parts) == 1 else parts, False, None, True)
-        least = (256 << 10 if overlapping else 1 << 20) if self.is_pinned(loan) else 4 << 20
-        if not on_host or loan.nbytes >= least:
-            return loan
-        loan.close()
-        return None
 
     def offer(self, loan: Loan) -> bytes:
         return self._exports.key(loan, 0)
@@ -157,6 +149,8 @@ class VerbsAccess(DirectAccess):
     def _find_keys(self, transfer: Transfer) -> None:
         target = transfer.target
         target.resolved = target.resolved or self._choosers.resolve(target.key)
+        if transfer.loan.may_share and not self._scheduler.is_closed:
+            self._reuse.apply_to(transfer.loan)
         self._submit(transfer, target.resolved)
 
     def _submit(self, transfer: Transfer, remote: Resolved) -> None:
@@ -213,6 +207,7 @@ class VerbsAccess(DirectAccess):
         self._responder.close()
         self.lanes.close(_ended())
         self._exports.close()
+        self._reuse.close()
         for transfer in list(self._pinning):
             transfer.stop(_ended())
 

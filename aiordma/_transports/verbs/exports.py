@@ -35,9 +35,12 @@ class Exports:
         self._granted: dict[int, Loan] = {}
         self._repinning: set[int] = set()
         self._avoided, self._avoided_until = 0, 0.0
+        self._usual = choosers.among(choosers.every_rail, owner=True)
 
     def _chooser(self) -> Chooser:
-        if self._avoided and time.monotonic() >= self._avoided_until:
+        if not self._avoided:
+            return self._usual
+        if time.monotonic() >= self._avoided_until:
             self._avoided = 0
         every = self._choosers.every_rail
         return self._choosers.among(every & ~self._avoided or every, owner=True)

@@ -13,6 +13,7 @@ from ..._rdma.regions import Pinned
 from .engine import Keys
 
 Devices = tuple[OpenDevice | None, ...]  # for each rail, or None where it is not to be used
+Rows = list[list[int | None]]  # for each part, its key on each rail
 
 _MOST_BYTES = 1 << 62
 _NOWHERE = Layout()
@@ -39,13 +40,14 @@ def local(memory: Loan, devices: Devices) -> Keys:
     return Keys(rows, len(devices))
 
 
-def exported(memory: Loan, devices: Devices) -> bytes:
+def remote_rows(memory: Loan, devices: Devices) -> Rows:
+    return [[each.rkey if each else None for each in _regions(p, devices)] for p in memory.pins]
+
+
+def exported(memory: Loan, rows: Rows) -> bytes:
     """What the peer needs to reach `memory`."""
-    parts = [
-        (address, [region and region.rkey for region in _regions(pins, devices)], nbytes)
-        for pins, (address, nbytes) in zip(memory.pins, memory.layout.ranges(), strict=True)
-    ]
-    return msgspec.msgpack.encode(parts)
+    ranges = enumerate(memory.layout.ranges())
+    return msgspec.msgpack.encode([(address, rows[n], nbytes) for n, (address, nbytes) in ranges])
 
 
 def remote(key: bytes, rails: int) -> tuple[Layout, Keys]:

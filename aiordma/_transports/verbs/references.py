@@ -1,0 +1,76 @@
+"""Whether the peer had better read a message's large parts than be sent their bytes.
+
+A core copies a MiB into the ring in about 60 µs. A card reads it in 20, but that takes three
+wake-ups, unless other messages hide them. Pinning it takes 80 µs, or a tenth of that on huge pages.
+"""
+
+from functools import cache
+from time import monotonic
+
+from ..._base.raw import anchor_of, start_of
+from ..._memory.loan import Loan, directory, loan_to_peer
+from ..._memory.reuse import Kept, Reuse
+from ..._memory.steps import PARTS_PER_STEP
+from ..._memory.views import Flat
+from ..._rdma import sysfs
+from ..._rdma.binding import REMOTE_READ
+
+LEAST_OVERLAPPED = 256 << 10
+LEAST_ALONE = 2 << 20
+LEAST_ON_HUGE_PAGES = 16 << 20  # an array's two ends are on small pages
+_LEAST_MEAN_PART = 128 << 10
+_REFUSAL_SECONDS = 10.0
+
+
+@cache
+def _numpy_gets_huge_pages() -> bool:
+    return "[never]" not in (
+        sysfs.read_all("/sys/kernel/mm/transparent_hugepage/enabled") or "[never]"
+    )
+
+
+class References:
+    """Makes one connection's loans for `DirectAccess.lend`. Their keys can only read."""
+
+    def __init__(self, reuse: Reuse, gpudirect: bool) -> None:
+        self._reuse = reuse
+        self._gpudirect = gpudirect
+        self._refused_until = 0.0
+
+    def refused(self) -> None:
+        """Memory could not be pinned. Trying takes long, so for a while only pinned memory goes."""
+        self._refused_until = monotonic() + _REFUSAL_SECONDS
+
+    def lend(self, parts: list[Flat], overlapping: int) -> Loan | None:
+        total, on_gpu = 0, False
+        for part in parts:
+            total += len(part)
+            on_gpu = on_gpu or type(part) is not memoryview
+        if on_gpu:
+            if not self._gpudirect:
+                return None
+        elif total < (LEAST_OVERLAPPED if overlapping else LEAST_ALONE):
+            return None
+        if len(parts) > PARTS_PER_STEP or (total < len(parts) * _LEAST_MEAN_PART and not on_gpu):
+            return None
+        found = []
+        costly, is_pinned = 0, True  # bytes that are slower to pin than to copy
+        for part in parts:
+            start, nbytes = start_of(part), len(part)
+            kept: Kept | None = None
+            if (buffer := directory.containing(start, nbytes)) is not None:
+                kept = self._reuse.of_buffer(buffer._pins, nbytes)
+            elif type(part) is memoryview:
+                anchor = anchor_of(part)
+                is_cheap = nbytes >= LEAST_ON_HUGE_PAGES and anchor.array is not None
+                is_cheap = is_cheap and _numpy_gets_huge_pages()
+                kept = self._reuse.of_range(
+                    anchor, REMOTE_READ, start, start + nbytes, nbytes, is_cheap
+                )
+            if kept is None and type(part) is memoryview:
+                costly += nbytes
+            is_pinned = is_pinned and kept is not None and bool(kept.pins.regions)
+            found.append((part, buffer, kept))
+        if costly * 4 > total or (not is_pinned and monotonic() < self._refused_until):
+            return None
+        return loan_to_peer(found)
