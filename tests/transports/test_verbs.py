@@ -1,7 +1,9 @@
 """What is particular to verbs: choosing a path, work requests, pinning and lanes."""
 
 import subprocess
+import time
 
+import anyio
 import pytest
 
 import aiordma
@@ -217,6 +219,41 @@ async def test_work_held_in_the_card_cannot_land_after_revoke(pair):
         assert isinstance(await writing(), aiordma.AccessError)
     await round_trip(near, far)
     assert bytes(page)[:5] == b"first"
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_lane_holds_little_unless_the_loop_is_late_to_refill_it(sysfs, join):
+    def in_flight():
+        with strict_card.device._lock:
+            return sum(work[4] for _, work, _ in queue_pair.qp.unsent + queue_pair.qp.unanswered)
+
+    async def be_late(seconds):
+        while in_flight():
+            time.sleep(0.001)
+        time.sleep(seconds)
+        near._session.link.poll()
+        await anyio.lowlevel.checkpoint()
+
+    async def write_for_ever():
+        while True:
+            await near.write(remote, source)
+
+    add_device(sysfs, "slow")
+    (sysfs / "slow/ports/1/rate").write_text("1 Gb/sec")
+    near, far = await join(verbs(lanes=1))
+    source, remote = aiordma.allocate(16 * MIB), (await far.expose(bytearray(16 * MIB), "w")).remote
+    await near.write(remote, memoryview(source)[:1])
+    ((lane, queue_pair),) = near._session.link._lanes._queue_pairs.items()
+    strict_card.held.set()
+    async with background(write_for_ever):
+        await until(in_flight)
+        assert in_flight() == 256 * KIB
+        strict_card.held.clear()
+        with anyio.fail_after(60):
+            while lane.allowed_bytes <= 256 * KIB:
+                await be_late(0)
+            while lane.allowed_bytes > 256 * KIB:  # it cannot tell this from a link that is slow
+                await be_late(0.4)
 
 
 @pytest.mark.transports("strict")

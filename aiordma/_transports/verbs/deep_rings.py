@@ -63,8 +63,7 @@ def _discard(ring: _Ring | Exception | None) -> None:
 
 
 def _size_for(rail: Rail) -> int:
-    rate = min(rail.near.rate, rail.far.rate) * 1e9 / 8
-    return min(int(rate * _WIRE_SECONDS), _LARGEST) if rate else _SOFTWARE_SIZE
+    return min(int(rail.speed * _WIRE_SECONDS), _LARGEST) if rail.speed else _SOFTWARE_SIZE
 
 
 class DeepRings:

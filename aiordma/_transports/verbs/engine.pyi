@@ -88,12 +88,14 @@ class Lane(Member):
     id: int
     rail: int
     is_ready: bool
+    allowed_bytes: int
     def __init__(
         self,
         scheduler: Scheduler,
         id: int,
         rail: int,
         depth: int,
+        usual_bytes: int,
         flush_address: int,
         flush_key: int,
     ) -> None: ...

@@ -22,6 +22,8 @@ from .engine import LANE_DEPTH, Lane, Scheduler, Transfer
 from .queue_pair import QueuePair
 from .rail import Accept, Close, Closed, Open, Rail, Signal
 
+# What a lane usually has in flight: this long on the wire, within those bounds.
+_LANE_SECONDS, _LEAST_BYTES, _MOST_BYTES = 500e-6, 256 << 10, 4 << 20
 _MAX_FAULTS = 2
 _REST_SECONDS = 30.0
 _LONGEST_REST_SECONDS = 240.0
@@ -77,8 +79,9 @@ class Lanes:
         """Whether that rail now has all of its lanes."""
         rail = self._rails[number]
         depth = min(LANE_DEPTH, rail.device.context.limits.max_queue_depth)
+        usual = min(max(int(rail.speed * _LANE_SECONDS) or _MOST_BYTES, _LEAST_BYTES), _MOST_BYTES)
         for _ in range(self._per_rail - sum(lane.rail == number for lane in self.lanes.values())):
-            lane = Lane(self.scheduler, next(self._ids), number, depth, *rail.flush_target)
+            lane = Lane(self.scheduler, next(self._ids), number, depth, usual, *rail.flush_target)
             try:
                 queue_pair = QueuePair(self._driver, rail.device, lane, depth, 0)
             except OSError as error:

@@ -30,6 +30,11 @@ class Rail:
         self.is_home = False  # all host memory uses it, and is not striped
         self.faster_rate = 0.0  # of this host's best card, if this is much slower; until warned of
 
+    @property
+    def speed(self) -> float:
+        """Bytes a second, of the slower port. A software device has none, and gives 0."""
+        return min(self.near.rate, self.far.rate) * 1e9 / 8
+
     def follow_gid(self, *, may_readdress: bool) -> bool:
         """Take up a change in the port's GID table. Returns whether the address is new."""
         near, config = self.near, self.route.config

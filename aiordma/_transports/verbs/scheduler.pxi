@@ -3,15 +3,23 @@
 
 from operator import attrgetter
 
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
 cdef enum:
     LANE_SLOTS = 255  # a card adds one, and rounds up to a power of two
     BATCH_PIECES = 62  # so that four fit in a lane, each with a flush
-    BATCH_BYTES = 1 << 20
-    LANE_BYTES = 4 << 20  # in flight: enough to fill a link, and little to wait out on cancelling
+    MOST_LANE_BYTES = 1 << 30
+    MOST_LANE_NANOSECONDS = 40_000_000  # of work in flight, at the speed that the lane has shown
     MOST_RAILS = 64
     MOST_PASSED_OVER = 64  # waiting transfers, at one completion
 
 LANE_DEPTH = LANE_SLOTS
+
+
+cdef inline int64_t nanoseconds() noexcept:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC, &time)
+    return time.tv_sec * 1_000_000_000 + time.tv_nsec
 
 
 @cython.final
@@ -19,11 +27,17 @@ cdef class Lane(Member):
     """One queue pair on one rail, and its batches in flight. It takes work once it `is_ready`.
 
     If `flush_address` is not 0, each batch of writes ends by reading a byte back to there.
+
+    What it has in flight must be waited out by a cancelled transfer, and by a small one that comes
+    behind. So it holds only `usual_bytes`, unless the loop is late to refill it, as when another
+    thread keeps the GIL for milliseconds. It then holds enough for a few such delays.
     """
 
     cdef Scheduler scheduler
     cdef object batches
-    cdef int64_t nbytes
+    cdef int64_t nbytes, usual_bytes
+    cdef int64_t refilled_at, done  # the bytes that have completed since
+    cdef readonly int64_t allowed_bytes
     cdef int slots, depth
     cdef uint64_t flush_address
     cdef uint32_t flush_key
@@ -31,10 +45,13 @@ cdef class Lane(Member):
     cdef readonly tuple order
     cdef public bint is_ready
 
-    def __init__(self, Scheduler scheduler not None, id, rail, depth, flush_address, flush_key):
+    def __init__(
+        self, Scheduler scheduler not None, id, rail, depth, usual_bytes, flush_address, flush_key
+    ):
         assert 0 <= rail < MOST_RAILS and depth > BATCH_PIECES
         self.scheduler, self.driver, self.batches = scheduler, scheduler.driver, deque()
         self.id, self.rail, self.depth = id, rail, depth
+        self.usual_bytes = self.allowed_bytes = usual_bytes
         self.flush_address, self.flush_key = flush_address, flush_key
 
     def transfers(self):
@@ -44,7 +61,15 @@ cdef class Lane(Member):
     cdef inline bint has_room(self) noexcept:
         if not self.is_ready or self.qp == NULL:
             return False
-        return self.nbytes < LANE_BYTES and self.slots + BATCH_PIECES < self.depth
+        return self.nbytes < self.allowed_bytes and self.slots + BATCH_PIECES < self.depth
+
+    cdef void adapt(self, int64_t now) noexcept:
+        """Before a refill. If it has run empty, `done` shows only part of how late the loop is."""
+        cdef double speed = <double>self.done / max(now - self.refilled_at, 1)
+        cdef double most = min(speed * MOST_LANE_NANOSECONDS, <double>MOST_LANE_BYTES)
+        cdef int64_t wanted = self.done * (3 if self.nbytes else 8)
+        wanted = max(wanted, self.allowed_bytes - self.done // 2)
+        self.allowed_bytes = max(min(wanted, <int64_t>most), self.usual_bytes)
 
     cdef Transfer end_oldest(self, bint succeeded):
         cdef Batch batch = self.batches.popleft()
@@ -55,6 +80,7 @@ cdef class Lane(Member):
         transfer.in_flight -= 1
         if succeeded:
             transfer.faults = 0
+            self.done += batch.nbytes
             self.scheduler.transferred[self.rail] += batch.nbytes
         elif transfer.again is None:
             transfer.again = [batch]
@@ -70,7 +96,14 @@ cdef class Lane(Member):
         return 0
 
     cdef int caught_up(self, bint woken) except -1:
+        cdef int64_t now = nanoseconds()
+        cdef Lane lane
         self.scheduler.wakeups += woken
+        for lane in self.scheduler.lanes:  # all of them, since `pump` refills all
+            if lane.done:
+                if self.scheduler.waiting:
+                    lane.adapt(now)
+                lane.refilled_at, lane.done = now, 0
         return self.scheduler.pump()
 
     cdef int failed(self, error) except -1:
@@ -244,7 +277,8 @@ cdef class Scheduler:
         else:
             batch = Batch.__new__(Batch)
             batch.start = transfer.spans.cursor
-            most = min(BATCH_BYTES, transfer.spans.remaining)
+            most = max(lane.usual_bytes // 4, lane.allowed_bytes // 8) & ~0xFFFF  # in whole pages
+            most = min(most, transfer.spans.remaining)
             self.post(lane, transfer, batch, &transfer.spans.cursor, most)
             if transfer.is_for_grant:
                 self.for_grants[transfer.write] += batch.nbytes
@@ -288,6 +322,8 @@ cdef class Scheduler:
         batch.transfer, batch.nbytes, batch.slots = transfer, most - left, count
         if cursor == &transfer.spans.cursor:
             transfer.spans.remaining -= batch.nbytes
+        if not lane.slots:
+            lane.refilled_at = nanoseconds()
         lane.batches.append(batch)
         lane.nbytes += batch.nbytes
         lane.slots += count
