@@ -26,7 +26,7 @@ from .decoder import Recipe
 from .outline import ARRAY, Path, arrays_in
 
 
-class Place(NamedTuple):
+class Place(msgspec.Struct, gc=False):
     """The bytes of `view` are at `offset` in the message."""
 
     offset: int
@@ -92,7 +92,7 @@ class Into:
         for path, data in arrays_in(body):
             array = found[NUMBER.unpack(data)[0]]
             try:
-                if (view := flat_view(array, write=True)).readonly:
+                if (view := flat_view(array, True)).readonly:
                     raise UnusableMemoryError("the memory is read-only")
             except UnusableMemoryError as error:
                 raise UnusableMemoryError(f"{error} - at {_name(path)} of `into`") from None
@@ -128,7 +128,7 @@ class Into:
         return Fit(places, _clashes(places), partial(self._filled_part, places))
 
     def _filled_part(self, places: list[Place]) -> Any:
-        views = [view.bytes if isinstance(view, GpuMemory) else view for _, view, _ in places]
+        views = [p.view.bytes if isinstance(p.view, GpuMemory) else p.view for p in places]
         return views if self._is_list else views[0] if views else memoryview(bytearray())
 
     def fit_arrays(self, body: bytearray, room: int) -> Fit:
@@ -155,14 +155,15 @@ class Into:
             raise self.misfit(
                 f"`into` has an array at {_name(next(iter(missing)))}, and it has none"
             )
-        # Tensors that are tied on both sides are filled once.
-        places = list({(p.offset, start_of(p.view), len(p.view)): p for p in places}.values())
-        return Fit(places, _clashes(places), partial(self._codec.decode_around, body, given))
+        if clashes := _clashes(places):  # tensors that are tied on both sides are filled once
+            places = list({(p.offset, start_of(p.view), len(p.view)): p for p in places}.values())
+            clashes = _clashes(places)
+        return Fit(places, clashes, partial(self._codec.decode_around, body, given))
 
 
 def _mismatch(header: arrays.Header, array: Any, view: Flat, room: int) -> str | None:
-    if (shape := header.shape) != (own := tuple(array.shape)):
-        return f"its shape is {shape}, and that of `into` {own}"
+    if header.shape != tuple(array.shape):
+        return f"its shape is {header.shape}, and that of `into` {tuple(array.shape)}"
     dtype: Any = header.dtype if header.library == "torch" else arrays.dtype_of(header)
     if arrays.dtype_name(dtype) != arrays.dtype_name(array.dtype) and not (
         is_array(array) and header.library == "numpy" and dtype == array.dtype
@@ -188,8 +189,8 @@ def _clashes(places: list[Place]) -> list[Clash]:
         return []
     clashes = []
     reach, earlier = 0, None
-    for place in sorted(places, key=lambda place: start_of(place.view)):
-        start = start_of(place.view)
+    for start, index in sorted([(start_of(p.view), index) for index, p in enumerate(places)]):
+        place = places[index]
         if earlier is not None and start < reach:
             first = earlier.offset + start - start_of(earlier.view)
             cause = (
@@ -197,6 +198,6 @@ def _clashes(places: list[Place]) -> list[Clash]:
                 "and differ in the message"
             )
             clashes.append(Clash(first, place.offset, min(reach - start, len(place.view)), cause))
-        if start + len(place.view) > reach:
-            reach, earlier = start + len(place.view), place
+        if (end := start + len(place.view)) > reach:
+            reach, earlier = end, place
     return clashes
