@@ -47,16 +47,17 @@ class _Draft:
     survey: Survey
     item_memory: ItemMemory | None  # once a hook has run
     parts: list[Any]
-    offsets: dict[tuple[int, int], int]  # by address and size
+    offsets: dict[tuple[int, int], int] | None  # by address and size; a lone array needs none
     nbytes: int
     tied_bytes: int  # that need not travel
     unshared_parts: int  # how many of the first parts no hook can change
 
     def place(self, data: Any) -> int:
         """Add an array's bytes, unless the message has them already. Returns their offset."""
-        end, size = self.nbytes, len(data)
-        offset = self.offsets.setdefault((start_of(data), size), end) if size else end
-        if offset != end:
+        offset, size = self.nbytes, len(data)
+        if size and self.offsets is not None:
+            offset = self.offsets.setdefault((start_of(data), size), offset)
+        if offset != self.nbytes:
             self.tied_bytes += size
             return offset
         self.parts.append(data)
@@ -73,7 +74,7 @@ class _Draft:
             part = self.parts[index]
             if _is_small(part) or not self.item_memory.includes(allocation_of(part)):
                 self.parts[index] = unshared(part)
-                if self.parts[index] is not part:  # so it may come back refilled
+                if self.offsets and self.parts[index] is not part:  # so it may come back refilled
                     self.offsets.pop((start_of(part), len(part)), None)
         self.unshared_parts = len(self.parts)
 
@@ -128,7 +129,7 @@ class Encoder:
                 return _encode_plain(item)
             else:
                 self._draft = draft = _new_draft(item)
-                draft.survey = Survey(self._limit)
+                draft.survey, draft.offsets = Survey(self._limit), {}
                 body = self._encode(draft.survey.prepare(item, self._rule))
                 if draft.item_memory is not None:
                     draft.unshare()
@@ -207,7 +208,7 @@ def too_large(size: int, max_message: int) -> str:
 def _new_draft(item: Any) -> _Draft:
     draft = _Draft.__new__(_Draft)  # a third of the time that an `__init__` would take
     draft.item, draft.item_memory = item, None
-    draft.parts, draft.offsets = [], {}
+    draft.parts, draft.offsets = [], None
     draft.nbytes = draft.tied_bytes = draft.unshared_parts = 0
     return draft
 

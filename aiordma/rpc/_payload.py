@@ -17,7 +17,8 @@ _MOST_CODECS = 1024  # a program may define a new method for each call
 class PayloadType:
     """The type of one method's request or reply. `what` names it in errors."""
 
-    inline_bytes = 64 << 10  # a larger one gets a queue of its own; an add-on may allow more
+    # A larger one gets a queue of its own, which takes far longer. An add-on may allow more.
+    inline_bytes = (64 << 10) + 512  # so that an array of 64 KiB fits with its header
 
     def __init__(self, kind: Any, what: str, hooks: Hooks = NO_HOOKS) -> None:
         try:
