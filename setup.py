@@ -17,8 +17,6 @@ MODULES = [
     "_protocol.flow",
     "_queues.decoder",
     "_queues.encoder",
-    "_queues.receiver",
-    "_queues.sender",
     "_rdma.via_ibverbs",
     "_remote_memory.transfers",
     "_remote_memory.write_frames",

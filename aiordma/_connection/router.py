@@ -32,11 +32,10 @@ class Router:
         session.when_freed(self.parser.stop)
         self._handlers: dict[int, Callable[[Frame], object]] = {
             Kind.OPEN: queues.peer_opened,
-            Kind.BEGIN: lambda frame: queues.of_peer(frame.id).receiver.begin(frame),
+            Kind.BEGIN: lambda frame: queues.of_peer(frame.id).receiver.assembler.begin(frame),
             Kind.COMMIT: lambda frame: queues.of_peer(frame.id).receiver.commit(),
-            Kind.ABANDON: lambda frame: queues.of_peer(frame.id).receiver.abandon(),
+            Kind.ABANDON: lambda frame: queues.of_peer(frame.id).receiver.assembler.abandon(),
             Kind.PREFACE: session.prefaces.add,
-            Kind.OFFER: lambda frame: queues.of_peer(frame.id).receiver.offered(frame),
             Kind.CREDIT: queues.credited,
             Kind.BLOCKED: lambda frame: queues.of_peer(frame.id).receiver.flow.peer_blocked(),
             Kind.EOF: queues.peer_finished,
@@ -57,7 +56,7 @@ class Router:
 
     def _locate(self, kind: int, id: int, value: int, length: int) -> Destination:
         if kind == Kind.PIECE:
-            return self._queues.of_peer(id).receiver.locate_piece(value, length)
+            return self._queues.of_peer(id).receiver.assembler.locate(value, length)
         if kind == Kind.WRITE_DATA:
             return self._grants.locate_write(id, value, length)
         return self._transfers.framed.locate_read(id, length)

@@ -52,8 +52,7 @@ class Kind(IntEnum):
     NOTIFY_CREDIT = 21
     SYNC = 22
     PREFACE = 23
-    OFFER = 24
-    PROGRESS = 25
+    PROGRESS = 24
 
 
 class Frame(msgspec.Struct, frozen=True, gc=False):
@@ -69,7 +68,6 @@ RAW, MSGPACK, WITH_ARRAYS = range(3)
 HAS_TIES = 1 << 63  # added to the length of the body, which ends a message with arrays
 LOST = 3  # never on the wire: it stands in an inbox for a message whose bytes are not there
 
-LEAST_GAP = 64 << 10  # between the pieces of a message, for an OFFER to fill
 MAX_OPEN_MESSAGES = 32  # on one queue, between BEGIN and their end; flow.pyx relies on it
 
 
@@ -103,7 +101,7 @@ class Snapshot:
         return self.message
 
 
-def pack(kind: Kind, id: int = 0, value: int = 0, payload: bytes = b"", flag: int = 0) -> bytes:
+def pack(kind: int, id: int = 0, value: int = 0, payload: bytes = b"", flag: int = 0) -> bytes:
     return HEADER.pack(kind, flag, len(payload), id, value) + payload + COUNTS
 
 

@@ -1,6 +1,6 @@
-"""Prefaces: bytes that belong to the next BEGIN, GRANT, OFFER, REPLY or WRITE_DATA frame.
+"""Prefaces: bytes that belong to the next BEGIN, GRANT or WRITE_DATA frame.
 
-They are a message's shapes, a write's ranges, or the key of some memory, and can outgrow one frame.
+They are a message's announcement, a write's ranges or a grant's key, and can outgrow one frame.
 """
 
 from .._base.errors import ProtocolError

@@ -79,16 +79,24 @@ cdef class Inflow:
             raise ProtocolError("it ended a queue in the middle of a message")
         self.peer_has_finished = True
 
-    cdef int admit(self, uint64_t size, int encoding, int may_be_open=0) except -1:
-        """Check that the peer may send such a message, before anything is allocated for it."""
+    cdef inline int check_turn(self, uint64_t size, int encoding, int may_be_open) except -1:
         if self.peer_has_finished or self.open_messages > may_be_open or encoding > WITH_ARRAYS:
             raise ProtocolError("it sent a message out of turn, or in an unknown encoding")
         if size > <uint64_t>self.max_message:
             raise ProtocolError(f"it sent {size} bytes, and max_message is {self.max_message}")
-        cdef int64_t spent = self.open_cost + (0 if self.is_discarding else self.admitted_cost)
-        if spent + <int64_t>size + BOOKKEEPING <= self.window:
-            return 0
-        if spent or (not (self.is_open or self.is_discarding) and <int64_t>size > self.window):
+        return 0
+
+    cdef inline bint fits(self, int64_t size, int64_t beside) noexcept:
+        """One that is larger than the window fits alone, once this side has opened the queue."""
+        cdef int64_t spent = self.open_cost + (0 if self.is_discarding else beside)
+        if spent + size + BOOKKEEPING <= self.window:
+            return True
+        return not spent and (self.is_open or self.is_discarding or size <= self.window)
+
+    cdef int admit(self, uint64_t size, int encoding) except -1:
+        """Check that the peer may send such a message, before anything is allocated for it."""
+        self.check_turn(size, encoding, 0)
+        if not self.fits(size, self.admitted_cost):
             raise ProtocolError("it sent more than its credit")
         return 0
 
@@ -96,14 +104,27 @@ cdef class Inflow:
         """Whether the program gets views of such a message, rather than a copy or a `bytes`."""
         return encoding == WITH_ARRAYS or (encoding == RAW and self.wants_views)
 
-    def begin_large_message(self, uint64_t size, int encoding):
-        self.admit(size, encoding, MAX_OPEN_MESSAGES - 1)
+    def begin_large_message(self, uint64_t size, int encoding, bint by_reference):
+        """One that comes by reference needs no credit for its bytes, but must `take_room`."""
+        if by_reference:
+            self.check_turn(size, encoding, MAX_OPEN_MESSAGES - 1)
+        else:
+            self.admit(size, encoding)
+            self.open_cost += size + BOOKKEEPING
         self.open_messages += 1
-        self.open_cost += size + BOOKKEEPING
 
-    def end_large_message(self, uint64_t size):
+    def take_room(self, int64_t size):
+        """Whether the window had room. If not, the next message that is taken returns credit."""
+        if not self.fits(size, self.admitted_cost - self.taken_cost):
+            self.peer_is_blocked = True
+            return False
+        self.open_cost += size + BOOKKEEPING
+        return True
+
+    def end_large_message(self, uint64_t size, bint had_room):
         self.open_messages -= 1
-        self.open_cost -= size + BOOKKEEPING
+        if had_room:
+            self.open_cost -= size + BOOKKEEPING
 
     cpdef deliver(self, int encoding, payload):
         if self.is_discarding:

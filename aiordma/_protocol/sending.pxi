@@ -114,14 +114,12 @@ cdef class Outflow:
     def set_blocked(self, bint is_blocked):
         self.is_blocked = is_blocked
 
-    cpdef bint has_room(self, int64_t count, int64_t size) noexcept:
-        """Whether the window has room for `count` more messages of `size` bytes each."""
-        if self.unacknowledged + count > self.capacity:
-            return False
-        return self.unacknowledged_cost + count * (size + BOOKKEEPING) <= self.window
+    cpdef bint has_place(self) noexcept:
+        """Whether `capacity` allows another message."""
+        return self.unacknowledged < self.capacity
 
     cpdef bint has_credit(self, int64_t size) noexcept:
-        if self.has_room(1, size):
+        if self.has_place() and self.unacknowledged_cost + size + BOOKKEEPING <= self.window:
             return True
         # One larger than the window may go alone, once the peer has shown that it wants the queue.
         return self.unacknowledged == 0 and (self.is_open_at_peer or size <= self.window)
@@ -251,22 +249,6 @@ cdef class Outflow:
         for index in range(start, end):
             out = self.write_frame(out, <bytes>messages[index], self.encoding)
         return frames, end - start, total
-
-    def send_pieces_at_once(self, uint64_t offset, view, Py_ssize_t start, Py_ssize_t step):
-        """Send `view` from `start` on, while the link takes whole pieces. Returns where it stopped.
-
-        `view` belongs at `offset` in a large message, which has its credit already.
-        """
-        cdef FastPath path = self.path
-        cdef Py_ssize_t size, end = len(view)
-        while start < end and path.is_open and step <= path.largest_tried:
-            size = min(step, end - start)
-            header = header_of(PIECE, 0, size, self.id, offset + start)
-            piece = view[start : start + size]
-            if self.time_slice.is_over() or not path.send((header, piece, b"\x01")):
-                break
-            start += size
-        return start
 
     cdef char *enclose(self, char *frame, Py_ssize_t size, int encoding) noexcept:
         """Write a frame's header and end byte. Returns where its payload goes."""

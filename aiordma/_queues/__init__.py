@@ -1,9 +1,10 @@
 """Message queues: encoding items, sending them within credit, and receiving them in order.
 
 - `queue.py`: the public `Queue`. `table.py`: a connection's queues, by name and id.
-- `sender.pyx`: messages that must wait. `large_message.pxi`: cutting a large one into pieces.
-  `spares.pxi`: beginning the next large ones ahead.
-- `receiver.pyx`: messages that have arrived, or are arriving.
+- `sender.py`: messages that must wait. `receiver.py`: calls that wait for one.
+- `outgoing.py`, `incoming.py`: the two ends of a large message. `reference.py`, `fetch.py`: those
+  of its parts that the receiver reads directly. `assembler.py`: the memory that it arrives in.
+- `into_call.py`, `into.py`, `placement.py`: receiving into the program's own memory.
 - `batches.py`: encoding for `send_many`.
 - `codec.py`, `arrays.py`: items as bytes. `snapshot.py`: copying what the program could change.
 """

@@ -16,16 +16,16 @@ from .._base.errors import EndOfQueue, Error, MessageError, QueueEmpty
 from .._base.interruptions import raise_if_from_signal
 from .._loop import Stop, despite_cancellation, nothing, within
 from .._memory import Loan, borrow, copying
-from .._memory.blocks import BlockCache
 from .._memory.copying import STEP
-from .._memory.gpu import GpuMemory
 from .._protocol.frames import LOST, MSGPACK, NUMBER, RAW, WITH_ARRAYS
 from .._session.session import Session
 from .codec import Codec, body_of
+from .incoming import Incoming
 from .into import Clash, Fit, Into, Place
 from .placement import Placement, lay_out
 from .receiver import Receiver
 
+_STEPS_PER_SLICE = 4
 _ABANDONED = "`into` has part of a message that the peer gave up sending"
 
 
@@ -36,18 +36,24 @@ class Timeout(NamedTuple):
     when_stalled: Callable[[Callable[[], object]], Stop]
 
 
+class _Placed(NamedTuple):
+    message: Incoming
+    placement: Placement
+    fit: Fit
+    repeats: list[Place]  # which have the same bytes as another place, and are copied from that
+
+
 class IntoCall:
-    """`Queue.recv` awaits `run`. The `Receiver` calls `place`, and what undoes that."""
+    """`Queue.recv` awaits `run`. The `Assembler` calls `place`."""
 
     def __init__(self, session: Session, receiver: Receiver, codec: Codec, into: Into) -> None:
         self._session = session
         self._receiver = receiver
         self._flow = receiver.flow
-        self._blocks: BlockCache = receiver.blocks
         self._codec = codec
         self._into = into
         self._holds = False
-        self._placed: tuple[Placement, Fit, list[Place], int] | None = None
+        self._placed: _Placed | None = None
         self._has_stray_bytes = False  # of a message that was placed, and then abandoned
         self._give_up: Callable[[], object] = nothing  # once its timeout has passed
 
@@ -58,10 +64,11 @@ class IntoCall:
             await self._into.settled()
         with session.guard:
             try:
-                receiver.add_call(self)
+                receiver.assembler.add_call(self)
                 await session.time_slice.yield_if_over()
                 if self._must_wait():
                     await (self._wait() if timeout is None else self._wait_within(timeout))
+                receiver.assembler.calls.pop(self, None)  # or it could be given a second message
                 self._hold()
                 fit = await (self._finish_placed() if self._placed else self._copy_oldest())
                 receiver.check()  # it may have been closed meanwhile
@@ -80,7 +87,9 @@ class IntoCall:
         return fit.message()
 
     def _must_wait(self) -> bool:
-        return not self._flow.unread or (self._flow.is_held and not self._holds)
+        if self._placed is not None:
+            return not (self._placed.message.is_committed and self._flow.unread)
+        return not self._flow.unread or self._flow.is_held
 
     async def _wait(self) -> None:
         while self._must_wait():
@@ -126,58 +135,61 @@ class IntoCall:
         self._holds = True
         self._receiver.hold()
 
-    def place(self, encoding: int, size: int, tail: bytes, is_direct: bool) -> Placement | None:
-        """For a message that begins now, and is next. `tail` is its end, if that came ahead."""
+    def place(self, message: Incoming) -> bool:
+        encoding, size, tail = message.encoding, message.size, message.said.shapes
         try:
             if encoding == RAW and not tail:
                 fit = self._into.fit_bytes(size)
             elif encoding == WITH_ARRAYS and NUMBER.size <= len(tail) <= size:
                 fit = self._into.fit_arrays(bytearray(tail[: -NUMBER.size]), size - len(tail))
             else:
-                return None
+                return False
             if fit.clashes or (layout := lay_out(fit.places, size, tail)) is None:
-                return None
-            on_gpu = GpuMemory in map(type, layout[0])
-            if is_direct and on_gpu and not self._session.config.verbs.gpudirect:
-                return None
+                return False
             placement = Placement(self._session, layout[0])
         except Error:
-            return None  # the call will meet it again, once the message is in the inbox
-        self._placed = placement, fit, layout[1], encoding
+            return False  # the call will meet it again, once the message is in the inbox
+        self._placed = _Placed(message, placement, fit, layout[1])
         if not placement.loan.is_intact():
             self.drop_placement()
-            return None
+            return False
         self._hold()
         self._into.tell_autograd()
-        return placement
+        message.on_dropped = self._abandoned
+        message.use(placement)
+        return True
 
-    def placement_abandoned(self) -> None:
-        self._has_stray_bytes |= self._placed is not None and self._placed[0].was_written
+    def _abandoned(self) -> None:
+        self._has_stray_bytes |= self._placed is not None and self._placed.placement.was_written
         self.drop_placement()
         if not self._has_stray_bytes:
             self._give_up()
 
     def drop_placement(self) -> None:
         """Let go of it, if there is one, and of the queue."""
-        if self._placed is not None:
-            self._receiver.forget_call(self._placed[0])
-            self._into.tell_autograd()
-            self._placed[0].close()
-            self._placed = None
+        self._close_placement()
         if self._holds:
-            self._receiver.release()
             self._holds = False
+            self._receiver.release()
+
+    def _close_placement(self) -> None:
+        if self._placed is not None:
+            self._placed.message.on_dropped = None
+            self._into.tell_autograd()
+            self._placed.placement.close()
+            self._placed = None
 
     async def _finish_placed(self) -> Fit:
         assert self._placed is not None
-        placement, fit, repeats, _ = self._placed
+        _, placement, fit, repeats = self._placed
         placement.finish_writing()
         if placement.is_lost:
-            self.drop_placement()
+            self._close_placement()
             return await self._copy_oldest()  # which finds it lost
         if repeats:
             with borrow([place.view for place in repeats], True) as loan:
-                await self._fill(loan, placement.contents(repeats))
+                ranges = ((place.offset, place.offset + len(place.view)) for place in repeats)
+                await self._fill(loan, placement.contents(ranges))
         return fit
 
     async def _copy_oldest(self) -> Fit:
@@ -248,31 +260,22 @@ class IntoCall:
 
     async def _keep_message(self, *, may_wait: bool) -> None:
         """The call is ending without its message. If that was placed, move it out of `into`."""
-        if self._placed is not None and not self._receiver.stop_placing(self._placed[0]):
-            self.drop_placement()
         if self._placed is None:
             return
-        placement, _, _, encoding = self._placed
-        try:
-            placement.finish_writing()
-            placement.moved_to = self._blocks.for_good(placement.size)
-        except (Error, OSError) as error:  # a GPU could not flush, or there is no memory
-            raise_if_from_signal(error)
-            placement.is_lost = True
-        self._receiver.relocate(placement)
+        message = self._placed.message
+        message.on_dropped = None
+        may_wait &= self._session.driver.failure is None  # or else the link has stopped it all
+        fetching = message.stop_fetching()
+        steps = message.move_out(self._receiver.assembler.peers_id)
 
         async def move() -> None:
-            while placement.is_moving:
-                placement.move_some()
-                if may_wait and placement.is_moving:
-                    await self._session.driver.pause()
+            if fetching is not None and may_wait:
+                await fetching.until_idle()
+            try:
+                for count, _ in enumerate(steps, 1):
+                    if may_wait and not count % _STEPS_PER_SLICE:
+                        await self._session.driver.pause()
+            except (Error, OSError) as error:  # its memory has gone, or there is no other
+                raise_if_from_signal(error)
 
-        try:
-            await (despite_cancellation(move) if may_wait and placement.is_moving else move())
-        finally:
-            if (
-                self._placed
-                and self._flow.unread
-                and not (placement.is_moving or placement.is_lost)
-            ):
-                self._flow.replace_oldest(encoding, placement.moved_to)
+        await (despite_cancellation(move) if may_wait else move())

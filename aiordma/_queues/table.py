@@ -200,7 +200,7 @@ class QueueTable:
 
     def _freed(self) -> None:
         for pair in self.pairs:
-            pair.receiver.free()
+            pair.receiver.assembler.free()
         self.on_freed.clear()
         self.blocks.close()
 

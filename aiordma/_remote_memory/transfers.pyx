@@ -59,7 +59,7 @@ cdef class Transfers:
         self.session, self.guard, self.time_slice = session, session.guard, session.time_slice
         self.grants, self.framed = PeerGrants(session), FramedTransfers(session)
         self.direct = session.link.direct
-        self.start = self.direct.start if self.direct and self.direct.suits_messages else None
+        self.start = self.direct.start if self.direct and self.direct.uses_a_card else None
 
     async def run(self, remote, memory, bint write, notify, stream, paging=None):
         """Return `memory`, which for a plain read may be None, and is then made here.

@@ -1,7 +1,7 @@
 """Choosing how bulk data moves: directly if it can, else in frames, and from a GPU by staging.
 
-Reads and writes go through `move`, and so does each part of a large message that is on a GPU or may
-be written directly. They differ only in their `Carrier`.
+Reads and writes go through `move`, and so does a large message that is fetched by a task, or sent
+from a GPU. They differ only in their `Carrier`.
 """
 
 import itertools

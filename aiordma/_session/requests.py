@@ -7,11 +7,8 @@ from .._base.errors import Error, ProtocolError, fresh
 from .._loop import Driver, Flag
 from .._protocol.frames import Frame
 
-# The flag of a REPLY. The last two answer a BEGIN on a queue whose reader gives its own memory.
-DONE, REVOKED = range(2)
-OWN_MEMORY = 2  # the key is of that memory, and a second REPLY will take it back
-NO_SPARES = 3  # the key is of a block this time
-
+# The flag of a REPLY. The last says that what a BEGIN referred to must be sent as bytes.
+DONE, REVOKED, DECLINED = range(3)
 
 Outcome = Frame | Error
 
@@ -65,10 +62,6 @@ class Requests:
         else:
             settle(self._error)
         return id
-
-    def expect_again(self, answered: int, settle: Callable[[Outcome], object]) -> None:
-        """Call it while handling a REPLY which says that another will follow."""
-        self._pending[answered] = settle
 
     def forget(self, never_sent: int) -> None:
         self._pending.pop(never_sent, None)

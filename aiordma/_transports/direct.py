@@ -45,13 +45,13 @@ def revoked_error() -> AccessError:
 class DirectAccess(ABC):
     """A link's one-sided reads and writes. It lives and ends with its link.
 
-    The side that owns the memory calls `pin`, `export` and `withdraw`, for its grants. The other
-    side calls `transfer`. Either may decline, and then the bytes travel in frames.
+    The side that owns the memory calls `pin`, `export` and `withdraw`, for its grants, and
+    `lend`, `pin`, `offer` and `take_back` for its messages. The other side calls `transfer`.
+    Either may decline, and then the bytes travel in frames.
     """
 
-    suits_messages = False  # a large message is better written directly than sent in pieces
+    uses_a_card = False  # so memory must be pinned, and a transfer can `start` without a task
     sees_peers_transfers = False  # `moved_by_peer` needs no report, and so is never behind
-    key_edition = 0  # rises when keys that were exported before may be on a failed path
 
     def is_pinned(self, memory: Loan) -> bool:
         return True
@@ -66,13 +66,20 @@ class DirectAccess(ABC):
         await self.pin(memory)
         return partial(self.export, memory)
 
+    @abstractmethod
     def lend(self, parts: list[Flat], overlapping: int) -> Loan | None:
         """A loan of a message's large parts, if the peer had better fetch them than get bytes.
 
         The peer can only read it. `overlapping` is the bytes of the queue's other large messages
         that are under way, which hide the wait for the peer.
         """
-        return None
+
+    @abstractmethod
+    def offer(self, loan: Loan) -> bytes:
+        """The key to what `lend` gave, once that is pinned. It is empty if there is none."""
+
+    def take_back(self, key: bytes) -> None:
+        """End an offer, without waiting: whatever the peer still reads, it will not deliver."""
 
     @abstractmethod
     def moved_by_peer(self) -> tuple[int, int]:
@@ -102,7 +109,7 @@ class DirectAccess(ABC):
         """
 
     def start(self, target: Target, local: Loan, spans: Spans, write: bool) -> Started:
-        """Begin a `transfer` that needs no task. Only a link that `suits_messages` can."""
+        """Begin a `transfer` that needs no task. Only a link that `uses_a_card` can."""
         raise NotImplementedError
 
     def signalled(self, message: bytes) -> None:

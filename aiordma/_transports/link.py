@@ -11,7 +11,6 @@ from .._loop import Stop
 from .._protocol.flow import Parser
 from .._protocol.frames import Part
 from .direct import DirectAccess
-from .offers import Offers
 
 # What `Link.try_send` did. The .pyx files rely on these values.
 REFUSED, SENT, PARTLY = range(3)
@@ -90,7 +89,6 @@ class Link(ABC):
     all_or_nothing = False  # `try_send` never returns PARTLY
     deferred = False  # sending needs further loop iterations, so nothing can be retracted
     direct: DirectAccess | None = None
-    offers: Offers | None = None
 
     # A link that can be partly through several calls of `try_send` at once counts them.
     sends_accepted = sends_finished = 0

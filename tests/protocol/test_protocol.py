@@ -54,7 +54,7 @@ def test_the_bytes_of_a_frame_and_of_a_greeting():
     assert pack(Kind.CREDIT, 2, 3, b"!", 4).hex() == (
         "080401000000" + "0200000000000000" + "0300000000000000" + "21" + "01"
     )
-    data = b"aiordma\n\x03\x00" + b"\x0c\0\0\0" + b"\x81\xa4type\xa5ready"
+    data = b"aiordma\n\x04\x00" + b"\x0c\0\0\0" + b"\x81\xa4type\xa5ready"
     assert handshake.PREAMBLE + handshake.encode(handshake.Ready()) == data
     reader, bodies = handshake.RecordReader(), []
     for byte in data + b"more":
@@ -119,7 +119,6 @@ LIES = {
     "control frame of 32769 bytes": pack(Kind.SYNC, payload=bytes(32769)),
     "in the middle of a message": pack(Kind.BEGIN, 1, 9) + pack(Kind.EOF, 1),
     "unknown encoding": pack(Kind.MESSAGE, 1, flag=9),
-    "offered a message out of turn": pack(Kind.OFFER, 1),
     "never said": pack(Kind.FAREWELL),
 }
 

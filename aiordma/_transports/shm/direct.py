@@ -12,10 +12,11 @@ from functools import partial
 from ..._base.errors import TransferError, UnusableMemoryError
 from ..._base.raw import Anchor
 from ..._loop import Driver
-from ..._memory import Loan
+from ..._memory import Loan, borrow
 from ..._memory.pins import Pins
 from ..._memory.spans import Layout, Spans
 from ..._memory.steps import PARTS_PER_STEP
+from ..._memory.views import Flat
 from ..direct import DirectAccess, Target, revoked_error
 from . import keys
 from .attachment import Attachment
@@ -25,14 +26,14 @@ from .mappings import Mappings
 from .ring import GRANT_SLOTS, SharedGrants
 
 _FIRST_OFFER = 1 << 62  # above the serials of grants
-_CLAIMED = LINK_ENDED - 1  # in an offer's slot, in place of its serial
+_LEAST_LENT = 3 << 20  # below this, the ring's two copies beat waiting for an answer
 _COPY_PER_SLICE = 4 << 20
 
 _Place = tuple[Pins, tuple[int, int], Anchor]  # of one part, with its address and length
 
 
 class ShmAccess(DirectAccess):
-    """The link's direct access, and its `Offers`.
+    """The link's direct access.
 
     Before each copy of a few MiB, the copier checks the grant in the shared grant table and shows
     there that it is copying. So the owner can tell, without the copier's loop, that it has stopped.
@@ -130,13 +131,10 @@ class ShmAccess(DirectAccess):
         self._table.publish(slot, serial)
         return slot
 
-    def _unpublish(self, serial: int) -> int:
-        """Returns what its slot held."""
-        if self._table is None or (slot := self._slots.get(serial)) is None:
-            return 0
-        held = self._table.publish(slot, 0)  # first, so `close` finds it if this is interrupted
-        self._free_slots.append(self._slots.pop(serial))
-        return held
+    def _unpublish(self, serial: int) -> None:
+        if self._table is not None and (slot := self._slots.get(serial)) is not None:
+            self._table.publish(slot, 0)  # first, so `close` finds it if this is interrupted
+            self._free_slots.append(self._slots.pop(serial))
 
     def withdraw(self, serial: int, *, force: bool) -> bool:
         self._unpublish(serial)
@@ -172,7 +170,7 @@ class ShmAccess(DirectAccess):
             except IndexError:
                 raise TransferError("the peer granted more than it shared") from None
             finally:
-                table.leave(write, copied)
+                table.leave(write, copied if target.serial else 0)  # a message is no grant
             if held != serial:
                 if held == LINK_ENDED:
                     self._peer_left()
@@ -194,23 +192,21 @@ class ShmAccess(DirectAccess):
         self.copied_bytes += before - spans.remaining
         return not error
 
-    def offer(self, memory: Loan) -> tuple[int, bytes] | None:
-        if not self._has_a_slot():
+    def lend(self, parts: list[Flat], overlapping: int) -> Loan | None:
+        if sum(map(len, parts)) < _LEAST_LENT or any(type(p) is not memoryview for p in parts):
             return None
+        return borrow(parts[0] if len(parts) == 1 else parts, False)
+
+    def offer(self, loan: Loan) -> bytes:
         # A mapping shows all of a buffer for good, and the program has only sent a part of it. A
         # process of the same user could open the memfd through /proc anyway.
-        described = self._describe(_places_of(memory), may_share=self._attachment.is_same_user)
+        described = self._describe(_places_of(loan), may_share=self._attachment.is_same_user)
         if described is None:
-            return None
-        serial = next(self._offers)
-        return serial, keys.pack(self._publish(serial), serial, described[0])
+            return b""
+        return self._key(loan, described[0], False, next(self._offers))
 
-    def take_back(self, serial: int) -> bool:
-        return self._unpublish(serial) == _CLAIMED
-
-    def find_offer(self, key: bytes) -> "_Offer | None":
-        remote = keys.resolve(key, self._mappings)
-        return None if remote is None else _Offer(self, remote)
+    def take_back(self, key: bytes) -> None:
+        self._unpublish(keys.serial_of(key))
 
     def forked(self) -> None:
         self._closed = True
@@ -237,27 +233,6 @@ class ShmAccess(DirectAccess):
             self._close_socket()
             self._last_moved_by_peer = self._table.copied_by_peer()
             self._table = None
-
-
-class _Offer:
-    """Reading does not show in the table, since its sender never waits for that to end."""
-
-    slice_bytes = SLICE_BYTES
-
-    def __init__(self, access: ShmAccess, remote: keys.Remote) -> None:
-        self._access = access
-        self._remote = remote
-        self.nbytes = remote.memory.layout.nbytes
-
-    def copy(self, local: Layout, spans: Spans) -> bool:
-        table, remote = self._access._table, self._remote
-        if table is None or not table.peer_holds(remote.slot, remote.serial):
-            return False
-        return self._access._copy_slice(local, remote.memory, spans, False)
-
-    def claim(self) -> bool:
-        table, remote = self._access._table, self._remote
-        return table is not None and table.claim(remote.slot, remote.serial, _CLAIMED)
 
 
 def _places_of(memory: Loan) -> Iterator[_Place]:

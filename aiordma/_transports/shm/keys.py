@@ -22,6 +22,10 @@ def pack(slot: int, serial: int, parts: bytes) -> bytes:
     return _HEAD.pack(slot, serial) + parts
 
 
+def serial_of(key: bytes) -> int:
+    return int(_HEAD.unpack_from(key)[1])
+
+
 def resolve(key: bytes, mappings: Mappings) -> Remote | None:
     """None if the key makes no sense, or not all of its mappings could be made."""
     if len(key) % KEY_PART_BYTES != _HEAD.size:

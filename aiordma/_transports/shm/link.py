@@ -45,7 +45,7 @@ class ShmLink(Link):
             SharedGrants(segment, handshake.initiator),
             partial(self._stream_ended, EOFError()),
         )
-        self.direct = self.offers = ShmAccess(self._driver, sock, table, attachment, peer_left)
+        self.direct = ShmAccess(self._driver, sock, table, attachment, peer_left)
         self._attachment = attachment
         self._stop_watching: Stop = nothing
         self._closed = False

@@ -39,7 +39,6 @@ cdef extern from *:
     #define load(p) __atomic_load_n((p), __ATOMIC_ACQUIRE)
     #define store(p, v) __atomic_store_n((p), (v), __ATOMIC_RELEASE)
     #define swap(p, v) __atomic_exchange_n((p), (v), __ATOMIC_ACQ_REL)
-    #define replace(p, old, v) __sync_bool_compare_and_swap((p), (old), (v))
     #define will_write(p) __builtin_prefetch((p), 1)
     #define will_read(p) __builtin_prefetch((p), 0)
     #define fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
@@ -73,7 +72,6 @@ cdef extern from *:
     uint64_t load(uint64_t *) nogil
     void store(uint64_t *, uint64_t) nogil
     uint64_t swap(uint64_t *, uint64_t) nogil
-    bint replace(uint64_t *, uint64_t, uint64_t) nogil
     void will_write(char *) nogil
     void will_read(char *) nogil
     void fence() nogil
@@ -262,8 +260,7 @@ cdef class SharedGrants:
     The copier announces, fences and checks the grant. The owner withdraws the grant, fences and
     checks the announcement. As with waking, at least one of them sees the other.
 
-    A message on offer has a slot too. Its receiver claims it and its sender withdraws it, each in
-    one atomic step, so they agree on which came first.
+    A message on offer has a slot too, but its sender never waits for the copier.
     """
 
     cdef object segment
@@ -276,17 +273,9 @@ cdef class SharedGrants:
         self.peers = half(segment, initiator)
 
     def publish(self, size_t slot, uint64_t serial):
-        """Make a slot hold a grant, or none with serial 0. Returns what it held."""
-        held = swap(&self.own.grants[slot % SLOTS], serial)
+        """Make a slot hold a grant, or none with serial 0."""
+        store(&self.own.grants[slot % SLOTS], serial)
         fence()
-        return held
-
-    def peer_holds(self, size_t slot, uint64_t serial):
-        return load(&self.peers.grants[slot % SLOTS]) == serial
-
-    def claim(self, size_t slot, uint64_t serial, uint64_t mark):
-        """If the peer's slot holds `serial`, after all earlier reads, put `mark` there."""
-        return replace(&self.peers.grants[slot % SLOTS], serial, mark)
 
     def peer_touches(self):
         return load(self.own.touching)

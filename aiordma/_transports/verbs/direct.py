@@ -44,7 +44,7 @@ class VerbsAccess(DirectAccess):
     A transfer that is cancelled waits until the card has finished with its local memory.
     """
 
-    suits_messages = True
+    uses_a_card = True
 
     on_ring_signal: Callable[[RingSignal], None]  # the link sets it
 
@@ -102,7 +102,7 @@ class VerbsAccess(DirectAccess):
             case Readdress():
                 self._rails[signal.rail].follow_peer(signal.gid)
             case Avoid():
-                self.key_edition += self._exports.avoid(signal)
+                self._exports.avoid(signal)
             case NewKey():
                 self.lanes.new_key(signal)
             case Moved():
