@@ -59,7 +59,6 @@ class Assembler:
             self._without_memory.append(message)
             self.advance()
         else:
-            message.has_room = True
             self._give_memory(message)
 
     def advance(self) -> None:
@@ -73,7 +72,6 @@ class Assembler:
                 return
             if not self._flow.take_room(message.size):
                 return
-            message.has_room = True
             self._give_memory(self._without_memory.popleft())
 
     def _is_next_for_a_call(self, message: Incoming) -> bool:
@@ -112,9 +110,10 @@ class Assembler:
         if not self._open:
             raise ProtocolError("it ended a message that it had not begun")
         message = self._open.popleft()
-        if not message.has_room:
+        has_room = len(self._without_memory) <= len(self._open)
+        if not has_room:
             self._without_memory.popleft()
-        self._flow.end_large_message(message.size, message.has_room)
+        self._flow.end_large_message(message.size, has_room)
         return message
 
     def free(self) -> None:

@@ -49,7 +49,6 @@ class Incoming:
         self.size = size
         self.encoding = encoding
         self.said = said
-        self.has_room = False  # in its queue's window
         self.is_committed = self.is_abandoned = False
         self.placement: Placement | None = None
         self.fetching: Started | None = None
@@ -177,13 +176,12 @@ class Incoming:
             started.stop()
         return started
 
-    def move_out(self, queue_id: int) -> Iterator[None]:
+    def move_out(self, placement: Placement, queue_id: int) -> Iterator[None]:
         """Steps that give it memory of its own in place of its placement, and copy what has come.
 
         Unless they all succeed, the message is lost. The caller holds the queue meanwhile.
         """
-        placement, self.placement, self.on_dropped = self.placement, None, None
-        assert placement is not None
+        self.placement = None
         if self.is_abandoned:
             return self._drop()
         session = self._session

@@ -19,7 +19,8 @@ from .._memory import Loan, borrow, copying
 from .._memory.copying import STEP
 from .._protocol.frames import LOST, MSGPACK, NUMBER, RAW, WITH_ARRAYS
 from .._session.session import Session
-from .codec import Codec, body_of
+from .codec import Codec
+from .decoder import body_of
 from .incoming import Incoming
 from .into import Clash, Fit, Into, Place
 from .placement import Placement, lay_out
@@ -146,7 +147,7 @@ class IntoCall:
                 return False
             if fit.clashes or (layout := lay_out(fit.places, size, tail)) is None:
                 return False
-            placement = Placement(self._session, layout[0])
+            placement = Placement(layout[0])
         except Error:
             return False  # the call will meet it again, once the message is in the inbox
         self._placed = _Placed(message, placement, fit, layout[1])
@@ -266,7 +267,7 @@ class IntoCall:
         message.on_dropped = None
         may_wait &= self._session.driver.failure is None  # or else the link has stopped it all
         fetching = message.stop_fetching()
-        steps = message.move_out(self._receiver.assembler.peers_id)
+        steps = message.move_out(self._placed.placement, self._receiver.assembler.peers_id)
 
         async def move() -> None:
             if fetching is not None and may_wait:

@@ -193,6 +193,8 @@ class Outgoing:
             spans.add(0, 0, len(self._parts[0]))
             with borrow(self._parts[0], False) as on_gpu:
                 await move(self._session, self, on_gpu, spans, write=True)
+            if self._reference is not None and self._reference.gpu_path:  # which most bytes took
+                self._session.gpu_path = self._reference.gpu_path
             if self.state is SENDING:
                 self._parts.popleft()
                 await self._send_host_parts()

@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
+from .._base.errors import ProtocolError
 from .._memory import borrow, copying, staging
 from .._memory.views import Flat
 from .._protocol.announcement import Range
 from .._protocol.frames import Destination
-from .._session.session import Session
-from .codec import ALIGNMENT
+from .encoder import ALIGNMENT
 from .into import Place
+
+_LONGEST_PIECE = 1 << 20
 
 
 def lay_out(places: list[Place], size: int, tail: bytes) -> tuple[list[Flat], list[Place]] | None:
@@ -41,10 +43,9 @@ class Placement:
         was_written: Some of the bytes may be in the program's memory.
     """
 
-    def __init__(self, session: Session, views: list[Flat]) -> None:
+    def __init__(self, views: list[Flat]) -> None:
         self.loan = borrow(views, True)
         self.is_lost = self.was_written = False
-        self._session = session
         self._gpu_writes: staging.IncomingWrites | None = None
 
     def locate(self, offset: int, length: int) -> Destination:
@@ -56,8 +57,10 @@ class Placement:
         self.was_written = True
         if (gpu := self.loan.gpu) is None:
             return self.loan.views(offset, length)
+        if length > _LONGEST_PIECE:
+            raise ProtocolError("it sent a longer piece than any link makes")
         if self._gpu_writes is None:
-            self._gpu_writes = staging.IncomingWrites(gpu, self._session.link.max_piece)
+            self._gpu_writes = staging.IncomingWrites(gpu, _LONGEST_PIECE)
         return self._gpu_writes.place(offset, length)
 
     def _check(self, *where: int) -> None:

@@ -39,6 +39,7 @@ class Reference:
         self.ranges: list[Range] = []
         self.is_pending = False
         self.error: MessageError | None = None  # if the memory has not lasted
+        self.gpu_path: str | None = None  # if it was fetched from a GPU
         self._session = session
         self._direct = direct
         self._overlapping = overlapping
@@ -50,7 +51,7 @@ class Reference:
         for part in parts:
             end = offset + len(part)
             if end - offset >= _LEAST_PART:
-                self._parts.append(part)
+                self._parts.append(part if type(part) is GpuMemory else memoryview(part))
                 self.ranges.append((offset, end))
                 is_busy = is_busy or (type(part) is GpuMemory and not part.is_settled())
             offset = end
@@ -100,7 +101,7 @@ class Reference:
         if not self._loan.is_intact():
             self.error = _memory_has_gone()
         elif was_fetched and self._loan.gpu is not None:
-            self._session.gpu_path = gpu_route(self._loan.pins)
+            self._session.gpu_path = self.gpu_path = gpu_route(self._loan.pins)
         self.close()
 
     def take_back(self) -> None:

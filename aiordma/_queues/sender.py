@@ -14,7 +14,8 @@ from .._protocol.flow import Outflow
 from .._protocol.frames import MAX_OPEN_MESSAGES, Encoded, Kind, Scattered, pack
 from .._session.outbox import PendingFrames
 from .._session.session import Session
-from .codec import Codec, too_large
+from .codec import Codec
+from .encoder import too_large
 from .outgoing import COMMITTED, SENDING, Outgoing
 from .reference import LEAST_LENT, Reference
 

@@ -86,7 +86,7 @@ class Link(ABC):
     """
 
     max_piece: int  # a payload that always fits sooner or later, with its header
-    all_or_nothing = False  # `try_send` never returns PARTLY
+    all_or_nothing = False  # `try_send` returns PARTLY only for a frame cut before it shrank
     deferred = False  # sending needs further loop iterations, so nothing can be retracted
     direct: DirectAccess | None = None
 

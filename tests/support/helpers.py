@@ -12,6 +12,7 @@ import anyio
 import pytest
 
 import aiordma
+from aiordma._memory import borrow
 
 SLOW = bool(os.environ.get("AIORDMA_TEST_EMULATED"))  # in the test VM
 KIB, MIB = 1 << 10, 1 << 20
@@ -71,6 +72,14 @@ async def stop_process(pid):
 
     os.kill(pid, signal.SIGSTOP)
     await until(lambda: all(map(is_stopped, Path(f"/proc/{pid}/task").iterdir())))
+
+
+def lend_everything(conn):
+    """Its messages go by reference from 256 KiB, whatever their memory, unless it is on TCP."""
+    if (direct := conn._session.link.direct) is not None:
+        usual = direct.lend
+        direct.lend = lambda parts, _: usual(parts, 1 << 40) or borrow(parts, False, None, True)
+    return conn
 
 
 async def round_trip(near, far):

@@ -10,7 +10,7 @@ import aiordma
 from aiordma import rpc
 from aiordma.pipeline import Pipeline, Stage
 
-from .helpers import KIB, MIB, noise
+from .helpers import KIB, lend_everything, noise
 from .tracing import Interruption, despite_interruption
 
 
@@ -25,7 +25,7 @@ async def messages(at_each_line):
         large = max(near._session.link.max_whole + 1, 256 * KIB)
         sizes = [1, 40 * KIB, large, 2, 3, 4, 5, 20 * KIB, 6]
         messages = [bytes([number]) * size for number, size in enumerate(sizes)]
-        out, back = near.queue("q", bytes, capacity=3), far.queue("q", bytes)
+        out, back = lend_everything(near).queue("q", bytes, capacity=3), far.queue("q", bytes)
         sent, received, endings = [], [], []
 
         async def send(call, argument, numbers):
@@ -70,7 +70,7 @@ async def messages(at_each_line):
 
 async def receiving_into(at_each_line):
     async def scenario(near, far, lines):
-        size = 3 * MIB if near.transport == "shm" else 300 * KIB  # so that it is placed
+        size = max(near._session.link.max_whole + 1, 300 * KIB)  # so that it is placed
         out, back = near.queue("q", np.ndarray), far.queue("q", np.ndarray)
         into, received = np.zeros(size, "u1"), []
 
@@ -78,6 +78,7 @@ async def receiving_into(at_each_line):
             with suppress(Interruption, aiordma.Error):
                 for number in (1, 2):
                     await out.send(np.full(size, number, "u1"))
+                    lend_everything(near)
             await despite_interruption(out.send_eof)
 
         async def receive_all():

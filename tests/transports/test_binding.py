@@ -16,7 +16,7 @@ from aiordma._rdma import binding, device
 
 from ..conftest import LOOPS
 from ..support import strict_card
-from ..support.helpers import KIB, background, filled, noise, round_trip, until
+from ..support.helpers import KIB, background, filled, lend_everything, noise, round_trip, until
 from ..support.processes import run_on
 
 pytestmark = pytest.mark.anyio
@@ -168,7 +168,7 @@ async def test_only_payload_has_relaxed_ordering(transport, join, monkeypatch, s
     assert relaxed() == {False}, "frames announce payload, so they must not overtake it"
     regions.clear()
     await write_and_read(near, far)
-    await near.queue("q", memoryview).send(filled(noise(512 * KIB)))
+    await lend_everything(near).queue("q", memoryview).send(filled(noise(512 * KIB)))
     assert await far.queue("q", memoryview).recv() == noise(512 * KIB)
     assert len(regions) >= 5  # the grant, a source, a destination, the message and its block
     assert relaxed() == {not setting}
@@ -225,7 +225,7 @@ async def test_slow_calls_leave_the_loop_running(make_pair, monkeypatch, owner, 
             await near.read(grant.remote, pinned)
 
     async def send():
-        await near.queue("q", memoryview).send(noise(512 * KIB))
+        await lend_everything(near).queue("q", memoryview).send(noise(512 * KIB))
         await far.queue("q", memoryview).recv()
 
     near, far = await make_pair()

@@ -22,7 +22,16 @@ from aiordma._transports.verbs.rail import Readdress
 
 from ..support import gpus, strict_card
 from ..support.fabric import V1, V2
-from ..support.helpers import KIB, MIB, background, noise, open_fds, round_trip, until
+from ..support.helpers import (
+    KIB,
+    MIB,
+    background,
+    lend_everything,
+    noise,
+    open_fds,
+    round_trip,
+    until,
+)
 from ..support.hosts import (
     FRONT_END,
     Host,
@@ -535,12 +544,13 @@ async def test_large_messages_leave_a_failed_card(sysfs, be, join):
 
     be(gpu_host(sysfs))
     near, far = await join(Config(**VERBS))
+    lend_everything(near)
     await send(0)
-    ((card, _),) = carried(near)
+    ((card, _),) = carried(far)
     strict_card.unplugged.add(card)
     for seed in (1, 2, 3):
         await send(seed)
-    assert carried(near).total() >= 3 * 512 * KIB  # one may have gone in frames
+    assert carried(far).total() >= 3 * 512 * KIB  # one may have gone in frames
 
 
 @pytest.mark.parametrize("address", ["10.0.1.1", "10.0.1.9"], ids=["moved", "replaced"])

@@ -12,7 +12,17 @@ from aiordma._rdma import sysfs as real_sysfs
 
 from ..support import strict_card
 from ..support.fabric import V1, V2, add_device
-from ..support.helpers import KIB, LARGE, MIB, background, filled, noise, round_trip, until
+from ..support.helpers import (
+    KIB,
+    LARGE,
+    MIB,
+    background,
+    filled,
+    lend_everything,
+    noise,
+    round_trip,
+    until,
+)
 
 pytestmark = pytest.mark.anyio
 on_verbs = pytest.mark.transports("strict", "verbs")
@@ -173,9 +183,9 @@ async def test_a_large_message_goes_straight_from_a_buffer_that_is_pinned_once(m
     regions = []
     for near, far in (await make_pair(), await make_pair()):
         back = far.queue("q", memoryview)
-        await near.queue("q", memoryview).send(memoryview(source)[1:])
+        await lend_everything(near).queue("q", memoryview).send(memoryview(source)[1:])
         assert bytes(await back.recv()) == noise(LARGE)[1:]
-        assert near.statistics().paths[0].transferred_bytes == LARGE - 1
+        assert far.statistics().paths[0].transferred_bytes == LARGE - 1
         regions += source._pins.regions.values()
     assert len(regions) == 2 and regions[0] is regions[1]
 
