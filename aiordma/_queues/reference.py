@@ -63,7 +63,8 @@ class Reference:
         """Returns whether that has decided it, with nothing to pin."""
         parts, self._parts = self._parts, []
         try:
-            self._loan = self._direct.lend(parts, self._overlapping) if parts else None
+            if parts:
+                self._loan = self._direct.lend(parts, self._overlapping)
         except UnusableMemoryError:
             self.error = _memory_has_gone()
         if self._loan is not None:
@@ -111,7 +112,7 @@ class Reference:
         if self.key and self._loan is not None:
             self._direct.take_back(self.key)
             self.key = b""
-            self._loan.let_go()
+            self._loan.close()
 
     def close(self) -> None:
         self.is_pending, self._parts = False, []

@@ -233,6 +233,7 @@ class Sender:
     def forget(self, pending: PendingSend) -> None:
         if pending in self.pending:
             self.pending.remove(pending)
+            pending.messages = []  # which may be views of the program's memory
             self._large_bytes -= pending.size if pending.size >= LEAST_LENT else 0
         if not self.pending and self._emptied.parked:
             self._emptied.wake_all()
