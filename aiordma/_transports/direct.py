@@ -66,17 +66,17 @@ class DirectAccess(ABC):
         await self.pin(memory)
         return partial(self.export, memory)
 
-    @abstractmethod
     def lend(self, parts: list[Flat], overlapping: int) -> Loan | None:
         """A loan of a message's large parts, if the peer had better fetch them than get bytes.
 
         The peer can only read it. `overlapping` is the bytes of the queue's other large messages
         that are under way, which hide the wait for the peer.
         """
+        return None
 
-    @abstractmethod
     def offer(self, loan: Loan) -> bytes:
         """The key to what `lend` gave, once that is pinned. It is empty if there is none."""
+        return b""
 
     def take_back(self, key: bytes) -> None:
         """End an offer, without waiting: whatever the peer still reads, it will not deliver."""

@@ -21,10 +21,12 @@ from aiordma import sync
 
 def run(code, **names):
     """For code that awaits, it returns a coroutine."""
+    names["aiordma"] = aiordma
     return eval(compile(code, "README.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
 
 
-async def kv_cache(decode, prefill):
+async def kv_cache(on_both_sides, *halves):
+    decode, prefill = (f"{on_both_sides}\n{half}" for half in halves)
     made, empty = torch.rand(3, 4, 256), torch.zeros(3, 4, 256)  # layers, pages, values
     pages = [(page, 11 - page) for page in range(12)]
     async with (
