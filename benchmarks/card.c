@@ -234,7 +234,8 @@ static enum ibv_wc_status check(
             return IBV_WC_LOC_PROT_ERR;
     if (peer->number != qp->peer || peer->state == IBV_QPS_ERR)
         return IBV_WC_RETRY_EXC_ERR;
-    if (!(peer->access & remote) || (reads && !(qp->max_reads && qp->max_reads <= peer->max_peer_reads)))
+    bool may_read = 0 < qp->max_reads && qp->max_reads <= peer->max_peer_reads;
+    if (!(peer->access & remote) || (reads && !may_read))
         return IBV_WC_REM_INV_REQ_ERR;
     if (!key_opens(cable, peer, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr, length, remote))
         return IBV_WC_REM_ACCESS_ERR;
@@ -258,7 +259,7 @@ static int post_send(struct ibv_qp *handle, struct ibv_send_wr *wr, struct ibv_s
         enum ibv_wc_status status = check(cable, qp, peer, wr, length);
         Time due = time + (status == IBV_WC_RETRY_EXC_ERR ? RETRYING : 1) * latency;
         if (!status && !is_idle())
-            due = completion_time(cable, qp, time, wr, length);
+            due = due_time(cable, qp, time, wr, length);
         qp->last_due = later(qp->last_due, due);
         if (!status)
             move_bytes(qp, peer, wr, length);

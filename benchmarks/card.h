@@ -110,7 +110,7 @@ void fail(Cable *cable, Qp *qp);
 void drop_completions(Cq *cq, uint16_t qp);
 void cancel_event(Cq *cq);
 bool key_opens(Cable *cable, Qp *qp, uint32_t key, uint64_t start, uint64_t length, int access);
-Time completion_time(Cable *cable, Qp *qp, Time time, const struct ibv_send_wr *wr, uint64_t length);
+Time due_time(Cable *cable, Qp *qp, Time time, const struct ibv_send_wr *wr, uint64_t length);
 void move_bytes(Qp *qp, Qp *peer, const struct ibv_send_wr *wr, uint64_t length);
 void empty_inbox(Qp *qp);
 

@@ -2,8 +2,8 @@
  *
  * A real card moves payload without the CPU, so a timed run must not copy it. But headers must
  * arrive, and may be anywhere in a write. The benchmarks therefore fill their payload with numbered
- * words (`mark` in payloads.py). Where two such words are as far apart as their numbers, all between
- * is payload, so a binary search finds where it ends without reading it. All else is moved.
+ * words (`mark` in payloads.py). Where two such words are as far apart as their numbers, all
+ * between is payload, so a binary search finds where it ends without reading it. The rest moves.
  *
  * Even that search would cost more than posting a page does. So a read is taken for payload unseen,
  * unless it is as short as a counter. So is a write of whole pages on a queue pair that carries no
@@ -42,7 +42,8 @@ static size_t run_length(const char *start, const char *end) {
 /* Where the next payload begins, or else `end`. Its length goes into `length`. */
 static const char *find_payload(const char *from, const char *end, size_t *length) {
     while (!moves_all && end - from >= LEAST_SKIPPED) {
-        const char *mark = memmem(from + NUMBER_BYTES, end - from - NUMBER_BYTES, MARK, sizeof(MARK));
+        const char *first = from + NUMBER_BYTES;
+        const char *mark = memmem(first, end - first, MARK, sizeof(MARK));
         if (!mark)
             break;
         from = mark - NUMBER_BYTES;
@@ -60,7 +61,8 @@ static void copy(Qp *qp, Qp *peer, const char *local, uint64_t remote, size_t le
         memmove(reads ? here.iov_base : there.iov_base, reads ? there.iov_base : local, length);
         return;
     }
-    ssize_t moved = (reads ? process_vm_readv : process_vm_writev)(peer->process, &here, 1, &there, 1, 0);
+    ssize_t moved = reads ? process_vm_readv(peer->process, &here, 1, &there, 1, 0)
+                          : process_vm_writev(peer->process, &here, 1, &there, 1, 0);
     REQUIRE(moved == (ssize_t)length, "cannot reach registered memory in the other process");
 }
 

@@ -47,7 +47,8 @@ static uint64_t count_pages(uintptr_t start, uintptr_t end, uint64_t categories,
 /* The time to register a range, or 0 if it cannot be. Like the kernel, it first faults in the pages
  * that are missing, which takes its real time on top: `began` then moves past that. */
 static uint64_t registering_ns(uintptr_t address, size_t length, bool writable, uint64_t *began) {
-    uintptr_t start = address & -SMALL_PAGE, end = (address + length + SMALL_PAGE - 1) & -SMALL_PAGE;
+    uintptr_t start = address & -SMALL_PAGE;
+    uintptr_t end = (address + length + SMALL_PAGE - 1) & -SMALL_PAGE;
     uint64_t pages = (end - start) / SMALL_PAGE;
     if (count_pages(start, end, PRESENT, SMALL_PAGE) < pages) {
         if (madvise((void *)start, end - start, writable ? POPULATE_WRITE : POPULATE_READ) < 0)

@@ -42,7 +42,7 @@ static Time book(Wire *wire, Time time, Time start, uint64_t length) {
     return later(ends, start + duration);
 }
 
-Time completion_time(Cable *cable, Qp *qp, Time time, const struct ibv_send_wr *wr, uint64_t length) {
+Time due_time(Cable *cable, Qp *qp, Time time, const struct ibv_send_wr *wr, uint64_t length) {
     Time start = later(time, wr->send_flags & IBV_SEND_FENCE ? qp->last_due : qp->last_sent);
     if (wr->opcode != IBV_WR_RDMA_READ)
         return (qp->last_sent = book(&cable->wires[qp->direction], time, start, length)) + latency;
