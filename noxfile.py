@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -262,7 +263,10 @@ def bench(session: nox.Session) -> None:
         return
     on_verbs.prepare(session, session.run)
     session.run("python", "-m", "compileall", "-q", "benchmarks")
+    command += " --verbs"
+    if shutil.which("micromamba"):  # for UCXX, whose own UCX has no verbs
+        command += f" --ucx {environments.from_conda(session, 'ucx', 'ucx=1.22').parent}/lib"
     for binding in BINDINGS:
         session.log(f"with {binding}")
-        arguments = on_verbs.arguments(binding, f"{command} --verbs", "--timeout", "3600")
+        arguments = on_verbs.arguments(binding, command, "--timeout", "3600")
         session.run(*arguments, external=True)

@@ -31,6 +31,7 @@ def main() -> None:
     parser.add_argument(
         "--sizes", type=_sizes, default=[], help="for the rows of arrays, such as 100003,256K,4M"
     )
+    parser.add_argument("--ucx", metavar="FOLDER", help="a UCX with verbs, to run UCXX on a device")
     args = parser.parse_args()
     rounds = args.rounds or (3 if args.verbs else 5)
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
@@ -50,7 +51,9 @@ def main() -> None:
 
     port = chosen_port() if args.verbs and not args.list else Port()
     for comparison in (
-        verbs_comparisons(port, args.sizes) if args.verbs else host_comparisons(args.sizes)
+        verbs_comparisons(port, args.sizes, args.ucx)
+        if args.verbs
+        else host_comparisons(args.sizes)
     ):
         if chosen(comparison.title):
             report(comparison)

@@ -14,7 +14,7 @@ from .engines import Engine, Work, bandwidth, mooncake, nixl
 from .harness import Contender, Job, Side, flow, on_one_core, rate, round_trip
 from .payloads import GIB, KIB, MIB, TENSORS, size_title
 from .report import Comparison
-from .verbs_floors import Port, perftest, pingpong
+from .verbs_floors import Port, perftest, pingpong, ucxx_on
 
 _SIZES = 64 * KIB, 100_003, 256 * KIB, 600_011, MIB, 2 * MIB, 3_300_007, 6 * MIB, 16 * MIB, 64 * MIB
 
@@ -218,7 +218,9 @@ def _time_each(job: Job, size: int) -> Job:
     return timed
 
 
-def verbs_comparisons(port: Port, sizes: Sequence[int]) -> Iterator[Comparison]:
+def verbs_comparisons(
+    port: Port, sizes: Sequence[int], ucx_folder: str | None
+) -> Iterator[Comparison]:
     ours = round_trip(queue("verbs"), 64, 1000, fmean)  # the floor reports only a mean
     floor = {"ibv_rc_pingpong -e": pingpong(port, 64, 1000)}
     yield Comparison("verbs round trip, 64 B", "µs", ours, floor)
@@ -226,17 +228,20 @@ def verbs_comparisons(port: Port, sizes: Sequence[int]) -> Iterator[Comparison]:
         work = Work(port, kind, MIB, [(0, 0)] * 8, 4)
         ours = memory.transfer("verbs", kind, MIB, work.total, in_flight=4)
         yield _beside_perftest(f"verbs {kind}, 1 MiB", ours, port, work)
-    for size in sizes or (64 * KIB, 256 * KIB, MIB, 4 * MIB):
-        # Soft-RoCE is too slow for a cache to matter, or for going round more.
-        job = functools.partial(flow, size=size, total=24 * MIB, rotation=8 * MIB)
-        others = {"ib_write_bw": perftest(port, "write", size, max(5, 24 * MIB // size))}
-        title = f"verbs messages, {size_title(size)}"
-        yield Comparison(title, "GB/s", job(array_queue("verbs")), others)
     work = Work(port, "write", memory.PAGE, memory.scattered(512, stride=2), 4)
     ours = memory.write_pages("verbs", work.pairs, work.count, fmean)
     yield _beside_perftest("verbs pages, 512 of 16 KiB", ours, port, work)
     yield from _constant_costs("verbs", 200)
     yield Comparison("verbs idle, pinned", "KiB", memory.idle("verbs", "pinned"), {})
+    peers = ucxx_on(port, ucx_folder) if ucx_folder else {}  # last, as NIXL has a UCX of its own
+    for size in sizes or (64 * KIB, 256 * KIB, MIB, 4 * MIB):
+        # Soft-RoCE is too slow for a cache to matter, or for going round more.
+        total = min(24 * MIB, 192 * size)
+        job = functools.partial(flow, size=size, total=total, rotation=total // 3)
+        others = {"ib_write_bw": perftest(port, "write", size, max(5, total // size))}
+        others |= {name: job(peer) for name, peer in peers.items()}
+        title = f"verbs messages, {size_title(size)}"
+        yield Comparison(title, "GB/s", job(array_queue("verbs")), others)
 
 
 def _beside_perftest(title: str, ours: Job, port: Port, work: Work) -> Comparison:

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import importlib
 import os
 import socket
 import tempfile
@@ -266,18 +267,28 @@ async def iceoryx2(side: Side, size: int) -> AsyncIterator[Channel]:
         side.swap()  # both have removed their shared memory, so the folder may go
 
 
-def ucxx(progress_mode: str) -> Contender:
+def import_ucxx(ucx_folder: str | None = None) -> Any:
+    """Its own UCX has no verbs, so `ucx_folder` can hold the libraries of another."""
+    # Without these it passes over shared memory.
+    os.environ |= {f"UCX_{kind}_ERROR_HANDLING": "y" for kind in ("MM", "POSIX", "SYSV")}
+    os.environ |= {
+        "UCXPY_LOG_LEVEL": "ERROR",
+        "UCXPY_CONNECT_TIMEOUT": "60",
+        "UCX_LOG_LEVEL": "fatal",
+        "UCX_WARN_UNUSED_ENV_VARS": "n",
+    }
+    if ucx_folder:
+        import libucx.load
+
+        libucx.load._load_wheel_installation = lambda name: ctypes.CDLL(f"{ucx_folder}/{name}")
+    return importlib.import_module("ucxx")
+
+
+def ucxx(progress_mode: str, host: str = "127.0.0.1", **variables: str) -> Contender:
     @asynccontextmanager
     async def open(side: Side, size: int) -> AsyncIterator[Channel]:
-        # Without these it passes over shared memory.
-        os.environ |= {f"UCX_{kind}_ERROR_HANDLING": "y" for kind in ("MM", "POSIX", "SYSV")}
-        os.environ |= {
-            "UCXPY_LOG_LEVEL": "ERROR",
-            "UCX_LOG_LEVEL": "fatal",
-            "UCX_WARN_UNUSED_ENV_VARS": "n",
-        }
-        import ucxx
-
+        os.environ |= variables
+        ucxx = import_ucxx()
         ucxx.init(progress_mode=progress_mode)
         if side.leads:
             accepted = asyncio.get_running_loop().create_future()
@@ -290,7 +301,7 @@ def ucxx(progress_mode: str) -> Contender:
             side.swap(listener.port)
             endpoint = await accepted
         else:
-            endpoint = await ucxx.create_endpoint("127.0.0.1", side.swap())
+            endpoint = await ucxx.create_endpoint(host, side.swap())
         inbox = np.ones(size, "u1")
         yield Channel(endpoint.send, lambda: endpoint.recv(inbox), np.ones(size, "u1"))
         await asyncio.to_thread(side.swap)

@@ -1,12 +1,14 @@
-"""What RDMA costs without aiordma: perftest, and libibverbs' own ping-pong."""
+"""What RDMA costs without aiordma: perftest, UCXX, and libibverbs' own ping-pong."""
 
+import ipaddress
 import subprocess
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
-from .contenders import connection
-from .harness import Job, Side, run_pair
+from .contenders import connection, import_ucxx, ucxx
+from .harness import Contender, Job, Side, run_pair
 
 _TIMEOUT = 150  # less than the harness allows, so that neither program outlives its job
 
@@ -28,6 +30,20 @@ def chosen_port() -> Port:
             return Port(path.device, path.port, path.gid_index, path.mtu)
 
     return run_pair(job, "asyncio")
+
+
+def ucxx_on(port: Port, ucx_folder: str) -> dict[str, Contender]:
+    """In both its modes, on RoCE. It connects by the IPv4 address that the port's GID holds."""
+    gid = Path(f"/sys/class/infiniband/{port.device}/ports/{port.number}/gids/{port.gid_index}")
+    if not (host := gid.exists() and ipaddress.IPv6Address(gid.read_text().strip()).ipv4_mapped):
+        return {}
+    import_ucxx(ucx_folder)  # once, since an emulated machine takes ten seconds
+    variables = {
+        "UCX_TLS": "rc",
+        "UCX_NET_DEVICES": f"{port.device}:{port.number}",
+        "UCX_IB_GID_INDEX": str(port.gid_index),
+    }
+    return {f"UCXX {mode}": ucxx(mode, str(host), **variables) for mode in ("polling", "blocking")}
 
 
 def _between_processes(
