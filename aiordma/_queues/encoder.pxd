@@ -1,6 +1,6 @@
 cimport cython
 
-cdef Py_ssize_t _COPY_BELOW, _MANY_PARTS
+cdef Py_ssize_t _ALIGNMENT, _COPY_BELOW, _MANY_PARTS
 cdef tuple _PADDINGS
 cdef object _encode_plain, _pack_number, _new_tuple
 
@@ -20,8 +20,11 @@ cdef class _Draft:
 
 @cython.final
 cdef class Encoder:
-    cdef object _schema, _accepted, _rule, _limit, _encode
-    cdef bint _has_hook, _same_long_double
+    cdef object _schema, _accepted, _rule, _encode
+    cdef Py_ssize_t _limit
+    cdef bint _has_hook, _takes_lone_arrays, _same_long_double
+    cdef tuple _last_header
+    cdef bytes _last_tail
     cdef _Draft _draft
 
     @cython.locals(is_view=bint)
@@ -34,11 +37,15 @@ cdef class Encoder:
     cpdef _encode_other(self, thing)
 
     cdef _encode_array(self, array, _Draft draft)
-    cdef _count(self, array, _Draft draft)
+
+    @cython.locals(size=Py_ssize_t, padding=bytes)
+    cdef _encode_lone_array(self, array)
+
+    cdef tuple _kind_of(self, array)
 
 
 @cython.locals(draft=_Draft)
-cdef _Draft _new_draft(item)
+cdef _Draft _new_draft(item, limit)
 
 @cython.locals(on_gpu=bint)
 cdef _scattered(encoding, size, list parts)

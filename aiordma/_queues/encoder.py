@@ -30,7 +30,7 @@ from .arrays import describe, dtype_name, loses_its_meaning
 from .outline import ARRAY, REMOTE
 from .snapshot import unshared
 
-ALIGNMENT = 64
+ALIGNMENT = _ALIGNMENT = 64  # the second is a C integer
 _COPY_BELOW = 4096
 _MANY_PARTS = 256
 
@@ -47,21 +47,20 @@ class _Draft:
     survey: Survey
     item_memory: ItemMemory | None  # once a hook has run
     parts: list[Any]
-    offsets: dict[tuple[int, int], int] | None  # by address and size; a lone array needs none
+    offsets: dict[tuple[int, int], int]  # by address and size
     nbytes: int
     tied_bytes: int  # that need not travel
     unshared_parts: int  # how many of the first parts no hook can change
 
     def place(self, data: Any) -> int:
         """Add an array's bytes, unless the message has them already. Returns their offset."""
-        offset, size = self.nbytes, len(data)
-        if size and self.offsets is not None:
-            offset = self.offsets.setdefault((start_of(data), size), offset)
-        if offset != self.nbytes:
+        end, size = self.nbytes, len(data)
+        offset = self.offsets.setdefault((start_of(data), size), end) if size else end
+        if offset != end:
             self.tied_bytes += size
             return offset
         self.parts.append(data)
-        if padding := -size % ALIGNMENT:
+        if padding := -size % _ALIGNMENT:
             self.parts.append(_PADDINGS[padding])
         self.nbytes += size + padding
         return offset
@@ -74,7 +73,7 @@ class _Draft:
             part = self.parts[index]
             if _is_small(part) or not self.item_memory.includes(allocation_of(part)):
                 self.parts[index] = unshared(part)
-                if self.offsets and self.parts[index] is not part:  # so it may come back refilled
+                if self.parts[index] is not part:  # so it may come back refilled
                     self.offsets.pop((start_of(part), len(part)), None)
         self.unshared_parts = len(self.parts)
 
@@ -89,6 +88,9 @@ class Encoder:
         self._schema = schema
         self._accepted, self._rule = schema.accepted, schema.rule
         self._has_hook = schema.hooks.enc_hook is not None
+        self._takes_lone_arrays = schema.rule is None and not self._has_hook
+        self._last_header: tuple[Any, ...] = ()
+        self._last_tail = b""
         self._same_long_double = same_long_double
         self._limit = min(limit, 1 << 62)
         self._encode = msgspec.msgpack.Encoder(enc_hook=self._encode_other).encode
@@ -121,18 +123,14 @@ class Encoder:
             raise self._schema.refusal(cause)
         outer = self._draft  # the program's code may run, and send too
         try:
-            if not self._has_hook and self._rule is None and is_plain_array(item):
-                draft = _new_draft(item)  # with nothing to survey
-                self._count(item, draft)
-                body = _encode_plain(self._encode_array(item, draft))
-            elif is_plain(item, self._rule, self._limit):
+            if self._takes_lone_arrays and is_plain_array(item):
+                return self._encode_lone_array(item)
+            if is_plain(item, self._rule, self._limit):
                 return _encode_plain(item)
-            else:
-                self._draft = draft = _new_draft(item)
-                draft.survey, draft.offsets = Survey(self._limit), {}
-                body = self._encode(draft.survey.prepare(item, self._rule))
-                if draft.item_memory is not None:
-                    draft.unshare()
+            self._draft = draft = _new_draft(item, self._limit)
+            body = self._encode(draft.survey.prepare(item, self._rule))
+            if draft.item_memory is not None:
+                draft.unshare()
         except TooLarge as error:
             raise self._too_large(error.args[0]) from None
         except MemoryError:
@@ -161,7 +159,9 @@ class Encoder:
             if is_plain_array(thing):
                 return self._encode_array(thing, draft)
             if is_array(thing) or is_tensor(thing):
-                self._count(thing, draft)  # a hook might have made a subclass smaller
+                # A survey does not count a subclass, which a hook might have made smaller.
+                if (size := draft.nbytes + array_size(thing)) > self._limit:
+                    raise TooLarge(size)
                 if has_own_meaning(thing):
                     raise loses_its_meaning(thing)
                 return self._encode_array(thing, draft)
@@ -181,17 +181,28 @@ class Encoder:
 
     def _encode_array(self, array: Any, draft: _Draft) -> Ext:
         """Copies only what is not contiguous already."""
-        if is_array(array):
-            library, dtype = "numpy", describe(array.dtype, self._same_long_double)
-        else:
-            library, dtype = "torch", dtype_name(array.dtype)
+        library, dtype = self._kind_of(array)
         offset = draft.place(flat_view(array, False, False, True))
         return Ext(ARRAY, _encode_plain((library, dtype, array.shape, offset)))  # as a `Header`
 
-    def _count(self, array: Any, draft: _Draft) -> None:
-        """For an array that no survey has counted, and before any copy of it."""
-        if (size := draft.nbytes + array_size(array)) > self._limit:
+    def _encode_lone_array(self, array: Any) -> Scattered:
+        """It needs no survey and has no ties, and its body is mostly that of the one before."""
+        library, dtype = self._kind_of(array)
+        if (nbytes := array_size(array)) > self._limit:  # before any copy
+            raise TooLarge(nbytes)
+        data = flat_view(array, False, False, True)
+        if (header := (library, dtype, array.shape, 0)) != self._last_header:
+            body = _encode_plain(Ext(ARRAY, _encode_plain(header)))
+            self._last_header, self._last_tail = header, body + _pack_number(len(body))
+        padding, tail = _PADDINGS[-len(data) % _ALIGNMENT], self._last_tail
+        if (size := len(data) + len(padding) + len(tail)) > self._limit:
             raise TooLarge(size)
+        return _scattered(WITH_ARRAYS, size, [data, padding, tail] if padding else [data, tail])
+
+    def _kind_of(self, array: Any) -> tuple[str, Any]:
+        if is_array(array):
+            return "numpy", describe(array.dtype, self._same_long_double)
+        return "torch", dtype_name(array.dtype)
 
     def _too_large(self, size: int) -> MessageError:
         return self._schema.refusal(too_large(size, self._limit))
@@ -205,10 +216,10 @@ def too_large(size: int, max_message: int) -> str:
     )
 
 
-def _new_draft(item: Any) -> _Draft:
+def _new_draft(item: Any, limit: int) -> _Draft:
     draft = _Draft.__new__(_Draft)  # a third of the time that an `__init__` would take
-    draft.item, draft.item_memory = item, None
-    draft.parts, draft.offsets = [], None
+    draft.item, draft.survey, draft.item_memory = item, Survey(limit), None
+    draft.parts, draft.offsets = [], {}
     draft.nbytes = draft.tied_bytes = draft.unshared_parts = 0
     return draft
 
