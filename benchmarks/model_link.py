@@ -55,7 +55,9 @@ def _loads(sizes: Sequence[int]) -> Iterator[Load]:
 
 
 def _compared_loads(sizes: Sequence[int]) -> Iterator[Load]:
-    for load in _loads(sizes or [100_003, MIB, 25_000_009]):
+    for load in _loads(sizes):
+        if load.kind in ("numpy", "torch") and not sizes and load.size % KIB == 0:
+            continue  # the odd sizes are enough
         if load.reused and not load.beside_gil:
             yield load._replace(title=f"{_COMPARED}, {load.title}")
 

@@ -1,5 +1,6 @@
 """The arrays that senders go round, so that no copy runs from the cache."""
 
+import ctypes
 import time
 from collections.abc import Callable
 from typing import Any
@@ -22,8 +23,10 @@ def size_title(size: int) -> str:
 
 
 def bytes_of(array: Any) -> np.ndarray:
-    """A writable view of an array, a tensor or a buffer."""
-    return np.frombuffer(array.numpy() if hasattr(array, "numpy") else array, "u1")
+    """A writable view of an array, a tensor or a buffer, which the caller must keep alive."""
+    if hasattr(array, "data_ptr"):  # its `numpy()` would leave a tensor unlike ordinary ones
+        array = (ctypes.c_uint8 * array.nbytes).from_address(array.data_ptr())
+    return np.frombuffer(array, "u1")
 
 
 def mark(array: Any, number: int) -> Any:
