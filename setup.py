@@ -49,7 +49,11 @@ setup(
         ],
         build_dir="build",
         language_level=3,
-        # Plain C methods, which the interpreter calls fastest.
-        compiler_directives={"binding": False, "always_allow_keywords": False},
+        compiler_directives={
+            # Plain C methods, which the interpreter calls fastest.
+            "binding": False,
+            "always_allow_keywords": False,
+            "annotation_typing": False,  # annotations are for mypy
+        },
     ),
 )

@@ -1,8 +1,9 @@
-# cython: annotation_typing=False
 """Flat byte views of buffers, arrays and tensors, without importing numpy or torch.
 
 `flat_view` decides whether an object's memory may be touched. An object's own address and shape
 prove nothing, since they stay as they were when the memory behind it is freed.
+
+It is compiled, since every array of every message comes through here.
 """
 
 import sys

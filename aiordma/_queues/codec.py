@@ -12,10 +12,7 @@ from .._base.log import printable
 from .._base.types import is_flat_record, type_name
 from .._protocol.frames import MSGPACK, RAW, Encoded
 from .decoder import Decoder, writable_view
-from .decoder import body_of as body_of
-from .encoder import ALIGNMENT as ALIGNMENT
 from .encoder import Encoder
-from .encoder import too_large as too_large
 from .ties import TieRules
 
 _DEFAULT_TIES = TieRules()

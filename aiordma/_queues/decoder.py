@@ -1,4 +1,3 @@
-# cython: annotation_typing=False
 """Messages to items, checked against a type. It is compiled, with the types in `decoder.pxd`."""
 
 from collections.abc import Callable
@@ -113,7 +112,8 @@ class Decoder:
 def body_of(message: memoryview) -> slice:
     """Where the msgpack is, in a message with arrays."""
     end = len(message) - _NUMBER_SIZE
-    if end < 0 or (start := end - (_unpack_number(message, end)[0] & _LENGTH_BITS)) < 0:
+    start = end - (_unpack_number(message, end)[0] & _LENGTH_BITS) if end >= 0 else -1
+    if start < 0:
         raise ValueError("its body lies outside it")
     return slice(start, end)
 

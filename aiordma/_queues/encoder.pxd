@@ -14,7 +14,7 @@ cdef class _Draft:
     cdef Py_ssize_t nbytes, tied_bytes, unshared_parts
 
     @cython.locals(offset=Py_ssize_t, size=Py_ssize_t, padding=Py_ssize_t)
-    cdef Py_ssize_t place(self, data) except -1
+    cdef place(self, data)
     cdef unshare(self)
 
 

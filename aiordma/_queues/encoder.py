@@ -1,4 +1,3 @@
-# cython: annotation_typing=False
 """Items to messages, as in docs/wire-format.md. It is compiled, with the types in `encoder.pxd`.
 
 msgpack carries everything but arrays, tensors and `RemoteBuffer`s, for which it has extension
@@ -106,7 +105,8 @@ class Encoder:
             if is_view and item.nbytes > self._limit:
                 raise TooLarge(item.nbytes)
             view = flat_view(item, False, False, is_view)
-            if (size := len(view)) > self._limit:
+            size = len(view)
+            if size > self._limit:
                 raise TooLarge(size)
         except TooLarge as error:
             raise self._too_large(error.args[0]) from None
