@@ -51,7 +51,13 @@ def enter(session: nox.Session) -> Run:
     if not (folder / "bin/pip").exists():
         run(PYTHON, "-m", "venv", *_VENV_OPTIONS, folder)
     pip = partial(run, "pip", "install", "--no-compile", silent=True)
-    build, install = partial(pip, "--no-deps", "-e", "."), partial(pip, *_requirements())
+
+    def build() -> None:
+        for built in Path("aiordma").rglob("*.so"):  # or one would hide a `.py` that replaced it
+            built.unlink()
+        pip("--no-deps", "-e", ".")
+
+    install = partial(pip, *_requirements())
     with ThreadPoolExecutor() as beside:  # one mostly waits for downloads, and the other compiles
         building = beside.submit(_unless_done, folder / "built", _inputs_of_the_build, build)
         _unless_done(folder / "installed", _requirements, install)
