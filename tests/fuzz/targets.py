@@ -189,7 +189,7 @@ def ring(data):
         elif action < 192:
             pipe.try_send(bytes(number % (1 << 17)))
         else:
-            card.completions = [(0, 0, (number ^ (action & 7) << 17) % 2**32)]
+            card.completions = [(0, 0, (number ^ (action & 7) << 20) % 2**32)]
             engine.poll()
         if not choices.more():
             break

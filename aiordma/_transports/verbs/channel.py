@@ -12,7 +12,7 @@ from ..._rdma import binding
 from ..._rdma.binding import Handle, Route
 from ..._rdma.device import OpenDevice
 from ..._rdma.regions import Pinned
-from .engine import RING_BYTES, SPARE_RECEIVES, Pipe
+from .engine import MOST_RECEIVES, RING_BYTES, SPARE_RECEIVES, Pipe
 from .queue_pair import QueuePair
 
 # mlx5 then has send entries of 320 bytes, and the default depth of them fits in 32 KiB.
@@ -29,7 +29,7 @@ class ChannelEnd(Record, frozen=True):
     psn: Bits24
     address: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
     rkey: Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
-    receives: Annotated[int, msgspec.Meta(ge=32, le=8192)]
+    receives: Annotated[int, msgspec.Meta(ge=32, le=MOST_RECEIVES)]
 
 
 class FrameChannel:
@@ -53,6 +53,7 @@ class FrameChannel:
     def _attach(self, device: OpenDevice, memory: Memory, region: Pinned) -> None:
         limits = device.context.limits
         depth = min((min(self._cq_depth, limits.max_cq_depth) - 1) // 2, limits.max_queue_depth)
+        depth = min(depth, MOST_RECEIVES + SPARE_RECEIVES)
         self._regions.append(region)
         self.pipe.lkey, self.pipe.depth = region.lkey, depth
         self.queue_pair = QueuePair(self._driver, device, self.pipe, depth, depth, _INLINE)

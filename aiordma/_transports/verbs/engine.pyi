@@ -13,6 +13,7 @@ from ..direct import Target
 
 RING_BYTES: int
 SPARE_RECEIVES: int
+MOST_RECEIVES: int
 LANE_DEPTH: int
 
 class PathFailure(OSError): ...

@@ -3,7 +3,8 @@
 #
 # Each direction has a shallow ring and, while `deep_rings.py` gives it one, a deep ring for sends of
 # BULK bytes or more. Writes complete in order, so the bytes of the two still make one stream. A
-# large send is several writes, each posted as soon as it is copied.
+# large send is several writes, each posted as soon as it is copied. They are short if the ring was
+# empty, so that the peer can start early, and else long, so that it wakes less often.
 #
 # A write's immediate says how long it is, which ring it went to, and how many of the peer's writes
 # we have consumed. That one count returns both ring space and posted receives. The sender copies
@@ -24,6 +25,7 @@ from cpython.buffer cimport PyBUF_READ, PyBUF_SIMPLE, PyBuffer_Release, PyObject
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.memoryview cimport PyMemoryView_FromMemory
+from libc.string cimport memcpy
 
 from aiordma._base.errors import ProtocolError
 
@@ -31,18 +33,15 @@ cdef extern from "<endian.h>":
     uint32_t htobe32(uint32_t)
     uint32_t be32toh(uint32_t)
 
-cdef extern from "copy.h":
-    void copy_fetching_ahead(char *, const char *, size_t)
-
 cdef enum:
     REFUSED, SENT, PARTLY  # from `Link.try_send`
 
 cdef enum:
     SIZE = 96 << 10  # twice this, and a card's own queues, stay within 256 KiB
-    LENGTH_MASK = (1 << 17) - 1
-    IS_DEEP = 1 << 17
-    COUNT_SHIFT = 18
-    LONGEST_WRITE = 124 << 10
+    LENGTH_MASK = (1 << 20) - 1
+    IS_DEEP = 1 << 20
+    COUNT_SHIFT = 21
+    SHORT_WRITE = 132 << 10  # a little over a power of two, for the header
     MOST_WORK = 16  # for one write
     RESERVE = 10
     DEEP_RESERVE = RESERVE + 4  # while the peer has a deep ring here
@@ -53,6 +52,7 @@ cdef enum:
 
 RING_BYTES = SIZE
 SPARE_RECEIVES = REPOST_EVERY  # posted beyond those that the peer is told of
+MOST_RECEIVES = (1 << 32 - COUNT_SHIFT) - 1
 
 
 cdef struct Ring:
@@ -96,7 +96,9 @@ cdef class Pipe(Member):
     cdef Ring *bulk_ring
     cdef public uint32_t lkey
     cdef public int64_t depth
-    cdef int64_t max_inline, peer_receives, largest_work, longest_write
+    cdef int64_t max_inline, peer_receives, largest_work, short_write
+    cdef int64_t work_size  # the least in a work request, but for a send's last and at a ring's end
+    cdef int64_t write_size  # for the send that is being copied
     cdef readonly int64_t written, read  # bytes of each stream
     cdef Write *recent  # our last `peer_receives` writes, by their number
     cdef int64_t writes, uncounted, retired, next_signalled, owed, owed_data, consumed
@@ -130,8 +132,9 @@ cdef class Pipe(Member):
         if self.recent == NULL:
             raise MemoryError
         self.peer_receives, self.max_inline = peer_receives, max_inline
-        self.largest_work = min(largest_work, LONGEST_WRITE)
-        self.longest_write = self.largest_work * min(LONGEST_WRITE // self.largest_work, MOST_WORK)
+        self.largest_work = min(largest_work, LENGTH_MASK)
+        self.work_size = min(largest_work, SHORT_WRITE)
+        self.short_write = self.work_size * min(SHORT_WRITE // self.work_size, MOST_WORK)
         self.shallow_in = ring_in(self.memory, 0, SIZE)
         self.shallow_out = ring_in(self.memory, SIZE, SIZE)
         self.aim(&self.shallow_out, self.lkey, peer_address, rkey)
@@ -143,7 +146,7 @@ cdef class Pipe(Member):
         cdef int64_t writes = self.peer_receives * 3 // 4 - DEEP_RESERVE - 3
         cdef int64_t work = self.depth - SIGNAL_EVERY - 3
         ring.lkey, ring.peer_address, ring.rkey = lkey, peer_address, rkey
-        ring.largest = min(ring.size * 3 // 4, writes * self.longest_write, work * self.largest_work)
+        ring.largest = min(ring.size * 3 // 4, writes * self.short_write, work * self.work_size)
 
     def start(self, feed, writable, lost):
         """`lost` is given the error that ends the pipe, which may be one that `feed` raised."""
@@ -251,6 +254,9 @@ cdef class Pipe(Member):
             self.backlog, self.backlog_sent, self.refused = b"".join(parts), 0, True
             self.driver.call_from_thread(self.catch_up)  # not yet, since it may be retracted
             return PARTLY
+        self.write_size = self.short_write
+        if size > self.short_write and ring.used:
+            self.write_size = max(self.short_write, min(ring.size // 7, self.largest_work))
         for part in parts:
             if type(part) is bytes:
                 length = PyBytes_GET_SIZE(part)
@@ -280,8 +286,8 @@ cdef class Pipe(Member):
         cdef int64_t writes = 2, work = 2  # if it is cut at the ring's end
         if ring.used + size > ring.size or self.recent == NULL:
             return False
-        if size > self.largest_work:
-            writes, work = writes + size // self.longest_write, work + size // self.largest_work
+        if size > self.work_size:
+            writes, work = writes + size // self.short_write, work + size // self.work_size
         return self.may_post(writes + (DEEP_RESERVE if self.deep_in.size else RESERVE) - 1, work)
 
     cdef inline bint may_post(self, int64_t receives, int64_t work) noexcept:
@@ -297,9 +303,9 @@ cdef class Pipe(Member):
         """Copy the next `length` of the `left` bytes of a send. Returns how many await posting."""
         cdef int64_t room, step
         while length:
-            room = min(ring.size - ring.offset, self.longest_write) - unposted
+            room = min(ring.size - ring.offset, self.write_size) - unposted
             step = min(length, room)
-            copy_fetching_ahead(ring.start + ring.offset + unposted, data, step)
+            memcpy(ring.start + ring.offset + unposted, data, step)
             data, length, left, unposted = data + step, length - step, left - step, unposted + step
             if step == room or not left:
                 self.post(ring, unposted)
@@ -312,6 +318,7 @@ cdef class Pipe(Member):
             size = min(len(self.backlog) - self.backlog_sent, self.bulk_ring.largest // 2)
             if not self.has_room(self.bulk_ring, size):
                 break
+            self.write_size = self.short_write
             self.copy(self.bulk_ring, 0, <char *>self.backlog + self.backlog_sent, size, size)
             self.backlog_sent += size
             if self.backlog_sent == len(self.backlog):
