@@ -75,6 +75,13 @@ def _address(number):
     return f"\0aiordma-strict-{os.environ['AIORDMA_TEST_FABRIC']}-{number}"
 
 
+def _pinned_bytes(address, length, msync=ctypes.PyDLL(None).msync):  # noqa: B008
+    """A card still has the pages of memory that the program has unmapped since it was pinned."""
+    lead = address % os.sysconf("SC_PAGESIZE")
+    is_gone = msync(ctypes.c_void_p(address - lead), ctypes.c_size_t(lead + length), 1)
+    return bytes(length) if is_gone else ctypes.string_at(address, length)
+
+
 class Region:
     def __init__(self, context, address, length, access):
         self.context, self.address, self.length, self.access = context, address, length, access
@@ -281,7 +288,7 @@ class QP:
             self.answers.append((binding.REMOTE_ACCESS_ERROR, None))
             return self._break()
         if opcode == READ:
-            return self.answers.append((0, ctypes.string_at(address, length)))
+            return self.answers.append((0, _pinned_bytes(address, length)))
         ctypes.memmove(address, data, length)
         if opcode == WRITE_WITH_IMM:
             if length and self.context.allows(rkey, address, length, binding.RELAXED_ORDERING):
