@@ -137,9 +137,9 @@ def _release_parts(whole: Loan, buffers: list[Buffer], views: list[Flat]) -> Non
         buffers.pop()._close_when_unused()
 
 
-def _pinned_apart(view: Flat, fd: int = -1) -> Buffer:
+def _pinned_apart(view: Flat, fd: int = -1, remote: bool = True) -> Buffer:
     owner = view if isinstance(view, GpuMemory) else anchor_of(view)
-    pins = Pins(start_of(view), len(view), owner, rights(not view.readonly, remote=True), fd)
+    pins = Pins(start_of(view), len(view), owner, rights(not view.readonly, remote), fd)
     return Buffer(view, pins, pins.close)
 
 
@@ -176,5 +176,5 @@ def register(memory: Any) -> Buffer:
 
 
 def scratch(mapping: Memory) -> Buffer:
-    """Private pages for a peer to write a message into."""
-    return _pinned_apart(flat_view(mapping))
+    """Private pages to fetch a message into. No peer can reach them."""
+    return _pinned_apart(flat_view(mapping), remote=False)

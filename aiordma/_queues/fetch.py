@@ -8,6 +8,7 @@ from .._base.interruptions import raise_if_from_signal
 from .._loop import Flag
 from .._memory import Loan
 from .._memory.spans import Spans
+from .._memory.steps import at_once
 from .._protocol.announcement import Announcement
 from .._session.mover import move
 from .._session.session import Session
@@ -25,6 +26,8 @@ def fetch(
     assert direct is not None
     for start, end in said.ranges:
         spans.add(start, spans.total, end - start)
+    if direct.uses_a_card and local.own_pins:
+        at_once(local.narrowing(spans))
     if direct.uses_a_card and local.gpu is None and prepare is None:
         return direct.start(target, local, spans, False)
     return _InTask(session, target, local, spans, prepare)

@@ -112,7 +112,7 @@ class Reference:
         if self.key and self._loan is not None:
             self._direct.take_back(self.key)
             self.key = b""
-            self._loan.close()
+            self._loan.let_go()
 
     def close(self) -> None:
         self.is_pending, self._parts = False, []

@@ -15,7 +15,7 @@ _LONGEST_NEW_KEY = 32000  # which fits a frame
 
 
 class Exports:
-    """Makes the keys of one connection's grants and receive blocks, for `VerbsAccess`.
+    """Makes the keys of one connection's grants and messages, for `VerbsAccess`.
 
     A key covers only some rails. If those fail the peer, it asks for another, on other cards.
     """
@@ -63,7 +63,7 @@ class Exports:
                 await off_loop(self._driver, partial(chooser.exported, memory, found))
 
     def key(self, memory: Loan, grant: int) -> bytes:
-        """It is empty unless some card has all of `memory`. A receive block is of `grant` 0."""
+        """It is empty unless some card has all of `memory`. A message is of `grant` 0."""
         chooser = self._chooser()
         found = chooser.known_keys(memory) or chooser.keys_once_pinned(memory)
         if not (memory.nbytes and found.rails):
@@ -79,14 +79,11 @@ class Exports:
     def forget(self, grant: int) -> None:
         self._granted.pop(grant, None)
 
-    def avoid(self, request: Avoid) -> bool:
-        """Keep keys off those rails for a while. Returns whether any of them is new."""
-        self._chooser()  # which forgets old failures
-        is_new = bool(request.rails & ~self._avoided)
+    def avoid(self, request: Avoid) -> None:
+        """Keep keys off those rails for a while."""
         self._avoided, self._avoided_until = request.rails, time.monotonic() + _AVOID_SECONDS
         if request.grant and request.grant not in self._repinning:
             self._send_new_key(request.grant)
-        return is_new
 
     def _send_new_key(self, grant: int) -> None:
         if (memory := self._granted.get(grant)) is None:

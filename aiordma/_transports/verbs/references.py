@@ -8,10 +8,11 @@ from functools import cache
 from time import monotonic
 
 from ..._base.raw import anchor_of, start_of
+from ..._memory import Buffer
 from ..._memory.loan import Loan, directory, loan_to_peer
 from ..._memory.reuse import Kept, Reuse
 from ..._memory.steps import PARTS_PER_STEP
-from ..._memory.views import Flat
+from ..._memory.views import Flat, flat_view
 from ..._rdma import sysfs
 from ..._rdma.binding import REMOTE_READ
 
@@ -23,10 +24,10 @@ _REFUSAL_SECONDS = 10.0
 
 
 @cache
-def _numpy_gets_huge_pages() -> bool:
-    return "[never]" not in (
-        sysfs.read_all("/sys/kernel/mm/transparent_hugepage/enabled") or "[never]"
-    )
+def _has_huge_pages() -> bool:
+    """Whether numpy gets those that it asks for."""
+    setting = sysfs.read_all("/sys/kernel/mm/transparent_hugepage/enabled")
+    return "[always]" in setting or "[madvise]" in setting
 
 
 class References:
@@ -53,24 +54,23 @@ class References:
             return None
         if len(parts) > PARTS_PER_STEP or (total < len(parts) * _LEAST_MEAN_PART and not on_gpu):
             return None
-        found = []
+        found = [self._find(part) for part in parts]
         costly, is_pinned = 0, True  # bytes that are slower to pin than to copy
-        for part in parts:
-            start, nbytes = start_of(part), len(part)
-            kept: Kept | None = None
-            if (buffer := directory.containing(start, nbytes)) is not None:
-                kept = self._reuse.of_buffer(buffer._pins, nbytes)
-            elif type(part) is memoryview:
-                anchor = anchor_of(part)
-                is_cheap = nbytes >= LEAST_ON_HUGE_PAGES and anchor.array is not None
-                is_cheap = is_cheap and _numpy_gets_huge_pages()
-                kept = self._reuse.of_range(
-                    anchor, REMOTE_READ, start, start + nbytes, nbytes, is_cheap
-                )
-            if kept is None and type(part) is memoryview:
-                costly += nbytes
+        for part, _, kept in found:
+            costly += len(part) if kept is None and type(part) is memoryview else 0
             is_pinned = is_pinned and kept is not None and bool(kept.pins.regions)
-            found.append((part, buffer, kept))
         if costly * 4 > total or (not is_pinned and monotonic() < self._refused_until):
             return None
         return loan_to_peer(found)
+
+    def _find(self, part: Flat) -> tuple[Flat, Buffer | None, Kept | None]:
+        part = flat_view(part)  # which raises if its memory has gone
+        start, nbytes = start_of(part), len(part)
+        if (buffer := directory.containing(start, nbytes)) is not None:
+            return part, buffer, self._reuse.of_buffer(buffer._pins, nbytes)
+        if type(part) is not memoryview:
+            return part, None, None
+        anchor = anchor_of(part)
+        is_due = nbytes >= LEAST_ON_HUGE_PAGES and anchor.array is not None and _has_huge_pages()
+        kept = self._reuse.of_range(anchor, REMOTE_READ, start, start + nbytes, nbytes, is_due)
+        return part, None, kept
