@@ -1,3 +1,4 @@
+# cython: annotation_typing=False
 """The large messages that have begun on one queue, and choosing the memory for each."""
 
 from collections import OrderedDict, deque

@@ -1,6 +1,6 @@
+# cython: annotation_typing=False
 """A large message on its way in, as `outgoing.py` sends it."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -57,7 +57,7 @@ class Incoming:
         self._flow = flow
         self._blocks = blocks
         self._is_answer_due = bool(said.key)
-        self._missing: deque[Range] = deque([(0, size)] if size else ())
+        self._missing = _all_but((), size)  # the last is the next
         self._block: Block | None = None
         self._payload: Any = None  # what is delivered, if not a block
         self._view = _NOWHERE  # of either, and perhaps longer than the message
@@ -114,7 +114,7 @@ class Incoming:
             return self._drop()
         is_whole = started.error is None and not started.is_declined
         if is_whole:
-            self._missing = deque(_all_but(self.said.ranges, self.size))
+            self._missing = _all_but(self.said.ranges, self.size)
         elif self.placement is not None and self.placement.loan.gpu is not None:
             self._session.gpu_path = "staged"
         self._answer(DONE if is_whole else DECLINED)
@@ -127,13 +127,13 @@ class Incoming:
         """For a piece, which must be the next."""
         if offset + length > self.size:
             raise ProtocolError("it sent data past the end of its destination")
-        start, end = self._missing[0] if self._missing else (-1, -1)
+        start, end = self._missing[-1] if self._missing else (-1, -1)
         if self._is_answer_due or offset != start or offset + length > end:
             raise ProtocolError("it sent a piece of a message out of order")
         if offset + length == end:
-            self._missing.popleft()
+            self._missing.pop()
         else:
-            self._missing[0] = offset + length, end
+            self._missing[-1] = offset + length, end
         if self.placement is not None:
             return self.placement.locate(offset, length)
         return self._own(offset, length)
@@ -192,7 +192,7 @@ class Incoming:
             return self._drop()
         if self._is_answer_due:  # so the sender still has it all
             return self.find_memory()
-        missing = list(self._missing)
+        missing = self._missing[::-1]
 
         def rest_of_piece(offset: int, length: int) -> Destination:
             missing.insert(0, (offset, offset + length))
@@ -216,9 +216,11 @@ class Incoming:
                 self._flow.replace_oldest(self.encoding, memory)
 
 
-def _all_but(ranges: Iterable[Range], size: int) -> Iterator[Range]:
-    reached = 0
+def _all_but(ranges: Iterable[Range], size: int) -> list[Range]:
+    """What they leave out of a message, from its end to its start."""
+    rest, reached = [], 0
     for start, end in (*ranges, (size, size)):
         if reached < start:
-            yield reached, start
+            rest.append((reached, start))
         reached = end
+    return rest[::-1]

@@ -1,9 +1,9 @@
+# cython: annotation_typing=False
 """A large message on its way out. `incoming.py` joins it.
 
 A message is large if it goes by reference, is on a GPU, or does not fit one of its link's frames.
 """
 
-from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
@@ -39,6 +39,7 @@ _MAX_PARTS = 500  # in one frame: sendmsg takes 1,024
 _SHORT_BODY = 16 << 10  # a longer one goes ahead only if it is a small share of its message
 _IN_BEGIN = 8 << 10  # of an announcement, whose start is otherwise a preface
 _BEGIN, _PIECE, _COMMIT = Kind.BEGIN.value, Kind.PIECE.value, Kind.COMMIT.value
+_pack_header = HEADER.pack
 
 
 class State(Enum):
@@ -88,8 +89,8 @@ class Outgoing:
         self._on_change = on_change
         self._scope: anyio.CancelScope | None = None  # while its task is sending
         self._request = 0
-        self._parts: deque[Any] = deque(message.parts)  # an int stands for bytes that were fetched
-        self._offset = 0  # of the first of those
+        self._parts: list[Any] = message.parts[::-1]  # an int stands for bytes that were fetched
+        self._offset = 0  # of the last of those, which is the next
         self._frames: tuple[Part, ...] = ()  # that have been cut from them, and have not gone
         self._in_outbox: PendingFrames | None = None  # the last of those that had to wait
         self._has_cut_commit = False
@@ -122,10 +123,11 @@ class Outgoing:
 
     def _leave_out(self, ranges: list[announcement.Range]) -> None:
         ends, offset = dict(ranges), 0
-        for _ in range(len(self._parts)):
-            part = self._parts.popleft()
-            self._parts.append(len(part) if offset in ends else part)
-            offset += len(part)
+        for index in reversed(range(len(self._parts))):
+            length = len(self._parts[index])
+            if offset in ends and length:
+                self._parts[index] = length
+            offset += length
 
     def try_to_end(self) -> bool:
         """Call it when no earlier message is open. Returns whether this one has ended."""
@@ -153,21 +155,21 @@ class Outgoing:
             return True
         parts = self._parts
         payload: list[Part] = []
-        while parts and type(parts[0]) is int:
-            self._offset += parts.popleft()
+        while parts and type(parts[-1]) is int:
+            self._offset += parts.pop()
         room = most = self._session.link.max_piece
         while parts and room and len(payload) < _MAX_PARTS:
-            if type(part := parts[0]) is int or type(part) is GpuMemory:
+            if type(part := parts[-1]) is int or type(part) is GpuMemory:
                 break
             if len(part) > room:
                 part = memoryview(part)
-                part, parts[0] = part[:room], part[room:]
+                part, parts[-1] = part[:room], part[room:]
             else:
-                parts.popleft()
+                parts.pop()
             payload.append(part)
             room -= len(part)
         if payload:
-            header = HEADER.pack(_PIECE, 0, most - room, self._queue_id, self._offset)
+            header = _pack_header(_PIECE, 0, most - room, self._queue_id, self._offset)
             payload = [header, *payload, COUNTS]
             self._offset += most - room
         if not parts and room >= OVERHEAD:
@@ -190,13 +192,13 @@ class Outgoing:
         await self._send_host_parts()
         while self.state is SENDING:
             spans = Spans()
-            spans.add(0, 0, len(self._parts[0]))
-            with borrow(self._parts[0], False) as on_gpu:
+            spans.add(0, 0, len(self._parts[-1]))
+            with borrow(self._parts[-1], False) as on_gpu:
                 await move(self._session, self, on_gpu, spans, write=True)
             if self._reference is not None and self._reference.gpu_path:  # which most bytes took
                 self._session.gpu_path = self._reference.gpu_path
             if self.state is SENDING:
-                self._parts.popleft()
+                self._parts.pop()
                 await self._send_host_parts()
 
     async def _send_host_parts(self) -> None:
@@ -212,7 +214,7 @@ class Outgoing:
         return False
 
     async def in_frames(self, local: Loan, spans: Spans) -> None:
-        self._parts.extendleft(local.views(0, spans.total))
+        self._parts += local.views(0, spans.total)[::-1]
         await self._send_host_parts()
 
     def cancel(self) -> None:
@@ -231,7 +233,7 @@ class Outgoing:
         if self._reference is not None:
             self._reference.take_back()
 
-    def abandon(self, *, closing: bool) -> None:
+    def abandon(self, closing: bool) -> None:
         """Have the receiver drop what it has."""
         self.state = ABANDONED
         if not self._begin or self._begin[0].taken:

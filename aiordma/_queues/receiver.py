@@ -1,3 +1,4 @@
+# cython: annotation_typing=False
 """The receiving side of one queue, beyond the work for each message."""
 
 from time import monotonic

@@ -1,3 +1,4 @@
+# cython: annotation_typing=False
 """The sender's side of a reference: lending a message's large parts, for the peer to fetch."""
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from .._loop import Stop, nothing
 from .._memory import Loan
 from .._memory.gpu import GpuMemory, GpuParts
 from .._memory.pins import gpu_route
+from .._memory.views import flat_view
 from .._protocol.announcement import Range
 from .._protocol.prefaces import MAX_PREFACE
 from .._session.session import Session
@@ -47,17 +49,21 @@ class Reference:
         self._loan: Loan | None = None
         self._stop: Stop = nothing
         self._parts: list[Any] = []
+        if self._choose(parts) or not self._lend():
+            self.is_pending = True
+            self._stop = session.driver.spawn(self._prepare)
+
+    def _choose(self, parts: list[Any]) -> bool:
+        """Keep the large ones. Returns whether kernels may still be writing to any."""
         offset, is_busy = 0, False
         for part in parts:
             end = offset + len(part)
             if end - offset >= _LEAST_PART:
-                self._parts.append(part if type(part) is GpuMemory else memoryview(part))
+                self._parts.append(flat_view(part) if isinstance(part, (bytes, bytearray)) else part)
                 self.ranges.append((offset, end))
                 is_busy = is_busy or (type(part) is GpuMemory and not part.is_settled())
             offset = end
-        if is_busy or not self._lend():
-            self.is_pending = True
-            self._stop = session.driver.spawn(self._prepare)
+        return is_busy
 
     def _lend(self) -> bool:
         """Returns whether that has decided it, with nothing to pin."""

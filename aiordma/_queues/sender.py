@@ -1,3 +1,4 @@
+# cython: annotation_typing=False
 """The messages of one queue that could not be sent at once."""
 
 from collections import OrderedDict, deque
@@ -11,8 +12,7 @@ from .._base.raw import is_unshared
 from .._loop import Flag
 from .._memory.gpu import GpuMemory
 from .._protocol.flow import Outflow
-from .._protocol.frames import MAX_OPEN_MESSAGES, Encoded, Kind, Scattered, pack
-from .._session.outbox import PendingFrames
+from .._protocol.frames import MAX_OPEN_MESSAGES, Encoded, Kind, Part, Scattered, pack
 from .._session.session import Session
 from .codec import Codec
 from .encoder import too_large
@@ -29,16 +29,20 @@ def _size_of(message: Any) -> int:
     return len(message) if type(message) is bytes else message.size
 
 
-class PendingSend(PendingFrames):
+def _largest_of(messages: list[Encoded]) -> int:
+    largest = 0
+    for message in messages:
+        largest = max(largest, _size_of(message))
+    return largest
+
+
+class PendingSend:
     """A run of small messages, or one larger one, from `messages[start]`.
 
     It is `done` when its frames have gone or, for a large message, when that needs its task.
     """
 
-    done: Flag
-
     def __init__(self, sender: "Sender", messages: list[Encoded], start: int) -> None:
-        super().__init__((), Flag(sender.driver))
         self.sender = sender
         self.messages = messages
         self.start = start
@@ -47,9 +51,14 @@ class PendingSend(PendingFrames):
         self.reference: Reference | None = None  # once it is first in line, if it might have one
         self.large: Outgoing | None = None  # once it has credit
         self.is_posted = False  # no task waits for it
+        self.parts: tuple[Part, ...] = ()
+        self.done = Flag(sender.driver)
+        self.error: Error | None = None
+        self.taken = False
 
     def finish(self, error: Error | None = None) -> None:
-        super().finish(error)
+        self.parts, self.error = (), error
+        self.done.set()
         if self.is_posted:
             self.sender.forget(self)
 
@@ -116,7 +125,7 @@ class Sender:
         sent = 0
         under_way: list[PendingSend] = []
         try:
-            self._check(max(map(_size_of, messages), default=0))
+            self._check(_largest_of(messages))
             if not messages:
                 await self._time_slice.yield_if_over()
             while sent < len(messages):
@@ -124,13 +133,9 @@ class Sender:
                 if self._time_slice.is_over():  # in line, so that other tasks' messages overlap
                     await self._time_slice.yield_now()
                 self.advance()
-                first = under_way[0]
-                if not first.done.is_set or first.large is not None:
-                    await self._see_through(first)
-                if first.error is not None:
-                    raise self._session.reported(first.error)
-                self.forget(first)
-                sent += first.count
+                if self._needs_waiting(under_way[0]):
+                    await self._see_through(under_way[0])
+                sent += self._conclude(under_way[0])
                 del under_way[0]
         except BaseException as error:
             self._guard.notice(error)
@@ -147,7 +152,7 @@ class Sender:
             self._check(0)
             under_way.append(self._enqueue(messages, sent))
         for start in range(sent + len(under_way), min(sent + MAX_OPEN_MESSAGES, len(messages))):
-            smaller = min(under_way[-1].size, _size_of(messages[start]))
+            smaller = min(_size_of(messages[start - 1]), _size_of(messages[start]))
             if smaller < LEAST_LENT or self.error is not None:
                 break
             under_way.append(self._enqueue(messages, start))
@@ -160,20 +165,30 @@ class Sender:
         self.flow.set_blocked(True)
         return pending
 
+    def _needs_waiting(self, pending: PendingSend) -> bool:
+        large = pending.large
+        return not pending.done.is_set or (large is not None and large.state is SENDING)
+
     async def _see_through(self, pending: PendingSend) -> None:
         try:
             if not pending.done.is_set:
                 await pending.done.wait()
                 self._time_slice.restart()
-            if (large := pending.large) is not None and large.state is SENDING:
-                await large.send_rest()
+            if self._needs_waiting(pending):
+                assert pending.large is not None
+                await pending.large.send_rest()
         except Error:
             self._check(0)  # if the connection has ended, this says how
             raise
-        if large is not None and large.state is COMMITTED:
-            pending.error = None
-        elif pending.error is None and pending.reference is not None:
-            pending.error = pending.reference.error
+
+    def _conclude(self, pending: PendingSend) -> int:
+        """Returns how many messages have gone."""
+        if pending.large is None or pending.large.state is not COMMITTED:
+            error = pending.error or (pending.reference.error if pending.reference else None)
+            if error is not None:
+                raise self._session.reported(error)
+        self.forget(pending)
+        return pending.count
 
     def send_nowait(self, message: Encoded) -> None:
         """Try once more, after reading any credit or room that has arrived."""
@@ -271,9 +286,13 @@ class Sender:
             raise
 
     def _end_oldest(self) -> None:
-        while self._begun and self._begun[0].try_to_end():
-            if (ended := self._begun.popleft()).state is not COMMITTED:
-                self.flow.charge(-1, -ended.size)
+        while self._begun:
+            oldest = self._begun[0]
+            if not oldest.try_to_end():
+                break
+            self._begun.popleft()
+            if oldest.state is not COMMITTED:
+                self.flow.charge(-1, -oldest.size)
 
     def _admit(self, pending: PendingSend) -> bool:
         """If there is credit, spend it, and frame the messages or begin a large one."""

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 from .._base.errors import Error, ProtocolError, fresh
 from .._base.time_slice import TimeSlice
@@ -15,15 +16,26 @@ _MAX_PARTS = 512  # in one call: sendmsg takes 1,024
 _MAX_POSTED = 1 << 18
 
 
-class PendingFrames:
+class Frames(Protocol):
     """Whole frames for the link. `done` is set once they will leave even if the loop stops."""
+
+    parts: tuple[Part, ...]
+    taken: bool  # by the link, so they will arrive even if their task is cancelled
+
+    @property
+    def done(self) -> Flag | None: ...
+    def finish(self, error: Error | None = None) -> None: ...
+
+
+class PendingFrames:
+    """The plain kind of `Frames`."""
 
     __slots__ = ("done", "error", "parts", "taken")
 
     def __init__(self, parts: tuple[Part, ...], done: Flag | None = None) -> None:
         self.parts = parts
         self.done = done
-        self.taken = False  # by the link, so they will arrive even if their task is cancelled
+        self.taken = False
         self.error: Error | None = None
 
     def finish(self, error: Error | None = None) -> None:
@@ -56,9 +68,9 @@ class Outbox:
         self._time_slice = time_slice
         self._on_overrun = on_overrun
         # Ordered dicts, so that a cancelled entry leaves in constant time.
-        self._waiting: OrderedDict[PendingFrames, None] = OrderedDict()
+        self._waiting: OrderedDict[Frames, None] = OrderedDict()
         # Each with the link's number for the send that took it.
-        self._partly_sent: OrderedDict[PendingFrames, int] = OrderedDict()
+        self._partly_sent: OrderedDict[Frames, int] = OrderedDict()
         self._link_is_full = False
         self._stop_retry: Stop = nothing
         self._error: Error | None = None
@@ -112,19 +124,19 @@ class Outbox:
                     self._taken(frames, outcome)
         return frames.taken
 
-    def _taken(self, frames: PendingFrames, outcome: int) -> None:
+    def _taken(self, frames: Frames, outcome: int) -> None:
         frames.taken = True
         if outcome == SENT:
             frames.finish()
         else:
             self._partly_sent[frames] = self._link.sends_accepted
 
-    def add(self, frames: PendingFrames) -> None:
+    def add(self, frames: Frames) -> None:
         """Append them, and leave `flush` to the caller, so that several can go as one batch."""
         self._waiting[frames] = None
         self.fast_path.set_open(False)
 
-    def withdraw(self, frames: PendingFrames) -> None:
+    def withdraw(self, frames: Frames) -> None:
         """Let go of their memory. Unless they were `taken`, they will never be sent."""
         if frames in self._partly_sent:
             del self._partly_sent[frames]
