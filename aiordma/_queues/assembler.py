@@ -1,4 +1,3 @@
-# cython: annotation_typing=False
 """The large messages that have begun on one queue, and choosing the memory for each."""
 
 from collections import OrderedDict, deque

@@ -1,4 +1,3 @@
-# cython: annotation_typing=False
 """A large message on its way in, as `outgoing.py` sends it."""
 
 from collections.abc import Callable, Iterable, Iterator

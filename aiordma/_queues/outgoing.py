@@ -1,4 +1,3 @@
-# cython: annotation_typing=False
 """A large message on its way out. `incoming.py` joins it.
 
 A message is large if it goes by reference, is on a GPU, or does not fit one of its link's frames.

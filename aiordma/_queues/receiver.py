@@ -1,4 +1,3 @@
-# cython: annotation_typing=False
 """The receiving side of one queue, beyond the work for each message."""
 
 from time import monotonic

@@ -1,4 +1,3 @@
-# cython: annotation_typing=False
 """The sender's side of a reference: lending a message's large parts, for the peer to fetch."""
 
 from collections.abc import Callable
@@ -59,7 +58,9 @@ class Reference:
         for part in parts:
             end = offset + len(part)
             if end - offset >= _LEAST_PART:
-                self._parts.append(flat_view(part) if isinstance(part, (bytes, bytearray)) else part)
+                self._parts.append(
+                    flat_view(part) if isinstance(part, (bytes, bytearray)) else part
+                )
                 self.ranges.append((offset, end))
                 is_busy = is_busy or (type(part) is GpuMemory and not part.is_settled())
             offset = end

@@ -1,4 +1,3 @@
-# cython: annotation_typing=False
 """The messages of one queue that could not be sent at once."""
 
 from collections import OrderedDict, deque
