@@ -18,7 +18,7 @@ from .._base.survey import Survey
 from .._memory import autograd, borrow
 from .._memory.gpu import GpuMemory, GpuParts
 from .._memory.parts import is_in_parts, parts_of
-from .._memory.views import Flat, flat_view, start_of
+from .._memory.views import Flat, anchor_under, flat_view, is_flat, start_of
 from .._protocol.frames import NUMBER
 from . import arrays
 from .codec import Codec
@@ -72,6 +72,7 @@ class Into:
             self._find_arrays(memory)
             self._views = [view for _, view in self._arrays.values()]
         self.is_on_gpu = GpuMemory in map(type, self._views)
+        self._tensors = [t for view in self._views if (t := anchor_under(view).tensor) is not None]
 
     def _find_arrays(self, memory: Any) -> None:
         found: list[Any] = []
@@ -104,11 +105,24 @@ class Into:
             await GpuParts(self._views).settled()
 
     def tell_autograd(self) -> None:
-        autograd.filled(self._views)
+        if self._tensors:
+            autograd.change_counter()(self._tensors)
+
+    def fill_at_once(self, places: list[Place], message: memoryview) -> None:
+        """For host memory. Since no other task runs meanwhile, it needs no loan."""
+        for place in places:
+            is_flat(place.view, True)  # which raises if the memory has gone since the call began
+        self.tell_autograd()
+        try:
+            for place in places:
+                assert isinstance(place.view, memoryview)
+                place.view[:] = message[place.offset : place.offset + len(place.view)]
+        finally:
+            self.tell_autograd()
 
     def close(self) -> None:
         """Let go of the memory, whatever timer, task or cycle still refers to the call."""
-        self._arrays, self._views = {}, []
+        self._arrays, self._views, self._tensors = {}, [], []
 
     def misfit(self, cause: str) -> MessageError:
         return MessageError(f"the message does not fit `into`, and stays in the queue: {cause}")

@@ -27,6 +27,7 @@ from .placement import Placement, lay_out
 from .receiver import Receiver
 
 _STEPS_PER_SLICE = 4
+_AT_ONCE = _STEPS_PER_SLICE * STEP
 _ABANDONED = "`into` has part of a message that the peer gave up sending"
 
 
@@ -204,6 +205,9 @@ class IntoCall:
         fit, view = self._fit(encoding, payload)
         for clash in fit.clashes:
             await self._require_equal(view, clash)
+        if not self._into.is_on_gpu and sum([len(p.view) for p in fit.places]) <= _AT_ONCE:
+            self._into.fill_at_once(fit.places, view)
+            return fit
         ranges = ((place.offset, place.offset + len(place.view)) for place in fit.places)
         steps = (
             view[at : min(at + STEP, end)]
