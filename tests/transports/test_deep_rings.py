@@ -319,6 +319,23 @@ async def test_a_peer_gets_no_larger_ring_by_asking_or_answering(make_pair):
             await near.queue("q", bytes).send(bytes(RING_BYTES // 3 - OVERHEAD))
 
 
+@strict_only
+@on_one_loop
+async def test_closing_waits_for_a_ring_that_is_being_pinned(pair, monkeypatch):
+    def pin(*arguments, pin=deep_rings.pin_now):
+        reached.set()
+        go_on.wait(60)
+        return pin(*arguments)
+
+    reached, go_on, device = threading.Event(), threading.Event(), link(pair[0])._rails[0].device
+    monkeypatch.setattr(deep_rings, "pin_now", pin)
+    await stream(*pair)
+    await until(reached.is_set)
+    threading.Timer(0.1, go_on.set).start()
+    await pair[0].aclose()
+    assert not device.deep_rings
+
+
 async def forks_while_deep():
     memlock.limit, deep_rings._PERIOD = lambda: None, 1000
     async with aiordma.listen(port=0, config=Config(transports="verbs")) as listener:

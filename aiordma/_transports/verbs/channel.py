@@ -29,7 +29,7 @@ class ChannelEnd(Record, frozen=True):
     psn: Bits24
     address: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
     rkey: Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
-    receives: Annotated[int, msgspec.Meta(ge=32, le=MOST_RECEIVES)]
+    receives: Annotated[int, msgspec.Meta(ge=40, le=MOST_RECEIVES)]
 
 
 class FrameChannel:

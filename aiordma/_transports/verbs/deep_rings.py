@@ -5,6 +5,7 @@ pins the ring and answers `Grown`. Once it is idle it says `Shrink`, and both un
 do without, at no cost but speed. Moving the channel drops both directions' rings, at any step.
 """
 
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +14,7 @@ from mmap import PAGESIZE
 from ..._base.errors import ProtocolError
 from ..._base.raw import map_shared
 from ..._loop import Driver, Stop, call_off_loop, nothing
-from ..._rdma import memlock
+from ..._rdma import memlock, regions
 from ..._rdma.device import OpenDevice, event_lock
 from .channel import RING_ACCESS, pin_now
 from .engine import Pipe
@@ -57,11 +58,6 @@ class _Ring:
             self.region.close()
 
 
-def _discard(ring: _Ring | Exception | None) -> None:
-    if isinstance(ring, _Ring):
-        ring.close()
-
-
 def _size_for(rail: Rail) -> int:
     return min(int(rail.speed * _WIRE_SECONDS), _LARGEST) if rail.speed else _SOFTWARE_SIZE
 
@@ -88,6 +84,8 @@ class DeepRings:
         self._moves = moves
         self._signal = signal
         self._resized = resized
+        self._pinning = threading.Lock()
+        self._rings: set[_Ring] = set()  # from the moment that a thread has made them
         self._outgoing: _Ring | None = None
         self._incoming: _Ring | None = None
         self._awaits_answer = self._owes_answer = self._closed = False
@@ -97,7 +95,7 @@ class DeepRings:
 
     @property
     def pinned_bytes(self) -> int:
-        return sum(ring.size for ring in (self._outgoing, self._incoming) if ring)
+        return sum(ring.size for ring in list(self._rings))
 
     def signalled(self, signal: RingSignal) -> None:
         match signal:
@@ -111,20 +109,31 @@ class DeepRings:
                 self._answered(signal)
             case Shrink() if self._incoming:
                 self._pipe.receive_deep(None)
-                self._incoming.close()
+                self._unpin(self._incoming)
                 self._incoming = None
             case _:
                 raise ProtocolError("it resized a ring out of turn")
 
     def _pin(self, most: int, access: int, done: Callable[[_Ring | None], None]) -> None:
-        def pinned(ring: _Ring | Exception) -> None:
-            if self._closed or self._pipe.closed:
-                _discard(ring)
-            else:
+        def pin() -> _Ring | None:
+            with self._pinning:
+                if self._closed:
+                    return None
+                self._rings.add(ring := _Ring(self._rail.device, size, access))
+                if self._closed:
+                    self._unpin(ring)
+                return ring
+
+        def pinned(ring: _Ring | Exception | None) -> None:
+            if not (self._closed or self._pipe.closed):
                 done(ring if isinstance(ring, _Ring) else None)
 
-        pin = partial(_Ring, self._rail.device, min(most, _size_for(self._rail)), access)
-        call_off_loop(self._driver, pin, pinned, _discard)
+        size = min(most, _size_for(self._rail))
+        call_off_loop(self._driver, pin, pinned)
+
+    def _unpin(self, ring: _Ring) -> None:
+        ring.close()
+        self._rings.discard(ring)
 
     def _answer(self, ring: _Ring | None) -> None:
         self._incoming, self._owes_answer = ring, False
@@ -185,12 +194,18 @@ class DeepRings:
         self._watch()
 
     def _unpin_outgoing(self) -> None:
-        _discard(self._outgoing)
+        if self._outgoing:
+            self._unpin(self._outgoing)
         self._outgoing = None
 
     def close(self) -> None:
         self._closed = True
         self._stop_timer()
-        self._unpin_outgoing()
-        _discard(self._incoming)
-        self._incoming = None
+        self._outgoing = self._incoming = None
+        for ring in list(self._rings):
+            self._unpin(ring)
+
+    def finish_unpinning(self) -> None:
+        """After `close`, block until nothing is left pinned, even by a thread that was at it."""
+        with self._pinning:
+            regions.finish_unpinning()

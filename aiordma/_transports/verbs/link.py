@@ -6,7 +6,6 @@ import msgspec
 
 from ..._loop import off_loop
 from ..._protocol.frames import OVERHEAD, Part
-from ..._rdma.regions import finish_unpinning
 from ..handshake import Handshake
 from ..link import Link, LinkStatistics, Sink
 from .channel import FrameChannel
@@ -164,4 +163,4 @@ class VerbsLink(Link):
 
     async def released(self) -> None:
         if self._driver.is_current() and self._driver.failure is None:
-            await off_loop(self._driver, finish_unpinning)
+            await off_loop(self._driver, self._rings.finish_unpinning)

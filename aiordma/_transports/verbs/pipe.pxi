@@ -142,8 +142,8 @@ cdef class Pipe(Member):
             self.post_receives(min(REPOST_EVERY, self.depth - first))
 
     cdef void aim(self, Ring *ring, uint32_t lkey, uint64_t peer_address, uint32_t rkey) noexcept:
-        """`largest` allows for what may stay uncounted or unsignalled, and for cuts at the end."""
-        cdef int64_t writes = self.peer_receives * 3 // 4 - DEEP_RESERVE - 3
+        """`largest` allows for what may stay uncounted or unsignalled, empty writes too."""
+        cdef int64_t writes = self.peer_receives * 3 // 4 - 2 * DEEP_RESERVE
         cdef int64_t work = self.depth - SIGNAL_EVERY - 3
         ring.lkey, ring.peer_address, ring.rkey = lkey, peer_address, rkey
         ring.largest = min(ring.size * 3 // 4, writes * self.short_write, work * self.work_size)
