@@ -86,7 +86,7 @@ async def test_the_pool_is_reused_and_gives_memory_back(pair):
         kept = await back.recv()
     assert size <= pair[1].statistics().pooled_bytes <= 2.25 * size
     await until(lambda: pair[1].statistics().pooled_bytes == 0)
-    assert pair[1].statistics().pinned_bytes <= 256 * KIB
+    await until(lambda: pair[1].statistics().pinned_bytes <= 256 * KIB)  # its ring shrinks too
     assert (kept == 3).all()
 
 

@@ -273,3 +273,18 @@ async def test_gpu_tensors_are_filled_after_their_kernels(monkeypatch, make_pair
         into = {"w": gpu.tensor(torch.ones(size, dtype=torch.uint8)), "b": torch.zeros(3).long()}
         assert (await carry(out, back, sent, into))["w"] is into["w"]
         assert torch.equal(gpu.values(into["w"]), sent["w"]) and into["b"].tolist() == [0, 1, 2]
+
+
+@on_one_transport
+async def test_tensors_are_left_alone_if_one_is_freed_while_the_call_waits(pair):
+    torch = pytest.importorskip("torch")
+    out, back = queues(pair)
+    into = [torch.zeros(8), torch.zeros(8)]
+    async with background(lambda: back.recv(into=into)) as receiving:
+        await until(lambda: back.statistics().tasks_waiting_receive)
+        into[1].untyped_storage().resize_(0)
+        await out.send([torch.ones(8), torch.ones(8)])
+        error = await receiving()
+    assert isinstance(error, aiordma.AccessError) and "freed" in str(error)
+    assert not into[0].any()
+    assert all(tensor.all() for tensor in await back.recv())
