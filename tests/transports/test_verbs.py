@@ -8,7 +8,9 @@ import pytest
 
 import aiordma
 from aiordma import Config, VerbsConfig
+from aiordma._base.raw import start_of
 from aiordma._rdma import sysfs as real_sysfs
+from aiordma._rdma.regions import Pinned
 
 from ..support import strict_card
 from ..support.fabric import V1, V2, add_device
@@ -178,16 +180,22 @@ async def test_senders_that_were_waiting_go_as_one_work_request(make_pair):
 
 
 @on_verbs
-async def test_a_large_message_goes_straight_from_a_buffer_that_is_pinned_once(make_pair):
-    source = filled(noise(LARGE))
-    regions = []
+async def test_a_large_message_goes_straight_from_a_buffer_that_is_pinned_once(
+    make_pair, monkeypatch
+):
+    def recording(region, device, address, *rest, pin=Pinned.__init__, **options):
+        addresses.append(address)
+        pin(region, device, address, *rest, **options)
+
+    source, addresses = filled(noise(LARGE)), []
+    monkeypatch.setattr(Pinned, "__init__", recording)
     for near, far in (await make_pair(), await make_pair()):
         back = far.queue("q", memoryview)
         await lend_everything(near).queue("q", memoryview).send(memoryview(source)[1:])
         assert bytes(await back.recv()) == noise(LARGE)[1:]
         assert far.statistics().paths[0].transferred_bytes == LARGE - 1
-        regions += source._pins.regions.values()
-    assert len(regions) == 2 and regions[0] is regions[1]
+    start = start_of(memoryview(source))
+    assert sum(start <= address < start + LARGE for address in addresses) == 1
 
 
 @on_verbs
