@@ -243,8 +243,13 @@ static enum ibv_wc_status check(
 }
 
 static int post_send(struct ibv_qp *handle, struct ibv_send_wr *wr, struct ibv_send_wr **refused) {
-    Cable *cable = lock(handle->context);
+    Cable *cable = ((Context *)handle->context)->cable;
     Qp *qp = qp_of(handle), *peer = &cable->qps[qp->peer % MAX_QPS];
+    /* The other core wrote these last. Fetched in turn, each would take as long as a doorbell. */
+    void *shared[] = {cable, &peer->receives_used, &peer->last_arrival, peer->inbox, peer->recv_cq};
+    for (size_t index = 0; index < sizeof(shared) / sizeof(*shared); index++)
+        __builtin_prefetch(shared[index], 1);
+    lock(handle->context);
     REQUIRE(qp->state >= IBV_QPS_RTS, "a send was posted before connecting");
     for (Time time = now(); wr; wr = wr->next) {
         /* An unsignalled send keeps its slot until a later one's completion is polled. */

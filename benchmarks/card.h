@@ -28,7 +28,6 @@ enum {
     MAX_QUEUE_DEPTH = 1 << 14,
     MAX_REGIONS = 1 << 16,
     MAX_READS = 16, /* in flight on a queue pair */
-    SHORT_REQUEST = 512,
     INBOX_BYTES = 1 << 20,
     SLOTS = 1 << 21,
 };
@@ -82,7 +81,7 @@ typedef struct {
     int access;
 } Region;
 
-typedef struct { uint32_t lap, used; } Slot;
+typedef struct { uint32_t lap : 11, used : 21; } Slot;
 typedef struct { uint64_t first_free; Slot slots[SLOTS]; } Wire;
 
 typedef struct {

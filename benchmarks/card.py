@@ -38,7 +38,7 @@ class Card(NamedTuple):
 
 
 def _build(folder: str) -> bool:
-    command = ["gcc", "-O2", "-Wall", "-shared", "-fPIC", "-Wl,-Bsymbolic"]
+    command = ["gcc", "-O2", "-march=native", "-Wall", "-shared", "-fPIC", "-Wl,-Bsymbolic"]
     command += [f"-Wl,-soname,{_LIBRARY}", "-o", f"{folder}/{_LIBRARY}"]
     with suppress(OSError):
         return subprocess.run([*command, *_HERE.glob("card*.c")]).returncode == 0

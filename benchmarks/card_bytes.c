@@ -5,9 +5,9 @@
  * words (`mark` in payloads.py). Where two such words are as far apart as their numbers, all
  * between is payload, so a binary search finds where it ends without reading it. The rest moves.
  *
- * Even that search would cost more than posting a page does. So a read is taken for payload unseen,
- * unless it is as short as a counter. So is a write of whole pages on a queue pair that carries no
- * messages, which is one with no receives posted. A card that `moves_all` skips nothing.
+ * Even that search would cost more than posting a page does. So a read is taken for payload unseen.
+ * So is a write of whole pages on a queue pair that carries no messages, which is one with no
+ * receives posted. A card that `moves_all` skips nothing.
  */
 
 #define _GNU_SOURCE
@@ -88,7 +88,7 @@ void empty_inbox(Qp *qp) {
 void move_bytes(Qp *qp, Qp *peer, const struct ibv_send_wr *wr, uint64_t length) {
     bool reads = wr->opcode == IBV_WR_RDMA_READ;
     bool by_inbox = wr->opcode == IBV_WR_RDMA_WRITE_WITH_IMM && peer->process != qp->process;
-    bool is_payload = reads ? length > SHORT_REQUEST : !peer->receives_posted && length % 4096 == 0;
+    bool is_payload = reads || (!peer->receives_posted && length % 4096 == 0);
     if (is_payload && !moves_all)
         return;
     uint64_t remote = wr->wr.rdma.remote_addr;
@@ -96,7 +96,7 @@ void move_bytes(Qp *qp, Qp *peer, const struct ibv_send_wr *wr, uint64_t length)
         const char *local = (char *)part->addr, *end = local + part->length;
         while (local < end) {
             size_t skipped = 0;
-            size_t size = (reads ? end : find_payload(local, end, &skipped)) - local;
+            size_t size = find_payload(local, end, &skipped) - local;
             if (size && !(by_inbox && post_parcel(peer, local, remote, size)))
                 copy(qp, peer, local, remote, size, reads);
             local += size + skipped;

@@ -11,6 +11,7 @@ enum {
     /* RoCE v2: preamble and gap 20, Ethernet 18, IPv4 20, UDP 8, transport header 12, ICRC 4. */
     PACKET_OVERHEAD = 82,
     REQUEST_OVERHEAD = 16, /* the address, key and length, in a request's first packet */
+    SHORT_REQUEST = 512,
     SLOT = 1 << 20,        /* picoseconds */
 };
 
