@@ -5,8 +5,8 @@ from aiordma._queues.incoming cimport Incoming
 
 @cython.final
 cdef class Assembler:
-    cdef readonly object calls, peers_id
-    cdef object _session, _flow, _blocks, _open, _without_memory, _stop_timer
+    cdef readonly object calls, peers_id, _open
+    cdef object _session, _flow, _blocks, _without_memory, _stop_timer
     cdef bint _expects_a_call
 
     @cython.locals(message=Incoming)

@@ -7,19 +7,19 @@ file asks for them, so Ctrl-C never finds a call half handed over, and never los
 from asyncio import CancelledError, _get_running_loop, _set_running_loop
 from contextvars import copy_context
 from functools import partial
-from numbers import Real
 from sys import is_finalizing
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno
 from cpython.ref cimport Py_DECREF, Py_INCREF
-from libc.math cimport INFINITY, ceil, isnan
+from libc.math cimport INFINITY, ceil
 from libc.stdint cimport uint64_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport write
 
 from aiordma._base.errors import ClosedError, QueueEmpty
 from aiordma._base.interruptions import forget_locals
+from aiordma._base.timeouts import checked_timeout
 from aiordma._connection.addons import EMPTY, keep_current_streams
 
 cdef extern from "Python.h":
@@ -133,9 +133,7 @@ cdef class Call:
         if type(timeout) is Submission:
             self.future, timeout = (<Submission>timeout).future, (<Submission>timeout).timeout
         if timeout is not None:
-            if not isinstance(timeout, (int, float, Real)) or isnan(timeout):
-                raise TypeError(f"timeout is a number of seconds or None, not {timeout!r}")
-            timeout = float(timeout)
+            timeout = checked_timeout(timeout)
         self.timeout = INFINITY if timeout is None or self.mode == _FINISH else timeout
         return timeout
 

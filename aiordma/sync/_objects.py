@@ -12,6 +12,7 @@ import anyio
 
 from aiordma import objects
 
+from .._base.timeouts import checked_timeout
 from .._connection import addons
 from .._connection.stalls import when_stalled
 from .._loop import run_all
@@ -141,10 +142,8 @@ class ObjectClient:
 
 async def _fill(server: Any, read: Callable[[], Awaitable[T]], timeout: float | None) -> T:
     """Await `read`. Once `server` may have written a byte, only a stall ends it."""
-    if timeout is None:
+    if (timeout := checked_timeout(timeout)) is None:
         return await read()
-    if not isinstance(timeout, int | float) or math.isnan(timeout):
-        raise TypeError(f"timeout is a number of seconds or None, not {timeout!r}")
     patience = max(timeout, addons.config_of(server.conn).peer_timeout)
     problem = f"the server did not answer within the timeout ({timeout:g} s)"
 

@@ -9,6 +9,7 @@ import anyio
 
 import aiordma
 
+from .._base.timeouts import checked_timeout
 from .._connection.stalls import when_stalled
 from .._loop import Stop
 from ._link import Contact, Link
@@ -26,10 +27,8 @@ class Patience:
     def __init__(
         self, wait: bool = True, timeout: float | None = None, peer_timeout: float = 0
     ) -> None:
-        if timeout is not None and (not isinstance(timeout, int | float) or math.isnan(timeout)):
-            raise TypeError(f"timeout is a number of seconds or None, not {timeout!r}")
         self.waits = wait
-        self._timeout = None if timeout == math.inf else timeout
+        self._timeout = checked_timeout(timeout)
         self._stall_seconds = max(self._timeout or 0, peer_timeout)
         self._began = anyio.current_time()
         self._is_brief = not wait

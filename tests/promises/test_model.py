@@ -16,12 +16,12 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_s
 
 import aiordma
 
-from ..support.helpers import KIB, SLOW
+from ..support.helpers import KIB, SLOW, lend_everything
 from ..support.interrupting import CANCELLED, Interruption, ways
-from ..support.model import SLOT, World
+from ..support.model import LONGEST, SLOT, World
 
 EXAMPLES = int(os.environ.get("AIORDMA_TEST_EXAMPLES", 3 if SLOW else 15))
-SIZES = [0, 100, 9 * KIB, 40 * KIB, 300 * KIB, *([] if SLOW else [1200 * KIB, 3000 * KIB])]
+SIZES = [0, 100, 9 * KIB, 40 * KIB, 300 * KIB, *([] if SLOW else [1200 * KIB, LONGEST])]
 
 
 @asynccontextmanager
@@ -29,7 +29,7 @@ async def world_of(configure):
     config = configure(queue_bytes=SIZES[-2] * 2)
     async with aiordma.listen(port=0, config=config) as listener:
         conns = (
-            await aiordma.connect("127.0.0.1", listener.port, config=config),
+            lend_everything(await aiordma.connect("127.0.0.1", listener.port, config=config)),
             await listener.accept(),
         )
     async with anyio.create_task_group() as tasks:
@@ -72,9 +72,9 @@ def machine(portal, configure, loop_name, were_cancelled):
         def send_nowait(self, index, size):
             self.do(self.world.directions[index].send_nowait, size)
 
-        @rule(index=index, how=cancelled)
-        def recv(self, index, how):
-            self.do(self.world.directions[index].recv, how)
+        @rule(index=index, how=cancelled, has_memory=st.booleans())
+        def recv(self, index, how, has_memory):
+            self.do(self.world.directions[index].recv, how, has_memory)
 
         @rule(index=index, how=cancelled)
         def expose(self, index, how):

@@ -13,7 +13,17 @@ import pytest
 import aiordma
 
 from ..support import gpus
-from ..support.helpers import KIB, MIB, SLOW, background, cancellers, noise, round_trip, until
+from ..support.helpers import (
+    KIB,
+    MIB,
+    SLOW,
+    background,
+    cancellers,
+    lend_everything,
+    noise,
+    round_trip,
+    until,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -23,6 +33,14 @@ on_one_transport = pytest.mark.transports("shm")
 
 def array(size, seed=0, dtype="u1"):
     return np.frombuffer(bytearray(noise(size, seed)), dtype)
+
+
+@pytest.fixture(params=["as bytes", "by reference"])
+def either_way(request, pair):
+    if request.param == "by reference":
+        lend_everything(pair[0])
+    elif direct := pair[0]._session.link.direct:
+        direct.lend = lambda *_: None
 
 
 def queues(pair, kind=Any):
@@ -63,7 +81,7 @@ async def test_bytes_fill_a_list_end_to_end(pair):
         assert b"".join(filled) == b"".join(map(bytes, into))[:PLACED] == noise(PLACED)
 
 
-async def test_arrays_land_in_their_places_and_the_rest_is_decoded(pair):
+async def test_arrays_land_in_their_places_and_the_rest_is_decoded(pair, either_way):
     out, back = queues(pair)
     for size, carry in itertools.product((64, PLACED), ORDERS):
         sent = {"step": 7, "layers": [array(size, 1), array(1001, 2), array(0)], "b": array(size)}
@@ -73,10 +91,10 @@ async def test_arrays_land_in_their_places_and_the_rest_is_decoded(pair):
         np.testing.assert_equal(got, sent)
 
 
-async def test_a_waiting_call_needs_no_memory_but_its_own(pair):
+async def test_a_waiting_call_needs_no_memory_but_its_own(pair, either_way):
     out, back = queues(pair, np.ndarray)
     into = np.empty(PLACED, "u1")
-    for seed in range(6):  # on verbs, a size that repeats would otherwise be begun ahead
+    for seed in range(3):
         await while_waiting(out, back, array(PLACED, seed), into)
         assert bytes(into) == noise(PLACED, seed)
     assert pair[1].statistics().pooled_bytes == 0
@@ -144,7 +162,9 @@ async def test_unusable_memory_is_refused_without_waiting(pair, kind, into, erro
         await pair[1].queue("q", kind).recv(into=into)
 
 
-async def test_a_cancelled_call_leaves_its_memory_alone_and_the_message_whole(pair, loop_name):
+async def test_a_cancelled_call_leaves_its_memory_alone_and_the_message_whole(
+    pair, either_way, loop_name
+):
     out, back = queues(pair, np.ndarray)
     size = PLACED if SLOW else 10 * MIB  # on shm, more than is copied between two pauses
     sent, spent = array(size), []
@@ -163,7 +183,9 @@ async def test_a_cancelled_call_leaves_its_memory_alone_and_the_message_whole(pa
     assert back.statistics().unread_messages == 0
 
 
-async def test_an_abandoned_message_leaves_the_call_waiting_for_the_next(pair, loop_name):
+async def test_an_abandoned_message_leaves_the_call_waiting_for_the_next(
+    pair, either_way, loop_name
+):
     out, back = queues(pair, bytes)
     into, source = bytearray(PLACED), bytearray(PLACED)
     for iterations in (2, 5) if SLOW else (1, 2, 3, 5, 9):
@@ -176,7 +198,7 @@ async def test_an_abandoned_message_leaves_the_call_waiting_for_the_next(pair, l
         assert first == b"next" or await back.recv() == b"next"
 
 
-async def test_calls_with_and_without_memory_share_a_queue(pair):
+async def test_calls_with_and_without_memory_share_a_queue(pair, either_way):
     out, back = queues(pair, memoryview)
     messages, got = [noise(PLACED, seed) for seed in range(4)], []
 

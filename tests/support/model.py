@@ -11,6 +11,7 @@ from .helpers import KIB, SLOW, noise
 from .interrupting import CANCELLED, Interruption
 
 SLOT = 64 * KIB if SLOW else 1536 * KIB
+LONGEST = (300 if SLOW else 3000) * KIB  # of a message
 POISON = 0xFF  # put in memory as soon as it is the caller's again
 PATIENCE = 120
 
@@ -81,8 +82,20 @@ class Direction:
         except aiordma.Error:
             assert self.world.disturbed
 
-    def recv(self, interruption):
-        return Operation(self.world, self.into.recv, interruption, self._took)
+    def recv(self, interruption, has_memory=False):
+        if not has_memory:
+            return Operation(self.world, self.into.recv, interruption, self._took)
+        memory = bytearray(LONGEST + 4)
+
+        async def receive():
+            return bytes(await self.into.recv(into=memory))
+
+        def ended(outcome):
+            self._took(outcome)
+            memory[:] = bytes([POISON]) * len(memory)
+            self.world.later(lambda: _assert_untouched(memory))
+
+        return Operation(self.world, receive, interruption, ended)
 
     def _took(self, outcome):
         if isinstance(outcome, bytes):
@@ -94,6 +107,8 @@ class Direction:
             self.world.order.setdefault(self, []).append(number)
         elif isinstance(outcome, aiordma.EndOfQueue):
             assert self.may_end, "a clean end that nobody asked for"
+        elif isinstance(outcome, aiordma.MessageError):
+            assert "peer gave up" in str(outcome) and self.may_end, outcome
         elif outcome is not CANCELLED:
             assert self.world.disturbed, outcome
 
@@ -183,7 +198,7 @@ class Slot:
 
 
 def _assert_untouched(local):
-    assert local.count(POISON) == SLOT, "a read wrote to its destination after it had ended"
+    assert local.count(POISON) == len(local), "a call wrote to its destination after it had ended"
 
 
 class World:

@@ -29,7 +29,7 @@ def test_a_timeout_bounds_only_the_wait_for_the_first_byte(configure, monkeypatc
         sync.Subscriber(f"127.0.0.1:{publisher.port}", config=configure()) as subscriber,
     ):
         with pytest.raises(TimeoutError, match="no new weights"):
-            subscriber.update(state, timeout=0.01)
+            subscriber.update(state, timeout=np.float32(0.01))
         with pytest.raises(TypeError, match="number of seconds"):
             subscriber.update(state, timeout="1")
         publisher.publish(model(1), 1)
