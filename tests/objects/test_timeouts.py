@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 import anyio
+import numpy as np
 import pytest
 
 import aiordma
@@ -47,7 +48,7 @@ def test_a_timeout_ends_only_the_wait_for_the_first_byte(monkeypatch, how):
                 read(into, timeout=0.05)
         assert not any(into)
         send_slowly(monkeypatch, 0.05)
-        read(into, timeout=0.5)
+        read(into, timeout=np.float32(0.5))
     assert into == DATA
 
 

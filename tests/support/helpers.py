@@ -7,6 +7,7 @@ import signal
 import socket
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -76,8 +77,12 @@ async def stop_process(pid):
 
 def lend_everything(conn):
     """Its messages go by reference from 256 KiB, whatever their memory, unless it is on TCP."""
-    if (direct := conn._session.link.direct) is not None:
+    link, fast_path = conn._session.link, conn._session.outbox.fast_path
+    if (direct := link.direct) is not None:
         usual = direct.lend
+        # Or one that fits a frame would go at once, without anybody being asked.
+        fast_path.take_sizes_of(SimpleNamespace(all_or_nothing=True, max_whole=16 * KIB))
+        link._sink.resized = lambda: None
         direct.lend = lambda parts, _: usual(parts, 1 << 40) or borrow(parts, False, None, True)
     return conn
 
