@@ -9,6 +9,7 @@
  */
 #include <stdint.h>
 #include <string.h>
+#include <time.h>
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #include <immintrin.h>
@@ -87,6 +88,35 @@ static inline void copy_past_cache(char *to, const char *from, size_t size) {
 #define copy_past_cache memmove
 #define finish_copying()
 #endif
+
+/* Filling a ring that another core reads. Fetching its lines back from that core is quick if the two
+ * share a cache. If not, as between AMD's chiplets, storing past the cache is over twice as fast.
+ * A scheduler or hypervisor may move either thread, so each way is timed as it is used. */
+typedef struct {
+    float by_way[2]; /* nanoseconds for a byte, lately: fetching ahead, and past the cache */
+    unsigned copies;
+} copy_costs;
+
+static inline void copy_the_faster_way(copy_costs *costs, char *to, const char *from, size_t size) {
+    struct timespec start, end;
+    if (size < 16384) {
+        copy_fetching_ahead(to, from, size);
+        return;
+    }
+    int way = (costs->by_way[1] < costs->by_way[0]) ^ (++costs->copies % 64 == 0);
+    clock_gettime(CLOCK_MONOTONIC, &start);
+    if (way) {
+        copy_past_cache(to, from, size);
+        finish_copying();
+    } else {
+        copy_fetching_ahead(to, from, size);
+    }
+    clock_gettime(CLOCK_MONOTONIC, &end);
+    float cost = ((end.tv_sec - start.tv_sec) * 1e9f + (end.tv_nsec - start.tv_nsec)) / size;
+    float before = costs->by_way[way] ? costs->by_way[way] : cost;
+    /* A copy that met a page fault or was preempted says little. */
+    costs->by_way[way] = (before + (cost < 2 * before ? cost : 2 * before)) / 2;
+}
 
 /* Start on the first lines of scattered pages, and on their address translations, ahead of time. */
 static inline void expect_copy(const char *to, const char *from, size_t size) {

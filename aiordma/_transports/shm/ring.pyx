@@ -32,7 +32,9 @@ from posix.unistd cimport write
 from aiordma._base.errors import ProtocolError
 
 cdef extern from "copy.h":
-    void copy_fetching_ahead(char *, const char *, size_t)
+    ctypedef struct copy_costs:
+        pass
+    void copy_the_faster_way(copy_costs *, char *, const char *, size_t)
 
 cdef extern from *:
     """
@@ -122,6 +124,7 @@ cdef class Ring:
     cdef int own_wakeup_fd, peer_wakeup_fd
     cdef uint64_t written, read, peer_read
     cdef bint wants_room, slept
+    cdef copy_costs costs
     cdef object feed, writable, failed
     cdef readonly uint64_t wakeups
 
@@ -152,7 +155,7 @@ cdef class Ring:
         cdef size_t step
         while size:
             step = min(size, STRIDE - self.written % STRIDE)
-            copy_fetching_ahead(self.outgoing.data + self.written % SIZE, data, step)
+            copy_the_faster_way(&self.costs, self.outgoing.data + self.written % SIZE, data, step)
             self.written += step
             data += step
             size -= step
