@@ -5,6 +5,7 @@ import os
 import threading
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import anyio
 import msgspec
@@ -97,20 +98,19 @@ async def test_a_busy_direction_grows_and_an_idle_one_leaves_nothing(pair, monke
     (size,) = {each - IDLE for each in pinned(near, far)}
     assert aiordma.statistics().pinned_bytes - idle >= 2 * size >= 2 * MIB and not is_deep(far)
     await stream(near, far, [1, 200 * KIB + 1, 9000, 33 * KIB, 0] * (size // (200 * KIB)))
-    timers, call_later = [], near._session.driver.call_later
-    monkeypatch.setattr(deep_rings, "_PERIOD", 0.01)
-    link(near)._rings._stop_timer()
-    link(near)._rings._shrink_if_idle(0)  # from here on, by the clock
-    await until(lambda: pinned(near, far) == [IDLE, IDLE])
-    monkeypatch.setattr(
-        near._session.driver,
-        "call_later",
-        lambda *timer: timers.append(timer) or call_later(*timer),
-    )
-    await anyio.sleep(0.05)
-    assert not timers and not is_deep(near)
+    rings, timers = link(near)._rings, []
+
+    def recording(seconds, callback):
+        timers.append(callback)
+        return near._session.driver.call_later(0, callback)
+
+    rings._stop_timer()
+    with monkeypatch.context() as patch:
+        patch.setattr(rings, "_driver", SimpleNamespace(call_later=recording))
+        rings._shrink_if_idle(0)
+        await until(lambda: pinned(near, far) == [IDLE, IDLE])
+    assert len(timers) == 1 and not is_deep(near)
     await until(lambda: aiordma.statistics().pinned_bytes <= idle)
-    monkeypatch.setattr(deep_rings, "_PERIOD", 1000)
     await grow(near, far)
     await near.aclose()
     await far.aclose()
@@ -222,6 +222,7 @@ async def test_what_a_deep_ring_held_is_sent_again_after_a_move(two_cards):
         await grow(near, far)
         await grow(far, near)
         await round_trip(near, far)
+        old = [link(conn)._rings for conn in two_cards]
         out.send_nowait(messages[0])
         link(far)._channel.queue_pair.qp.fail()
         for message in messages[1:]:
@@ -229,6 +230,7 @@ async def test_what_a_deep_ring_held_is_sent_again_after_a_move(two_cards):
         await fail_over(near, far)
         assert [await back.recv() for _ in messages] == messages
         assert pinned(near, far) == [IDLE, IDLE] and not is_deep(near)
+        assert not any(rings.pinned_bytes for rings in old)
 
 
 @on_one_loop
