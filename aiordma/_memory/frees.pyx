@@ -8,6 +8,7 @@ It holds no reference, so the program can do with its memory all that it could b
 Only memory from the default allocators is watched, and only where their structs are as expected.
 """
 
+import os
 import sys
 
 from cpython.exc cimport PyErr_Fetch, PyErr_Restore
@@ -21,6 +22,7 @@ cdef extern from "Python.h":
     bint Py_IsInitialized() nogil
 
 cdef dict _notes = {}  # by the address of each allocation that is watched
+os.register_at_fork(after_in_child=_notes.clear)
 
 
 def notes_on(anchor):

@@ -119,10 +119,11 @@ class Reuse:
         if kept is None or not kept.pins.covers(start, end):
             kept, moved = None, usage.moved + (nbytes if is_due else 0)
             usage.moved += nbytes
-            if start < usage.start or end > usage.end:
-                usage.start, usage.end = min(start, usage.start), max(end, usage.end)
-            elif moved >= (size := usage.end - usage.start) and self._may_keep(size):
-                usage.kept = kept = Kept(Pins(usage.start, size, NO_OWNER, access))
+            low, high = usage.start, usage.end  # which another thread may change
+            if start < low or end > high:
+                usage.start, usage.end = min(start, low), max(end, high)
+            elif moved >= high - low and self._may_keep(high - low):
+                usage.kept = kept = Kept(Pins(low, high - low, NO_OWNER, access))
                 usage.moved = 0
         if kept is not None and usage.user is not self:
             usage.user = self

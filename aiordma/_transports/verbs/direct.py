@@ -123,7 +123,7 @@ class VerbsAccess(DirectAccess):
         try:
             await self._exports.pin(memory)
         except RegistrationError as error:
-            self._references.refused()
+            self._references.refused(memory)
             self._warn(error)
 
     def export(self, memory: Loan, serial: int) -> bytes:

@@ -36,11 +36,11 @@ class References:
     def __init__(self, reuse: Reuse, gpudirect: bool) -> None:
         self._reuse = reuse
         self._gpudirect = gpudirect
-        self._refused_until = 0.0
+        self._refused_until = [0.0, 0.0]  # of host memory, and of a GPU's
 
-    def refused(self) -> None:
+    def refused(self, memory: Loan) -> None:
         """Memory could not be pinned. Trying takes long, so for a while only pinned memory goes."""
-        self._refused_until = monotonic() + _REFUSAL_SECONDS
+        self._refused_until[memory.gpu is not None] = monotonic() + _REFUSAL_SECONDS
 
     def lend(self, parts: list[Flat], overlapping: int) -> Loan | None:
         total, on_gpu = 0, False
@@ -59,7 +59,7 @@ class References:
         for part, _, kept in found:
             costly += len(part) if kept is None and type(part) is memoryview else 0
             is_pinned = is_pinned and kept is not None and bool(kept.pins.regions)
-        if costly * 4 > total or (not is_pinned and monotonic() < self._refused_until):
+        if costly * 4 > total or (not is_pinned and monotonic() < self._refused_until[on_gpu]):
             return None
         return loan_to_peer(found)
 
