@@ -537,11 +537,13 @@ async def test_revoking_ends_a_transfer_that_waits_for_a_new_key(sysfs, be, join
     assert bytes(destination) == bytes(KIB)
 
 
-async def test_large_messages_leave_a_failed_card(sysfs, be, join):
+async def test_large_messages_leave_a_failed_card(sysfs, be, join, monkeypatch):
     async def send(seed):
         await near.queue("q", memoryview).send(noise(512 * KIB, seed))
         assert await far.queue("q", memoryview).recv() == noise(512 * KIB, seed)
 
+    # Or a ring that has grown would take them whole.
+    monkeypatch.setattr("aiordma._transports.verbs.link._LARGEST_WHOLE", 0)
     be(gpu_host(sysfs))
     near, far = await join(Config(**VERBS))
     lend_everything(near)
