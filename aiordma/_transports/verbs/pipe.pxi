@@ -33,6 +33,9 @@ cdef extern from "<endian.h>":
     uint32_t htobe32(uint32_t)
     uint32_t be32toh(uint32_t)
 
+cdef extern from "copy.h":
+    void copy_fetching_ahead(char *, const char *, size_t)
+
 cdef enum:
     REFUSED, SENT, PARTLY  # from `Link.try_send`
 
@@ -305,7 +308,7 @@ cdef class Pipe(Member):
         while length:
             room = min(ring.size - ring.offset, self.write_size) - unposted
             step = min(length, room)
-            memcpy(ring.start + ring.offset + unposted, data, step)
+            copy_in(ring.start + ring.offset + unposted, data, step)
             data, length, left, unposted = data + step, length - step, left - step, unposted + step
             if step == room or not left:
                 self.post(ring, unposted)
@@ -463,6 +466,14 @@ cdef class Pipe(Member):
             self.consumed = 0
             self.post_receives(REPOST_EVERY)
         return size
+
+
+cdef inline void copy_in(char *to, const char *data, size_t size) noexcept:
+    """memcpy is the quickest, but on AMD five times slower if `to` is just ahead within a page."""
+    if 0 < <uintptr_t>(to - data) % 4096 < 32:
+        copy_fetching_ahead(to, data, size)
+    else:
+        memcpy(to, data, size)
 
 
 cdef inline void advance(Ring *ring, int64_t size) noexcept:
