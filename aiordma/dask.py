@@ -49,7 +49,12 @@ _JOIN_BELOW = 4096
 _SLOW_HANDSHAKE_SECONDS = 0.1
 
 # Dask expects a write not to wait for the peer to read, and bounds its own traffic.
-_DEFAULTS = {"queue_bytes": 1 << 30, "max_message": 1 << 40, "max_connections": 1 << 20}
+_DEFAULTS = {
+    "queue_bytes": 1 << 30,
+    "listener_bytes": 1 << 50,
+    "max_message": 1 << 40,
+    "max_connections": 1 << 20,
+}
 
 
 def _is_set(setting: str) -> bool:

@@ -235,6 +235,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         close_timeout: Seconds that `aclose` and `revoke` wait for a peer that moves no byte.
         peer_timeout: Seconds until a silent host counts as dead. The kernel needs at least 2.
         queue_bytes: Unread bytes a queue holds before its sender waits.
+        listener_bytes: Unread bytes that all the clients of one listener may have together, before
+            they wait. A `recv` that waits always gets its message. By default 1 GiB, or four times
+            `queue_bytes` if that is more.
         max_message: The largest message, once encoded.
         max_queues: Queues each side may have open on one connection.
         max_connections: Live connections of one listener.
@@ -257,6 +260,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     close_timeout: float = _setting("close_timeout", 10.0, _seconds(0.001))
     peer_timeout: float = _setting("peer_timeout", 10.0, _seconds(0.001))
     queue_bytes: int = _setting("queue_bytes", 32 << 20, _size(1))
+    listener_bytes: int | None = _setting("listener_bytes", None, _automatic_or(_size(1 << 16)))
     max_message: int = _setting("max_message", 1 << 30, _size(1))
     max_queues: int = _setting("max_queues", 1024, _whole(1, 1 << 20))
     max_connections: int = _setting("max_connections", 4096, _whole(1, 1 << 24))

@@ -42,6 +42,7 @@ class ConnectionStatistics(LinkStatistics, frozen=True, kw_only=True):
     bytes_written_by_peer: int  # to this side's grants. On verbs, as the peer has reported
     bytes_read_by_peer: int
     pooled_bytes: int
+    share_bytes: int  # of `listener_bytes`: unread messages and unspent credit. 0 if it dialled
     gpu_path: str | None  # that GPU memory last took: "dma-buf", "peermem" or "staged"
 
 
@@ -244,6 +245,7 @@ class Connection:
             grants=len(self._grants.live),
             transfers=self._transfers.running,
             pooled_bytes=blocks.nbytes,
+            share_bytes=self._session.share.nbytes if self._session.share else 0,
             gpu_path=self._session.gpu_path,
         )
 

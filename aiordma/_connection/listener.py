@@ -25,6 +25,7 @@ from .._base.secret import Secret, secret_of
 from .._loop import Flag, Stop, current_driver, public_call
 from .._loop.opening import Opening
 from .._protocol.handshake import Attach, Hello
+from .._session.shares import Pool, Share
 from .._transports import sockets
 from .._transports.handshake import Handshake
 from .._transports.stream import over_socket
@@ -32,6 +33,7 @@ from .connection import Connection
 from .negotiate import attempt, authenticate, negotiate
 from .second_sockets import OUT_OF_DESCRIPTORS, SecondSockets
 
+_LISTENER_BYTES = 1 << 30
 _MAX_UNAUTHENTICATED = 1024  # past it, the oldest is sent away
 _IDLER_SECONDS = 1.0  # when descriptors run out, one that is this old may be sent away too
 _BACK_OFF_SECONDS = 0.05
@@ -67,6 +69,9 @@ class Listener:
         self._idle = self._driver.waiters()
         self._second_sockets = SecondSockets(self._driver)
         self._admitted = 0
+        self._pool = Pool(
+            self._driver, config.listener_bytes or max(_LISTENER_BYTES, 4 * config.queue_bytes)
+        )
         self._warned_at = -math.inf
         self._closed: str | None = None
         self._hand_over: Callable[[Connection], None] = self._queue_for_accept
@@ -234,9 +239,10 @@ class Listener:
         with ExitStack() as undo:
             self._admitted += 1
             undo.callback(self._left)
+            undo.callback((share := Share(self._pool)).close)
             try:
                 with self._second_sockets.expecting(handshake.keys.token("tcp")):
-                    connection = await negotiate(handshake)
+                    connection = await negotiate(handshake, share)
             except BusyError:
                 await handshake.refuse(OUT_OF_DESCRIPTORS, "later")
                 raise

@@ -16,6 +16,7 @@ from .._base.raw import LONG_DOUBLE_DIGITS
 from .._base.secret import Secret
 from .._protocol.handshake import Hello, Keys, Proof, Terms
 from .._session.session import Limits, Session
+from .._session.shares import Share
 from .._transports.handshake import Handshake, PeerDeclined
 from .._transports.link import Declined, Link
 from .connection import Connection
@@ -99,7 +100,7 @@ def _only_one_is_insecure(secret: Secret) -> AuthError:
     )
 
 
-async def negotiate(handshake: Handshake) -> Connection:
+async def negotiate(handshake: Handshake, share: Share | None = None) -> Connection:
     """After `authenticate`: agree on limits, choose the transport, and make the connection."""
     config, stream = handshake.config, handshake.stream
     ours = Terms(
@@ -109,6 +110,7 @@ async def negotiate(handshake: Handshake) -> Connection:
         config.max_queues,
         LONG_DOUBLE_DIGITS,
         handshake.service,
+        *(() if share is None else (share.nbytes,)),
     )
     theirs = await handshake.swap(ours)
     handshake.peer_transports = frozenset(theirs.transports)
@@ -126,6 +128,9 @@ async def negotiate(handshake: Handshake) -> Connection:
     log("debug", "connected", id=id, peer=peer, transport=transport)
     session = Session(handshake.driver, link, config, limits, id, peer)
     session.same_long_double = ours.long_double == theirs.long_double
+    session.allowance.balance.left = theirs.share
+    if share is not None:
+        share.open(session)
     addresses = stream.local_address, stream.peer_address
     return Connection(session, transport, declined, *addresses, theirs.service)
 

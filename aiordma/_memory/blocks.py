@@ -35,8 +35,6 @@ class Block:
         self.address = self._buffer._address
         self.loan = borrow(self._buffer, write=True)
         (self.view,) = self.loan.views(0, nbytes)
-        self.key = b""  # by which the peer writes into it, once it is pinned
-        self.key_edition = 0
         self.filling = True
         self.lease: _Lease | None = None
 

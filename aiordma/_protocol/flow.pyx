@@ -60,6 +60,87 @@ cdef class Traffic:
             self.total.bytes += size
 
 
+@cython.final
+cdef class Balance:
+    """The credit that a connection's queues have in common, in one direction.
+
+    Both sides count it, and `_session/shares.py` has the rules. It starts with no limit.
+    """
+
+    cdef public int64_t left
+    cdef public int64_t added  # to `left`, since it was last recalled
+    cdef public int64_t freed, due  # the cost of what was taken, and at how much to call `on_due`
+    cdef public object on_due, on_need
+
+    def __init__(self):
+        self.left = self.due = 1 << 62
+
+
+@cython.final
+cdef class Account:
+    """What one queue spends: first any credit of its `own`, and then the common `Balance`.
+
+    Own credit that is on its way is counted by the receiver alone. So that never finds less in the
+    balance than the sender does.
+    """
+
+    cdef Balance common
+    cdef int64_t own_spent
+    cdef public int64_t own
+    cdef public int64_t need  # the cost of a message for which the sender has asked
+    cdef readonly int64_t held  # spent, and neither refunded nor taken
+    cdef public uint64_t id  # this side's number for the queue, while that is open here
+    cdef readonly bint was_read
+    cdef readonly object waiters  # the tasks in `recv`
+
+    def __init__(self, Balance common not None, waiters=()):
+        self.common, self.waiters = common, waiters
+
+    cpdef bint covers(self, int64_t size) noexcept:
+        return size + BOOKKEEPING - self.own <= self.common.left
+
+    cdef inline void spend(self, int64_t cost) noexcept:
+        cdef int64_t own = min(cost, self.own)
+        self.own, self.own_spent = self.own - own, self.own_spent + own
+        self.common.left -= cost - own
+        self.held += cost
+        self.need = 0
+
+    cdef inline int64_t unspend(self, int64_t cost) noexcept:
+        """Returns how much of it counts as own credit."""
+        cdef int64_t own = min(cost, self.own_spent)
+        self.own_spent -= own
+        self.held -= cost
+        return own
+
+    cdef inline void refund(self, int64_t cost) noexcept:
+        cdef int64_t own = self.unspend(cost)
+        self.own += own
+        self.common.left += cost - own
+        self.common.added += cost - own
+
+    cdef inline int release(self, int64_t cost) except -1:
+        """Messages of that cost have been taken or dropped."""
+        self.common.freed += cost - self.unspend(cost)
+        if self.common.freed >= self.common.due:
+            self.common.on_due()
+        self.was_read = True
+        return 0 if self.held else self.review(False)
+
+    cdef inline int review(self, bint is_awaited) except -1:
+        if self.need:
+            self.common.on_need(self, is_awaited)
+        return 0
+
+    def dissolve(self):
+        """Make all its own credit common, spent or not. Returns how much that is."""
+        moved = self.own + self.own_spent
+        self.common.left += self.own
+        self.common.added += self.own
+        self.own = self.own_spent = self.need = self.id = 0
+        return moved
+
+
 include "sending.pxi"
 include "receiving.pxi"
 include "parser.pxi"

@@ -53,6 +53,10 @@ class Kind(IntEnum):
     SYNC = 22
     PREFACE = 23
     PROGRESS = 24
+    ASK = 25
+    ALLOW = 26
+    RECALL = 27
+    RETURN = 28
 
 
 class Frame(msgspec.Struct, frozen=True, gc=False):
@@ -68,6 +72,7 @@ RAW, MSGPACK, WITH_ARRAYS = range(3)
 HAS_TIES = 1 << 63  # added to the length of the body, which ends a message with arrays
 LOST = 3  # never on the wire: it stands in an inbox for a message whose bytes are not there
 
+BOOKKEEPING = 128  # the credit that a message costs beyond its size, as in flow.pyx
 MAX_OPEN_MESSAGES = 32  # on one queue, between BEGIN and their end; flow.pyx relies on it
 
 

@@ -55,6 +55,7 @@ class Terms(Record, frozen=True):
     max_queues: Limit
     long_double: int  # the binary digits in a C `long double`
     service: str  # the kind that a server runs on every connection, if it is one of ours
+    share: Limit = 1 << 61  # the credit that the peer starts with; only a listener limits it
 
 
 class Ready(Record, frozen=True):

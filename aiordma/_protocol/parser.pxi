@@ -145,6 +145,7 @@ cdef class Parser:
         if counts > 1:
             raise ProtocolError("a frame did not end where its header said")
         if counts and header.kind == MESSAGE:
+            self.flow.account.spend(<int64_t>header.length + BOOKKEEPING)
             self.flow.deliver(header.flag, payload)
         elif counts and header.kind > LAST_DATA_KIND:
             self.flow = None  # this frame may close it

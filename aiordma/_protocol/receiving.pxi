@@ -41,11 +41,13 @@ cdef class Inflow:
     cdef public bint is_held  # by a call that is putting the next message into its own memory
     cdef readonly int64_t unread, unread_bytes
     cdef readonly Traffic traffic
+    cdef readonly Account account
 
     def __init__(
         self, Guard guard not None, TimeSlice time_slice not None, total, window, max_message,
-        waiters, send_credit,
+        waiters, send_credit, balance,
     ):
+        self.account = Account(balance, waiters.parked)
         self.guard = guard
         self.time_slice = time_slice
         self.traffic = Traffic(total)
@@ -56,11 +58,16 @@ cdef class Inflow:
         self.credit_every = 1 << 62
         self.inbox = []
 
-    def open(self, codec):
+    def open(self, id, codec):
         """Messages may have arrived before this, since each side opens a queue by itself."""
         self.encoding, self.decoders, self.explain = codec.encoding, codec.decoders, codec.explain
         self.wants_views = codec.wants_views
-        self.is_open = True
+        self.is_open, self.account.id = True, id
+        self.account.review(False)
+
+    def expect(self):
+        """The program wants the next message, so that must come however full the listener is."""
+        self.account.review(True)
 
     def peer_opened(self, capacity):
         if capacity:
@@ -84,6 +91,8 @@ cdef class Inflow:
             raise ProtocolError("it sent a message out of turn, or in an unknown encoding")
         if size > <uint64_t>self.max_message:
             raise ProtocolError(f"it sent {size} bytes, and max_message is {self.max_message}")
+        if not self.account.covers(size):
+            raise ProtocolError("it sent more than its credit with the listener")
         return 0
 
     cdef inline bint fits(self, int64_t size, int64_t beside) noexcept:
@@ -112,6 +121,7 @@ cdef class Inflow:
             self.admit(size, encoding)
             self.open_cost += size + BOOKKEEPING
         self.open_messages += 1
+        self.account.spend(size + BOOKKEEPING)
 
     def take_room(self, int64_t size):
         """Whether the window had room. If not, the next message that is taken returns credit."""
@@ -126,10 +136,18 @@ cdef class Inflow:
         if had_room:
             self.open_cost -= size + BOOKKEEPING
 
+    def refund(self, int64_t size):
+        """For a large message that was abandoned, as its sender does."""
+        self.account.refund(size + BOOKKEEPING)
+        if self.account.common.on_due is not None:
+            self.account.common.on_due()
+        self.account.review(False)
+
     cpdef deliver(self, int encoding, payload):
-        if self.is_discarding:
-            return
         cdef int64_t size = length_of(payload)
+        if self.is_discarding:
+            self.account.release(size + BOOKKEEPING)
+            return
         # Most messages need no tuple, and so make no work for the garbage collector.
         cdef bint is_usual = encoding == self.encoding and self.is_open
         self.inbox.append(payload if is_usual else (encoding, payload))
@@ -146,6 +164,7 @@ cdef class Inflow:
         if not self.unread or self.is_held:
             if can_wait:
                 self.time_slice.restart()  # the caller is about to wait
+            self.account.review(True)
             return EMPTY
         if can_wait and self.time_slice.is_over():
             return EMPTY
@@ -186,7 +205,11 @@ cdef class Inflow:
         if not self.unread or self.is_held:
             return False
         payload = self.inbox[len(self.inbox) - self.unread]
-        return type(payload) is not tuple and not self.owes_credit(1, length_of(payload))
+        if type(payload) is tuple or self.account.need:
+            return False
+        cdef int64_t size = length_of(payload)
+        cdef Balance common = self.account.common
+        return not self.owes_credit(1, size) and common.freed + size + BOOKKEEPING < common.due
 
     def oldest(self):
         """The encoding and payload of the next message, which stays."""
@@ -208,7 +231,7 @@ cdef class Inflow:
         self.taken_cost += size + BOOKKEEPING
         if self.owes_credit(0, 0):
             self.give_credit()
-        return 0
+        return self.account.release(size + BOOKKEEPING)
 
     cdef inline bint owes_credit(self, int64_t more, int64_t size) noexcept:
         """Whether it is time to return credit, once `more` messages of `size` bytes are taken."""
@@ -239,6 +262,8 @@ cdef class Inflow:
 
     def discard(self):
         """Drop what is unread, and all that arrives from now on."""
+        cost = self.unread_bytes + self.unread * BOOKKEEPING
         self.is_discarding = True
         self.inbox = []
-        self.unread = self.unread_bytes = 0
+        self.unread = self.unread_bytes = self.account.id = 0
+        self.account.release(cost)

@@ -89,10 +89,13 @@ cdef class Outflow:
     cdef readonly bint is_open_at_peer
     cdef readonly int64_t unacknowledged
     cdef readonly Traffic traffic
+    cdef readonly Account account
 
     def __init__(
-        self, FastPath path not None, TimeSlice time_slice not None, total, window, max_message
+        self, FastPath path not None, TimeSlice time_slice not None, total, window, max_message,
+        balance,
     ):
+        self.account = Account(balance)
         self.path = path
         self.time_slice = time_slice
         self.traffic = Traffic(total)
@@ -101,7 +104,7 @@ cdef class Outflow:
         self.is_blocked = True
 
     def open(self, id, codec, capacity):
-        self.id = id
+        self.id = self.account.id = id
         self.capacity = capacity or 1 << 62
         self.encoding, self.encode = codec.encoding, codec.encode
         self.plain_class, self.encode_into = codec.plain_class, codec.encode_into
@@ -119,6 +122,10 @@ cdef class Outflow:
         return self.unacknowledged < self.capacity
 
     cpdef bint has_credit(self, int64_t size) noexcept:
+        return self.has_room(size) and self.account.covers(size)
+
+    cpdef bint has_room(self, int64_t size) noexcept:
+        """In the queue's window."""
         if self.has_place() and self.unacknowledged_cost + size + BOOKKEEPING <= self.window:
             return True
         # One larger than the window may go alone, once the peer has shown that it wants the queue.
@@ -129,6 +136,10 @@ cdef class Outflow:
         self.unacknowledged += count
         self.unacknowledged_cost += size + count * BOOKKEEPING
         self.traffic.add(count, size)
+        if count > 0:
+            self.account.spend(size + count * BOOKKEEPING)
+        else:
+            self.account.refund(-size - count * BOOKKEEPING)
 
     def credit(self, count, cost):
         """The peer reports having read `count` messages."""

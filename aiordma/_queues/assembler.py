@@ -103,7 +103,8 @@ class Assembler:
         self.advance()
 
     def abandon(self) -> None:
-        self._end_oldest().abandon()
+        (message := self._end_oldest()).abandon()
+        self._flow.refund(message.size)
         self.advance()
 
     def _end_oldest(self) -> Incoming:
@@ -119,4 +120,5 @@ class Assembler:
     def free(self) -> None:
         self._stop_timer()
         while self._open:
-            self._end_oldest().abandon()
+            (message := self._end_oldest()).abandon()
+            self._flow.refund(message.size)

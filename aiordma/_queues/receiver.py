@@ -35,6 +35,7 @@ class Receiver:
             session.limits.max_message,
             self.waiters,
             self._send_credit,
+            session.peers_balance,
         )
         self.assembler = Assembler(session, self.flow, blocks)
         self.error: Error | None = None
@@ -46,7 +47,7 @@ class Receiver:
 
     def open(self, id: int, codec: Codec) -> None:
         self._id = id
-        self.flow.open(codec)
+        self.flow.open(id, codec)
         self.assembler.advance()
 
     def check(self) -> None:
@@ -67,6 +68,7 @@ class Receiver:
                 self.waiters.wake()  # this task may have been woken for that message
                 raise
             return
+        flow.expect()
         deadline = monotonic() + session.config.spin
         while (now := monotonic()) < deadline:
             if now > self._spin_slice_ends:

@@ -11,7 +11,7 @@ from .._base.raw import is_unshared
 from .._loop import Flag
 from .._memory.gpu import GpuMemory
 from .._protocol.flow import Outflow
-from .._protocol.frames import MAX_OPEN_MESSAGES, Encoded, Kind, Part, Scattered, pack
+from .._protocol.frames import BOOKKEEPING, MAX_OPEN_MESSAGES, Encoded, Kind, Part, Scattered, pack
 from .._session.session import Session
 from .codec import Codec
 from .encoder import too_large
@@ -19,7 +19,7 @@ from .outgoing import COMMITTED, SENDING, Outgoing
 from .reference import LEAST_LENT, Reference
 
 _JOIN_BELOW = 8192  # copying these into one run of frames is cheaper than passing them separately
-_BOOKKEEPING = 128  # as in flow.pyx
+_BOOKKEEPING = BOOKKEEPING  # as a C number
 _VIEWS_FROM = 32768  # a smaller part is counted as a copy, without finding out
 _VIEW_COST = 4096
 
@@ -85,6 +85,7 @@ class Sender:
             session.sent,
             limits.queue_bytes,
             limits.max_message,
+            session.allowance.balance,
         )
         self.driver = session.driver
         self.pending: set[PendingSend] = set()
@@ -196,7 +197,7 @@ class Sender:
         with self._guard:
             self.advance()
             if not (self._waiting or self._begun):
-                self._ask_for_credit(size)
+                self._ask_for_credit(size, False)
             self._session.link.poll()
             self._check(0)
             if not isinstance(message, bytes) and message.on_gpu:
@@ -243,6 +244,7 @@ class Sender:
                     self._take_back(pending)
                     self.forget(pending)
                 self.advance()
+                self._session.allowance.return_spare()
 
     def forget(self, pending: PendingSend) -> None:
         if pending in self.pending:
@@ -292,6 +294,7 @@ class Sender:
             self._begun.popleft()
             if oldest.state is not COMMITTED:
                 self.flow.charge(-1, -oldest.size)
+                self._session.allowance.return_spare()
 
     def _admit(self, pending: PendingSend) -> bool:
         """If there is credit, spend it, and frame the messages or begin a large one."""
@@ -311,8 +314,10 @@ class Sender:
         if len(self._begun) >= (MAX_OPEN_MESSAGES if is_lent else 1):
             return False
         # A reference takes none of the receiver's memory until that has room.
-        if not (flow.has_place() if is_lent else flow.has_credit(size)):
-            self._ask_for_credit(size)
+        if not (
+            flow.has_place() and flow.account.covers(size) if is_lent else flow.has_credit(size)
+        ):
+            self._ask_for_credit(size, is_lent)
             return False
         if type(message) is bytes:
             run, pending.count, pending.nbytes = flow.frame_and_charge(
@@ -336,9 +341,13 @@ class Sender:
             self.driver.spawn(partial(self._finish_posted, pending))
         return True
 
-    def _ask_for_credit(self, size: int) -> None:
+    def _ask_for_credit(self, size: int, is_lent: bool) -> None:
         """The peer returns credit in batches, unless it knows that this side is waiting."""
-        if not (self._told_blocked or self.flow.has_credit(size)):
+        flow = self.flow
+        if flow.has_place() if is_lent else flow.has_room(size):
+            if not flow.account.covers(size):
+                self._session.allowance.ask(flow.account, size, self.advance)
+        elif not self._told_blocked:
             self._told_blocked = True
             self._outbox.post(pack(Kind.BLOCKED, self.flow.id))
 
@@ -377,6 +386,7 @@ class Sender:
                 self._take_back(pending)
                 pending.finish(error)
         self.advance()
+        self._session.allowance.return_spare()
 
     def forked(self, error: Error) -> None:
         self.error = error

@@ -20,6 +20,7 @@ from .._protocol.flow import Inflow
 from .._protocol.frames import NUMBER, Frame
 from .._protocol.states import State
 from .._session.session import Session
+from .._session.shares import Share
 from .codec import Codec
 from .queue import Queue
 from .receiver import Receiver
@@ -99,12 +100,14 @@ class QueueTable:
         pair = self._pair(name, here=True)
         self._opened_here += 1
         id = next(self._ids)
-        pair.receiver.open(id, codec)
         pair.sender.open(id, encoded_name, codec, capacity)
+        pair.receiver.open(id, codec)  # second, since it may send frames that need the OPEN
 
         def closed() -> None:
             del self._open_here[name]
             pair.closed_here = True
+            if session.share is not None:
+                session.share.absorb(pair.receiver.flow.account)
             self._forget_if_closed(pair)
 
         self._open_here[name] = Queue(
@@ -155,6 +158,22 @@ class QueueTable:
         (count,) = NUMBER.unpack(frame.payload)
         self.of_peer(frame.id).sender.credited(count, frame.value)
 
+    def asked(self, frame: Frame) -> None:
+        account = self.of_peer(frame.id).receiver.flow.account
+        self._share().asked(frame, account, self.flows.values())
+
+    def allowed(self, frame: Frame) -> None:
+        account = self.of_peer(frame.id).sender.flow.account if frame.id else None
+        self._session.allowance.allowed(frame, account)
+
+    def returned(self, frame: Frame) -> None:
+        self._share().returned(frame)
+
+    def _share(self) -> Share:
+        if self._session.share is None:
+            raise ProtocolError("it took this side for a listener")
+        return self._session.share
+
     def peer_finished(self, frame: Frame) -> None:
         pair = self.of_peer(frame.id)
         pair.receiver.flow.peer_finished()
@@ -172,6 +191,7 @@ class QueueTable:
         unread = BrokenError(f"the peer closed queue {printable(pair.name)!r}, and no longer reads")
         pair.sender.error = pair.sender.error or unread
         pair.sender.fail_waiting(unread)
+        self._session.allowance.absorb(pair.sender.flow.account)
         self._forget_if_closed(pair)
 
     def has_unconfirmed(self) -> bool:
@@ -201,6 +221,8 @@ class QueueTable:
     def _freed(self) -> None:
         for pair in self.pairs:
             pair.receiver.assembler.free()
+        if (share := self._session.share) is not None:
+            share.close([pair.receiver.flow.account for pair in self.pairs])
         self.on_freed.clear()
         self.blocks.close()
 

@@ -18,7 +18,7 @@ from .._base.interruptions import raise_if_from_signal
 from .._base.log import log
 from .._base.time_slice import TimeSlice
 from .._loop import Driver, Flag, Semaphore, Stop, nothing
-from .._protocol.flow import Parser, Traffic
+from .._protocol.flow import Balance, Parser, Traffic
 from .._protocol.frames import Kind, pack
 from .._protocol.prefaces import Prefaces
 from .._protocol.states import TRANSITIONS, Event, State
@@ -26,6 +26,7 @@ from .._transports.link import Link
 from .outbox import Outbox
 from .progress import Progress
 from .requests import Requests
+from .shares import Allowance, Share
 
 
 class Limits(NamedTuple):
@@ -61,6 +62,9 @@ class Session:
         self.time_slice = TimeSlice(driver.pause)
         self.outbox = Outbox(driver, link, self.time_slice, self.lost)
         self.sent, self.received = Traffic(), Traffic()
+        self.allowance = Allowance(self.outbox.post)
+        self.share: Share | None = None  # if this side is a listener's
+        self.peers_balance = Balance()
         self.requests = Requests(driver)
         self.progress = Progress(driver, link, self.outbox, lambda: self.parser.payload_bytes)
         self.prefaces = Prefaces()

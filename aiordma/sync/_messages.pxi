@@ -71,7 +71,7 @@ cdef class Receive(Call):
         if not self.gate.enter(PATIENCE):
             return
         try:
-            if self.gate.inbox:
+            if self.gate.inbox or (gets_signals and self.ends.inflow.account.need):
                 return
             if self.leftovers or not gets_signals or self.must_wait():
                 self.has_started = True
@@ -90,6 +90,7 @@ cdef class Receive(Call):
         cdef QueueEnds ends = self.ends
         if self.has_ended:
             return
+        ends.inflow.expect()
         if self.leftovers:
             item, self.encoded = self.leftovers.pop(0)
             self.end(item, None)

@@ -15,7 +15,7 @@ from aiordma._base.time_slice import TimeSlice
 from aiordma._memory import borrow
 from aiordma._memory.spans import Spans
 from aiordma._protocol import handshake, prefaces
-from aiordma._protocol.flow import Inflow, Parser
+from aiordma._protocol.flow import Balance, Inflow, Parser
 from aiordma._protocol.frames import NUMBER, RANGE, VOID, WITH_ARRAYS, Kind, pack
 from aiordma._remote_memory.write_frames import scattered_views
 
@@ -30,8 +30,8 @@ NO_LOOP = SimpleNamespace(identity=None, is_trio=False, running_loop=lambda: Non
 )
 def test_frames_parse_however_they_are_cut(frames, step):
     nobody, seen = SimpleNamespace(parked=(), wake=None), []
-    flow = Inflow(Guard(NO_LOOP), TimeSlice(None), None, MIB, MIB, nobody, None)
-    flow.open(SimpleNamespace(encoding=0, decoders=(bytes,), explain=None, wants_views=False))
+    flow = Inflow(Guard(NO_LOOP), TimeSlice(None), None, MIB, MIB, nobody, None, Balance())
+    flow.open(1, SimpleNamespace(encoding=0, decoders=(bytes,), explain=None, wants_views=False))
 
     def locate(kind, id, value, length):
         seen.append(bytearray(length))
