@@ -8,13 +8,14 @@ import os
 import pickle
 import threading
 import weakref
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import aiordma
 from aiordma._memory import pins, reuse
-from aiordma._memory.views import flat_view
+from aiordma._memory.views import flat_view, start_of
 from aiordma._rdma.binding import LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE
 from aiordma._transports.verbs import link, references
 
@@ -32,18 +33,17 @@ class Watcher:
 
     def __init__(self, pair, monkeypatch):
         self.near, self.far = pair
-        self.made = []  # address, length, access and region
+        self.made = []  # address, length and access
         pin = pins.Pinned
 
         def pinned(device, address, length, access, **options):
-            region = pin(device, address, length, access, **options)
-            self.made.append((address, length, access, region))
-            return region
+            self.made.append((address, length, access))
+            return pin(device, address, length, access, **options)
 
         monkeypatch.setattr(pins, "Pinned", pinned)
         monkeypatch.setattr(reuse, "IDLE_SECONDS", 600)
         monkeypatch.setattr(references, "LEAST_ALONE", SIZE)
-        monkeypatch.setattr(link, "_LARGEST_WHOLE", 0)
+        monkeypatch.setattr(link, "_LARGEST_WHOLE", 0)  # or a deep ring would take them at once
 
     async def start(self):
         self.there = np.zeros(SIZE, "u1")
@@ -57,8 +57,8 @@ class Watcher:
 
     def accesses(self, memory):
         """Of each registration that has been made at its start."""
-        start = pins_start(memory)
-        return [access & 7 for at, length, access, _ in self.made if at <= start < at + length]
+        start = start_of(flat_view(memory))
+        return [access & 7 for at, length, access in self.made if at <= start < at + length]
 
     async def send(self, memory):
         async with background(self.near.queue("q", memoryview).send, memory) as sent:
@@ -76,10 +76,6 @@ class Watcher:
             self.there[:] = value + 100
             await self.near.read(self.remote, array)
             assert (array == value + 100).all()
-
-
-def pins_start(memory):
-    return aiordma._memory.views.start_of(flat_view(memory))
 
 
 @pytest.fixture
@@ -179,7 +175,7 @@ async def test_no_key_outlives_its_grant_and_a_messages_key_only_reads(watcher):
             for _ in range(3):
                 assert await watcher.send(buffer) == bytes(array)
         assert watcher.accesses(buffer) == [7, REMOTE_READ]
-    assert not any(access & REMOTE_WRITE for _, _, access, _ in watcher.made[3:])
+    assert not any(access & REMOTE_WRITE for _, _, access in watcher.made[3:])
 
 
 async def test_kept_pins_end_when_idle_and_with_the_connection(watcher, monkeypatch):
@@ -212,6 +208,32 @@ async def test_kept_pins_are_bounded_and_give_way(watcher, monkeypatch, logs):
     assert logs() == []
 
 
+@pytest.mark.transports("strict")
+async def test_what_goes_by_reference_is_what_repays_its_pinning(watcher, monkeypatch, logs):
+    async def by_reference(*messages):
+        went = []
+        for message in messages:
+            before = watcher.far.statistics().paths[0].transferred_bytes
+            assert await watcher.send(message) == bytes(message)
+            went.append(watcher.far.statistics().paths[0].transferred_bytes > before)
+        return went
+
+    monkeypatch.setattr(references, "LEAST_ON_HUGE_PAGES", 2 * SIZE)
+    monkeypatch.setattr(references, "_has_huge_pages", lambda: True)
+    assert await by_reference(np.ones(2 * SIZE, "u1"), *[bytes(SIZE)] * 2) == [True, False, False]
+    watcher.made.clear()
+    slices = list(np.ones((2, SIZE), "u1"))
+    assert await by_reference(*slices * 2) == [False, False, True, True]
+    assert watcher.accesses(slices[1]) == [REMOTE_READ]
+    large = memoryview(aiordma.allocate(32 * SIZE))
+    assert await by_reference(large[:SIZE], large[-SIZE:]) == [False, True]
+
+    monkeypatch.setattr(strict_card.Context, "register", refuse := Mock(side_effect=OSError(1, "")))
+    assert await by_reference(*(filled(bytes(SIZE)) for _ in range(3))) == [False] * 3
+    assert await by_reference(slices[0]) == [True]
+    assert refuse.call_count == 1 and len(logs()) == 1
+
+
 async def test_pages_pin_only_what_they_move(watcher):
     page, each = 4 * KIB, 512  # in a layer
     layers = [np.zeros(each * page, "u1") for _ in range(3)] + [bytearray(each * page)]
@@ -220,13 +242,13 @@ async def test_pages_pin_only_what_they_move(watcher):
     expected = np.arange(1, len(chosen) + 1, dtype="u1").repeat(page)
     watcher.there[: len(expected)] = expected
     await watcher.near.read_pages(watcher.remote, layers, pages, page)
-    assert sum(length for _, length, _, _ in watcher.made) == len(expected)
+    assert sum(length for _, length, _ in watcher.made) == len(expected)
     whole = np.frombuffer(b"".join(layers), "u1").reshape(-1, page)
     assert (whole[chosen].ravel() == expected).all() and whole.sum() == expected.sum()
     watcher.there[:] = 0
     await watcher.near.write_pages(watcher.remote, layers, pages, page)
     assert (watcher.there[: len(expected)] == expected).all()
-    assert sum(length for _, length, _, _ in watcher.made) == 2 * len(expected)
+    assert sum(length for _, length, _ in watcher.made) == 2 * len(expected)
 
 
 async def test_a_waiting_recv_pins_its_array_once(watcher):
@@ -238,7 +260,7 @@ async def test_a_waiting_recv_pins_its_array_once(watcher):
             await round_trip(watcher.near, watcher.far)
             await out.send(source)
             assert await received() is into and (into == value).all()
-    assert [access & 7 for _, _, access, _ in watcher.made] == [REMOTE_READ, LOCAL_WRITE]
+    assert [access & 7 for _, _, access in watcher.made] == [REMOTE_READ, LOCAL_WRITE]
 
 
 @pytest.mark.transports("strict")
