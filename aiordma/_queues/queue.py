@@ -116,7 +116,7 @@ class Queue(ObjectStream[T], Generic[T]):
         """Send `items` in order, with as few system calls or work requests as they fit in.
 
         If an item of a list, tuple or deque is unfit, none is sent. Any other iterable is read
-        about `queue_bytes` ahead of what has gone, so some first items may have been sent by then.
+        at most about 4 MiB ahead of what has gone, so some first items may have been sent by then.
         If cancelled, it delivers some first ones, each whole. A generator may refill one array:
         what it yields is copied before it runs again.
         """
