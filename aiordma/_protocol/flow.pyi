@@ -46,6 +46,7 @@ class FastPath:
     def set_open(self, is_open: bool) -> None: ...
 
 class Outflow:
+    waits_from: int
     account: Account
     def __init__(
         self,

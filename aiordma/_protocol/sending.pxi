@@ -85,6 +85,7 @@ cdef class Outflow:
     cdef bint takes_any_class, is_flat
     cdef bint is_blocked  # messages wait ahead of a new one, or the queue takes no more
     cdef int64_t unacknowledged_cost
+    cdef public int64_t waits_from  # a message of this size is not tried at once if it can wait
     cdef readonly uint64_t id  # 0 until this side opens the queue
     cdef readonly bint is_open_at_peer
     cdef readonly int64_t unacknowledged
@@ -101,7 +102,7 @@ cdef class Outflow:
         self.traffic = Traffic(total)
         self.window = window
         self.max_message = max_message
-        self.is_blocked = True
+        self.is_blocked, self.waits_from = True, 1 << 62
 
     def open(self, id, codec, capacity):
         self.id = self.account.id = id
@@ -156,7 +157,8 @@ cdef class Outflow:
         if not self.has_credit(size):
             return False
         if can_wait:
-            return size <= path.largest_tried and not self.time_slice.is_over()
+            is_small = size <= path.largest_tried and size < self.waits_from
+            return is_small and not self.time_slice.is_over()
         return size <= path.largest_tried or (size >> 31 == 0 and path.could_take(size))
 
     # Two methods, since Python calls one of a single argument fastest.
