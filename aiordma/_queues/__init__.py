@@ -6,5 +6,6 @@
   of its parts that the receiver reads directly. `assembler.py`: the memory that it arrives in.
 - `into_call.py`, `into.py`, `placement.py`: receiving into the program's own memory.
 - `batches.py`: encoding for `send_many`.
-- `codec.py`, `arrays.py`: items as bytes. `snapshot.py`: copying what the program could change.
+- `codec.py`: a queue's type. `encoder.py`, `decoder.py`, `arrays.py`: items as bytes, and back.
+- `snapshot.py`: copying what the program could change.
 """

@@ -39,6 +39,7 @@ cdef class Sender:
 
     cdef _line_up(self, list under_way, list messages, Py_ssize_t sent)
     cdef PendingSend _enqueue(self, list messages, Py_ssize_t start)
+    cdef _count_large(self, Py_ssize_t size, int sign)
     cdef bint _needs_waiting(self, PendingSend pending) except -1
     cdef _conclude(self, PendingSend pending)
     cdef _check(self, Py_ssize_t size)

@@ -1,5 +1,6 @@
 """The messages of one queue that could not be sent at once."""
 
+import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -161,9 +162,15 @@ class Sender:
         pending = PendingSend(self, messages, start)
         self.pending.add(pending)
         self._waiting[pending] = None
-        self._large_bytes += pending.size if pending.size >= LEAST_LENT else 0
+        self._count_large(pending.size, 1)
         self.flow.set_blocked(True)
         return pending
+
+    def _count_large(self, size: int, sign: int) -> None:
+        """While there are any, the next comes here too, since it might overlap with them."""
+        if size >= LEAST_LENT:
+            self._large_bytes += sign * size
+            self.flow.waits_from = LEAST_LENT if self._large_bytes else sys.maxsize
 
     def _needs_waiting(self, pending: PendingSend) -> bool:
         large = pending.large
@@ -250,7 +257,7 @@ class Sender:
         if pending in self.pending:
             self.pending.remove(pending)
             pending.messages = []  # which may be views of the program's memory
-            self._large_bytes -= pending.size if pending.size >= LEAST_LENT else 0
+            self._count_large(pending.size, -1)
         if not self.pending and self._emptied.parked:
             self._emptied.wake_all()
 

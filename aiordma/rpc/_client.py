@@ -5,8 +5,9 @@ import anyio
 import aiordma
 
 from .._base import services
+from .._base.timeouts import checked_timeout
 from ._caller import Caller
-from ._method import Method, Reply, Request, Stream, check_method, checked_timeout
+from ._method import Method, Reply, Request, Stream, check_method
 from ._streams import Attempt, Items
 
 

@@ -1,7 +1,5 @@
 """`Method` and `Stream`, and what a handler can learn about its call."""
 
-import math
-import numbers
 from contextvars import ContextVar
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
@@ -118,14 +116,6 @@ def check_method(method: object, kind: type[Signature]) -> None:
         hint = f"; pass it to `{call}`" if isinstance(method, Signature) else ""
         wanted = "Method or Stream" if kind is Signature else kind.__name__
         raise TypeError(f"expected an aiordma.rpc.{wanted}, not {type(method).__name__}{hint}")
-
-
-def checked_timeout(seconds: float | None, name: str = "timeout") -> float | None:
-    if seconds is None or seconds == math.inf:
-        return None
-    if not isinstance(seconds, numbers.Real) or math.isnan(seconds):
-        raise TypeError(f"{name} is a number of seconds or None, not {seconds!r}")
-    return float(seconds)
 
 
 class Context(msgspec.Struct, frozen=True):

@@ -13,12 +13,13 @@ from .._base.address import parse_peer_address
 from .._base.config import config_or_default
 from .._base.errors import VersionError
 from .._base.log import address_text, log
+from .._base.timeouts import checked_timeout
 from .._connection.stalls import move_on_if_stalled
 from .._loop import Driver, current_driver, public_call
 from ._backoff import Backoff
 from ._caller import Caller
 from ._member import Member, Worker
-from ._method import Method, Reply, Request, Stream, check_method, checked_timeout
+from ._method import Method, Reply, Request, Stream, check_method
 from ._routing import Roster, Route
 from ._streams import Attempt, Items
 

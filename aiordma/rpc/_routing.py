@@ -8,11 +8,12 @@ import anyio
 import aiordma
 
 from .._base.log import printable
+from .._base.timeouts import checked_timeout
 from .._loop import Changes
 from ._caller import Caller
 from ._errors import Unavailable
 from ._member import Member
-from ._method import Signature, checked_timeout
+from ._method import Signature
 from ._observe import observed
 
 _EAGER_SECONDS = 0.1  # between tries, while a call waits for a worker
