@@ -57,7 +57,7 @@ cdef class Sender:
     @cython.locals(size=Py_ssize_t, reference=Reference, is_lent=bint, has_gone=bint)
     cdef bint _admit(self, PendingSend pending) except -1
 
-    cdef _ask_for_credit(self, size, bint is_lent)
+    cdef bint _has_credit(self, size, bint is_lent) except -1
 
     @cython.locals(pending=PendingSend)
     cpdef fail_waiting(self, error)

@@ -126,12 +126,15 @@ class Sender:
         sent = 0
         under_way: list[PendingSend] = []
         try:
-            self._check(_largest_of(messages))
-            if not messages:
-                await self._time_slice.yield_if_over()
+            largest = _largest_of(messages)
+            self._check(largest)
+            if len(messages) <= 1 and largest < LEAST_LENT and self._time_slice.is_over():
+                await self._time_slice.yield_now()
+                if messages and self.flow.send_at_once(messages[0], True):
+                    return
             while sent < len(messages):
                 self._line_up(under_way, messages, sent)
-                if self._time_slice.is_over():  # in line, so that other tasks' messages overlap
+                if self._time_slice.is_over():  # once in line, so that large messages overlap
                     await self._time_slice.yield_now()
                 self.advance()
                 if self._needs_waiting(under_way[0]):
@@ -204,7 +207,7 @@ class Sender:
         with self._guard:
             self.advance()
             if not (self._waiting or self._begun):
-                self._ask_for_credit(size, False)
+                self._has_credit(size, False)
             self._session.link.poll()
             self._check(0)
             if not isinstance(message, bytes) and message.on_gpu:
@@ -279,6 +282,8 @@ class Sender:
     def advance(self) -> None:
         """Move all that has credit into the outbox together, so that it can go as one batch."""
         try:
+            if self.driver.failure is not None:  # after an interruption, any state may be amiss
+                return self.flow.set_blocked(True)
             self._end_oldest()
             while self._waiting and self._admit(first := next(iter(self._waiting))):
                 del self._waiting[first]
@@ -320,11 +325,7 @@ class Sender:
         is_lent = reference is not None and bool(reference.key)
         if len(self._begun) >= (MAX_OPEN_MESSAGES if is_lent else 1):
             return False
-        # A reference takes none of the receiver's memory until that has room.
-        if not (
-            flow.has_place() and flow.account.covers(size) if is_lent else flow.has_credit(size)
-        ):
-            self._ask_for_credit(size, is_lent)
+        if not self._has_credit(size, is_lent):
             return False
         if type(message) is bytes:
             run, pending.count, pending.nbytes = flow.frame_and_charge(
@@ -348,15 +349,18 @@ class Sender:
             self.driver.spawn(partial(self._finish_posted, pending))
         return True
 
-    def _ask_for_credit(self, size: int, is_lent: bool) -> None:
-        """The peer returns credit in batches, unless it knows that this side is waiting."""
+    def _has_credit(self, size: int, is_lent: bool) -> bool:
+        """If not, it asks, since the peer otherwise returns credit only in batches."""
         flow = self.flow
+        # A reference takes none of the receiver's memory until the window has room.
         if flow.has_place() if is_lent else flow.has_room(size):
-            if not flow.account.covers(size):
-                self._session.allowance.ask(flow.account, size, self.advance)
+            if flow.account.covers(size):
+                return True
+            self._session.allowance.ask(flow.account, size, self.advance)
         elif not self._told_blocked:
             self._told_blocked = True
             self._outbox.post(pack(Kind.BLOCKED, self.flow.id))
+        return False
 
     def send_eof(self, error: Error) -> None:
         """Refuse new messages with `error`, and tell the peer behind those that wait."""
