@@ -3,6 +3,7 @@
 import errno
 import os
 import threading
+import time
 import warnings
 from functools import partial
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ import pytest
 import aiordma
 from aiordma import Config, VerbsConfig
 from aiordma._base.errors import ProtocolError
-from aiordma._protocol.frames import OVERHEAD
+from aiordma._protocol.frames import OVERHEAD, VOID, Kind, pack
 from aiordma._rdma import memlock
 from aiordma._transports.verbs import deep_rings
 from aiordma._transports.verbs.engine import RING_BYTES
@@ -158,6 +159,40 @@ async def test_transfers_in_frames_suit_sides_of_unlike_depth(pair, monkeypatch)
         await near.write(grant.remote, noise(600 * KIB))
         assert await near.read(grant.remote) == noise(600 * KIB)
     assert not near.statistics().paths[0].transferred_bytes
+
+
+@strict_only
+@on_one_loop
+async def test_a_sender_finds_room_without_its_loop_unless_a_message_waits(transport, spawn):
+    def send_without_the_loop():
+        time.sleep(0.0005)
+        return pipe.try_send(pack(Kind.SYNC, payload=bytes(30 * KIB))[:-1] + VOID)
+
+    peer = await spawn(speaks_when_told)
+    while not is_deep(peer.conn):
+        await peer.conn.queue("q", bytes).send(bytes(30 * KIB))
+    pipe = link(peer.conn)._channel.pipe
+    await peer.conn.queue("q", bytes).send_eof()
+    assert await peer.conn.queue("words", str).recv() == "quiet"
+    sent, deadline = 0, time.monotonic() + 60
+    while sent < 200:  # which is more than the ring holds
+        sent += send_without_the_loop()
+        assert time.monotonic() < deadline
+    peer.tell()
+    peer.pipe.recv()
+    assert sum(send_without_the_loop() for _ in range(200)) < 150
+    assert await peer.conn.queue("words", str).recv() == "spoken"
+
+
+async def speaks_when_told(conn, pipe):
+    memlock.limit = lambda: None
+    async for _ in conn.queue("q", bytes):
+        pass
+    await conn.queue("words", str).send("quiet")
+    await anyio.to_thread.run_sync(pipe.recv)
+    await conn.queue("words", str).send("spoken")
+    pipe.send(None)
+    await conn.wait_closed()
 
 
 @strict_only

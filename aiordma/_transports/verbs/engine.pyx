@@ -47,6 +47,7 @@ cdef class Member:
     """The user of one queue pair. The engine hands it that queue pair's completions."""
 
     cdef abi_qp *qp  # NULL when nothing may be posted
+    cdef Engine engine
     cdef uint64_t tag  # the upper half of each of its work requests' ids
     cdef int64_t entries  # the most completions that it can have waiting
     cdef int64_t last_sleep
@@ -100,7 +101,8 @@ cdef class Engine:
     cdef list with_news
     cdef int64_t sleeps
     cdef int64_t copied  # bytes, by all members
-    cdef bint polling, in_bulk
+    cdef abi_wc peeked
+    cdef bint polling, in_bulk, has_peeked
     cdef object unexpected
     cdef readonly int64_t reserved
 
@@ -114,7 +116,7 @@ cdef class Engine:
             self.members.append(None)
         slot = self.free_slots.pop()
         member.qp, member.tag, member.entries = <abi_qp *>qp, <uint64_t>slot << 32, entries
-        self.members[slot] = member
+        member.engine, self.members[slot] = self, member
         self.reserved += entries
 
     def remove(self, Member member not None):
@@ -164,6 +166,17 @@ cdef class Engine:
         """Hand out all that has completed. A busy peer cannot keep it going."""
         self.drain(self.reserved + 1, False)
 
+    cdef bint peek(self) noexcept:
+        """Whether `peeked` is the next completion. To take it, clear `has_peeked`.
+
+        If it is left, the loop is sure to hand it out, since its event is still unread.
+        """
+        if self.polling or self.cq == NULL:
+            return False
+        if not self.has_peeked:
+            self.has_peeked = self.cq.context.ops.poll_cq(self.cq, 1, &self.peeked) == 1
+        return self.has_peeked
+
     cdef int64_t drain(self, int64_t most, bint will_go_on) except -1:
         """Unless another call `will_go_on`, it ends only once it has found the queue empty."""
         cdef abi_wc completions[POLL_AT_ONCE]
@@ -174,6 +187,9 @@ cdef class Engine:
             return 0
         self.polling = True
         try:
+            if self.has_peeked:
+                self.has_peeked, total = False, 1
+                self.hand_out(&self.peeked, 1)
             while count and total < most and self.cq != NULL:
                 left_before, copied = len(self.leaving), self.copied
                 asked = POLL_AT_ONCE_IN_BULK if will_go_on and self.in_bulk else POLL_AT_ONCE

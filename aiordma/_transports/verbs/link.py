@@ -16,7 +16,7 @@ from .events import watch_events
 from .failover import Failover
 from .rail import Rail, RingSignal
 
-_LARGEST_PIECE = 256 << 10
+_LARGEST_PIECE = 512 << 10
 _LARGEST_WHOLE = (1 << 20) + 4096  # an array of 1 MiB, with its header
 
 

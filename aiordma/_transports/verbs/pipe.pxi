@@ -1,8 +1,8 @@
 # Part of engine.pyx: a pipe of bytes on one queue pair, which writes them into rings in the peer's
 # memory.
 #
-# Each direction has a shallow ring and, while `deep_rings.py` gives it one, a deep ring for sends of
-# BULK bytes or more. Writes complete in order, so the bytes of the two still make one stream. A
+# Each direction has a shallow ring and, while `deep_rings.py` gives it one, a deep ring for sends
+# of BULK bytes or more. Writes complete in order, so the bytes of the two still make one stream. A
 # large send is several writes, each posted as soon as it is copied. They are short if the ring was
 # empty, so that the peer can start early, and else long, so that it wakes less often.
 #
@@ -12,7 +12,7 @@
 # space too: a card may read it again to resend, but the peer's card drops what it already has.
 #
 # When nothing flows the other way, an empty write carries the count, each time a quarter of a ring
-# or of the receives has been used. Empty writes never cause a reply, so about four are ever uncounted
+# or of the receives has been used. Empty writes never cause a reply, so at most four are uncounted
 # for each of those, and data leaves that many receives in reserve.
 #
 # The twins thus hold all that the peer has not read, so the pipe can outlive its queue pair. Those
@@ -111,7 +111,7 @@ cdef class Pipe(Member):
     cdef object feed, writable, lost
     cdef object held  # immediates, and perhaps an error
     cdef object on_bulk, on_left
-    cdef int64_t on_bulk_at, on_left_at
+    cdef int64_t on_bulk_at, on_left_at, next_look
     cdef readonly int64_t posted, wakeups, bulk_bytes
     cdef readonly bint closed
     cdef public object on_path_failure
@@ -204,8 +204,8 @@ cdef class Pipe(Member):
     def leave_deep(self, on_left):
         """Write no more to the deep ring. Send something next, which makes the peer drop its end.
 
-        `on_left` is called once the twin may be unpinned. The peer's count does not show that, since
-        a card that has missed an acknowledgement will read the twin again.
+        `on_left` is called once the twin may be unpinned. The peer's count does not show that,
+        since a card that has missed an acknowledgement will read the twin again.
         """
         self.bulk_ring, self.on_left = &self.shallow_out, on_left
         self.on_left_at = self.next_signalled = self.posted + 1
@@ -247,6 +247,9 @@ cdef class Pipe(Member):
             size += PyBytes_GET_SIZE(part) if type(part) is bytes else len(part)
         if size >= BULK:
             ring = self.bulk_ring
+            if ring == &self.deep_out and self.backlog is None and self.should_yield(size):
+                self.refused = True
+                return REFUSED
         if self.backlog is not None or not self.has_room(ring, 0 if size > ring.largest else size):
             self.refused = True
             return REFUSED
@@ -277,6 +280,35 @@ cdef class Pipe(Member):
     def retract(self):
         """Straight after PARTLY."""
         self.written, self.backlog = self.written - len(self.backlog), None
+
+    cdef bint should_yield(self, int64_t size) except -1:
+        """Now and then, look at what has completed: whether bytes wait for the loop to read them.
+
+        It takes the counts that come before those, so a stream finds room with no loop turn.
+        """
+        cdef abi_wc *next = &self.engine.peeked
+        if self.bulk_bytes < self.next_look and self.has_room(&self.deep_out, size):
+            return False
+        for _ in range(self.depth):  # a lying peer could keep it going
+            if self.qp == NULL or self.closed or not self.engine.peek():
+                break
+            if next.status or next.wr_id >> 32 != self.tag >> 32:
+                break
+            if not next.wr_id & IS_SEND and be32toh(next.imm_data) & LENGTH_MASK:
+                return True
+            self.engine.has_peeked = False
+            try:
+                self.completed(next)
+            except (PathFailure, ProtocolError) as error:
+                return self.report_later(error)
+        self.next_look = self.bulk_bytes + self.deep_out.size // 4
+        return False
+
+    cdef int report_later(self, error) except -1:
+        """From the loop, rather than from inside whoever is sending."""
+        self.is_broken = True
+        self.driver.call_from_thread(partial(self.report, error))
+        return 0
 
     cdef int count_bulk(self, int64_t size) except -1:
         self.bulk_bytes += size
@@ -334,7 +366,9 @@ cdef class Pipe(Member):
         cdef abi_send_wr *work = chain
         cdef abi_sge *bytes_ = ranges
         cdef int64_t offset = ring.offset
-        cdef uint32_t immediate = size | (ring == &self.deep_out) * IS_DEEP | self.owed << COUNT_SHIFT
+        cdef uint32_t immediate = size | self.owed << COUNT_SHIFT
+        if ring == &self.deep_out:
+            immediate |= IS_DEEP
         self.recent[self.writes % self.peer_receives] = Write(ring, offset, size)
         self.writes += 1
         self.uncounted += 1
@@ -350,7 +384,7 @@ cdef class Pipe(Member):
             work.opcode, work.send_flags = WRITE, 0
             work.sg_list, work.num_sge = bytes_, size > 0
             work.remote_addr, work.rkey = ring.peer_address + offset, ring.rkey
-            # A card frees the slots of unsignalled sends only when a later one's completion is read.
+            # A card frees the slots of unsignalled sends only when a later completion is read.
             if self.posted == self.next_signalled:
                 work.send_flags, self.next_signalled = SIGNALED, self.posted + SIGNAL_EVERY
             if 0 < bytes_.length <= self.max_inline:
@@ -364,11 +398,7 @@ cdef class Pipe(Member):
         self.owed = self.owed_data = self.shallow_in.used = self.deep_in.used = 0
         self.is_count_due = False
         cdef int result = self.qp.context.ops.post_send(self.qp, chain, &work)
-        if result:
-            self.is_broken = True
-            # From the loop, rather than from inside whoever is sending.
-            self.driver.call_from_thread(partial(self.report, refusal(result)))
-        return 0
+        return self.report_later(refusal(result)) if result else 0
 
     # Completions.
 
@@ -406,6 +436,7 @@ cdef class Pipe(Member):
 
     cdef int caught_up(self, bint woken) except -1:
         self.wakeups += woken
+        self.next_look = self.bulk_bytes + self.deep_out.size // 4
         self.send_backlog()
         if self.refused and self.backlog is None and self.writable is not None:
             self.refused = False

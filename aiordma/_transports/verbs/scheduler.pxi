@@ -277,7 +277,7 @@ cdef class Scheduler:
         else:
             batch = Batch.__new__(Batch)
             batch.start = transfer.spans.cursor
-            most = max(lane.usual_bytes // 4, lane.allowed_bytes // 8) & ~0xFFFF  # in whole pages
+            most = max(lane.usual_bytes // 4, lane.allowed_bytes // 8) & ~0xFFFF  # whole pages
             most = min(most, transfer.spans.remaining)
             self.post(lane, transfer, batch, &transfer.spans.cursor, most)
             if transfer.is_for_grant:
