@@ -48,6 +48,11 @@ async def test_many_senders_and_receivers_all_end(run):
     await run(programs.crowd)
 
 
+@pytest.mark.transports("shm")
+async def test_a_full_listener_forgets_a_client_that_was_interrupted(run):
+    await run(programs.full_listener)
+
+
 @pytest.mark.parametrize("make", [aiordma.allocate, bytearray])
 async def test_transfers_and_their_tags_stay_true(run, make):
     await run(programs.transfers, make)

@@ -126,6 +126,29 @@ async def crowd(at_each_line):
     await at_each_line(scenario, queue_bytes=512 * KIB)
 
 
+async def full_listener(at_each_line):
+    async def scenario(near, far, lines):
+        async def send_all():
+            with suppress(Interruption, aiordma.Error):
+                for name, size in zip("abbb", (20, 40, 40, 1), strict=True):
+                    await near.queue(name, bytes).send(bytes(size * KIB))
+            await despite_interruption(out.send_eof)
+
+        async def receive_all():
+            with suppress(aiordma.Error):
+                while True:
+                    await despite_interruption(back.recv)
+
+        near.queue("a", bytes)
+        out, back, pool = near.queue("b", bytes), far.queue("b", bytes), far._session.share._pool
+        with lines.next():
+            await side_by_side(receive_all, send_all)
+        far.abort()
+        assert not (pool.askers or pool.spare)
+
+    await at_each_line(scenario, listener_bytes=64 * KIB)
+
+
 async def transfers(at_each_line, make):
     data = noise(128 * KIB)
 
