@@ -152,6 +152,14 @@ async def test_credit_that_idle_clients_hold_is_recalled(dial):
 
 
 @on_one_loop
+@pytest.mark.transports("shm")
+async def test_by_default_eight_batches_of_3_mib_can_be_ahead(dial):
+    near, far = await dial(None)
+    await near.queue("q", memoryview, capacity=8).send_many([memoryview(bytes(3 * MIB))] * 8)
+    await until(lambda: unread(far) == 24 * MIB)
+
+
+@on_one_loop
 async def test_a_few_clients_ask_only_until_their_shares_have_grown(dial):
     for near, far in [await dial(None) for _ in range(3)]:
         asks, message = count_asks(near), bytes(MIB)
@@ -187,6 +195,7 @@ async def test_what_a_client_has_left_behind_counts_until_it_is_gone(dial, endin
         assert await sent() is None
 
 
+@pytest.mark.transports("shm", "tcp", "strict", "verbs")
 @pytest.mark.parametrize("seed", range(2))
 async def test_no_credit_is_lost_or_made_by_cancelling_and_closing(dial, seed):
     pairs, chance = [await dial(256 * KIB) for _ in range(3)], random.Random(seed)
