@@ -18,7 +18,7 @@ class Traffic:
 
 class Balance:
     left: int
-    added: int
+    was_recalled: bool
     freed: int
     due: int
     on_due: Callable[[], object]

@@ -68,7 +68,7 @@ cdef class Balance:
     """
 
     cdef public int64_t left
-    cdef public int64_t added  # to `left`, since it was last recalled
+    cdef public bint was_recalled  # by this side, and `left` has not risen since
     cdef public int64_t freed, due  # the cost of what was taken, and at how much to call `on_due`
     cdef public object on_due, on_need
 
@@ -117,7 +117,7 @@ cdef class Account:
         cdef int64_t own = self.unspend(cost)
         self.own += own
         self.common.left += cost - own
-        self.common.added += cost - own
+        self.common.was_recalled = False
 
     cdef inline int release(self, int64_t cost) except -1:
         """Messages of that cost have been taken or dropped."""
@@ -136,7 +136,7 @@ cdef class Account:
         """Make all its own credit common, spent or not. Returns how much that is."""
         moved = self.own + self.own_spent
         self.common.left += self.own
-        self.common.added += self.own
+        self.common.was_recalled &= not self.own
         self.own = self.own_spent = self.need = self.id = 0
         return moved
 

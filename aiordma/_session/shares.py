@@ -92,7 +92,7 @@ class Share:
         self._wanted = 0  # the cheapest message that the client has asked for
         self._answers = 0  # modulo 256. An ASK that has crossed one is repeated if need be
         self._is_open = False
-        self.balance.left = self.balance.added = pool.unasked()
+        self.balance.left = pool.unasked()
         self._resize(self.balance.left)
 
     def open(self, session: "Session") -> None:
@@ -152,7 +152,7 @@ class Share:
 
     def recall(self) -> None:
         with self._session.guard:
-            self.balance.added = 0
+            self.balance.was_recalled = True
             self._count_spare()
             self._session.outbox.post(pack(Kind.RECALL))
 
@@ -194,13 +194,13 @@ class Share:
         self._wanted = cost
         if cost:
             self.required = min((self.nbytes + 4 * cost) // 3, pool.most)
-            if self.nbytes + cost <= _LEAST:
+            if self.nbytes + cost <= _LEAST:  # which it gets even if the pool is overdrawn
                 self.required = -(1 << 62)
             bisect.insort(pool.askers, self, key=attrgetter("required"))
 
     def _allow(self, nbytes: int) -> None:
         self.balance.left += nbytes
-        self.balance.added += nbytes
+        self.balance.was_recalled = False
         self._resize(nbytes)
         self._count_spare()
         self._session.outbox.post(pack(Kind.ALLOW, 0, nbytes, flag=self._answers))
@@ -209,13 +209,13 @@ class Share:
         pool, nbytes = self._pool, self.nbytes + change
         counted = min(nbytes, pool.most) - min(self.nbytes, pool.most)
         self.nbytes, pool.free = nbytes, pool.free - counted
-        self.balance.due = max(nbytes // 8, _LEAST // 2)
+        self.balance.due = max(nbytes // 4, _LEAST // 2)
 
     def _count_spare(self) -> None:
         """What an unanswered recall has asked for is not spare, since the client may be frozen."""
-        pool, spare = self._pool, min(self.balance.added, self.balance.left - _LEAST)
+        pool, spare = self._pool, self.balance.left - _LEAST
         pool.spare_bytes -= pool.spare.pop(self, 0)
-        if spare > 0 and self._is_open:
+        if spare > 0 and self._is_open and not self.balance.was_recalled:
             pool.spare[self] = spare
             pool.spare_bytes += spare
 
