@@ -34,8 +34,9 @@ def test_a_timeout_does_not_cut_short_a_message_that_is_filling_memory():
 
 
 @pytest.mark.transports("shm")
-def test_send_many_reads_a_generator_only_as_fast_as_it_sends(ends):
-    out, back = (end.queue("q", np.ndarray) for end in ends)
+def test_send_many_reads_a_generator_only_as_fast_as_it_sends(transport, monkeypatch, request):
+    monkeypatch.setenv("AIORDMA_QUEUE_BYTES", "4MiB")
+    out, back = (end.queue("q", np.ndarray) for end in request.getfixturevalue("ends"))
     array, made = np.empty(MIB // 2, "u1"), []
 
     def refilled(count):
