@@ -379,7 +379,7 @@ class Sender:
         """How the queue ended must reach the peer before the goodbye, which ends all cleanly."""
         while self._closing_frames and self._begun:
             if (large := self._begun.popleft()).state is not COMMITTED:
-                large.abandon(closing=True)
+                large.abandon(True)
         while self._closing_frames:
             self._outbox.post(self._closing_frames.pop(0), closing=True)
 
