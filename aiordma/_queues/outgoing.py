@@ -133,7 +133,7 @@ class Outgoing:
         if self.state is READY:
             self.state = COMMITTED if self._send_at_once() else SENDING
         elif self.state is CANCELLED and self._scope is None:
-            self.abandon(closing=False)
+            self.abandon(False)
         if self.state is not REFERRED:
             self._ready.set()
         return self.state is COMMITTED or self.state is ABANDONED
