@@ -29,6 +29,7 @@ MODULES = [
     "_transports.shm.copier",
     "_transports.shm.ring",
     "_transports.verbs.engine",
+    "_transports.verbs.references",
     "sync._call",
 ]
 

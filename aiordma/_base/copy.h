@@ -1,8 +1,12 @@
-/* Two ways to copy that beat memcpy when a large amount is copied in many small calls, as it is so
+/* Ways to copy that beat memcpy when a large amount is copied in many small calls, as it is so
  * that other tasks get to run. memcpy chooses its method by the size of one call.
  *
  * copy_fetching_ahead is for the ring, whose lines are in the other core's cache. It asks for both
  * sides' lines early, and so has more of them on the way at once.
+ *
+ * copy_from_memory is for a source that is in no cache, and a destination that only this core uses.
+ * It copies the two halves at once, since the CPU fetches only so far ahead of each stream. It also
+ * avoids `rep movsb`, which on AMD is five times slower if `to` is just ahead within a page.
  *
  * copy_past_cache is for transfers, and for the part of a message that the cache cannot hold. Its
  * non-temporal stores do not first read each destination line just to overwrite it.
@@ -56,6 +60,15 @@ __attribute__((target("avx2"))) static void stream_lines(char *to, const char *f
         COPY_LINE(_mm256_stream_si256, to + at, from + at);
 }
 
+__attribute__((target("avx2"))) static void two_streams(char *to, const char *from, size_t size) {
+    size_t half = size / 128 * 64;
+    for (size_t at = 0; at < half; at += 64) {
+        COPY_LINE(_mm256_store_si256, to + at, from + at);
+        COPY_LINE(_mm256_store_si256, to + half + at, from + half + at);
+    }
+    memcpy(to + 2 * half, from + 2 * half, size - 2 * half);
+}
+
 static inline void in_whole_lines(line_copier copy, char *to, const char *from, size_t size) {
     size_t head = -(uintptr_t)to % 64, body = (size - head) & ~(size_t)63;
     memcpy(to, from, head);
@@ -69,6 +82,13 @@ static inline void copy_fetching_ahead(char *to, const char *from, size_t size) 
         memcpy(to, from, size);
     else
         in_whole_lines(fetch_lines, to, from, size);
+}
+
+static inline void copy_from_memory(char *to, const char *from, size_t size) {
+    if (size < 2048 || !__builtin_cpu_supports("avx2"))
+        memcpy(to, from, size);
+    else
+        in_whole_lines(two_streams, to, from, size);
 }
 
 static inline void copy_past_cache(char *to, const char *from, size_t size) {
@@ -85,6 +105,7 @@ static inline void copy_past_cache(char *to, const char *from, size_t size) {
 #define finish_copying _mm_sfence
 #else
 #define copy_fetching_ahead memcpy
+#define copy_from_memory memcpy
 #define copy_past_cache memmove
 #define finish_copying()
 #endif

@@ -23,7 +23,7 @@ class Announcement(msgspec.Struct, array_like=True, gc=False):
     request: int = 0
 
 
-encode = msgspec.msgpack.Encoder().encode
+encode = msgspec.msgpack.Encoder().encode  # which takes the first few fields as a tuple too
 _decode = msgspec.msgpack.Decoder(Announcement).decode
 
 

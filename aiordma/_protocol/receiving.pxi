@@ -238,7 +238,7 @@ cdef class Inflow:
         return (
             self.peer_is_blocked
             or self.taken + more >= self.credit_every
-            or self.taken_cost + more * (size + BOOKKEEPING) >= self.window // 8
+            or self.taken_cost + more * (size + BOOKKEEPING) >= self.window // 4
         )
 
     cdef inline pop_oldest(self):

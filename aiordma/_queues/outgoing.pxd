@@ -7,15 +7,18 @@ cdef object _BEGIN, _PIECE, _COMMIT, _pack_header
 
 
 @cython.final
+@cython.freelist(32)
 cdef class Outgoing:
     cdef readonly object size, state
     cdef object _session, _outbox, _queue_id, _ready, _on_change, _scope, _request, _in_outbox
+    cdef object _sent_at_once
     cdef Reference _reference
     cdef list _parts, _begin
     cdef tuple _frames
     cdef Py_ssize_t _offset
     cdef bint _has_cut_commit
 
+    @cython.locals(encoded=bytes, end=bytes)
     cdef _announce(self, message)
 
     @cython.locals(offset=Py_ssize_t, index=Py_ssize_t)

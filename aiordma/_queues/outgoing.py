@@ -9,12 +9,12 @@ from typing import Any
 
 import anyio
 
-from .._base.errors import Error
+from .._base.errors import Error, fresh
 from .._loop import Flag, within
 from .._memory import Loan, borrow
 from .._memory.gpu import GpuMemory
 from .._memory.spans import Spans
-from .._protocol import announcement
+from .._protocol.announcement import Range, encode
 from .._protocol.frames import (
     COUNTS,
     HAS_TIES,
@@ -82,30 +82,36 @@ class Outgoing:
         self.state = FAILED if reference is not None and reference.error else READY
         self._session = session
         self._outbox = session.outbox
+        self._sent_at_once = session.outbox.sent_at_once
         self._queue_id = queue_id
         self._reference = reference
         self._ready = ready
         self._on_change = on_change
-        self._scope: anyio.CancelScope | None = None  # while its task is sending
+        self._scope: anyio.CancelScope | None = None  # while its task is staging
         self._request = 0
         self._parts: list[Any] = message.parts[::-1]  # an int stands for bytes that were fetched
         self._offset = 0  # of the last of those, which is the next
         self._frames: tuple[Part, ...] = ()  # that have been cut from them, and have not gone
-        self._in_outbox: PendingFrames | None = None  # the last of those that had to wait
+        self._in_outbox: PendingFrames | None = None  # those, once they have to wait there
         self._has_cut_commit = False
         self._begin: list[PendingFrames] = []  # unless the link took it at once
         self._announce(message)
 
     def _announce(self, message: Scattered) -> None:
-        said = announcement.Announcement(_shapes_of(message))
-        if (reference := self._reference) is not None and reference.key:
-            self.state = REFERRED
-            said.key, said.ranges = reference.key, tuple(reference.ranges)
-            said.request = self._request = self._session.requests.expect(self._answered)
-        encoded = announcement.encode(said)
-        frame = pack(_BEGIN, self._queue_id, self.size, encoded[-_IN_BEGIN:], message.encoding)
+        if self._reference is None or not self._reference.key:
+            encoded = encode((_shapes_of(message),))
+        else:
+            self.state, key, ranges = REFERRED, self._reference.key, self._reference.ranges
+            self._request = self._session.requests.expect(self._answered)
+            encoded = encode((_shapes_of(message), key, ranges, self._request))
+        end = encoded[-_IN_BEGIN:]
+        frame = (
+            _pack_header(_BEGIN, message.encoding, len(end), self._queue_id, self.size)
+            + end
+            + COUNTS
+        )
         runs = prefaced(encoded[:-_IN_BEGIN], frame) if len(encoded) > _IN_BEGIN else [frame]
-        if len(runs) > 1 or not self._outbox.sent_at_once(runs[0]):
+        if len(runs) > 1 or not self._sent_at_once(runs[0]):
             for run in runs:
                 self._begin.append(PendingFrames((run,)))
                 self._outbox.add(self._begin[-1])
@@ -114,13 +120,14 @@ class Outgoing:
         assert self._reference is not None
         if isinstance(reply, Error) or self.state is not REFERRED:
             return self._reference.close()
-        self._reference.answered(reply.flag == DONE)
+        was_fetched = reply.flag == DONE
+        self._reference.answered(was_fetched)
         self.state = READY if self._reference.error is None else FAILED
-        if reply.flag == DONE:
+        if was_fetched:
             self._leave_out(self._reference.ranges)
         self._on_change()
 
-    def _leave_out(self, ranges: list[announcement.Range]) -> None:
+    def _leave_out(self, ranges: list[Range]) -> None:
         ends, offset = dict(ranges), 0
         for index in reversed(range(len(self._parts))):
             length = len(self._parts[index])
@@ -140,7 +147,7 @@ class Outgoing:
 
     def _send_at_once(self) -> bool:
         """Whether the link has taken all, or else as much as there was room and time for."""
-        while self._cut() and self._outbox.sent_at_once(*self._frames):
+        while self._cut() and self._sent_at_once(*self._frames):
             self._frames = ()
             if self._has_cut_commit:
                 return True
@@ -152,6 +159,7 @@ class Outgoing:
         """Have `_frames` hold the next piece or COMMIT, or both, unless a GPU has the next part."""
         if self._frames:
             return True
+        self._in_outbox = None
         parts = self._parts
         payload: list[Part] = []
         while parts and type(parts[-1]) is int:
@@ -172,23 +180,46 @@ class Outgoing:
             payload = [header, *payload, COUNTS]
             self._offset += most - room
         if not parts and room >= OVERHEAD:
-            payload.append(pack(_COMMIT, self._queue_id))
+            payload.append(_pack_header(_COMMIT, 0, 0, self._queue_id, 0) + COUNTS)
             self._has_cut_commit = True
         self._frames = tuple(payload)
         return bool(payload)
 
     async def send_rest(self) -> None:
-        """However it ends, it is done with the message's memory. It returns early on `cancel`."""
-        self._scope = anyio.CancelScope()
-        try:
-            with self._session.guard:
-                await within(self._scope, self._send_parts)
-        finally:
-            self._scope = None
+        """It returns early on `cancel`, which must follow if it raises."""
+        await self._send_host_parts()
+        if self.state is SENDING:
+            self._scope = anyio.CancelScope()  # since staging waits for more than the outbox
+            try:
+                with self._session.guard:
+                    await within(self._scope, self._send_staged)
+            finally:
+                self._scope = None
         self._on_change()
 
-    async def _send_parts(self) -> None:
-        await self._send_host_parts()
+    async def _send_host_parts(self) -> None:
+        """Up to the end, or the next part that is on a GPU."""
+        time_slice = self._session.time_slice
+        while self.state is SENDING and self._cut():
+            if time_slice.is_over():
+                await time_slice.yield_now()
+            elif self._send_at_once():
+                self.state = COMMITTED
+            elif self._frames:
+                gone = Flag(self._session.driver)
+                frames = self._in_outbox = PendingFrames(self._frames, gone)
+                self._frames = ()
+                self._outbox.add(frames)
+                self._outbox.flush()
+                if not gone.is_set:
+                    await gone.wait()
+                    time_slice.restart()
+                if frames.error is not None:
+                    raise fresh(frames.error)
+                if self.state is SENDING and self._has_cut_commit:
+                    self.state = COMMITTED
+
+    async def _send_staged(self) -> None:
         while self.state is SENDING:
             spans = Spans()
             spans.add(0, 0, len(self._parts[-1]))
@@ -200,27 +231,22 @@ class Outgoing:
                 self._parts.pop()
                 await self._send_host_parts()
 
-    async def _send_host_parts(self) -> None:
-        while self.state is SENDING and self._cut():
-            self._in_outbox, self._frames = PendingFrames(self._frames), ()
-            await self._outbox.deliver(self._in_outbox)
-            if self._has_cut_commit:
-                self.state = COMMITTED
-
     # These two make it a `Carrier`, by which `move` stages a GPU's part.
 
     async def directly(self, local: Loan, spans: Spans) -> bool:
         return False
 
     async def in_frames(self, local: Loan, spans: Spans) -> None:
-        self._parts += local.views(0, spans.total)[::-1]
+        if self.state is SENDING:
+            self._parts += local.views(0, spans.total)[::-1]
         await self._send_host_parts()
 
     def cancel(self) -> None:
         """Unless the link has its COMMIT, it will be abandoned. It lets go of the memory."""
-        if self.state is SENDING and self._in_outbox is not None:
-            self._outbox.withdraw(self._in_outbox)
-            if self._has_cut_commit and self._in_outbox.taken:
+        if self.state is SENDING and (frames := self._in_outbox) is not None:
+            self._outbox.withdraw(frames)
+            frames.finish(frames.error)
+            if self._has_cut_commit and frames.taken:
                 self.state = COMMITTED
         if self._scope is not None:
             self._scope.cancel()

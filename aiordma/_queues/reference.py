@@ -58,9 +58,8 @@ class Reference:
         for part in parts:
             end = offset + len(part)
             if end - offset >= _LEAST_PART:
-                self._parts.append(
-                    flat_view(part) if isinstance(part, (bytes, bytearray)) else part
-                )
+                is_flat = type(part) is memoryview or type(part) is GpuMemory
+                self._parts.append(part if is_flat else flat_view(part))
                 self.ranges.append((offset, end))
                 is_busy = is_busy or (type(part) is GpuMemory and not part.is_settled())
             offset = end
@@ -122,8 +121,9 @@ class Reference:
             self._loan.let_go()
 
     def close(self) -> None:
-        self.is_pending, self._parts = False, []
-        self._stop()
+        if self.is_pending:
+            self.is_pending, self._parts = False, []
+            self._stop()
         if self.key:
             self._direct.take_back(self.key)
             self.key = b""

@@ -30,15 +30,16 @@ cdef class Sender:
     cdef readonly object flow, driver
     cdef readonly set pending
     cdef public object error
-    cdef object _session, _outbox, _waiting, _begun, _emptied, _encoding
+    cdef object _session, _link, _outbox, _fast_path, _waiting, _begun, _emptied, _encoding
     cdef Guard _guard
     cdef TimeSlice _time_slice
     cdef list _closing_frames
     cdef Py_ssize_t _max_message, _large_bytes
-    cdef bint _told_blocked
+    cdef bint _is_blocked, _told_blocked
 
     cdef _line_up(self, list under_way, list messages, Py_ssize_t sent)
     cdef PendingSend _enqueue(self, list messages, Py_ssize_t start)
+    cdef _set_blocked(self, bint is_blocked)
     cdef _count_large(self, Py_ssize_t size, int sign)
     cdef bint _needs_waiting(self, PendingSend pending) except -1
     cdef _conclude(self, PendingSend pending)

@@ -92,7 +92,9 @@ class Sender:
         self.pending: set[PendingSend] = set()
         self.error: Error | None = None
         self._session = session
+        self._link = session.link
         self._outbox = session.outbox
+        self._fast_path = session.outbox.fast_path
         self._guard = session.guard
         self._time_slice = session.time_slice
         self._max_message = limits.max_message
@@ -102,6 +104,7 @@ class Sender:
         self._closing_frames: list[bytes] = []  # EOF or CLOSE, to follow all messages
         self._emptied = session.driver.waiters()
         self._encoding = 0
+        self._is_blocked = True  # as `flow` has it
         self._told_blocked = False
 
     def open(self, id: int, encoded_name: bytes, codec: Codec, capacity: int | None) -> None:
@@ -166,14 +169,20 @@ class Sender:
         self.pending.add(pending)
         self._waiting[pending] = None
         self._count_large(pending.size, 1)
-        self.flow.set_blocked(True)
+        self._set_blocked(True)
         return pending
+
+    def _set_blocked(self, is_blocked: bool) -> None:
+        if is_blocked != self._is_blocked:
+            self._is_blocked = is_blocked
+            self.flow.set_blocked(is_blocked)
 
     def _count_large(self, size: int, sign: int) -> None:
         """While there are any, the next comes here too, since it might overlap with them."""
         if size >= LEAST_LENT:
             self._large_bytes += sign * size
-            self.flow.waits_from = LEAST_LENT if self._large_bytes else sys.maxsize
+            if self._large_bytes in (0, size):
+                self.flow.waits_from = LEAST_LENT if self._large_bytes else sys.maxsize
 
     def _needs_waiting(self, pending: PendingSend) -> bool:
         large = pending.large
@@ -208,7 +217,7 @@ class Sender:
             self.advance()
             if not (self._waiting or self._begun):
                 self._has_credit(size, False)
-            self._session.link.poll()
+            self._link.poll()
             self._check(0)
             if not isinstance(message, bytes) and message.on_gpu:
                 message = self._on_host(message) if self.flow.may_send(size, False) else message
@@ -283,14 +292,14 @@ class Sender:
         """Move all that has credit into the outbox together, so that it can go as one batch."""
         try:
             if self.driver.failure is not None:  # after an interruption, any state may be amiss
-                return self.flow.set_blocked(True)
+                return self._set_blocked(True)
             self._end_oldest()
             while self._waiting and self._admit(first := next(iter(self._waiting))):
                 del self._waiting[first]
                 self._end_oldest()
             is_busy = bool(self._waiting or self._begun)
-            self.flow.set_blocked(is_busy or self.error is not None)
-            if not self._outbox.fast_path.is_open:
+            self._set_blocked(is_busy or self.error is not None)
+            if not self._fast_path.is_open:
                 self._outbox.flush()
             while self._closing_frames and not is_busy:
                 self._outbox.post(self._closing_frames.pop(0))
@@ -310,7 +319,7 @@ class Sender:
 
     def _admit(self, pending: PendingSend) -> bool:
         """If there is credit, spend it, and frame the messages or begin a large one."""
-        flow, link, size = self.flow, self._session.link, pending.size
+        flow, link, size = self.flow, self._link, pending.size
         message: Any = pending.messages[pending.start]
         if type(message) is bytes and size >= _JOIN_BELOW:
             message = Scattered(self._encoding, size, [message])
@@ -401,7 +410,7 @@ class Sender:
 
     def forked(self, error: Error) -> None:
         self.error = error
-        self.flow.set_blocked(True)
+        self._set_blocked(True)
 
 
 def take_some(

@@ -130,15 +130,20 @@ class Chooser:
 
     def exported(self, memory: Loan, found: Keys) -> bytes:
         """The peer's key to `memory`, on the same rails as `found`."""
-        kept: bytes | keys.Rows | None = memory.keys.get(found)
-        if kept is None:
+        # Loans of different slices of one buffer share the rows. A long list has its own.
+        ranges = None if is_long(memory) else memory.layout.ranges()
+        last: tuple[object, keys.Rows, bytes] | None = memory.keys.get(found)
+        if last is None:
             columns = self._columns(n for n in self._offered if found.rails >> n & 1)
             rows = keys.remote_rows(memory, columns)
-            # Loans of different slices of one buffer share the rows, and differ in their addresses.
-            kept = keys.exported(memory, rows) if is_long(memory) else rows
-            if memory.keys.get(self) is found:
-                memory.keys[found] = kept
-        return keys.exported(memory, kept) if isinstance(kept, list) else kept
+        elif last[0] == ranges:
+            return last[2]
+        else:
+            rows = last[1]
+        key = keys.exported(memory, rows)
+        if memory.keys.get(self) is found:
+            memory.keys[found] = ranges, rows, key
+        return key
 
 
 def is_long(memory: Loan) -> bool:

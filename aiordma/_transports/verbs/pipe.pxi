@@ -25,7 +25,6 @@ from cpython.buffer cimport PyBUF_READ, PyBUF_SIMPLE, PyBuffer_Release, PyObject
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.memoryview cimport PyMemoryView_FromMemory
-from libc.string cimport memcpy
 
 from aiordma._base.errors import ProtocolError
 
@@ -34,7 +33,7 @@ cdef extern from "<endian.h>":
     uint32_t be32toh(uint32_t)
 
 cdef extern from "copy.h":
-    void copy_fetching_ahead(char *, const char *, size_t)
+    void copy_from_memory(char *, const char *, size_t)
 
 cdef enum:
     REFUSED, SENT, PARTLY  # from `Link.try_send`
@@ -340,7 +339,7 @@ cdef class Pipe(Member):
         while length:
             room = min(ring.size - ring.offset, self.write_size) - unposted
             step = min(length, room)
-            copy_in(ring.start + ring.offset + unposted, data, step)
+            copy_from_memory(ring.start + ring.offset + unposted, data, step)
             data, length, left, unposted = data + step, length - step, left - step, unposted + step
             if step == room or not left:
                 self.post(ring, unposted)
@@ -497,14 +496,6 @@ cdef class Pipe(Member):
             self.consumed = 0
             self.post_receives(REPOST_EVERY)
         return size
-
-
-cdef inline void copy_in(char *to, const char *data, size_t size) noexcept:
-    """memcpy is the quickest, but on AMD five times slower if `to` is just ahead within a page."""
-    if 0 < <uintptr_t>(to - data) % 4096 < 32:
-        copy_fetching_ahead(to, data, size)
-    else:
-        memcpy(to, data, size)
 
 
 cdef inline void advance(Ring *ring, int64_t size) noexcept:
