@@ -1,12 +1,9 @@
-/* Ways to copy that beat memcpy when a large amount is copied in many small calls, as it is so
+/* Two ways to copy that beat memcpy when a large amount is copied in many small calls, as it is so
  * that other tasks get to run. memcpy chooses its method by the size of one call.
  *
- * copy_fetching_ahead is for the ring, whose lines are in the other core's cache. It asks for both
- * sides' lines early, and so has more of them on the way at once.
- *
- * copy_from_memory is for a source that is in no cache, and a destination that only this core uses.
- * It copies the two halves at once, since the CPU fetches only so far ahead of each stream. It also
- * avoids `rep movsb`, which on AMD is five times slower if `to` is just ahead within a page.
+ * copy_through_cache is for filling and emptying rings. It has more lines on their way at once: on
+ * Intel by asking for both sides' lines early, and elsewhere by copying the two halves side by side.
+ * It also avoids `rep movsb`, which on AMD is five times slower if `to` is just ahead within a page.
  *
  * copy_past_cache is for transfers, and for the part of a message that the cache cannot hold. Its
  * non-temporal stores do not first read each destination line just to overwrite it.
@@ -77,18 +74,11 @@ static inline void in_whole_lines(line_copier copy, char *to, const char *from, 
 }
 
 /* The two may not overlap. */
-static inline void copy_fetching_ahead(char *to, const char *from, size_t size) {
-    if (size < 8192 || !__builtin_cpu_supports("avx2"))
-        memcpy(to, from, size);
-    else
-        in_whole_lines(fetch_lines, to, from, size);
-}
-
-static inline void copy_from_memory(char *to, const char *from, size_t size) {
+static inline void copy_through_cache(char *to, const char *from, size_t size) {
     if (size < 2048 || !__builtin_cpu_supports("avx2"))
         memcpy(to, from, size);
     else
-        in_whole_lines(two_streams, to, from, size);
+        in_whole_lines(__builtin_cpu_is("intel") ? fetch_lines : two_streams, to, from, size);
 }
 
 static inline void copy_past_cache(char *to, const char *from, size_t size) {
@@ -104,8 +94,7 @@ static inline void copy_past_cache(char *to, const char *from, size_t size) {
 /* Non-temporal stores are not ordered with later ones until this. */
 #define finish_copying _mm_sfence
 #else
-#define copy_fetching_ahead memcpy
-#define copy_from_memory memcpy
+#define copy_through_cache memcpy
 #define copy_past_cache memmove
 #define finish_copying()
 #endif
@@ -114,14 +103,14 @@ static inline void copy_past_cache(char *to, const char *from, size_t size) {
  * share a cache. If not, as between AMD's chiplets, storing past the cache is over twice as fast.
  * A scheduler or hypervisor may move either thread, so each way is timed as it is used. */
 typedef struct {
-    float by_way[2]; /* nanoseconds for a byte, lately: fetching ahead, and past the cache */
+    float by_way[2]; /* nanoseconds for a byte, lately: through the cache, and past it */
     unsigned copies;
 } copy_costs;
 
 static inline void copy_the_faster_way(copy_costs *costs, char *to, const char *from, size_t size) {
     struct timespec start, end;
     if (size < 16384) {
-        copy_fetching_ahead(to, from, size);
+        copy_through_cache(to, from, size);
         return;
     }
     int way = (costs->by_way[1] < costs->by_way[0]) ^ (++costs->copies % 64 == 0);
@@ -130,7 +119,7 @@ static inline void copy_the_faster_way(copy_costs *costs, char *to, const char *
         copy_past_cache(to, from, size);
         finish_copying();
     } else {
-        copy_fetching_ahead(to, from, size);
+        copy_through_cache(to, from, size);
     }
     clock_gettime(CLOCK_MONOTONIC, &end);
     float cost = ((end.tv_sec - start.tv_sec) * 1e9f + (end.tv_nsec - start.tv_nsec)) / size;

@@ -8,7 +8,7 @@ from aiordma._base.raw import Memory
 
 cdef extern from "copy.h":
     const uint64_t LARGER_THAN_CACHE
-    void copy_fetching_ahead(char *, const char *, size_t)
+    void copy_through_cache(char *, const char *, size_t)
     void copy_past_cache(char *, const char *, size_t)
     void finish_copying()
 
@@ -85,7 +85,7 @@ cdef class Parser:
             copy_past_cache(self.cursor, data, size)
             finish_copying()
         else:
-            copy_fetching_ahead(self.cursor, data, size)
+            copy_through_cache(self.cursor, data, size)
 
     cdef inline int pass_over(self, size_t size) except -1:
         self.remaining -= size

@@ -21,6 +21,7 @@ from ..support.helpers import (
     lend_everything,
     noise,
     round_trip,
+    scaled,
     until,
 )
 
@@ -175,7 +176,7 @@ async def test_a_tensor_that_is_freed_while_it_waits_is_not_delivered(make_pair)
 @pytest.mark.transports("strict", "verbs")
 async def test_tasks_that_send_registered_memory_at_once_keep_to_references(pair):
     out, back = (conn.queue("q", memoryview) for conn in pair)
-    source, rounds = filled(noise(SIZE)), 20
+    source, rounds = filled(noise(size := 2 * SIZE)), scaled(20)
 
     async def send():
         for _ in range(rounds):
@@ -185,8 +186,8 @@ async def test_tasks_that_send_registered_memory_at_once_keep_to_references(pair
         for _ in range(4):
             tasks.start_soon(send)
         for _ in range(4 * rounds):
-            assert await back.recv() == noise(SIZE)
-    assert fetched(pair[1]) >= 2 * rounds * SIZE
+            assert await back.recv() == noise(size)
+    assert fetched(pair[1]) >= 2 * rounds * size
 
 
 def begin(size=SIZE, key=b"key", ranges=((0, SIZE),)):

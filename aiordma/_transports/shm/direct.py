@@ -26,7 +26,7 @@ from .mappings import Mappings
 from .ring import GRANT_SLOTS, SharedGrants
 
 _FIRST_OFFER = 1 << 62  # above the serials of grants
-_LEAST_LENT = 3 << 20  # below this, the ring's two copies beat waiting for an answer
+_LEAST_LENT = 16 << 20  # below this, the ring's two copies beat waiting for an answer
 _COPY_PER_SLICE = 4 << 20
 
 _Place = tuple[Pins, tuple[int, int], Anchor]  # of one part, with its address and length

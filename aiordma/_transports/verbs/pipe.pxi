@@ -33,7 +33,7 @@ cdef extern from "<endian.h>":
     uint32_t be32toh(uint32_t)
 
 cdef extern from "copy.h":
-    void copy_from_memory(char *, const char *, size_t)
+    void copy_through_cache(char *, const char *, size_t)
 
 cdef enum:
     REFUSED, SENT, PARTLY  # from `Link.try_send`
@@ -339,7 +339,7 @@ cdef class Pipe(Member):
         while length:
             room = min(ring.size - ring.offset, self.write_size) - unposted
             step = min(length, room)
-            copy_from_memory(ring.start + ring.offset + unposted, data, step)
+            copy_through_cache(ring.start + ring.offset + unposted, data, step)
             data, length, left, unposted = data + step, length - step, left - step, unposted + step
             if step == room or not left:
                 self.post(ring, unposted)

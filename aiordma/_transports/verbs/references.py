@@ -16,8 +16,8 @@ from ..._memory.views import Flat, flat_view
 from ..._rdma import sysfs
 from ..._rdma.binding import REMOTE_READ
 
-LEAST_OVERLAPPED = 256 << 10
-LEAST_ALONE = 2560 << 10
+LEAST_OVERLAPPED = 384 << 10
+LEAST_ALONE = 3 << 20
 LEAST_ON_HUGE_PAGES = 16 << 20  # an array's two ends are on small pages
 _LEAST_MEAN_PART = 128 << 10
 _REFUSAL_SECONDS = 10.0
