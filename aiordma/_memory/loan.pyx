@@ -114,6 +114,8 @@ cdef class Loan:
             return
         for each, pins in {each: pins for pins, each in kept.items()}.items():
             self.use_kept(each, pins.owner)
+        for pins in kept:
+            pins.owner.notice_resizes()
         self.own_pins = [pins for pins in self.own_pins if pins not in kept]
         self.pins = [kept[pins].pins if pins in kept else pins for pins in self.pins]
         self.keys = self.pins[0].keys if self.layout.count == 1 else {}
@@ -469,6 +471,7 @@ def loan_to_peer(list parts not None):
             else:
                 found.pins = kept.pins
                 loan.use_kept(kept, found.anchor)
+                found.anchor.notice_resizes()
             loan.add_found(found)
         loan.keys = loan.pins[0].keys if loan.layout.count == 1 else {}
         if on_gpu:

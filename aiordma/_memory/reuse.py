@@ -28,12 +28,16 @@ _BUFFER_SHARE = 16  # a buffer is pinned for messages once they add up to this f
 class Kept:
     """Pins that end with the last reference to this, so any thread may drop one that is in use."""
 
+    total = 0  # bytes, of which some may not be pinned yet
+
     def __init__(self, pins: Pins) -> None:
         self.pins = pins
         self.loans = 0
+        Kept.total += pins.nbytes
 
     def __del__(self) -> None:
         if not sys.is_finalizing():
+            Kept.total -= self.pins.nbytes
             self.pins.close()
 
 
@@ -55,15 +59,17 @@ _of_buffers: dict[Pins, _Usage] = {}
 _keeping: set["Reuse"] = set()
 
 
-def _give_way() -> None:
-    """Unpin all that no call is using."""
+def _give_way(*others: _Usage) -> None:
+    """Unpin the arrays, and those `others`, that no call is using."""
     usages = [each() for reuse in list(_keeping) for each in list(reuse.usages)]
-    for usage in (*usages, *list(_of_buffers.values())):
+    for usage in (*usages, *others):
         if usage is not None and (kept := usage.kept) is not None and not kept.loans:
             usage.drop()
+    regions.finish_unpinning()
 
 
-regions.when_short.append(_give_way)
+regions.when_short.append(lambda: _give_way(*list(_of_buffers.values())))
+os.register_at_fork(before=_give_way)  # or the kernel would copy every page for each child
 
 
 def _buffer_closed(pins: Pins) -> None:
@@ -87,7 +93,7 @@ class Reuse:
     def has_room(self, nbytes: int) -> bool:
         """Half of the limit on locked memory is left for memory that must be pinned."""
         self._spare = self._spare or (memlock.limit() or sys.maxsize) // 2
-        return pinned_bytes() + nbytes <= self._spare
+        return max(pinned_bytes(), Kept.total) + nbytes <= self._spare
 
     def of_buffer(self, pins: Pins, nbytes: int) -> Kept | None:
         """For a message of `nbytes`: a buffer's second registration, whose key can only read."""
@@ -134,7 +140,7 @@ class Reuse:
         return kept
 
     def _may_keep(self, nbytes: int) -> bool:
-        fits_host = pinned_bytes() + nbytes <= _HOST_BYTES // 2
+        fits_host = max(pinned_bytes(), Kept.total) + nbytes <= _HOST_BYTES // 2
         return len(self.usages) < _MOST_KEPT and fits_host and self.has_room(nbytes)
 
     def apply_to(self, loan: Loan) -> None:

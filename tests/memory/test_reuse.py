@@ -151,17 +151,35 @@ async def test_memory_that_may_change_unseen_is_pinned_for_each_use(watcher):
             watcher.made.clear()
 
 
-async def test_kept_pins_survive_a_fork_and_the_first_write_to_a_page(watcher):
+async def test_kept_pins_survive_the_first_write_to_a_page_but_not_a_fork(watcher):
     array = np.zeros(UNMAPPED, "u1")[:SIZE]
     for _ in range(2):
         await watcher.near.write(watcher.remote, array)
         await watcher.send(array)
-    if not (child := os.fork()):
-        del array
-        os._exit(0)
     await watcher.move_each_way(array, 0)
-    assert os.waitpid(child, 0)[1] == 0
     assert len(watcher.accesses(array)) == 3
+    pinned = watcher.pinned()
+    if not (child := os.fork()):
+        os._exit(0)
+    assert watcher.pinned() <= pinned - 3 * SIZE  # or the kernel would have copied them
+    await watcher.move_each_way(array, 10)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.transports("strict")
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_storage_that_is_resized_under_kept_pins_is_not_delivered(watcher):
+    torch = pytest.importorskip("torch")
+    tensor, queue = torch.empty(UNMAPPED, dtype=torch.uint8), watcher.near.queue("q", memoryview)
+    for _ in range(2):
+        await watcher.send(tensor[:SIZE])
+    strict_card.held.set()
+    async with background(queue.send, tensor[:SIZE]) as sent:
+        await round_trip(watcher.near, watcher.far)
+        for size in (0, UNMAPPED):  # which usually gives it the same address
+            tensor.untyped_storage().resize_(size)
+        strict_card.held.clear()
+        assert isinstance(await sent(), aiordma.MessageError)
 
 
 async def test_no_key_outlives_its_grant_and_a_messages_key_only_reads(watcher):
@@ -206,6 +224,14 @@ async def test_kept_pins_are_bounded_and_give_way(watcher, monkeypatch, logs):
     with aiordma.allocate(3 * SIZE) as buffer:
         await buffer.pin()
     assert logs() == []
+
+
+@pytest.mark.transports("strict")
+async def test_arrays_that_are_pinned_together_keep_to_the_bound(watcher, monkeypatch):
+    monkeypatch.setattr(reuse.memlock, "limit", lambda: 2 * (watcher.before + SIZE))
+    arrays = [np.ones(SIZE, "u1") for _ in range(watcher.before // SIZE + 3)]
+    await watcher.near.write([watcher.remote] * len(arrays), arrays)
+    assert 0 < watcher.pinned() <= watcher.before + SIZE
 
 
 @pytest.mark.transports("strict")
