@@ -283,13 +283,14 @@ cdef class Pipe(Member):
     cdef bint should_yield(self, int64_t size) except -1:
         """Now and then, look at what has completed: whether bytes wait for the loop to read them.
 
-        It takes the counts that come before those, so a stream finds room with no loop turn.
+        It takes the counts that come before those, so a stream finds room with no loop turn. While
+        our own count waits to be posted it takes nothing, since only `caught_up` would post that.
         """
         cdef abi_wc *next = &self.engine.peeked
         if self.bulk_bytes < self.next_look and self.has_room(&self.deep_out, size):
             return False
         for _ in range(self.depth):  # a lying peer could keep it going
-            if self.qp == NULL or self.closed or not self.engine.peek():
+            if self.qp == NULL or self.closed or self.is_count_due or not self.engine.peek():
                 break
             if next.status or next.wr_id >> 32 != self.tag >> 32:
                 break
