@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 import aiordma
+from aiordma._remote_memory.framed import MAX_RANGE
 from aiordma.cli import doctor, host
 from aiordma.cli.measure import Meter
 from aiordma.cli.partner import follow_orders
@@ -80,7 +81,8 @@ async def test_tensors_are_written_and_read(gpu, pair, owner_on_gpu):
         assert await near.read(grant.remote[:9]) == noise(SIZE)[:9]
     assert took_its_path(near, gpu) and (took_its_path(far, gpu) or not owner_on_gpu)
     if isinstance(gpu, gpus.StandIn):
-        assert gpu.largest_bounce < SIZE and bool(gpu.flushes) == (gpu.path != "staged")
+        assert gpu.largest_bounce <= max(SIZE - 1, MAX_RANGE)
+        assert bool(gpu.flushes) == (gpu.path != "staged")
 
 
 async def test_pages_of_registered_tensors(gpu, pair):

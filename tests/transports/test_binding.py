@@ -362,16 +362,17 @@ async def test_neighbouring_pages_merge_into_one_work_request(pair, call):
     (near, far), size = pair, 512
     here, there = aiordma.allocate(16 * size), aiordma.allocate(16 * size)
     remote = (await far.expose(there, "rw")).remote
+    scheduler = near._session.link.direct.lanes.scheduler  # frames go too, whenever a timer says
     source, destination = (here, there) if call == "write_pages" else (there, here)
 
     async def work_requests(pages, local=here, remote=remote):
         memoryview(source)[:], memoryview(destination)[:] = noise(16 * size), bytes(16 * size)
         await round_trip(near, far)
-        before = near.statistics().work_requests
+        before = scheduler.posted
         await getattr(near, call)(remote, local, pages, size)
         for ours, theirs in pages:
             assert bytes(here)[ours * size :][:size] == bytes(there)[theirs * size :][:size]
-        return near.statistics().work_requests - before
+        return scheduler.posted - before
 
     await work_requests([(0, 0)])  # opens the lanes
     rising = [(n, n + 3) for n in range(8)]
