@@ -169,8 +169,7 @@ class Incoming:
 
     def stop_fetching(self) -> Started | None:
         """For a call that is ending. Wait until what this returns is idle, and then `move_out`."""
-        started, self.fetching = self.fetching, None
-        if started is not None:
+        if (started := self.fetching) is not None:
             started.on_idle = None
             started.stop()
         return started
@@ -180,7 +179,7 @@ class Incoming:
 
         Unless they all succeed, the message is lost. The caller holds the queue meanwhile.
         """
-        self.placement = None
+        self.placement = self.fetching = None
         if self.is_abandoned:
             return self._drop()
         session = self._session
@@ -190,7 +189,11 @@ class Incoming:
                 session.parser.skip(Kind.PIECE, queue_id)
             return self._drop()
         if self._is_answer_due:  # so the sender still has it all
-            return self.find_memory()
+            try:
+                return self.find_memory()
+            except OSError:
+                self._answer(DECLINED)  # or its sender would wait for good
+                raise
         missing = self._missing[::-1]
 
         def rest_of_piece(offset: int, length: int) -> Destination:

@@ -80,6 +80,8 @@ class IntoCall:
                 receiver.remove_call(self)  # first, or another message might be placed
                 session.guard.notice(error)
                 await self._keep_message(may_wait=not isinstance(error, GeneratorExit))
+                if isinstance(error, EndOfQueue):  # so a message that was placed will never end
+                    self._abandoned()
                 if self._has_stray_bytes and isinstance(error, EndOfQueue | MessageError):
                     raise MessageError(f"{_ABANDONED}; and then {error}") from None
                 raise
@@ -104,9 +106,7 @@ class IntoCall:
         scope = anyio.CancelScope()
 
         def give_up() -> None:
-            self._receiver.remove_call(
-                self
-            )  # now, since a message could begin before the task runs
+            self._receiver.remove_call(self)  # now, or a message could begin before the task runs
             scope.cancel()
 
         def passed() -> None:

@@ -16,6 +16,7 @@ cdef class Reference:
     cdef bint _choose(self, list parts) except -1
     cdef bint _lend(self) except -1
     cdef _offer(self, loan)
+    cpdef check(self, list parts)
     cpdef answered(self, bint was_fetched)
     cpdef take_back(self)
     cpdef close(self)

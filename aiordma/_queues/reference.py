@@ -103,6 +103,15 @@ class Reference:
         self.is_pending, self._stop = False, nothing
         self._on_ready()
 
+    def check(self, parts: list[Any]) -> None:
+        """Before they go as bytes after all, since the message may have waited long for credit."""
+        try:
+            for part in parts:
+                if type(part) is memoryview and len(part) >= _LEAST_PART:
+                    flat_view(part)
+        except UnusableMemoryError:
+            self.error = _memory_has_gone()
+
     def answered(self, was_fetched: bool) -> None:
         assert self._loan is not None
         if not self._loan.is_intact():

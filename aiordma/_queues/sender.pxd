@@ -35,7 +35,7 @@ cdef class Sender:
     cdef TimeSlice _time_slice
     cdef list _closing_frames
     cdef Py_ssize_t _max_message, _large_bytes
-    cdef bint _is_blocked, _told_blocked
+    cdef bint _is_blocked, _told_blocked, _some_have_waited
 
     cdef _line_up(self, list under_way, list messages, Py_ssize_t sent)
     cdef PendingSend _enqueue(self, list messages, Py_ssize_t start)

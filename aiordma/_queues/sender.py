@@ -105,7 +105,7 @@ class Sender:
         self._emptied = session.driver.waiters()
         self._encoding = 0
         self._is_blocked = True  # as `flow` has it
-        self._told_blocked = False
+        self._told_blocked = self._some_have_waited = False
 
     def open(self, id: int, encoded_name: bytes, codec: Codec, capacity: int | None) -> None:
         self._encoding = codec.encoding
@@ -297,7 +297,8 @@ class Sender:
             while self._waiting and self._admit(first := next(iter(self._waiting))):
                 del self._waiting[first]
                 self._end_oldest()
-            is_busy = bool(self._waiting or self._begun)
+            self._some_have_waited = bool(self._waiting)
+            is_busy = self._some_have_waited or bool(self._begun)
             self._set_blocked(is_busy or self.error is not None)
             if not self._fast_path.is_open:
                 self._outbox.flush()
@@ -345,6 +346,8 @@ class Sender:
             return True
         flow.charge(1, size)
         pending.count, pending.nbytes = 1, size
+        if reference is not None and self._some_have_waited and not is_lent:
+            reference.check(message.parts)
         has_gone = reference is not None and reference.error is not None
         if size <= link.max_whole and not (is_lent or message.on_gpu or has_gone):
             pending.parts = flow.frame(message)

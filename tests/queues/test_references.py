@@ -1,7 +1,9 @@
 """Large messages that their receiver fetches from the sender's memory."""
 
+import errno
 import itertools
 import random
+from contextlib import asynccontextmanager
 
 import anyio
 import numpy as np
@@ -12,6 +14,7 @@ from aiordma._protocol import announcement
 from aiordma._protocol.announcement import Announcement
 from aiordma._protocol.frames import MAX_OPEN_MESSAGES, Kind, pack
 
+from ..support import strict_card
 from ..support.helpers import (
     KIB,
     MIB,
@@ -169,6 +172,81 @@ async def test_a_tensor_that_is_freed_while_it_waits_is_not_delivered(make_pair)
         tensor.untyped_storage().resize_(0)
         assert await back.recv() == noise(SIZE)
         assert "freed" in str(error := await sending()) and type(error) is aiordma.MessageError
+    await out.send(b"next")
+    assert await back.recv() == b"next"
+
+
+async def test_nor_is_one_that_was_waiting_to_go_as_bytes(pair):
+    torch = pytest.importorskip("torch")
+    out, back = (conn.queue("q", bytes, capacity=1) for conn in pair)
+    await out.send(b"first")
+    async with background(out.send, tensor := torch.ones(SIZE, dtype=torch.uint8)) as sending:
+        await until(lambda: out.statistics().tasks_waiting_send)
+        tensor.untyped_storage().resize_(0)
+        assert await back.recv() == b"first"
+        assert "freed" in str(error := await sending()) and type(error) is aiordma.MessageError
+    await out.send(b"next")
+    assert await back.recv() == b"next"
+
+
+@asynccontextmanager
+async def fetch_in_flight(pair):
+    """Gives a `recv(into=)` that the card is reading for, and the scope that can cancel it."""
+    (out, back), scope = queues(pair), anyio.CancelScope()
+
+    async def receive():
+        with scope:
+            await back.recv(into=into)
+
+    await out.send(into := aiordma.allocate(SIZE))  # which opens the lanes
+    await back.recv()
+    strict_card.held.set()
+    async with background(receive) as receiving:
+        await until(lambda: back.statistics().tasks_waiting_receive)
+        async with background(out.send, noise(SIZE)):
+            try:
+                await until(lambda: back._inflow.is_held)
+                await round_trip(*pair)
+                yield receiving, scope
+            finally:
+                strict_card.held.clear()
+
+
+@pytest.mark.transports("strict")
+async def test_a_sender_that_gives_up_is_not_answered_while_the_card_still_reads(pair):
+    async with fetch_in_flight(pair) as (receiving, scope):
+        scope.cancel()
+        await round_trip(*pair)
+        await pair[0].queue("q", memoryview).aclose()
+        await round_trip(*pair)
+        assert pair[0]._session.requests._pending
+        strict_card.held.clear()
+        await receiving()
+    await until(lambda: not pair[0]._session.requests._pending)
+    assert not pair[1].statistics().lane_resets
+
+
+@pytest.mark.transports("strict")
+async def test_the_end_of_a_queue_says_that_the_card_had_begun_on_the_memory(pair):
+    async with fetch_in_flight(pair) as (receiving, _):
+        await pair[0].queue("q", memoryview).aclose()
+        await round_trip(*pair)
+        strict_card.held.clear()
+        assert "has part of a message that the peer gave up" in str(await receiving())
+
+
+@pytest.mark.transports("strict")
+async def test_a_message_with_no_memory_to_move_to_is_lost_and_holds_up_no_other(pair, monkeypatch):
+    def no_memory(nbytes):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    out, back = queues(pair)
+    async with fetch_in_flight(pair) as (_, scope):
+        monkeypatch.setattr(pair[1]._queues.blocks, "take", no_memory)
+        scope.cancel()
+        strict_card.held.clear()
+        with anyio.fail_after(10), pytest.raises(aiordma.MessageError, match="lost"):
+            await back.recv()
     await out.send(b"next")
     assert await back.recv() == b"next"
 
