@@ -100,11 +100,13 @@ cdef class Account:
         return size + BOOKKEEPING - self.own <= self.common.left
 
     cdef inline void spend(self, int64_t cost) noexcept:
-        cdef int64_t own = min(cost, self.own)
-        self.own, self.own_spent = self.own - own, self.own_spent + own
-        self.common.left -= cost - own
+        cdef int64_t own
         self.held += cost
         self.need = 0
+        if self.own:
+            own = min(cost, self.own)
+            self.own, self.own_spent, cost = self.own - own, self.own_spent + own, cost - own
+        self.common.left -= cost
 
     cdef inline int64_t unspend(self, int64_t cost) noexcept:
         """Returns how much of it counts as own credit."""
@@ -122,9 +124,12 @@ cdef class Account:
     cdef inline int release(self, int64_t cost) except -1:
         """Messages of that cost have been taken or dropped."""
         self.common.freed += cost - self.unspend(cost)
+        self.was_read = True
+        return self.report() if self.need or self.common.freed >= self.common.due else 0
+
+    cdef int report(self) except -1:
         if self.common.freed >= self.common.due:
             self.common.on_due()
-        self.was_read = True
         return 0 if self.held else self.review(False)
 
     cdef inline int review(self, bint is_awaited) except -1:

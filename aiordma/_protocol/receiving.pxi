@@ -1,6 +1,7 @@
 # Part of flow.pyx: the messages that have arrived on a queue, and the credit owed for them.
 
-from cpython.list cimport PyList_GET_ITEM
+from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE, PyList_SET_ITEM
+from cpython.ref cimport Py_DECREF, Py_INCREF
 
 cdef extern from *:
     void prefetch "__builtin_prefetch"(const char *)
@@ -10,6 +11,16 @@ EMPTY = object()
 
 cdef inline Py_ssize_t length_of(payload) except -1:
     return PyBytes_GET_SIZE(payload) if type(payload) is bytes else len(payload)
+
+
+# Apart from the checks, so that those are small enough to be inlined.
+
+cdef int refuse(str what) except -1:
+    raise ProtocolError(f"it sent {what}")
+
+
+cdef int refuse_size(uint64_t size, int64_t max_message) except -1:
+    return refuse(f"{size} bytes, and max_message is {max_message}")
 
 
 @cython.final
@@ -88,12 +99,10 @@ cdef class Inflow:
 
     cdef inline int check_turn(self, uint64_t size, int encoding, int may_be_open) except -1:
         if self.peer_has_finished or self.open_messages > may_be_open or encoding > WITH_ARRAYS:
-            raise ProtocolError("it sent a message out of turn, or in an unknown encoding")
+            return refuse("a message out of turn, or in an unknown encoding")
         if size > <uint64_t>self.max_message:
-            raise ProtocolError(f"it sent {size} bytes, and max_message is {self.max_message}")
-        if not self.account.covers(size):
-            raise ProtocolError("it sent more than its credit with the listener")
-        return 0
+            return refuse_size(size, self.max_message)
+        return 0 if self.account.covers(size) else refuse("more than its credit with the listener")
 
     cdef inline bint fits(self, int64_t size, int64_t beside) noexcept:
         """One that is larger than the window fits alone, once this side has opened the queue."""
@@ -102,12 +111,10 @@ cdef class Inflow:
             return True
         return not spent and (self.is_open or self.is_discarding or size <= self.window)
 
-    cdef int admit(self, uint64_t size, int encoding) except -1:
+    cdef inline int admit(self, uint64_t size, int encoding) except -1:
         """Check that the peer may send such a message, before anything is allocated for it."""
         self.check_turn(size, encoding, 0)
-        if not self.fits(size, self.admitted_cost):
-            raise ProtocolError("it sent more than its credit")
-        return 0
+        return 0 if self.fits(size, self.admitted_cost) else refuse("more than its credit")
 
     cpdef bint needs_writable(self, int encoding) noexcept:
         """Whether the program gets views of such a message, rather than a copy or a `bytes`."""
@@ -242,8 +249,12 @@ cdef class Inflow:
         )
 
     cdef inline pop_oldest(self):
-        cdef Py_ssize_t oldest = len(self.inbox) - self.unread
-        payload, self.inbox[oldest] = self.inbox[oldest], None
+        """There must be one."""
+        cdef Py_ssize_t oldest = PyList_GET_SIZE(self.inbox) - self.unread
+        payload = <object>PyList_GET_ITEM(self.inbox, oldest)
+        Py_INCREF(None)
+        PyList_SET_ITEM(self.inbox, oldest, None)
+        Py_DECREF(payload)
         self.unread -= 1
         if self.unread > 4:  # a long inbox has left the cache
             prefetch(<char *>PyList_GET_ITEM(self.inbox, oldest + 4))

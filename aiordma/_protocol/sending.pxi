@@ -1,5 +1,7 @@
 # Part of flow.pyx: sending a message at once, and the credit that allows it.
 
+import sys
+
 from cpython.bytearray cimport PyByteArray_GET_SIZE, PyByteArray_Resize
 
 from aiordma._protocol.frames import Scattered, Snapshot
@@ -58,13 +60,15 @@ cdef class FastPath:
     cdef bint send(self, tuple parts) except -1:
         """Give the link all of one frame, or in effect none of it."""
         cdef int outcome
+        cdef bint has_raised = True
         try:
             outcome = self.try_send(*parts)
             if outcome == PARTLY and not self.deferred:
                 self.retract()
-        except BaseException as error:
-            self.guard.notice(error)  # nobody knows how much the link took
-            raise
+            has_raised = False
+        finally:  # compiled, an `except` costs time even when nothing is raised
+            if has_raised:
+                self.guard.notice(sys.exception())  # nobody knows how much the link took
         return outcome == SENT or (outcome == PARTLY and self.deferred)
 
 
@@ -132,8 +136,11 @@ cdef class Outflow:
         # One larger than the window may go alone, once the peer has shown that it wants the queue.
         return self.unacknowledged == 0 and (self.is_open_at_peer or size <= self.window)
 
-    cpdef void charge(self, int64_t count, int64_t size) noexcept:
+    def charge(self, int64_t count, int64_t size):
         """Spend credit on `count` messages of `size` bytes in all. Negative values refund it."""
+        self.spend(count, size)
+
+    cdef inline void spend(self, int64_t count, int64_t size) noexcept:
         self.unacknowledged += count
         self.unacknowledged_cost += size + count * BOOKKEEPING
         self.traffic.add(count, size)
@@ -195,7 +202,7 @@ cdef class Outflow:
                 return False
         if not (self.may_send(size, can_wait) and self.path.send(self.frame(message))):
             return False
-        self.charge(1, size)
+        self.spend(1, size)
         return True
 
     cdef encode_in_frame(self, item):
@@ -226,7 +233,7 @@ cdef class Outflow:
         cdef Py_ssize_t size = PyByteArray_GET_SIZE(frame) - OVERHEAD
         if not (self.may_send(size, can_wait) and self.path.send((frame,))):
             return PyBytes_FromStringAndSize(PyByteArray_AS_STRING(frame) + sizeof(Header), size)
-        self.charge(1, size)
+        self.spend(1, size)
         self.path.spare_frame = frame
         return None
 
@@ -254,7 +261,7 @@ cdef class Outflow:
             room -= size + OVERHEAD
             if room < 0 or not self.has_credit(size):
                 break
-            self.charge(1, size)
+            self.spend(1, size)
             total += size
             end += 1
         frames = PyBytes_FromStringAndSize(NULL, total + (end - start) * OVERHEAD)
