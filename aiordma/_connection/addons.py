@@ -45,6 +45,7 @@ from .._remote_memory.pages import Pages as Pages
 from .connection import Connection
 from .connection import ConnectionStatistics as ConnectionStatistics
 from .listener import address_to_listen_on as address_to_listen_on
+from .listener import listener_bytes as listener_bytes
 from .stalls import when_stalled
 
 

@@ -47,6 +47,10 @@ class _Stranger(NamedTuple):
     scope: "anyio.CancelScope"  # cancelling it sends the client away, to dial again
 
 
+def listener_bytes(config: Config) -> int:
+    return config.listener_bytes or max(_LISTENER_BYTES, 4 * config.queue_bytes)
+
+
 class Listener:
     """Accepts connections from peers that have its secret, until its loop ends. See `listen`.
 
@@ -69,9 +73,7 @@ class Listener:
         self._idle = self._driver.waiters()
         self._second_sockets = SecondSockets(self._driver)
         self._admitted = 0
-        self._pool = Pool(
-            self._driver, config.listener_bytes or max(_LISTENER_BYTES, 4 * config.queue_bytes)
-        )
+        self._pool = Pool(self._driver, listener_bytes(config))
         self._warned_at = -math.inf
         self._closed: str | None = None
         self._hand_over: Callable[[Connection], None] = self._queue_for_accept

@@ -5,7 +5,8 @@
 - `_pool.py`, `_member.py`, `_routing.py`, `_backoff.py`: calling many.
 - `_service.py`: a worker's methods. `_responder.py`, `_interrupter.py`: running and cancelling
   them. `_producing.py`: running generators. `_threads.py`: running plain handlers.
-- `_admission.py`: `max_calls`. `_turns.py`: keeping busy streams from holding up the loop.
+- `_admission.py`: `max_calls`. `_backlog.py`: bounding the requests that wait for threads.
+- `_turns.py`: keeping busy streams from holding up the loop.
 - `_wire.py`: the messages. `_payload.py`, `_sending.py`: encoding and sending requests and replies.
 - `_own_queues.py`: the queues of streams and large payloads.
 """

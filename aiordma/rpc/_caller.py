@@ -222,6 +222,7 @@ class Caller:
         pending: Pending,
     ) -> None:
         call.queue, queue = await self.open_queue(method._request, pending)
+        call.size = len(message) if isinstance(message, bytes) else message.size
         if deadline is not None:
             call.timeout = max(0.0, deadline - anyio.current_time())
         try:

@@ -21,6 +21,7 @@ from .._connection import addons
 from .._loop import Changes, is_cancellation
 from . import _wire
 from ._admission import Admission, PeerWatch, Waiting, unlimited
+from ._backlog import Backlog
 from ._errors import RemoteError, Unavailable
 from ._interrupter import Interrupter
 from ._method import Context, Signature, Stream, current
@@ -286,6 +287,21 @@ class Responder:
         except aiordma.Error as error:
             raise Unavailable(f"its request did not arrive: {error}") from None
 
+    async def _request_in_turn(
+        self, call: _wire.Call, method: Signature, waiting: Waiting, backlog: Backlog
+    ) -> Any:
+        try:
+            await backlog.admit(id(call), call.size, self._conn)
+        except BaseException:
+            self._refuse_queues(call)
+            raise
+        try:
+            with backlog.arriving(id(call), self._conn):
+                return await self._large_request(call, method, waiting)
+        except BaseException:
+            backlog.release(id(call))
+            raise
+
     async def _reply(
         self,
         call: _wire.Call,
@@ -294,7 +310,10 @@ class Responder:
         handler: Any,
         threads: Threads | None,
     ) -> None:
-        if call.queue:
+        backlog = threads.backlog if call.queue and threads is not None else None
+        if backlog is not None:
+            request = await self._request_in_turn(call, method, waiting, backlog)
+        elif call.queue:
             request = await self._large_request(call, method, waiting)
         else:
             request = self._inline_request(call, method)
@@ -310,7 +329,11 @@ class Responder:
                 reply = addons.snapshot(reply)
             else:
                 take = partial(sender.take_in_thread, partial(handler, request), payload)
-                reply = await threads.run(take)
+                try:
+                    reply = await threads.run(take)
+                finally:
+                    if backlog is not None:
+                        backlog.release(id(call))
                 del request, take
                 if sender.post_inline(envelope, reply.message, payload):
                     return

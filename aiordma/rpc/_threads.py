@@ -16,6 +16,7 @@ import anyio
 from anyio.lowlevel import RunVar
 
 from .._loop import run_all
+from ._backlog import Backlog
 
 Work = Callable[[], Any]
 
@@ -132,6 +133,13 @@ class Threads:
         self._count = count
         self._initializer = initializer
         self._state: RunVar[tuple[anyio.CapacityLimiter, list[_OwnThread]]] = RunVar("threads")
+        self._backlog: RunVar[Backlog] = RunVar("backlog")
+
+    @property
+    def backlog(self) -> Backlog:
+        if self._backlog.get(None) is None:
+            self._backlog.set(Backlog(self._count))
+        return self._backlog.get()
 
     def _on_this_loop(self) -> tuple[anyio.CapacityLimiter, list[_OwnThread]]:
         """What a thread holds while it runs, and the threads that are idle."""

@@ -32,6 +32,7 @@ class Call(Envelope, tag=0):
     label: str | None = None
     trace: dict[str, str] | None = None
     items: int = 0  # the number of a stream's queue
+    size: Annotated[int, msgspec.Meta(ge=0)] = 0  # of a request that is on its own queue
 
 
 class Cancel(Message, tag=1):
