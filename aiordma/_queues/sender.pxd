@@ -30,7 +30,7 @@ cdef class Sender:
     cdef readonly object flow, driver
     cdef readonly set pending
     cdef public object error
-    cdef object _session, _link, _outbox, _fast_path, _waiting, _begun, _emptied, _encoding
+    cdef object _session, _link, _outbox, _fast_path, _waiting, _begun, _emptied, _encoding, _window
     cdef Guard _guard
     cdef TimeSlice _time_slice
     cdef list _closing_frames
@@ -58,6 +58,7 @@ cdef class Sender:
     @cython.locals(size=Py_ssize_t, reference=Reference, is_lent=bint, has_gone=bint)
     cdef bint _admit(self, PendingSend pending) except -1
 
+    cdef _most_open(self, size)
     cdef bint _has_credit(self, size, bint is_lent) except -1
 
     @cython.locals(pending=PendingSend)

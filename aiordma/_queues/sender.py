@@ -97,7 +97,7 @@ class Sender:
         self._fast_path = session.outbox.fast_path
         self._guard = session.guard
         self._time_slice = session.time_slice
-        self._max_message = limits.max_message
+        self._max_message, self._window = limits.max_message, limits.queue_bytes
         self._waiting: OrderedDict[PendingSend, None] = OrderedDict()  # for credit
         self._begun: deque[Outgoing] = deque()  # neither committed nor abandoned
         self._large_bytes = 0  # of the pending messages that might go by reference
@@ -333,7 +333,7 @@ class Sender:
         if reference is not None and reference.is_pending:
             return False
         is_lent = reference is not None and bool(reference.key)
-        if len(self._begun) >= (MAX_OPEN_MESSAGES if is_lent else 1):
+        if len(self._begun) >= (self._most_open(size) if is_lent else 1):
             return False
         if not self._has_credit(size, is_lent):
             return False
@@ -360,6 +360,10 @@ class Sender:
         if pending.is_posted:
             self.driver.spawn(partial(self._finish_posted, pending))
         return True
+
+    def _most_open(self, size: int) -> int:
+        """About two windows' worth. More would only wait, pinned, and use up a listener's share."""
+        return min(2 * self._window // size + 2, MAX_OPEN_MESSAGES)
 
     def _has_credit(self, size: int, is_lent: bool) -> bool:
         """If not, it asks, since the peer otherwise returns credit only in batches."""

@@ -18,6 +18,7 @@ from ..support import strict_card
 from ..support.helpers import (
     KIB,
     MIB,
+    SLOW,
     background,
     cancellers,
     filled,
@@ -74,6 +75,17 @@ async def test_references_overlap_and_take_no_memory_until_there_is_room(make_pa
         assert fetched(pair[1]) == 2 * SIZE and pair[1].statistics().pooled_bytes < 3 * SIZE
         assert [await back.recv() for _ in messages] == messages
         assert await sending() is None
+
+
+async def test_those_of_a_full_queue_leave_a_listeners_memory_to_other_queues(make_pair):
+    pair = await make_pair(queue_bytes=SIZE + KIB, listener_bytes=16 * SIZE)
+    out, back = queues(pair)
+    async with background(out.send_many, [noise(SIZE)] * MAX_OPEN_MESSAGES):
+        await until(lambda: back.statistics().unread_messages)
+        for _ in range(scaled(20)):  # each may raise the share
+            await round_trip(*pair)
+        with anyio.fail_after(60 if SLOW else 10):
+            await pair[0].queue("other", bytes).send(noise(SIZE))
 
 
 async def test_capacity_counts_references(pair):
