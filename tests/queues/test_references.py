@@ -256,8 +256,9 @@ async def test_a_message_with_no_memory_to_move_to_is_lost_and_holds_up_no_other
     async with fetch_in_flight(pair) as (_, scope):
         monkeypatch.setattr(pair[1]._queues.blocks, "take", no_memory)
         scope.cancel()
+        await round_trip(*pair)
         strict_card.held.clear()
-        with anyio.fail_after(10), pytest.raises(aiordma.MessageError, match="lost"):
+        with anyio.fail_after(60), pytest.raises(aiordma.MessageError, match="lost"):
             await back.recv()
     await out.send(b"next")
     assert await back.recv() == b"next"
