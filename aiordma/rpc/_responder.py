@@ -271,8 +271,9 @@ class Responder:
                 place.release()
 
     def _inline_request(self, call: _wire.Call, method: Signature) -> Any:
+        body, call.body = call.body, b""  # or a call that waits would hold its request twice
         try:
-            return self._sender.codecs.decode(call.encoding, call.body, method._request)
+            return self._sender.codecs.decode(call.encoding, body, method._request)
         except aiordma.MessageError as error:
             raise RemoteError(type(error).__name__, str(error)) from None
 
