@@ -209,7 +209,7 @@ class Share:
         pool, nbytes = self._pool, self.nbytes + change
         counted = min(nbytes, pool.most) - min(self.nbytes, pool.most)
         self.nbytes, pool.free = nbytes, pool.free - counted
-        self.balance.due = max(nbytes // 4, _LEAST // 2)
+        self.balance.due = max(nbytes // 4, _LEAST // 2 if self._is_open else 1)
 
     def _count_spare(self) -> None:
         """What an unanswered recall has asked for is not spare, since the client may be frozen."""

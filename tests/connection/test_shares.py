@@ -310,3 +310,14 @@ async def crowd_a_slow_handler():
 @on_one_loop
 async def test_the_listeners_real_memory_stays_near_the_bound():
     await in_child("asyncio", crowd_a_slow_handler)
+
+
+@on_one_loop
+async def test_a_few_bytes_left_behind_return_to_the_pool_when_taken(dial):
+    near, far = await dial()
+    await near.queue("q", bytes).send(b"last")
+    await until(lambda: unread(far))
+    near.abort()
+    await far.wait_closed()
+    assert await far.queue("q", bytes).recv() == b"last"
+    await until(lambda: far.statistics().share_bytes == 0)
