@@ -16,6 +16,7 @@ from .gpu import GpuMemory
 from .loan import Loan, borrow, directory
 from .parts import flat_views, is_in_parts
 from .pins import Pins, pin_all, pin_on_some, places_of, rights
+from .reserve import reclaim
 from .shareable import map_shareable
 from .views import Flat, anchor_under, flat_view, start_of
 
@@ -177,4 +178,6 @@ def register(memory: Any) -> Buffer:
 
 def scratch(mapping: Memory) -> Buffer:
     """Private pages to fetch a message into. No peer can reach them."""
-    return _pinned_apart(flat_view(mapping), remote=False)
+    buffer = _pinned_apart(flat_view(mapping), remote=False)
+    buffer._pins.prepare = partial(reclaim, mapping)  # they may have been in a `Reserve`
+    return buffer

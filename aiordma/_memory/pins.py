@@ -41,6 +41,7 @@ class Pins:
         self.nbytes = nbytes
         self.fd = fd  # the memfd behind memory from `allocate`, else -1
         self.on_close: dict[Callable[[Pins], None], None] = {}  # may be called from any thread
+        self.prepare: Callable[[], object] | None = None  # called in the thread that pins
         self.regions: dict[OpenDevice, Pinned] = {}
         self.keys: dict[Hashable, Any] = {}  # what transports have worked out from the regions
         self.owner = owner
@@ -98,6 +99,8 @@ class Pins:
             raise RegistrationError(errno.ENOTSUP, f"cannot register this memory. {cause}")
         if (refusal := self._gpu_refusals.get(device.name)) is not None:
             raise RegistrationError(*refusal)
+        if (prepare := self.prepare) is not None:
+            prepare()
         access = self.access | device.payload_access
         try:
             return Pinned(device, self.address, self.nbytes, access, export=export)
@@ -130,6 +133,7 @@ class Pins:
             region.close()
 
     def close(self) -> None:
+        self.prepare = None
         self.owner = None
         self.unpin()
         for callback in list(self.on_close):

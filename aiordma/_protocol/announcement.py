@@ -1,5 +1,7 @@
 """What a BEGIN frame says of a large message, beyond its size and encoding."""
 
+from typing import Annotated
+
 import msgspec
 
 from .._base.errors import ProtocolError
@@ -8,7 +10,7 @@ Range = tuple[int, int]  # a start and an end, in the message
 
 
 class Announcement(msgspec.Struct, array_like=True, gc=False):
-    """With a `key`, the message is sent by reference: the receiver is to fetch some of it.
+    """With `ranges`, the message is sent by reference: the receiver is to fetch those.
 
     Attributes:
         shapes: The end of a message with arrays, which tells where each one belongs. It may be
@@ -20,7 +22,7 @@ class Announcement(msgspec.Struct, array_like=True, gc=False):
     shapes: bytes = b""
     key: bytes = b""
     ranges: tuple[Range, ...] = ()
-    request: int = 0
+    request: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
 encode = msgspec.msgpack.Encoder().encode  # which takes the first few fields as a tuple too
@@ -38,6 +40,4 @@ def decode(encoded: bytes, size: int) -> Announcement:
         if not reached <= start < end <= size:
             raise ProtocolError("it referred to ranges that are not those of its message")
         reached = end
-    if bool(reached) != bool(announcement.key) or not 0 <= announcement.request < 1 << 64:
-        raise ProtocolError("it sent half of a reference")
     return announcement

@@ -9,12 +9,12 @@ cdef class Incoming:
     cdef readonly object size, encoding, said, placement, fetching
     cdef readonly bint is_committed, is_abandoned
     cdef public object on_dropped
-    cdef object _session, _flow, _blocks, _block, _payload, _view, _loan
+    cdef object _session, _flow, _blocks, _block, _payload, _view
     cdef list _missing
     cdef bint _is_answer_due
 
     cpdef find_memory(self)
-    cdef _fetch(self, local, prepare)
+    cdef _fetch(self, local)
     cdef _answer(self, flag)
 
     @cython.locals(start=Py_ssize_t, end=Py_ssize_t)

@@ -6,10 +6,8 @@ from typing import Any
 
 from .._base.errors import ProtocolError
 from .._base.raw import blank_bytes
-from .._loop import off_loop
 from .._memory import Loan, borrow
 from .._memory.blocks import Block, BlockCache
-from .._memory.reserve import reclaim
 from .._protocol.announcement import Announcement, Range
 from .._protocol.flow import Inflow
 from .._protocol.frames import LOST, Destination, Kind, pack
@@ -55,12 +53,11 @@ class Incoming:
         self._session = session
         self._flow = flow
         self._blocks = blocks
-        self._is_answer_due = bool(said.key)
+        self._is_answer_due = bool(said.ranges)
         self._missing = _all_but((), size)  # the last is the next
         self._block: Block | None = None
         self._payload: Any = None  # what is delivered, if not a block
         self._view = _NOWHERE  # of either, and perhaps longer than the message
-        self._loan: Loan | None = None  # of the payload, while that is fetched into
 
     def find_memory(self) -> None:
         size, direct = self.size, self._session.link.direct
@@ -74,31 +71,19 @@ class Incoming:
         else:
             self._block = self._blocks.take(size)
             self._view = self._block.view
-        if not self._is_answer_due:
-            return
-        if self._block is None:
-            self._loan = borrow(self._view, True)
-            self._fetch(self._loan, None)
-        else:
-            is_at_risk = by_card and self._block.was_in_reserve
-            self._fetch(self._block.loan, self._reclaim if is_at_risk else None)
-
-    async def _reclaim(self) -> None:
-        assert self._block is not None
-        block = self._block
-        await off_loop(self._session.driver, partial(reclaim, block.mapping))
-        block.was_in_reserve = False
+        if self._is_answer_due:
+            self._fetch(borrow(self._view, True) if self._block is None else self._block.loan)
 
     def use(self, placement: Placement) -> None:
         self.placement = placement
+        if placement.loan.gpu is not None:
+            self._session.gpu_path = "staged"  # unless a card fetches it
         if self._is_answer_due:
             placement.was_written = True
-            self._fetch(placement.loan, None)
-        elif placement.loan.gpu is not None:
-            self._session.gpu_path = "staged"
+            self._fetch(placement.loan)
 
-    def _fetch(self, local: Loan, prepare: Any) -> None:
-        self.fetching = started = fetch(self._session, self.said, local, prepare)
+    def _fetch(self, local: Loan) -> None:
+        self.fetching = started = fetch(self._session, self.said, local)
         if started.is_idle:
             self._fetched()
         else:
@@ -107,15 +92,11 @@ class Incoming:
     def _fetched(self) -> None:
         started, self.fetching = self.fetching, None
         assert started is not None
-        if self._loan is not None:
-            self._loan.close()
         if self.is_abandoned:
             return self._drop()
         is_whole = started.error is None and not started.is_declined
         if is_whole:
             self._missing = _all_but(self.said.ranges, self.size)
-        elif self.placement is not None and self.placement.loan.gpu is not None:
-            self._session.gpu_path = "staged"
         self._answer(DONE if is_whole else DECLINED)
 
     def _answer(self, flag: int) -> None:
@@ -180,12 +161,10 @@ class Incoming:
         Unless they all succeed, the message is lost. The caller holds the queue meanwhile.
         """
         self.placement = self.fetching = None
-        if self.is_abandoned:
-            return self._drop()
         session = self._session
         is_cut_off = session.driver.failure or (session.error and not self.is_committed)
-        if is_cut_off or self._flow.is_discarding:
-            if not self.is_committed:
+        if is_cut_off or self._flow.is_discarding or self.is_abandoned:
+            if not (self.is_committed or self.is_abandoned):
                 session.parser.skip(Kind.PIECE, queue_id)
             return self._drop()
         if self._is_answer_due:  # so the sender still has it all

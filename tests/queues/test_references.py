@@ -281,15 +281,14 @@ async def test_tasks_that_send_registered_memory_at_once_keep_to_references(pair
     assert fetched(pair[1]) >= 2 * rounds * size
 
 
-def begin(size=SIZE, key=b"key", ranges=((0, SIZE),)):
-    return pack(Kind.BEGIN, 1, size, announcement.encode(Announcement(b"", key, ranges, 1)))
+def begin(ranges=((0, SIZE),)):
+    return pack(Kind.BEGIN, 1, SIZE, announcement.encode(Announcement(b"", b"key", ranges, 1)))
 
 
 LIES = [
     ("malformed BEGIN", pack(Kind.BEGIN, 1, SIZE, b"\xc1")),
     ("not those of its message", begin(ranges=((0, SIZE + 1),))),
     ("not those of its message", begin(ranges=((8, 16), (0, 8)))),
-    ("half of a reference", begin(key=b"")),
     ("bytes missing", begin() + pack(Kind.COMMIT, 1)),
     ("out of order", begin() + pack(Kind.PIECE, 1, 0, b"early")),
     ("out of turn", begin() * (MAX_OPEN_MESSAGES + 1)),
