@@ -29,7 +29,7 @@ class Block:
 
     def __init__(self, mapping: Memory, was_in_reserve: bool) -> None:
         self.mapping = mapping
-        self.was_in_reserve = was_in_reserve  # so a card may write to it only after `reclaim`
+        self.was_in_reserve = was_in_reserve
         self.nbytes = nbytes = len(mapping)
         self._buffer = scratch(mapping)
         self.address = self._buffer._address

@@ -10,7 +10,7 @@ from aiordma._loop import current_driver
 from aiordma._memory import blocks
 from aiordma._memory.reserve import reclaim
 
-from ..support.helpers import KIB, MIB, resident_bytes, until
+from ..support.helpers import KIB, MIB, lend_everything, noise, resident_bytes, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
@@ -71,3 +71,13 @@ async def test_a_block_may_use_each_huge_page_that_it_fills_and_no_more(cache):
         area = areas.partition(f"{block.address:x}-{block.address + 4 * MIB:x} ")[2]
         assert "hg" in area.partition("VmFlags:")[2].partition("\n")[0].split()
     assert block.address % (2 * MIB) == 0
+
+
+@pytest.mark.transports("strict")
+async def test_a_block_is_reclaimed_before_a_card_writes_to_it(pair, monkeypatch):
+    """Or the kernel could drop its pages as unused, if they have been in the reserve."""
+    reclaimed = []
+    monkeypatch.setattr("aiordma._memory.buffer.reclaim", reclaimed.append)
+    await lend_everything(pair[0]).queue("q", memoryview).send(noise(MIB))
+    assert await pair[1].queue("q", memoryview).recv() == noise(MIB)
+    assert reclaimed == [block.mapping for block in pair[1]._queues.blocks._blocks] != []
