@@ -50,6 +50,7 @@ cdef class TimeSlice:
             await self.yield_now()
 
     async def yield_now(self):
+        self.restart()  # so that a task which makes a call or two meanwhile need not yield too
         try:
             await self.pause()
         finally:

@@ -225,6 +225,21 @@ async def test_a_large_message_does_not_hold_up_other_queues(pair):
         assert len(await big_back.recv()) == 2 * LARGE
 
 
+@pytest.mark.transports("shm")
+async def test_one_send_does_not_wait_out_the_turn_of_a_task_that_keeps_sending(pair):
+    busy, quiet = (pair[0].queue(name, bytes) for name in ("busy", "quiet"))
+
+    async def keep_sending():
+        while True:
+            await busy.send(b"")
+
+    async with background(keep_sending):
+        await until(lambda: busy.statistics().messages_sent)
+        before = busy.statistics().messages_sent
+        await quiet.send(b"")
+        assert busy.statistics().messages_sent == before
+
+
 async def test_send_nowait_delivers_exactly_what_it_accepted(make_pair, transport):
     # On verbs both ends share a completion queue here, so polling for room also empties the link.
     out, back = ends(await make_pair(queue_bytes=MIB if transport == "verbs" else 256 * MIB))
