@@ -5,7 +5,7 @@ from aiordma._base.time_slice cimport TimeSlice
 from aiordma._queues.outgoing cimport Outgoing
 from aiordma._queues.reference cimport Reference
 
-cdef Py_ssize_t _JOIN_BELOW, _BOOKKEEPING, _VIEWS_FROM, _VIEW_COST
+cdef Py_ssize_t _LEAST_LENT, _MOST_OPEN, _JOIN_BELOW, _BOOKKEEPING, _VIEWS_FROM, _VIEW_COST
 
 cdef Py_ssize_t _size_of(message) except -1
 
@@ -37,6 +37,7 @@ cdef class Sender:
     cdef Py_ssize_t _max_message, _large_bytes
     cdef bint _is_blocked, _told_blocked, _some_have_waited
 
+    @cython.locals(start=Py_ssize_t)
     cdef _line_up(self, list under_way, list messages, Py_ssize_t sent)
     cdef PendingSend _enqueue(self, list messages, Py_ssize_t start)
     cdef _set_blocked(self, bint is_blocked)

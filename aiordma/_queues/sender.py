@@ -19,6 +19,7 @@ from .encoder import too_large
 from .outgoing import COMMITTED, SENDING, Outgoing
 from .reference import LEAST_LENT, Reference
 
+_LEAST_LENT, _MOST_OPEN = LEAST_LENT, MAX_OPEN_MESSAGES  # as C integers, once compiled
 _JOIN_BELOW = 8192  # copying these into one run of frames is cheaper than passing them separately
 _BOOKKEEPING = BOOKKEEPING  # as a C number
 _VIEWS_FROM = 32768  # a smaller part is counted as a copy, without finding out
@@ -131,7 +132,7 @@ class Sender:
         try:
             largest = _largest_of(messages)
             self._check(largest)
-            if len(messages) <= 1 and largest < LEAST_LENT and self._time_slice.is_over():
+            if len(messages) <= 1 and largest < _LEAST_LENT and self._time_slice.is_over():
                 await self._time_slice.yield_now()
                 if messages and self.flow.send_at_once(messages[0], True):
                     return
@@ -158,9 +159,9 @@ class Sender:
         if not under_way:
             self._check(0)
             under_way.append(self._enqueue(messages, sent))
-        for start in range(sent + len(under_way), min(sent + MAX_OPEN_MESSAGES, len(messages))):
+        for start in range(sent + len(under_way), min(sent + _MOST_OPEN, len(messages))):
             smaller = min(_size_of(messages[start - 1]), _size_of(messages[start]))
-            if smaller < LEAST_LENT or self.error is not None:
+            if smaller < _LEAST_LENT or self.error is not None:
                 break
             under_way.append(self._enqueue(messages, start))
 
@@ -179,10 +180,10 @@ class Sender:
 
     def _count_large(self, size: int, sign: int) -> None:
         """While there are any, the next comes here too, since it might overlap with them."""
-        if size >= LEAST_LENT:
+        if size >= _LEAST_LENT:
             self._large_bytes += sign * size
             if self._large_bytes in (0, size):
-                self.flow.waits_from = LEAST_LENT if self._large_bytes else sys.maxsize
+                self.flow.waits_from = _LEAST_LENT if self._large_bytes else sys.maxsize
 
     def _needs_waiting(self, pending: PendingSend) -> bool:
         large = pending.large
@@ -325,7 +326,7 @@ class Sender:
         if type(message) is bytes and size >= _JOIN_BELOW:
             message = Scattered(self._encoding, size, [message])
         reference = pending.reference
-        if reference is None and size >= LEAST_LENT and link.direct is not None:
+        if reference is None and size >= _LEAST_LENT and link.direct is not None:
             overlapping = self._large_bytes - size
             reference = pending.reference = Reference(
                 self._session, link.direct, message.parts, overlapping, self.advance
@@ -363,11 +364,13 @@ class Sender:
 
     def _most_open(self, size: int) -> int:
         """About two windows' worth. More would only wait, pinned, and use up a listener's share."""
-        return min(2 * self._window // size + 2, MAX_OPEN_MESSAGES)
+        return min(2 * self._window // size + 2, _MOST_OPEN)
 
     def _has_credit(self, size: int, is_lent: bool) -> bool:
         """If not, it asks, since the peer otherwise returns credit only in batches."""
         flow = self.flow
+        if flow.has_credit(size):
+            return True
         # A reference takes none of the receiver's memory until the window has room.
         if flow.has_place() if is_lent else flow.has_room(size):
             if flow.account.covers(size):
