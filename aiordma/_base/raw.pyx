@@ -185,7 +185,7 @@ def keep_freed_memory():
     By default it returns all but 128 KiB to the kernel, which makes messages from 4 KiB several
     times slower. It raises that limit by itself whenever a large block is freed, so free one.
     """
-    PyBytes_FromStringAndSize(NULL, 8 << 20)
+    PyBytes_FromStringAndSize(NULL, 31 << 20)  # the most that glibc heeds is 32 MiB
 
 
 cdef extern from "<frameobject.h>":

@@ -71,7 +71,8 @@ cdef class Inflow:
 
     def open(self, id, codec):
         """Messages may have arrived before this, since each side opens a queue by itself."""
-        self.encoding, self.decoders, self.explain = codec.encoding, codec.decoders, codec.explain
+        self.encoding = codec.usual_encoding
+        self.decoders, self.explain = codec.decoders, codec.explain
         self.wants_views = codec.wants_views
         self.is_open, self.account.id = True, id
         self.account.review(False)

@@ -10,7 +10,7 @@ from .._base.hooks import NO_HOOKS, Hooks
 from .._base.interruptions import raise_if_from_signal
 from .._base.log import printable
 from .._base.types import is_flat_record, type_name
-from .._protocol.frames import MSGPACK, RAW, Encoded
+from .._protocol.frames import MSGPACK, RAW, WITH_ARRAYS, Encoded
 from .decoder import Decoder, writable_view
 from .encoder import Encoder
 from .ties import TieRules
@@ -45,6 +45,9 @@ class Codec:
             raise TypeError(f"a queue cannot carry {type_name(kind)}: {error}") from None
         self._schema = schema = self._decoder.schema
         self.encoding = RAW if schema.is_raw else MSGPACK
+        # An inbox may decode such a message twice, so no code of the program's must see its arrays.
+        is_array = getattr(kind, "__module__", "") in ("numpy", "torch") and not hooks.dec_hook
+        self.usual_encoding = WITH_ARRAYS if is_array and schema.libraries else self.encoding
         self.wants_views = schema.bytes_class is memoryview
         self.is_for_bytes = schema.bytes_class is not None and not schema.libraries
         self.max_message = ties.max_message

@@ -193,3 +193,26 @@ async def receive_in_turn_with_little_room():
 @on_one_loop
 async def test_idle_connections_give_up_their_memory_when_there_is_no_more():
     await in_child("asyncio", receive_in_turn_with_little_room)
+
+
+async def fills_a_queue_again_and_again():
+    config = aiordma.Config(transports="shm")
+    async with (
+        aiordma.listen(port=0, config=config) as listener,
+        aiordma.connect("127.0.0.1", listener.port, config=config) as near,
+        await listener.accept() as far,
+    ):
+        out, back = near.queue("q", memoryview), far.queue("q", memoryview)
+        messages, faults = [bytes(MIB)] * (config.queue_bytes // MIB - 2), []
+        for _ in range(4):
+            faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+            await out.send_many(messages)
+            await until(lambda: back.statistics().unread_messages == len(messages))
+            for _ in messages:
+                await back.recv()
+    assert faults[3] - faults[2] < (faults[1] - faults[0]) / 10
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_queue_that_fills_again_reuses_its_pages():
+    await in_child("asyncio", fills_a_queue_again_and_again)
