@@ -34,7 +34,8 @@ def manylinux_wheel(session: nox.Session, python: str, source: Path) -> Path:
 
 def check_contents(session: nox.Session, wheel: Path) -> None:
     names = zipfile.ZipFile(wheel).namelist()
-    stubs = [name.partition(".")[0] + ".pyi" for name in names if name.endswith(".so")]
+    compiled = [name.partition(".")[0] for name in names if name.endswith(".so")]
+    stubs = [f"{module}.pyi" for module in compiled if f"{module}.py" not in names]
     if missing := {"aiordma/py.typed", *stubs} - set(names):
         session.error(f"the wheel lacks {missing}")
 

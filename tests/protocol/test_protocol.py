@@ -31,7 +31,9 @@ NO_LOOP = SimpleNamespace(identity=None, is_trio=False, running_loop=lambda: Non
 def test_frames_parse_however_they_are_cut(frames, step):
     nobody, seen = SimpleNamespace(parked=(), wake=None), []
     flow = Inflow(Guard(NO_LOOP), TimeSlice(None), None, MIB, MIB, nobody, None, Balance())
-    flow.open(1, SimpleNamespace(encoding=0, decoders=(bytes,), explain=None, wants_views=False))
+    flow.open(
+        1, SimpleNamespace(usual_encoding=0, decoders=(bytes,), explain=None, wants_views=False)
+    )
 
     def locate(kind, id, value, length):
         seen.append(bytearray(length))

@@ -25,8 +25,9 @@ def run(code, **names):
     return eval(compile(code, "README.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
 
 
-async def kv_cache(on_both_sides, *halves):
-    decode, prefill = (f"{on_both_sides}\n{half}" for half in halves)
+async def kv_cache(*paragraphs):
+    """Any before the last two run on both sides."""
+    decode, prefill = ("\n".join((*paragraphs[:-2], half)) for half in paragraphs[-2:])
     made, empty = torch.rand(3, 4, 256), torch.zeros(3, 4, 256)  # layers, pages, values
     pages = [(page, 11 - page) for page in range(12)]
     async with (
