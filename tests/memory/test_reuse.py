@@ -102,8 +102,10 @@ async def test_an_array_is_pinned_once_until_its_pages_change(watcher):
         return np.zeros(UNMAPPED, "u1")
 
     def resized_and_back(held):
-        held[0].resize(1)
-        held[0].resize(UNMAPPED, refcheck=False)
+        array = held.pop()  # on Python 3.14, numpy takes the list's reference for a second one
+        array.resize(1)
+        array.resize(UNMAPPED, refcheck=False)
+        held.append(array)
 
     def unpickled_into(held):
         held[0].__setstate__(pickle.loads(pickle.dumps(make().__reduce__()[2])))
