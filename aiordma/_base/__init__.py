@@ -7,5 +7,5 @@
 - `raw.pyx`, with its `.pxi` files, and `copy.h`: raw memory, and fast copies of it.
 - `interruptions.py`, `guard.pyx`: surviving an exception from a signal handler.
 - `fork.py`: cutting off a forked child. `time_slice.pyx`: making a busy task yield.
-- `services.py`: which kind of service a server runs.
+- `services.py`: which kind of service a server runs. `timeouts.py`: checking a timeout.
 """
