@@ -6,6 +6,7 @@
 - `finding.pxi`: where each part lies. `directory.pxi`: which buffer an address lies in.
 - `dlpack.py`: the arrays of other libraries.
 - `pins.py`: a buffer's registrations with devices. `shareable.py`: memory that shm can share.
+- `reuse.py`: keeping pins between calls. `frees.pyx`: learning when their memory is freed.
 - `blocks.py`: reused memory for large incoming messages. `reserve.pyx`: keeping it while idle.
 - `spans.pyx`: a transfer's byte ranges. `autograd.py`: telling torch that a tensor was filled.
 - `gpu.py`: all calls to CUDA. `staging.py`: copying GPU memory through host buffers.
