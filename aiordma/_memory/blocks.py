@@ -27,9 +27,8 @@ _takes = itertools.count(1)
 class Block:
     """Memory for one message at a time."""
 
-    def __init__(self, mapping: Memory, was_in_reserve: bool) -> None:
+    def __init__(self, mapping: Memory) -> None:
         self.mapping = mapping
-        self.was_in_reserve = was_in_reserve
         self.nbytes = nbytes = len(mapping)
         self._buffer = scratch(mapping)
         self.address = self._buffer._address
@@ -102,11 +101,12 @@ class BlockCache:
             return block
         nbytes = _rounded_up(least)
         self._limit = max(self._limit, 3 * nbytes)
-        block = Block(*self.making_room(lambda: self.reserve.take(nbytes, most)))
+        mapping, was_in_reserve = self.making_room(lambda: self.reserve.take(nbytes, most))
+        block = Block(mapping)
         self._blocks[block] = None
         self.nbytes += block.nbytes
         self._shrink(self._limit)
-        if not block.was_in_reserve:
+        if not was_in_reserve:
             _census.count(nbytes, self._limit)
         return block
 

@@ -8,7 +8,7 @@ from .loan import Loan
 from .staging import IncomingWrites
 
 STEP = 1 << 20
-_STEPS_PER_SLICE = 4
+STEPS_PER_SLICE = 4
 
 
 def require_intact(loan: Loan, offset: int = 0, length: int | None = None) -> None:
@@ -47,7 +47,7 @@ async def fill(
             offset += len(source)
             for view in views:
                 view[:], source = source[: len(view)], source[len(view) :]
-            if offset - paused_at >= _STEPS_PER_SLICE * STEP and offset < loan.nbytes:
+            if offset - paused_at >= STEPS_PER_SLICE * STEP and offset < loan.nbytes:
                 await pause()
                 paused_at = offset
                 if writes:  # which has collected earlier ranges too

@@ -118,6 +118,7 @@ def around(kind: Kind, id: int, value: int, *payload: Part, flag: int = 0) -> tu
 # Limits on remote memory, which both sides hold each other to.
 MAY_READ, MAY_WRITE, MAY_SCATTER = 1, 2, 4  # the flag of GRANT
 SCATTERED = (1 << 64) - 1  # as the offset of WRITE_DATA: its ranges are in its preface
+MAX_RANGE = 1 << 20  # in a frame. No link's `max_piece` is larger, though the two sides' may differ
 MAX_SCATTERED_RANGES = 256
 MAX_GRANTS = 65536
 MAX_UNREAD_TAGS = 1024  # for each grant

@@ -16,7 +16,7 @@ from .._base.errors import EndOfQueue, Error, MessageError, QueueEmpty
 from .._base.interruptions import raise_if_from_signal
 from .._loop import Stop, despite_cancellation, nothing, within
 from .._memory import Loan, borrow, copying
-from .._memory.copying import STEP
+from .._memory.copying import STEP, STEPS_PER_SLICE
 from .._protocol.frames import LOST, MSGPACK, NUMBER, RAW, WITH_ARRAYS
 from .._session.session import Session
 from .codec import Codec
@@ -26,8 +26,7 @@ from .into import Clash, Fit, Into, Place
 from .placement import Placement, lay_out
 from .receiver import Receiver
 
-_STEPS_PER_SLICE = 4
-_AT_ONCE = _STEPS_PER_SLICE * STEP
+_AT_ONCE = STEPS_PER_SLICE * STEP
 _ABANDONED = "`into` has part of a message that the peer gave up sending"
 
 
@@ -278,7 +277,7 @@ class IntoCall:
                 await fetching.until_idle()
             try:
                 for count, _ in enumerate(steps, 1):
-                    if may_wait and not count % _STEPS_PER_SLICE:
+                    if may_wait and not count % STEPS_PER_SLICE:
                         await self._session.driver.pause()
             except (Error, OSError) as error:  # its memory has gone, or there is no other
                 raise_if_from_signal(error)

@@ -7,11 +7,9 @@ from .._base.errors import ProtocolError
 from .._memory import borrow, copying, staging
 from .._memory.views import Flat
 from .._protocol.announcement import Range
-from .._protocol.frames import Destination
+from .._protocol.frames import MAX_RANGE, Destination
 from .encoder import ALIGNMENT
 from .into import Place
-
-_LONGEST_PIECE = 1 << 20
 
 
 def lay_out(places: list[Place], size: int, tail: bytes) -> tuple[list[Flat], list[Place]] | None:
@@ -57,10 +55,10 @@ class Placement:
         self.was_written = True
         if (gpu := self.loan.gpu) is None:
             return self.loan.views(offset, length)
-        if length > _LONGEST_PIECE:
+        if length > MAX_RANGE:
             raise ProtocolError("it sent a longer piece than any link makes")
         if self._gpu_writes is None:
-            self._gpu_writes = staging.IncomingWrites(gpu, _LONGEST_PIECE)
+            self._gpu_writes = staging.IncomingWrites(gpu, MAX_RANGE)
         return self._gpu_writes.place(offset, length)
 
     def _check(self, *where: int) -> None:

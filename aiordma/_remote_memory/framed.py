@@ -18,8 +18,6 @@ from .._session.session import Session
 from .._transports.direct import Target, revoked_error
 from .write_frames import write_frames
 
-MAX_RANGE = 1 << 20  # in a frame. No link's `max_piece` is larger, though the two sides' may differ
-
 _RANGES_AT_ONCE = 64
 _READ_REQUEST_BYTES = 32 << 20  # the most that the owner still sends for a cancelled read
 

@@ -10,6 +10,7 @@ from .._memory.gpu import Range
 from .._memory.spans import PageMask
 from .._memory.staging import IncomingWrites, Staging
 from .._protocol.frames import (
+    MAX_RANGE,
     MAY_READ,
     MAY_SCATTER,
     MAY_WRITE,
@@ -20,7 +21,6 @@ from .._protocol.frames import (
     around,
 )
 from .._session.session import Session
-from .framed import MAX_RANGE
 from .write_frames import scattered_views
 
 _MAX_PARTS = 256  # of a frame, well within what one system call takes

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 import aiordma
-from aiordma._remote_memory.framed import MAX_RANGE
+from aiordma._protocol.frames import MAX_RANGE
 from aiordma.cli import doctor, host
 from aiordma.cli.measure import Meter
 from aiordma.cli.partner import follow_orders
