@@ -28,6 +28,7 @@ MODULES = [
     "_remote_memory.write_frames",
     "_transports.shm.copier",
     "_transports.shm.ring",
+    "_transports.tcp.runs",
     "_transports.verbs.engine",
     "_transports.verbs.references",
     "sync._call",
@@ -48,7 +49,7 @@ setup(
                 f"aiordma.{name}",
                 [source_of(name)],
                 include_dirs=["aiordma/_base", "aiordma/_rdma"],
-                depends=["aiordma/_base/copy.h", "aiordma/_rdma/abi.h"],
+                depends=["aiordma/_base/copy.h", "aiordma/_base/helpers.h", "aiordma/_rdma/abi.h"],
                 libraries=["dl"] if name.endswith("ibverbs") else [],
                 extra_compile_args=["-O2", "-g0"],
             )

@@ -179,15 +179,20 @@ def port():
 @pytest.fixture
 async def join():
     """Connects two ends in this process: the initiator, then the acceptor."""
-    opened = []
+    opened, listeners = [], []
 
     async def join(near_config, far_config=None):
-        async with aiordma.listen(port=0, config=far_config or near_config) as listener:
-            opened.append(await aiordma.connect("127.0.0.1", listener.port, config=near_config))
-            opened.append(await listener.accept())
+        listener = await aiordma.listen(port=0, config=far_config or near_config)
+        listeners.append(listener)
+        opened.append(await aiordma.connect("127.0.0.1", listener.port, config=near_config))
+        opened.append(await listener.accept())
+        if opened[-1].transport != "tcp":  # which dials again for its lanes
+            await listener.aclose()
         return opened[-2:]
 
     yield join
+    for listener in listeners:
+        await listener.aclose()
     for conn in opened:
         conn.abort()
     await anyio.lowlevel.checkpoint()

@@ -221,7 +221,8 @@ _rules["verbs"] = _Rule("a VerbsConfig", lambda v: _require(v, isinstance(v, Ver
 class Config(msgspec.Struct, frozen=True, kw_only=True):
     """Settings for connecting and listening. A field left out is read from ``AIORDMA_<FIELD>``.
 
-    Where the two sides differ on `queue_bytes`, `max_message` or `max_queues`, the smaller holds.
+    Where the two sides differ on `queue_bytes`, `max_message`, `max_queues` or `tcp_lanes`, the
+    smaller holds.
 
     Attributes:
         transports: The first that both sides allow and that works, in the dialling side's order.
@@ -231,6 +232,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         spin: Seconds that `recv` polls before it sleeps.
         cross_memory: On shm, let each side copy straight to and from the other's ordinary memory,
             where the kernel allows that. If false on either side, neither tries.
+        tcp_lanes: On TCP, the most further sockets that bulk data is spread over. 0 uses none.
         connect_timeout: Seconds for dialling and the handshake together.
         close_timeout: Seconds that `aclose` and `revoke` wait for a peer that moves no byte.
         peer_timeout: Seconds until a silent host counts as dead. The kernel needs at least 2.
@@ -256,6 +258,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     insecure: bool = _setting("insecure", False, _SWITCH)
     spin: float = _setting("spin", 0.0, _seconds(0))
     cross_memory: bool = _setting("cross_memory", True, _SWITCH)
+    tcp_lanes: int = _setting("tcp_lanes", 16, _whole(0, 32))
     connect_timeout: float = _setting("connect_timeout", 10.0, _seconds(0.001))
     close_timeout: float = _setting("close_timeout", 10.0, _seconds(0.001))
     peer_timeout: float = _setting("peer_timeout", 10.0, _seconds(0.001))

@@ -3,7 +3,6 @@
 import asyncio
 import random
 import socket
-from functools import partial
 from typing import Any
 
 import anyio
@@ -16,10 +15,9 @@ from .._base.log import address_text
 from .._base.secret import secret_of
 from .._loop import Driver, current_driver
 from .._loop.opening import Opening
-from .._protocol.handshake import Attach, Ready
 from .._transports import sockets
 from .._transports.handshake import Handshake
-from .._transports.stream import adopt, over_socket
+from .._transports.stream import SocketStream, adopt
 from .connection import Connection
 from .negotiate import as_connect_error, attempt, authenticate, negotiate, slow_handshake
 
@@ -86,10 +84,8 @@ class _Dialling:
         )
         sock = await _dial(driver, addresses, timeout)
         self._silence = slow_handshake(timeout)
-        attach = partial(_attach, driver, sock.family, sock.getpeername(), config)
-        stream = await over_socket(driver, sock)
-        handshake = Handshake(driver, stream, config, initiator=True, second_socket=attach)
-        return await _establish(handshake)
+        stream = SocketStream(driver, sock)
+        return await _establish(Handshake(driver, stream, config, initiator=True))
 
 
 def upgrade(
@@ -142,17 +138,3 @@ async def _dial(driver: Driver, addresses: list[tuple[int, Any]], timeout: float
                 if address[0].startswith("fe80:") and not address[3]:
                     failure = f'a link-local address needs its interface, as "[{address[0]}%eth0]"'
     raise ConnectError(failure)
-
-
-async def _attach(
-    driver: Driver, family: int, listener: Any, config: Config, token: bytes
-) -> socket.socket:
-    """Dial the second socket, for TCP frames. `token` tells the listener whose it is."""
-    stream = await over_socket(driver, await sockets.dial(driver, family, listener))
-    try:
-        handshake = Handshake(driver, stream, config, initiator=True)
-        await handshake.send(Attach(token))
-        await handshake.receive(Ready)
-        return stream.detach_socket()
-    finally:
-        stream.abort()

@@ -14,6 +14,7 @@ from .._protocol.descriptor import RemoteBuffer
 from .._queues.queue import Queue
 from .._queues.table import QueueTable
 from .._remote_memory.grants import Grant
+from .._remote_memory.offers import Offers
 from .._remote_memory.pages import Pages, checked_page_size
 from .._remote_memory.table import GrantTable
 from .._remote_memory.transfers import Transfers
@@ -79,6 +80,8 @@ class Connection:
         self._queues = QueueTable(session)
         self._grants = GrantTable(session)
         self._transfers = Transfers(session)
+        if session.link.spreader is not None:
+            session.references = Offers(self._grants, self._transfers.framed)
         statistics.add(transport, session, self._transfers, self._grants)
         session.link.start(Router(session, self._queues, self._grants, self._transfers))
 

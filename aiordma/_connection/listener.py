@@ -27,11 +27,11 @@ from .._loop.opening import Opening
 from .._protocol.handshake import Attach, Hello
 from .._session.shares import Pool, Share
 from .._transports import sockets
-from .._transports.handshake import Handshake
-from .._transports.stream import over_socket
+from .._transports.handshake import Doors, Handshake
+from .._transports.stream import SocketStream
 from .connection import Connection
+from .descriptors import OUT_OF_DESCRIPTORS, room_for_a_client
 from .negotiate import attempt, authenticate, negotiate
-from .second_sockets import OUT_OF_DESCRIPTORS, SecondSockets
 
 _LISTENER_BYTES = 1 << 30
 _MAX_UNAUTHENTICATED = 1024  # past it, the oldest is sent away
@@ -71,7 +71,7 @@ class Listener:
         self._handshakes: dict[socket.socket, Stop] = {}
         self._unauthenticated: dict[socket.socket, _Stranger] = {}
         self._idle = self._driver.waiters()
-        self._second_sockets = SecondSockets(self._driver)
+        self._doors: Doors = {}
         self._admitted = 0
         self._pool = Pool(self._driver, listener_bytes(config))
         self._warned_at = -math.inf
@@ -182,7 +182,7 @@ class Listener:
         try:
             with ExitStack() as undo, attempt("no connection", self._config.connect_timeout):
                 driver = current_driver()  # the connection's own
-                stream = await over_socket(driver, sock)
+                stream = SocketStream(driver, sock)
                 undo.callback(stream.abort)
                 peer = address_text(stream.peer_address)
                 handshake = Handshake(
@@ -190,7 +190,7 @@ class Listener:
                     stream,
                     self._config,
                     initiator=False,
-                    second_socket=self._second_sockets.claim,
+                    doors=self._doors,
                     service=self._service,
                 )
                 with stranger.scope:
@@ -199,7 +199,7 @@ class Listener:
                 if stranger.scope.cancelled_caught:
                     await handshake.refuse("too many clients are dialling the listener", "later")
                 elif isinstance(first, Attach):
-                    await self._second_sockets.attach(handshake, first.token)
+                    await self._attach(handshake, first, stream)
                 elif first is not None:
                     connection = await self._admit(handshake)
                     undo.pop_all()
@@ -230,6 +230,13 @@ class Listener:
             await authenticate(handshake, self._secret, first)
         return first
 
+    async def _attach(self, handshake: Handshake, attach: Attach, stream: SocketStream) -> None:
+        """Behind a load balancer it is often for another server, which is no fault."""
+        if (admit := self._doors.get(attach.connection)) is None:
+            await handshake.refuse("a further socket reached another server", "connection")
+        elif not admit(attach, stream):
+            await handshake.refuse("the listener has no room for a further socket", "connection")
+
     async def _admit(self, handshake: Handshake) -> Connection:
         # A connection that has ended still holds its messages until it is accepted.
         if self._admitted + len(self._ready) >= self._config.max_connections:
@@ -243,7 +250,7 @@ class Listener:
             undo.callback(self._left)
             undo.callback((share := Share(self._pool)).close)
             try:
-                with self._second_sockets.expecting(handshake.keys.token("tcp")):
+                with room_for_a_client():
                     connection = await negotiate(handshake, share)
             except BusyError:
                 await handshake.refuse(OUT_OF_DESCRIPTORS, "later")

@@ -22,7 +22,7 @@ from .._transports.link import Declined, Link
 from .connection import Connection
 
 # Imported when first tried, so that a program pays only for the transports it uses.
-_TRANSPORTS = {"shm": "shm.rendezvous", "verbs": "verbs.setup", "tcp": "tcp"}
+_TRANSPORTS = {"shm": "shm.rendezvous", "verbs": "verbs.setup", "tcp": "tcp.setup"}
 
 _warned_of: deque[str] = deque(maxlen=64)  # so that a process holding both ends warns once
 

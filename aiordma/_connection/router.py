@@ -11,6 +11,7 @@ from .._queues.table import QueueTable
 from .._remote_memory.table import GrantTable
 from .._remote_memory.transfers import Transfers
 from .._session.session import Session
+from .._transports.link import Landing
 
 
 class Router:
@@ -28,7 +29,7 @@ class Router:
         self._grants = grants
         self._transfers = transfers
         self.parser = Parser(queues.flows, self._locate, self._handle)
-        session.parser = grants.parser = transfers.framed.parser = self.parser
+        session.parser = self.parser
         session.when_freed(self.parser.stop)
         self._handlers: dict[int, Callable[[Frame], object]] = {
             Kind.OPEN: queues.peer_opened,
@@ -63,7 +64,14 @@ class Router:
             return self._queues.of_peer(id).receiver.assembler.locate(value, length)
         if kind == Kind.WRITE_DATA:
             return self._grants.locate_write(id, value, length)
-        return self._transfers.framed.locate_read(id, length)
+        return self._transfers.framed.reads.locate(id, value, length)
+
+    def landing(self, kind: int, id: int, table: bytes, length: int) -> Landing | None:
+        if kind == Kind.WRITE_DATA:
+            return self._grants.landing(id, table, length)
+        if kind == Kind.READ_DATA:
+            return self._transfers.framed.reads.landing(id, table, length)
+        raise ProtocolError(f"it sent a chunk of unknown kind {kind}")
 
     def _handle(self, kind: int, flag: int, id: int, value: int, payload: bytes) -> None:
         if (handler := self._handlers.get(kind)) is None:
@@ -74,8 +82,9 @@ class Router:
             raise ProtocolError(f"it sent a malformed {Kind(kind).name} frame: {error}") from None
 
     def _link_signalled(self, frame: Frame) -> None:
-        if (direct := self._session.link.direct) is not None:
-            direct.signalled(frame.payload)
+        link = self._session.link
+        if (listener := link.direct or link.spreader) is not None:
+            listener.signalled(frame.payload)
 
     def writable(self) -> None:
         self._session.outbox.writable()

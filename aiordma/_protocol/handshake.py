@@ -10,7 +10,7 @@ import msgspec
 from .._base.errors import ProtocolError, VersionError
 from .._base.log import printable
 
-VERSION = 4  # of all that goes over the wire, the add-ons' messages too; raise it with any change
+VERSION = 5  # of all that goes over the wire, the add-ons' messages too; raise it with any change
 MAGIC = b"aiordma\n"  # ends a line, so that a line-based server answers at once
 PREAMBLE = MAGIC + struct.pack("<H", VERSION)
 MAX_RECORD = 16384
@@ -35,8 +35,10 @@ class Hello(Record, frozen=True):
 
 
 class Attach(Record, frozen=True):
-    """In place of `Hello`: this socket is the second one of a TCP connection."""
+    """In place of `Hello`: this socket is a further one of a TCP connection."""
 
+    connection: Annotated[str, msgspec.Meta(max_length=32)]
+    number: Annotated[int, msgspec.Meta(ge=0)]
     token: Token
 
 
@@ -91,19 +93,23 @@ class RecordReader:
 
     def __init__(self) -> None:
         self.unread = bytearray()
+        self.lacks = 1  # after `next` gave None: at least this many more bytes are of the record
         self._greeted = False
 
     def next(self) -> bytes | None:
         """The next record's body, or None if more bytes are needed."""
         if not self._greeted and not self._read_preamble():
+            self.lacks = len(PREAMBLE) + _LENGTH.size - len(self.unread)
             return None
         if len(self.unread) < _LENGTH.size:
+            self.lacks = _LENGTH.size - len(self.unread)
             return None
         (length,) = _LENGTH.unpack_from(self.unread)
         if length > MAX_RECORD:
             raise ProtocolError(f"a handshake record of {length} bytes is over {MAX_RECORD}")
         end = _LENGTH.size + length
         if len(self.unread) < end:
+            self.lacks = end - len(self.unread)
             return None
         body = bytes(self.unread[_LENGTH.size : end])
         del self.unread[:end]

@@ -49,7 +49,7 @@ class Assembler:
         if session.prefaces.collected:
             encoded = session.prefaces.take() + encoded
         said = announcement.decode(encoded, size) if encoded else announcement.Announcement()
-        if said.ranges and session.link.direct is None:
+        if said.ranges and session.references is None:
             raise ProtocolError("it sent a reference, which this transport cannot follow")
         self._flow.begin_large_message(size, frame.flag, bool(said.ranges))
         message = Incoming(session, self._flow, self._blocks, size, frame.flag, said)

@@ -11,12 +11,12 @@ from .._memory.steps import at_once
 from .._protocol.announcement import Announcement
 from .._session.mover import move
 from .._session.session import Session
-from .._transports.direct import DirectAccess, Started, Target
+from .._transports.direct import References, Started, Target
 
 
 def fetch(session: Session, said: Announcement, local: Loan) -> Started:
     """Start on it. An offset in `local` is one in the message."""
-    direct, target, spans = session.link.direct, Target(said.key), Spans()
+    direct, target, spans = session.references, Target(said.key), Spans()
     assert direct is not None
     for start, end in said.ranges:
         spans.add(start, spans.total, end - start)
@@ -36,7 +36,7 @@ class _InTask:
     on_idle: Callable[[], object] | None = None
 
     def __init__(
-        self, session: Session, direct: DirectAccess, target: Target, local: Loan, spans: Spans
+        self, session: Session, direct: References, target: Target, local: Loan, spans: Spans
     ) -> None:
         async def run() -> None:
             try:

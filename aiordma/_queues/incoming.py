@@ -60,7 +60,7 @@ class Incoming:
         self._view = _NOWHERE  # of either, and perhaps longer than the message
 
     def find_memory(self) -> None:
-        size, direct = self.size, self._session.link.direct
+        size, direct = self.size, self._session.references
         # A card needs pinned memory, which a block stays from one message to the next.
         by_card = self._is_answer_due and direct is not None and direct.uses_a_card
         if not (by_card or self._flow.needs_writable(self.encoding)):

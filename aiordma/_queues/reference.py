@@ -14,7 +14,7 @@ from .._memory.views import flat_view
 from .._protocol.announcement import Range
 from .._protocol.prefaces import MAX_PREFACE
 from .._session.session import Session
-from .._transports.direct import DirectAccess
+from .._transports.direct import References
 
 LEAST_LENT = 256 << 10  # a smaller message is copied in less time than it takes to ask
 _LEAST_PART = 64 << 10  # a smaller part is quicker to copy than to pin
@@ -31,7 +31,7 @@ class Reference:
     def __init__(
         self,
         session: Session,
-        direct: DirectAccess,
+        direct: References,
         parts: list[Any],
         overlapping: int,
         on_ready: Callable[[], object],
@@ -117,7 +117,8 @@ class Reference:
         if not self._loan.is_intact():
             self.error = _memory_has_gone()
         elif was_fetched and self._loan.gpu is not None:
-            self._session.gpu_path = self.gpu_path = gpu_route(self._loan.pins)
+            path = gpu_route(self._loan.pins) if self._direct.uses_a_card else "staged"
+            self._session.gpu_path = self.gpu_path = path
         self.close()
 
     def take_back(self) -> None:

@@ -326,10 +326,10 @@ class Sender:
         if type(message) is bytes and size >= _JOIN_BELOW:
             message = Scattered(self._encoding, size, [message])
         reference = pending.reference
-        if reference is None and size >= _LEAST_LENT and link.direct is not None:
+        if reference is None and size >= _LEAST_LENT and self._session.references is not None:
             overlapping = self._large_bytes - size
             reference = pending.reference = Reference(
-                self._session, link.direct, message.parts, overlapping, self.advance
+                self._session, self._session.references, message.parts, overlapping, self.advance
             )
         if reference is not None and reference.is_pending:
             return False

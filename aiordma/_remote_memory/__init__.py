@@ -2,8 +2,9 @@
 
 - `table.py`: exposing memory. `grants.py`: revoking a grant, and its tags.
 - `tensor_writes.py`: telling autograd what the peer has written.
-- `serving.py`: answering the peer's reads and writes, when they come as frames.
+- `serving.py`, `answer.py`: serving the peer's writes and reads, where those are not direct.
 - `transfers.pyx`: this side's reads and writes of the peer's memory. `pages.py`: their pages.
 - `peer_grants.pxi`: what this side knows of the peer's grants.
-- `framed.py`: those reads and writes as frames, for when direct access is not possible.
+- `framed.py`, `reads.py`: those writes and reads as frames, or over TCP's lanes.
+- `offers.py`: on TCP, a large message is read as a grant is.
 """

@@ -238,7 +238,7 @@ class Grant:
         if drop_tags:
             self._tags.clear()
         self._table.remove(self)
-        self._table.parser.skip(Kind.WRITE_DATA, self._serial)
+        self._session.skip(Kind.WRITE_DATA, self._serial)
         self._server.stop()
         self._tag_waiters.wake_all()
 

@@ -1,33 +1,22 @@
-"""Serving the peer's reads and writes of one grant, when they come as frames from `framed.py`."""
+"""Serving the peer's reads and writes of one grant, when they come from `framed.py`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
-from .._base.errors import BrokenError, Error, ProtocolError
-from .._loop import Stop, nothing
+from .._base.errors import BrokenError, ProtocolError
 from .._memory import Loan
-from .._memory.gpu import Range
-from .._memory.spans import PageMask
-from .._memory.staging import IncomingWrites, Staging
-from .._protocol.frames import (
-    MAX_RANGE,
-    MAY_READ,
-    MAY_SCATTER,
-    MAY_WRITE,
-    OVERHEAD,
-    Destination,
-    Kind,
-    Part,
-    around,
-)
+from .._memory.gpu import Bounce, Range
+from .._memory.spans import PageMask, Spans
+from .._memory.staging import IncomingWrites
+from .._protocol.frames import MAX_RANGE, MAY_READ, MAY_SCATTER, MAY_WRITE, RANGE, Destination
 from .._session.session import Session
+from .._transports.link import Landing
+from .answer import Answer
 from .write_frames import scattered_views
-
-_MAX_PARTS = 256  # of a frame, well within what one system call takes
 
 
 class ServedBytes:
-    """What the peer has read and written of all of a connection's grants, in frames."""
+    """What the peer has read and written of all of a connection's grants, but not directly."""
 
     read = written = 0
 
@@ -42,7 +31,7 @@ class FrameServer:
     def __init__(
         self, session: Session, loan: Loan, rights: int, mask: PageMask | None, served: ServedBytes
     ) -> None:
-        self.reads: set[Stop] = set()  # of the tasks that are sending
+        self.reads: set[Answer] = set()
         self._session = session
         self._loan = loan
         self._rights = rights
@@ -51,7 +40,6 @@ class FrameServer:
         self.has_written = False
         self._read_ended = session.driver.waiters()
         self._gpu_writes: IncomingWrites | None = None
-        self._stopped = False
         self._has_lost_memory = False  # a tensor's storage was freed, and a write was dropped
 
     def _check(self, right: int, offset: int, length: int) -> None:
@@ -59,12 +47,12 @@ class FrameServer:
             raise ProtocolError("it reached beyond its grant")
         if self.mask is not None and not self.mask.allows(offset, length):
             raise ProtocolError("it reached beyond its grant")
-        if length > MAX_RANGE:
-            raise ProtocolError("it moved more in one frame than it may")
 
     def destination(self, offset: int, length: int) -> Destination:
         """Where the payload of a WRITE_DATA frame goes."""
         self._check(MAY_WRITE, offset, length)
+        if length > MAX_RANGE:
+            raise ProtocolError("it moved more in one frame than it may")
         loan = self._loan
         gpu = loan.gpu
         if not loan.is_intact(offset, length) or (gpu and not self._can_copy_collected(length)):
@@ -93,6 +81,30 @@ class FrameServer:
         self.has_written = True
         return views
 
+    def landing(self, table: bytes, length: int) -> Landing | None:
+        """Where a chunk from a lane goes. Several may be half way in, so each is staged alone."""
+        self._check(MAY_WRITE, 0, 0)
+        loan, gpu = self._loan, self._loan.gpu
+        ranges = list(RANGE.iter_unpack(table)) if gpu or self.mask else []
+        for each in ranges:
+            self._check(MAY_WRITE, *each)
+        if ranges and sum(nbytes for _, nbytes in ranges) != length:
+            raise ProtocolError("it sent data past the end of its destination")
+        bounce = Bounce(gpu, length) if gpu else None
+        views = [bounce.view] if bounce else scattered_views(loan, table, length)
+
+        def filled() -> bool:
+            if bounce:
+                if not all(loan.is_intact(*each) for each in ranges):
+                    return False
+                bounce.start(ranges, to_gpu=True)
+                bounce.wait()
+            self._served.written += length
+            return True
+
+        self.has_written = True
+        return None if views is None else Landing(views, filled)
+
     def finish_write(self, *, whole: bool) -> bool:
         """Copy to the GPU what has been collected for it or, unless it is `whole`, drop that.
 
@@ -108,67 +120,24 @@ class FrameServer:
         self, request: int, ranges: list[Range], ended: Callable[[bool], object]
     ) -> None:
         """Send the ranges from a task of their own. `ended` is told whether all were sent."""
+        spans = Spans()
         for offset, length in ranges:
             self._check(MAY_READ, offset, length)
+            spans.add(offset, spans.total, length)
 
-        async def serve() -> None:
-            whole = False
-            try:
-                whole = await self._send(request, ranges)
-            except Error:
-                pass  # the connection has ended
-            except RuntimeError as error:  # from CUDA. As when a write cannot land, it is fatal
-                self._session.lost(error)
-            finally:
-                self.reads.discard(stop)
-                self._read_ended.wake_all()
-                ended(whole)
+        def answered(whole: bool) -> None:
+            self.reads.discard(answer)
+            self._served.read += answer.sent
+            self._read_ended.wake_all()
+            ended(whole)
 
-        stop: Stop = nothing
-        self.reads.add(stop := self._session.driver.spawn(serve))
-
-    async def _send(self, request: int, ranges: list[Range]) -> bool:
-        if (gpu := self._loan.gpu) is None:
-            return await self._send_from_host(request, ranges)
-        if not self._stopped:
-            await gpu.settled()
-        if self._stopped:
-            return False
-        with Staging(gpu, max((length for _, length in ranges), default=0)) as staging:
-            sources = staging.download([each] for each in ranges)
-            for offset, length in ranges:
-                if self._stopped or not self._loan.is_intact(offset, length):
-                    return False
-                data = next(sources).view[:length]
-                await self._session.outbox.send(*around(Kind.READ_DATA, request, 0, data))
-                self._served.read += length
-        return True
-
-    async def _send_from_host(self, request: int, ranges: list[Range]) -> bool:
-        """Short ranges go many to a system call."""
-        session, loan, sent = self._session, self._loan, 0
-        while sent < len(ranges):
-            parts: list[Part] = []
-            room, nbytes = session.link.max_piece, 0
-            for offset, length in ranges[sent : sent + _MAX_PARTS]:
-                if parts and (length + OVERHEAD > room or len(parts) > _MAX_PARTS):
-                    break
-                if self._stopped or not loan.is_intact(offset, length):
-                    return False
-                data: Sequence[Part] = loan.views(offset, length)
-                data = [b"".join(data)] if len(data) > _MAX_PARTS else data
-                parts += around(Kind.READ_DATA, request, 0, *data)
-                sent, room, nbytes = sent + 1, room - length - OVERHEAD, nbytes + length
-            await session.outbox.send(*parts)
-            self._served.read += nbytes
-        return True
+        self.reads.add(answer := Answer(self._session, request, self._loan, spans, answered))
 
     def stop(self) -> None:
-        self._stopped = True
         with suppress(RuntimeError):  # CUDA has failed, which the program's next call will say
             self.finish_write(whole=False)
-        for stop in self.reads:
-            stop()
+        for answer in self.reads:
+            answer.stop()
 
     async def reads_ended(self) -> None:
         with suppress(BrokenError):  # the link has gone, so they can send no more

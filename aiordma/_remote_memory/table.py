@@ -13,14 +13,14 @@ from .._memory import Loan, borrow
 from .._memory.loan import borrow_list, is_long_list
 from .._memory.spans import PageMask
 from .._protocol import frames
-from .._protocol.flow import Parser
 from .._protocol.frames import MAY_READ, MAY_WRITE, RANGE, Destination, Frame, Kind, pack
 from .._protocol.prefaces import prefaced
 from .._session.requests import DONE, REVOKED
 from .._session.session import Session
+from .._transports.link import Landing
 from .grants import Grant
 from .pages import let_others_run
-from .serving import ServedBytes
+from .serving import FrameServer, ServedBytes
 from .tensor_writes import UNTAGGED_WRITE
 
 _RIGHTS = {"r": MAY_READ, "w": MAY_WRITE, "rw": MAY_READ | MAY_WRITE}
@@ -34,8 +34,6 @@ class GrantTable:
     grant is dropped, and the peer is told so.
     """
 
-    parser: Parser
-
     def __init__(self, session: Session) -> None:
         self.session = session
         self._driver = session.driver
@@ -43,6 +41,9 @@ class GrantTable:
         self.live: dict[int, Grant] = {}
         self.holding: set[Grant] = set()  # the live ones, and ended ones that hold memory still
         self.served = ServedBytes()
+        self.offered: dict[
+            int, FrameServer
+        ] = {}  # messages, which the peer reads as it does grants
         self._being_written: Grant | None = None  # by a stopped peer, after the connection ended
         self._serials = itertools.count(1)
         self._reads = 0
@@ -129,6 +130,10 @@ class GrantTable:
             return grant._server.scattered_destination(ranges, length) if grant else None
         return grant._server.destination(offset, length) if grant else None
 
+    def landing(self, serial: int, table: bytes, length: int) -> Landing | None:
+        grant = self.live.get(serial)
+        return grant._server.landing(table, length) if grant else None
+
     def write_ended(self, frame: Frame) -> None:
         # A grant that is live now was live for every byte before.
         grant = self.live.get(frame.id)
@@ -146,7 +151,7 @@ class GrantTable:
 
     def read_asked(self, frame: Frame) -> None:
         grant, request = self.live.get(frame.id), frame.value
-        if grant is None:
+        if (server := grant._server if grant else self.offered.get(frame.id)) is None:
             return self._reply(request, REVOKED)
         if self._reads >= frames.MAX_READS:
             raise ProtocolError("it asked for more reads than it may")
@@ -155,7 +160,7 @@ class GrantTable:
             self._reads -= 1
             self._reply(request, DONE if whole else REVOKED)
 
-        grant._server.start_read(request, list(RANGE.iter_unpack(frame.payload)), ended)
+        server.start_read(request, list(RANGE.iter_unpack(frame.payload)), ended)
         self._reads += 1
 
     def _reply(self, request: int, status: int) -> None:

@@ -1,4 +1,4 @@
-"""Cutting a write into frames, and finding their places. Compiled, since pages are many."""
+"""Cutting a transfer into frames, and finding their places. Compiled, since pages are many."""
 
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport uint64_t
@@ -15,7 +15,7 @@ cdef packed struct Range:  # as `frames.RANGE`
     uint64_t offset
     uint64_t length
 
-cdef object WRITE_DATA = Kind.WRITE_DATA.value
+cdef object WRITE_DATA = Kind.WRITE_DATA.value, READ_DATA = Kind.READ_DATA.value
 cdef Py_ssize_t MOST_RANGES = frames.MAX_SCATTERED_RANGES
 
 
@@ -36,6 +36,20 @@ def write_frames(serial, local, list ranges not None, bint may_scatter):
         (<Range *>PyBytes_AS_STRING(table))[index] = Range(htole64(there), htole64(length))
         parts += views(here, length)
     return [pack(Kind.PREFACE, payload=table), *around(WRITE_DATA, serial, SCATTERED, *parts)]
+
+
+def read_frames(request, local, list ranges not None):
+    """The same for the answer to a READ. Ranges that follow each other at the reader share one."""
+    cdef list parts = [], payload = []
+    cdef uint64_t start = 0, end = 0
+    views = local.views
+    for here, there, length in ranges:
+        if there != end or not payload:
+            parts += around(READ_DATA, request, start, *payload) if payload else ()
+            start, payload = there, []
+        payload += views(here, length)
+        end = there + length
+    return *parts, *around(READ_DATA, request, start, *payload)
 
 
 def scattered_views(loan, bytes table not None, uint64_t nbytes):

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Protocol
 
 from .._memory import Loan, borrow, staging
-from .._memory.gpu import Bounce, OnGpu, Range
+from .._memory.gpu import Bounce, Range
 from .._memory.pins import gpu_route
 from .._memory.spans import Spans
 from .session import Session
@@ -44,13 +44,15 @@ async def move(
     else:
         session.gpu_path = "staged"
         async with session.stagings:
-            await _move_staged(session, carrier, gpu, spans, write)
+            await move_staged(session, carrier, local, spans, write)
 
 
-async def _move_staged(
-    session: Session, carrier: Carrier, gpu: OnGpu, spans: Spans, write: bool
+async def move_staged(
+    session: Session, carrier: Carrier, local: Loan, spans: Spans, write: bool
 ) -> None:
     """Through two host buffers: one is copied to or from the GPU while the other is moved."""
+    gpu = local.gpu
+    assert gpu is not None
     with ExitStack() as stack:
 
         @cache  # so that verbs pins each once
@@ -63,7 +65,7 @@ async def _move_staged(
             await move(session, carrier, loan_of(bounce), packed, write=write)
 
         host_buffers = stack.enter_context(staging.Staging(gpu, min(staging.CHUNK, spans.total)))
-        loads = _loads(spans, host_buffers.chunk)
+        loads = _loads(local, spans, host_buffers.chunk)
         if write:
             ahead, behind = itertools.tee(loads)
             bounces = host_buffers.download(ranges for ranges, _ in ahead)
@@ -76,11 +78,12 @@ async def _move_staged(
                 bounce.start(ranges, to_gpu=True)
 
 
-def _loads(spans: Spans, size: int) -> Iterator[tuple[list[Range], Spans]]:
+def _loads(local: Loan, spans: Spans, size: int) -> Iterator[tuple[list[Range], Spans]]:
     """For each filling of a host buffer: its ranges on the GPU, and its spans to the peer."""
     while spans.remaining:
+        local.check_spans(spans, False, size)  # another task may have freed a tensor meanwhile
         ranges, packed = [], Spans()
-        for local, remote, length in spans.take(size, staging.MAX_RANGES):
-            ranges.append((local, length))
-            packed.add(packed.total, remote, length)
+        for here, there, length in spans.take(size, staging.MAX_RANGES):
+            ranges.append((here, length))
+            packed.add(packed.total, there, length)
         yield ranges, packed

@@ -65,6 +65,7 @@ class Outbox:
         self._driver = driver
         self._guard = driver.guard
         self._link = link
+        self._try_send = link.try_send_paced or link.try_send
         self._time_slice = time_slice
         self._on_overrun = on_overrun
         # Ordered dicts, so that a cancelled entry leaves in constant time.
@@ -120,7 +121,7 @@ class Outbox:
         """Give them straight to the link, unless others wait. Returns whether it took them."""
         if self.fast_path.is_open:
             with self._guard:
-                if (outcome := self._link.try_send(*frames.parts)) != REFUSED:
+                if (outcome := self._try_send(*frames.parts)) != REFUSED:
                     self._taken(frames, outcome)
         return frames.taken
 
@@ -177,7 +178,7 @@ class Outbox:
     def _send_batch(self) -> None:
         count, parts = self._next_batch()
         # An entry with no parts is from `drained`, and is done when those ahead of it are.
-        outcome = self._link.try_send(*parts) if parts else PARTLY if self._partly_sent else SENT
+        outcome = self._try_send(*parts) if parts else PARTLY if self._partly_sent else SENT
         self._link_is_full = outcome == REFUSED
         for _ in range(0 if self._link_is_full else count):
             self._taken(self._waiting.popitem(last=False)[0], outcome)

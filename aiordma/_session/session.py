@@ -22,6 +22,7 @@ from .._protocol.flow import Balance, Parser, Traffic
 from .._protocol.frames import Kind, pack
 from .._protocol.prefaces import Prefaces
 from .._protocol.states import TRANSITIONS, Event, State
+from .._transports.direct import References
 from .._transports.link import Link
 from .outbox import Outbox
 from .progress import Progress
@@ -55,6 +56,7 @@ class Session:
         # Not a lock: `with guard` breaks the connection if a signal handler raises inside it.
         self.guard = driver.guard
         self.link = link
+        self.references: References | None = link.direct
         self.config = config
         self.limits = limits
         self.id = id
@@ -72,6 +74,8 @@ class Session:
         self.error: Error | None = None  # what sending raises
         self.receive_error: Error | None = None  # what receiving raises, once all is read
         self.stagings = Semaphore(2)  # bounds page-locked memory
+        # The peer's reads have their own, since this side's transfers may be waiting for the peer.
+        self.served_stagings = Semaphore(4)
         self.gpu_path: str | None = None  # the way that GPU memory last took
         self.same_long_double = True  # or else the peer would misread numpy's longdouble
         self.closed_here = False
@@ -96,6 +100,12 @@ class Session:
     def check(self) -> None:
         if self.error is not None:
             raise self.reported(self.error)
+
+    def skip(self, kind: int, id: int) -> None:
+        """If such data is half way in, on any socket, leave its destination alone from now on."""
+        self.parser.skip(kind, id)
+        if self.link.spreader is not None:
+            self.link.spreader.skip(kind, id)
 
     def reported(self, error: Error) -> Error:
         """`error`, ready to raise. A loss that the program has seen, `aclose` need not report."""
@@ -210,6 +220,8 @@ class Session:
             self.error, self.receive_error = error, receive_error
             self.outbox.stop(error)
             self.requests.stop(error)
+            if self.link.spreader is not None:
+                self.link.spreader.abort(error)
             for callback in self.on_stop:
                 callback(error)
 

@@ -42,29 +42,20 @@ def revoked_error() -> AccessError:
     return AccessError("the grant has been revoked")
 
 
-class DirectAccess(ABC):
-    """A link's one-sided reads and writes. It lives and ends with its link.
+class References(ABC):
+    """Sending messages by reference.
 
-    The side that owns the memory calls `pin`, `export` and `withdraw`, for its grants, and
-    `lend`, `pin`, `offer` and `take_back` for its messages. The other side calls `transfer`.
+    The sender calls `lend`, `pin`, `offer` and `take_back`, and the receiver calls `transfer`.
     Either may decline, and then the bytes travel in frames.
     """
 
     uses_a_card = False  # so memory must be pinned, and a transfer can `start` without a task
-    sees_peers_transfers = False  # `moved_by_peer` needs no report, and so is never behind
 
     def is_pinned(self, memory: Loan) -> bool:
         return True
 
     async def pin(self, memory: Loan) -> None:
-        """Do the slow part of `export`."""
-
-    async def prepare_export(
-        self, memory: Loan, pause: Callable[[], Awaitable[object]]
-    ) -> Callable[[int], bytes]:
-        """For a grant, which may have many parts: what is left of `export`, given the serial."""
-        await self.pin(memory)
-        return partial(self.export, memory)
+        """Do the slow part of making a key."""
 
     def lend(self, parts: list[Flat], overlapping: int) -> Loan | None:
         """A loan of a message's large parts, if the peer had better fetch them than get bytes.
@@ -80,6 +71,34 @@ class DirectAccess(ABC):
 
     def take_back(self, key: bytes) -> None:
         """End an offer, without waiting: whatever the peer still reads, it will not deliver."""
+
+    @abstractmethod
+    async def transfer(self, target: Target, local: Loan, spans: Spans, *, write: bool) -> bool:
+        """Read or write `spans`, or return False, with all still to do, if frames must be used.
+
+        When it returns or raises, it no longer touches `local`.
+        """
+
+    def start(self, target: Target, local: Loan, spans: Spans, write: bool) -> Started:
+        """Begin a `transfer` that needs no task. Only a link that `uses_a_card` can."""
+        raise NotImplementedError
+
+
+class DirectAccess(References):
+    """A link's one-sided reads and writes. It lives and ends with its link.
+
+    The side that owns the memory calls `pin`, `export` and `withdraw` for its grants, which the
+    other side reaches by `transfer` too.
+    """
+
+    sees_peers_transfers = False  # `moved_by_peer` needs no report, and so is never behind
+
+    async def prepare_export(
+        self, memory: Loan, pause: Callable[[], Awaitable[object]]
+    ) -> Callable[[int], bytes]:
+        """For a grant, which may have many parts: what is left of `export`, given the serial."""
+        await self.pin(memory)
+        return partial(self.export, memory)
 
     @abstractmethod
     def moved_by_peer(self) -> tuple[int, int]:
@@ -100,17 +119,6 @@ class DirectAccess(ABC):
         On verbs, `force` destroys the queue pairs that the peer uses, so its other transfers must
         be posted again.
         """
-
-    @abstractmethod
-    async def transfer(self, target: Target, local: Loan, spans: Spans, *, write: bool) -> bool:
-        """Read or write `spans`, or return False, with all still to do, if frames must be used.
-
-        When it returns or raises, it no longer touches `local`.
-        """
-
-    def start(self, target: Target, local: Loan, spans: Spans, write: bool) -> Started:
-        """Begin a `transfer` that needs no task. Only a link that `uses_a_card` can."""
-        raise NotImplementedError
 
     def signalled(self, message: bytes) -> None:
         """Take a message that the peer's link gave to its `Sink.signal`."""

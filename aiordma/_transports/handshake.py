@@ -1,7 +1,6 @@
 """Sending and receiving the handshake's records. `_protocol/handshake.py` defines their bytes."""
 
-import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
@@ -9,14 +8,25 @@ from .._base.config import Config
 from .._base.errors import AuthError, BusyError, ConnectError
 from .._base.log import printable
 from .._loop import Driver
-from .._protocol.handshake import PREAMBLE, Keys, No, Record, RecordReader, Scope, decode, encode
+from .._protocol.handshake import (
+    MAX_RECORD,
+    PREAMBLE,
+    Attach,
+    Keys,
+    No,
+    Record,
+    RecordReader,
+    Scope,
+    decode,
+    encode,
+)
 from .link import Declined
-from .stream import Stream
+from .stream import SocketStream, Stream
 
 R = TypeVar("R", bound=Record)
 
-# Dials, or at a listener claims, the socket for TCP frames. None if the peer has not dialled one.
-SecondSocket = Callable[[bytes], Awaitable[socket.socket | None]]
+# A listener's TCP connections, by id. Each is shown its further sockets, and says if it took one.
+Doors = dict[str, Callable[[Attach, SocketStream], bool]]
 
 
 class PeerDeclined(Declined):
@@ -49,14 +59,14 @@ class Handshake:
         config: Config,
         *,
         initiator: bool,
-        second_socket: SecondSocket | None = None,
+        doors: Doors | None = None,
         service: str = "",
     ) -> None:
         self.driver = driver
         self.stream = stream
         self.config = config
         self.initiator = initiator
-        self.second_socket = second_socket
+        self.doors = doors
         self.service = service
         self._reader = RecordReader()
         self._preamble = PREAMBLE
@@ -65,16 +75,16 @@ class Handshake:
         await self.stream.send(self._preamble + (encode(record) if record else b""))
         self._preamble = b""  # only now, since a cancelled send may be followed by a refusal
 
-    async def _next_body(self) -> bytes:
+    async def _next_body(self, reads_ahead: bool = True) -> bytes:
         while (body := self._reader.next()) is None:
-            data = await self.stream.receive()
+            data = await self.stream.receive(MAX_RECORD if reads_ahead else self._reader.lacks)
             if not data:
                 raise EOFError("the other end hung up during the handshake")
             self._reader.unread += data
         return body
 
-    async def receive(self, expected: type[R]) -> R:
-        record = decode(await self._next_body(), expected)
+    async def receive(self, expected: type[R], *, reads_ahead: bool = True) -> R:
+        record = decode(await self._next_body(reads_ahead), expected)
         if isinstance(record, No):
             raise _ERRORS[record.scope](f"the peer says: {printable(record.reason)}")
         return record

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import msgspec
 
@@ -11,6 +11,9 @@ from .._loop import Stop
 from .._protocol.flow import Parser
 from .._protocol.frames import Part
 from .direct import DirectAccess
+
+if TYPE_CHECKING:
+    from .tcp.spreader import Spreader
 
 # What `Link.try_send` did. The .pyx files rely on these values.
 REFUSED, SENT, PARTLY = range(3)
@@ -28,6 +31,13 @@ class Declined(Exception):
             raise cls(f"{what}: {error.strerror or error}") from None
 
 
+class Landing(NamedTuple):
+    """Where the bytes of a chunk go. `filled` is told if all have come, and says if they count."""
+
+    views: list[memoryview]
+    filled: Callable[[], bool]
+
+
 class Sink(Protocol):
     """What a link delivers to: the connection's `Router`. It may `abort` the link in any call."""
 
@@ -40,7 +50,10 @@ class Sink(Protocol):
         """The link's `max_piece` or `max_whole` has changed."""
 
     def signal(self, message: bytes) -> None:
-        """Carry `message` to the peer's `DirectAccess.signalled`, in order with all frames."""
+        """Carry `message` to the peer's `signalled`, in order with all frames."""
+
+    def landing(self, kind: int, id: int, table: bytes, length: int) -> Landing | None:
+        """For a chunk from the peer's `Spreader`. None if it has nowhere to go any more."""
 
     def when_stalled(self, seconds: float, callback: Callable[[], object]) -> Stop:
         """Call back once no byte has moved for `seconds`."""
@@ -57,6 +70,7 @@ class LinkStatistics(msgspec.Struct, frozen=True, kw_only=True):
     pinned_bytes: int = 0  # by the link itself, not by the program's buffers
     lanes: int = 0
     lane_resets: int = 0
+    lanes_declined: str | None = None  # on TCP, why further sockets could not be had
     failovers: int = 0  # times the messages were moved to another path
     binding: str | None = None
     paths: tuple["PathStatistics", ...] = ()  # the first one carries the messages
@@ -89,6 +103,7 @@ class Link(ABC):
     all_or_nothing = False  # `try_send` returns PARTLY only for a frame cut before it shrank
     deferred = False  # sending needs further loop iterations, so nothing can be retracted
     direct: DirectAccess | None = None
+    spreader: "Spreader | None" = None
 
     # A link that can be partly through several calls of `try_send` at once counts them.
     sends_accepted = sends_finished = 0
@@ -105,6 +120,10 @@ class Link(ABC):
     def try_send(self, *parts: Part) -> int:
         """Send whole frames. After PARTLY the link reads `parts` until `writable` or `detach`."""
 
+    # If the link has one, the outbox uses it in place of `try_send`. It refuses long frames while
+    # much is unsent, so that a short one never has far to wait.
+    try_send_paced: Callable[..., int] | None = None
+
     def could_take(self, nbytes: int) -> bool:
         """False if trying a frame of this size would surely end in a costly `retract`."""
         return True
@@ -119,7 +138,7 @@ class Link(ABC):
         """Deliver what has arrived, without waiting for the loop."""
 
     def direct_bytes(self) -> int:
-        """How much this side has moved so far by direct access, unfinished transfers included."""
+        """What this side has moved by direct access or lanes, unfinished transfers included."""
         return 0
 
     def drained(self) -> int:

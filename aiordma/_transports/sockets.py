@@ -9,14 +9,14 @@ import struct
 import sys
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._base import fork
 from .._base.log import address_text
 from .._loop import Driver, Flag, current_driver, off_loop
 
-_SINCE_LAST_HEARD = struct.Struct("52xII")  # in tcp_info: ms since data, and since an ACK, arrived
-_DELIVERED = struct.Struct("192xI")  # in tcp_info: packets acknowledged, also those beyond a gap
+_TCP_INFO = struct.Struct("2xBB48xII88xI24xQ8xI")  # the fields that `tcp_info` names
+_UNACKNOWLEDGED, _UNSENT = 0x5411, 0x894B  # SIOCOUTQ and SIOCOUTQNSD
 _LONG_BACKLOG = 4096
 
 
@@ -114,7 +114,7 @@ def notice_silence(sock: socket.socket, timeout: float, *, idle: bool) -> None:
     The user timeout also kills a healthy peer whose window stays full, so only a socket that
     stays `idle` gets one.
     """
-    limit = _silence_limit(timeout)
+    limit = silence_limit(timeout)
     quiet = min(max(1, limit // 3), 32767)
     interval = max(1, limit // 60)
     options = {
@@ -134,10 +134,37 @@ def count_silence_so_far(sock: socket.socket, timeout: float) -> None:
 
     Sending starts that timeout afresh, which would give a dead host up to twice as long.
     """
-    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SINCE_LAST_HEARD.size)
-    if len(info) == _SINCE_LAST_HEARD.size:
-        left = _silence_limit(timeout) * 1000 - 100 - min(_SINCE_LAST_HEARD.unpack(info))
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, max(left, 1))
+    left = int((silence_limit(timeout) - tcp_info(sock).silence) * 1000) - 100
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, max(left, 1))
+
+
+class TcpInfo(NamedTuple):
+    """What the kernel knows of a socket. Times are in seconds."""
+
+    is_unanswered: bool  # it is sending again, or probing
+    silence: float  # since the peer's host last sent data or an acknowledgement
+    round_trip: float  # the shortest of late
+    full: float  # in all, for which the peer's window has held it up
+    delivered: int  # packets acknowledged, also those beyond a gap
+
+
+def tcp_info(sock: socket.socket) -> TcpInfo:
+    """What an old kernel does not tell is 0."""
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    resends, probes, *heard, round_trip, full, delivered = _TCP_INFO.unpack(
+        info.ljust(_TCP_INFO.size, b"\0")
+    )
+    return TcpInfo(resends + probes > 0, min(heard) / 1e3, round_trip / 1e6, full / 1e6, delivered)
+
+
+def unacknowledged(sock: socket.socket) -> int:
+    """The bytes that were written to it, and that the peer's host does not have for sure."""
+    return int.from_bytes(fcntl.ioctl(sock.fileno(), _UNACKNOWLEDGED, bytes(4)), sys.byteorder)
+
+
+def unsent(sock: socket.socket) -> int:
+    """Those of them that have not left this host."""
+    return int.from_bytes(fcntl.ioctl(sock.fileno(), _UNSENT, bytes(4)), sys.byteorder)
 
 
 class Drain:
@@ -151,17 +178,12 @@ class Drain:
         self._acknowledged = 0
 
     def count(self) -> int:
-        import termios
-
-        with suppress(OSError, ValueError, struct.error):  # it is closed, or is not TCP
-            if (sock := self._socket) is not None:
-                waiting = fcntl.ioctl(sock.fileno(), termios.TIOCOUTQ, bytes(4))
-                if int.from_bytes(waiting, sys.byteorder) > _LONG_BACKLOG:
-                    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _DELIVERED.size)
-                    (self._acknowledged,) = _DELIVERED.unpack(info)
+        with suppress(OSError, ValueError):  # it is closed, or is not TCP
+            if (sock := self._socket) is not None and unacknowledged(sock) > _LONG_BACKLOG:
+                self._acknowledged = tcp_info(sock).delivered
         return self._acknowledged
 
 
-def _silence_limit(timeout: float) -> int:
+def silence_limit(timeout: float) -> int:
     """The kernel checks once a second, so aim a second early."""
     return max(2, math.floor(timeout) - 1)

@@ -12,29 +12,29 @@ from contextlib import suppress
 from typing import Any
 
 import anyio
-from anyio.abc import ByteStream, SocketAttribute, SocketStream
+from anyio.abc import ByteStream, SocketAttribute
 
 from .._base import fork
 from .._base.address import Address
 from .._base.errors import LoopEnded
-from .._loop import Driver, Stop, is_cancellation, nothing
+from .._loop import Driver, Flag, Stop, is_cancellation, nothing
 from . import sockets
 
 _CHUNK = 1 << 18
+_SHORT_READ = 1 << 14  # a handshake has only short records
 
 
 class Stream(ABC):
-    """One interface to asyncio's and anyio's streams, for `Handshake` and then the link.
+    """A socket of ours, or a stream of asyncio's or anyio's, for `Handshake` and then the link.
 
     Failures are `OSError`. A forked child does not get its socket.
     """
 
     is_tls: bool
 
-    def __init__(self, driver: Driver, raw: Any, *, ours: bool) -> None:
+    def __init__(self, driver: Driver, raw: Any) -> None:
         self._driver = driver
         self._raw = raw  # the socket underneath, if there is one
-        self._ours = ours
         self.drain = sockets.Drain(raw)
         self._stop_reading: Stop = nothing
         self.closed = self._aborted = False
@@ -46,7 +46,7 @@ class Stream(ABC):
         return -1 if self.closed or self._raw is None else int(self._raw.fileno())
 
     @abstractmethod
-    async def receive(self) -> bytes:
+    async def receive(self, most: int = _CHUNK) -> bytes:
         """Some bytes, or none at the end of the stream."""
 
     @abstractmethod
@@ -87,22 +87,11 @@ class Stream(ABC):
         """Call `ended` when the stream ends. It must stay idle, so any byte counts as a failure."""
         self.read_in_background(lambda data: ended(OSError("unexpected bytes arrived")), ended)
 
-    def detach_socket(self) -> socket.socket:
-        """Close the stream, and go on with its socket. Nothing may be on its way in."""
-        sock: socket.socket = fork.withhold(self._raw.dup())
-        sock.setblocking(False)
-        self._ours = False
-        self.abort()
-        return sock
-
     def abort(self) -> None:
         if self._aborted:
             return
         self.closed = True
         self._stop_reading()
-        if self._ours:
-            with suppress(OSError):  # tells the peer now, whereas closing takes a loop iteration
-                self._raw.shutdown(socket.SHUT_WR)
         self._close()
         self._aborted = True  # last, so that an interrupted call can be made again
 
@@ -117,21 +106,68 @@ def _address(ask: Callable[[], Any] | None) -> Address:
     return "", 0
 
 
+class SocketStream(Stream):
+    """A socket of our own. It reads nothing ahead, so a link can go on with the socket itself."""
+
+    is_tls = False
+
+    def __init__(self, driver: Driver, sock: socket.socket) -> None:
+        super().__init__(driver, sock)
+        self.socket = sock
+        self._waits: dict[Flag, Stop] = {}
+        self._is_detached = False
+        with suppress(OSError):  # the first call says that the peer has gone
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    async def receive(self, most: int = _CHUNK) -> bytes:
+        while True:
+            with suppress(BlockingIOError):
+                return self.socket.recv(min(most, _SHORT_READ))
+            await self._ready(writable=False)
+
+    async def send(self, data: bytes) -> None:
+        while True:
+            with suppress(BlockingIOError):
+                data = data[self.socket.send(data, socket.MSG_NOSIGNAL) :]
+            if not data:
+                return
+            await self._ready(writable=True)
+
+    async def _ready(self, *, writable: bool) -> None:
+        flag = Flag(self._driver)
+        self._waits[flag] = self._driver.watch(self.socket.fileno(), flag.set, writable=writable)
+        try:
+            await flag.wait()
+        finally:
+            self._waits.pop(flag)()
+
+    def detach(self) -> socket.socket:
+        """End the stream, but not its socket."""
+        self._is_detached = True
+        self.abort()
+        return self.socket
+
+    def _close(self) -> None:
+        with suppress(RuntimeError):  # the loop is closed
+            for flag, stop in self._waits.items():
+                stop()
+                flag.set()
+        if not self._is_detached:
+            with suppress(OSError):  # a process that is being spawned may hold it for a moment
+                self.socket.shutdown(socket.SHUT_WR)
+            self.socket.close()
+
+
 class AsyncioStream(Stream):
     def __init__(
-        self,
-        driver: Driver,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-        own_socket: socket.socket | None = None,
+        self, driver: Driver, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        raw = own_socket or writer.get_extra_info("socket")
-        super().__init__(driver, raw, ours=own_socket is not None)
+        super().__init__(driver, writer.get_extra_info("socket"))
         self._reader, self._writer = reader, writer
         self.is_tls = writer.get_extra_info("ssl_object") is not None
 
-    async def receive(self) -> bytes:
-        return await self._reader.read(_CHUNK)
+    async def receive(self, most: int = _CHUNK) -> bytes:
+        return await self._reader.read(most)
 
     async def send(self, data: bytes) -> None:
         if self._writer.is_closing():
@@ -145,16 +181,15 @@ class AsyncioStream(Stream):
 
 
 class AnyioStream(Stream):
-    def __init__(self, driver: Driver, stream: ByteStream, *, ours: bool = False) -> None:
-        super().__init__(driver, stream.extra(SocketAttribute.raw_socket, None), ours=ours)
+    def __init__(self, driver: Driver, stream: ByteStream) -> None:
+        super().__init__(driver, stream.extra(SocketAttribute.raw_socket, None))
         self._stream = stream
-        self._closes_socket = ours
         tls = sys.modules.get("anyio.streams.tls")  # which a program with such a stream has loaded
         self.is_tls = bool(tls and stream.extra(tls.TLSAttribute.ssl_object, None))
 
-    async def receive(self) -> bytes:
+    async def receive(self, most: int = _CHUNK) -> bytes:
         try:
-            return await self._stream.receive(_CHUNK)
+            return await self._stream.receive(most)
         except anyio.EndOfStream:
             return b""
         except (anyio.BrokenResourceError, anyio.ClosedResourceError) as error:
@@ -171,11 +206,8 @@ class AnyioStream(Stream):
             with suppress(Exception):
                 await anyio.aclose_forcefully(self._stream)
 
-        if self._closes_socket:
-            self._raw.close()
-        else:
-            with suppress(RuntimeError):  # the loop is ending
-                self._driver.spawn(close)
+        with suppress(RuntimeError):  # the loop is ending
+            self._driver.spawn(close)
 
 
 def _os_error(error: Exception) -> OSError:
@@ -183,18 +215,6 @@ def _os_error(error: Exception) -> OSError:
     while cause is not None and not isinstance(cause, OSError):
         cause = cause.__cause__
     return cause or ConnectionResetError("the stream was closed")
-
-
-async def over_socket(driver: Driver, sock: socket.socket) -> Stream:
-    """Take over a connected socket."""
-    try:
-        if driver.is_trio:
-            return AnyioStream(driver, await SocketStream.from_socket(sock), ours=True)
-        reader, writer = await asyncio.open_connection(sock=sock)
-    except BaseException:
-        sock.close()
-        raise
-    return AsyncioStream(driver, reader, writer, sock)
 
 
 def adopt(driver: Driver, stream: Any) -> Stream:

@@ -11,7 +11,7 @@ _READ_AFTER_FAILURE_SECONDS = 1.0
 
 
 class StreamLink(Link):
-    """The "tcp" link when there is no second socket, as after `upgrade`.
+    """The "tcp" link after `upgrade`.
 
     Only a task can write to such a stream. So `try_send` copies the frames and returns PARTLY, and
     a background task sends them and then calls `Sink.writable`.

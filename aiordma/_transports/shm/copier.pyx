@@ -26,9 +26,9 @@ from posix.mman cimport (
 )
 from posix.uio cimport iovec
 
+from aiordma._base.helpers cimport book_helpers, forget_helpers, release_helpers, work_with_helpers
 from aiordma._memory.spans cimport Layout, Piece, Spans, next_piece
 
-include "helper_thread.pxi"
 include "peer_memory.pxi"
 
 cdef extern from "copy.h" nogil:
@@ -100,7 +100,7 @@ def own_gate():
 def _forked():
     global _gate
     _gate = 0
-    forget_helper()
+    forget_helpers()
 
 
 os.register_at_fork(after_in_child=_forked)
@@ -269,15 +269,15 @@ cdef class Copier:
     cdef int copy_slice(
         self, Slice *job, Layout local, PeerMemory remote, Spans spans
     ) noexcept nogil:
-        cdef bint is_shared = spans.remaining >= SHARED_FROM and book_helper()
+        cdef bint is_shared = spans.remaining >= SHARED_FROM and book_helpers(1)
         cut_slice(job, spans, local, remote, SHARE if is_shared else SLICE)
         cdef int error = self.check(job) if job.attached_bytes else 0
         if error:
             if is_shared:
-                release_helper()
+                release_helpers()
             return error
         if is_shared:
-            work_with_helper(copy_shares, job, spans.remaining != 0)
+            work_with_helpers(1, copy_shares, job, spans.remaining != 0)
         else:
             copy_shares(job, False)
         if job.error or job.write or not job.attached_bytes:
