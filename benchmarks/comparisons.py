@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 
-from . import contenders, kv_cache, memory, pauses, startup
+from . import bulk, contenders, kv_cache, memory, pauses, shaping, startup
 from .addon_comparisons import addon_comparisons
 from .contenders import array_queue, queue, streams
 from .engines import Engine, Work, bandwidth, mooncake, nixl
@@ -86,6 +86,9 @@ def across_sizes() -> Iterator[tuple[int, Comparison]]:
 def host_comparisons(sizes: Sequence[int]) -> Iterator[Comparison]:
     """`sizes`, if there are any, replace those of the rows of arrays."""
     yield from message_comparisons()
+    yield from tcp_loopback_comparisons(sizes)
+    yield from capped_comparisons()
+    yield from beside_bulk_comparisons()
     yield from large_message_comparisons(sizes)
     yield from memory_comparisons()
     yield from kv_cache_comparisons()
@@ -120,13 +123,76 @@ def message_comparisons() -> Iterator[Comparison]:
         round_trip(queue("tcp"), 64, 10000),
         {"asyncio streams": round_trip(streams(socket.AF_INET), 64, 10000)},
     )
-    large = 16 * MIB, GIB
-    yield Comparison(
-        "TCP, 16 MiB arrays",
-        "GB/s",
-        flow(array_queue("tcp"), *large),
-        {"bare socket": flow(contenders.bare_socket, *large)},
-    )
+    floor = {"round trip, 64 B": round_trip(queue("tcp"), 64, 10000)}
+    yield Comparison("TCP small write, 4 KiB", "µs", memory.write_time("tcp", 4096, 10000), floor)
+
+
+def tcp_loopback_comparisons(sizes: Sequence[int]) -> Iterator[Comparison]:
+    for size in (MIB, 64 * MIB):
+        read, write = (memory.transfer("tcp", k, size, 2 * GIB // size) for k in ("read", "write"))
+        title = f"TCP on loopback, read, {size_title(size)}"
+        yield Comparison(title, "GB/s", read, {"write": write})
+    for size in sizes or (64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB):
+        job = functools.partial(flow, size=size, total=min(GIB, 8192 * size))
+        title = f"TCP on loopback, arrays, {size_title(size)}"
+        floor = {"bare socket": job(contenders.bare_socket)}
+        yield Comparison(title, "GB/s", job(array_queue("tcp")), floor)
+
+
+def _rows(kind: str, count: int, size: int) -> Work:
+    return Work("tcp", kind, size, [(row, row) for row in range(count)], 3)
+
+
+def _on_link(limits: str, title: str, unit: str, ours: Job, others: dict[str, Job]) -> Comparison:
+    others = {name: shaping.shaped(limits, job) for name, job in others.items()}
+    return Comparison(title, unit, shaping.shaped(limits, ours), others)
+
+
+def capped_comparisons() -> Iterator[Comparison]:
+    """Of 128 MiB each. The ratio to one socket is the number of caps."""
+    limits, title = shaping.each_flow("400mbit"), "TCP capped at 400 Mb/s a flow"
+    if not shaping.is_possible(limits, title):
+        return
+    engines: dict[str, Engine] = {}
+    if _is_installed("nixl_cu12", "nixl-cu12"):
+        engines["NIXL"] = nixl(progress_thread=True, tuned=False)
+    if _is_installed("mooncake", "mooncake-transfer-engine-non-cuda"):
+        engines["Mooncake"] = mooncake()
+
+    def row(name: str, mover: bulk.Mover, work: Work, peers: dict[str, Engine]) -> Comparison:
+        others = {
+            "one socket": bulk.rate(bulk.plain_sockets, _rows(work.kind, 1, 8 * MIB)),
+            "16 sockets": bulk.rate(bulk.plain_sockets, _rows(work.kind, 16, 8 * MIB)),
+        } | {peer: bulk.rate(bulk.by_engine(engine), work) for peer, engine in peers.items()}
+        return _on_link(limits, f"{title}, {name}", "Mb/s", bulk.rate(mover, work), others)
+
+    for kind in ("write", "read"):
+        yield row(f"{kind}, 128 MiB", bulk.transfers(), _rows(kind, 1, 128 * MIB), engines)
+        work = Work("tcp", kind, memory.PAGE, memory.scattered(8192, stride=2), 3)
+        yield row(f"{kind}_pages, 8192 of 16 KiB", bulk.pages, work, engines)
+    # The engines have neither messages nor weights, so they write the same arrays in one batch.
+    yield row("send, 128 MiB", bulk.messages, _rows("write", 1, 128 * MIB), engines)
+    yield row("weights, 128 MiB", bulk.weights, _rows("write", 16, 8 * MIB), engines)
+    yield row("sends of 1 MiB from one task", bulk.messages, _rows("write", 128, MIB), {})
+    yield row("writes of 1 MiB, 8 at once", bulk.transfers(8), _rows("write", 128, MIB), {})
+
+
+def beside_bulk_comparisons() -> Iterator[Comparison]:
+    for speed, limits, size in (
+        ("1 Gb/s", shaping.whole_link("1gbit", burst="128kb", latency="2ms"), 128 * MIB),
+        ("50 Mb/s", shaping.whole_link("50mbit", burst="32kb", latency="20ms"), 8 * MIB),
+    ):
+        title = f"TCP 64 B beside bulk at {speed}"
+        if not shaping.is_possible(limits, title):
+            continue
+        for name, mover, work in (
+            ("write", bulk.transfers(), _rows("write", 1, size)),
+            ("read", bulk.transfers(), _rows("read", 1, size)),
+            ("send", bulk.messages, _rows("write", 1, size)),
+        ):
+            ours, floor = (bulk.round_trip_beside(m, work) for m in (mover, bulk.plain_sockets))
+            others = {"alone": bulk.round_trip_alone, "a socket for each": floor}
+            yield _on_link(limits, f"{title}, {name}", "ms", ours, others)
 
 
 def _beside_shm_peers(title: str, size: int, total: int, **options: int) -> Comparison:

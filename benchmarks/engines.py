@@ -30,6 +30,14 @@ class Work(NamedTuple):
     def total(self) -> int:
         return self.count * len(self.pairs)
 
+    def is_source(self, side: Side) -> bool:
+        return side.leads == (self.kind == "write")
+
+    def memory(self, value: int) -> np.ndarray:
+        """A row for each index."""
+        # numpy asks for huge pages, which suits the engines better than memory from `allocate`.
+        return np.full((max(map(max, self.pairs)) + 1, self.size), value, "u1")
+
     def addresses(self, local: int, remote: int) -> tuple[list[int], list[int]]:
         return (
             [local + index * self.size for index, _ in self.pairs],
@@ -47,9 +55,7 @@ def bandwidth(engine: Engine, work: Work) -> Job:
         async def step() -> None:
             move()
 
-        is_source = side.leads == (work.kind == "write")
-        # numpy asks for huge pages, which suits them better than memory from `allocate`.
-        memory = np.full((max(map(max, work.pairs)) + 1, work.size), is_source, "u1")
+        memory = work.memory(work.is_source(side))
         async with engine(side, work, memory) as move:
             seconds = await seconds_each(step, work.count, statistics.fmean) if side.leads else 1
         arrived = all(memory[pair[not side.leads]].all() for pair in work.pairs)
@@ -66,7 +72,7 @@ def _set_defaults(**variables: object) -> None:
             os.environ.setdefault(name, str(value))
 
 
-def nixl(*, progress_thread: bool) -> Engine:
+def nixl(*, progress_thread: bool, tuned: bool = True) -> Engine:
     """On UCX, with the transfer prepared once and posted again and again."""
 
     @asynccontextmanager
@@ -84,13 +90,14 @@ def nixl(*, progress_thread: bool) -> Engine:
         elif work.route == "shm":
             _set_defaults(UCX_TLS="sm,self")
         else:  # with the default segments, reads are a quarter as fast
-            _set_defaults(UCX_TLS="tcp", UCX_TCP_TX_SEG_SIZE="1M", UCX_TCP_RX_SEG_SIZE="1M")
+            segment = "1M" if tuned else None
+            _set_defaults(UCX_TLS="tcp", UCX_TCP_TX_SEG_SIZE=segment, UCX_TCP_RX_SEG_SIZE=segment)
         from nixl_cu12 import nixl_agent, nixl_agent_config
 
         config = nixl_agent_config(enable_prog_thread=progress_thread, backends=[])
         agent = nixl_agent(f"side {side.leads}", config)
         # With error handling, UCX passes over shared memory.
-        agent.create_backend("UCX", {"ucx_error_handling_mode": "none"})
+        agent.create_backend("UCX", {"ucx_error_handling_mode": "none"} if tuned else {})
         agent.register_memory([(memory.ctypes.data, memory.nbytes, 0, "")], "DRAM")
         metadata, base = side.swap((agent.get_agent_metadata(), memory.ctypes.data))
         peer = agent.add_remote_agent(metadata)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from multiprocessing.connection import Connection as Pipe
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import anyio
 
@@ -105,16 +105,25 @@ def _stolen_seconds() -> float:
         return int(table.readline().split()[8]) / os.sysconf("SC_CLK_TCK")
 
 
-class Latency(float):
-    """The average of some samples in microseconds, which also knows their 99th percentile."""
+class Figure(float):
+    """A result that has others to be printed beside it."""
 
-    p99: float
+    notes: tuple[tuple[str, float], ...] = ()
+
+    def noting(self, name: str, value: float) -> Self:
+        self.notes += ((name, value),)
+        return self
+
+
+class Latency(Figure):
+    """The average of some samples, in microseconds by default, and their 99th percentile."""
 
     @classmethod
-    def of(cls, seconds: list[float], average: Average = statistics.median) -> "Latency":
-        latency = cls(average(seconds) * 1e6)
-        latency.p99 = sorted(seconds)[len(seconds) * 99 // 100] * 1e6
-        return latency
+    def of(
+        cls, seconds: list[float], average: Average = statistics.median, unit: float = 1e-6
+    ) -> "Latency":
+        p99 = sorted(seconds)[len(seconds) * 99 // 100]
+        return cls(average(seconds) / unit).noting("99th percentile", p99 / unit)
 
 
 async def time_round_trips(side: Side, channel: Channel, count: int) -> list[float]:

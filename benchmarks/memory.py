@@ -85,6 +85,17 @@ def transfer(transport: str, kind: str, size: int, count: int, in_flight: int = 
     return _against_owner(transport, size, lead)
 
 
+def write_time(transport: str, size: int, count: int) -> Job:
+    """Median microseconds."""
+
+    async def lead(
+        conn: aiordma.Connection, remote: aiordma.RemoteBuffer, local: np.ndarray
+    ) -> float:
+        return await seconds_each(partial(conn.write, remote, local), count) * 1e6
+
+    return _against_owner(transport, size, lead)
+
+
 def between_ordinary_arrays(kind: str, size: int, count: int) -> Job:
     """On shm, while the owner's loop is blocked."""
 

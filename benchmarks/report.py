@@ -3,7 +3,7 @@
 import statistics
 from typing import NamedTuple
 
-from .harness import Failed, Job, Latency, run_undisturbed
+from .harness import Failed, Figure, Job, run_undisturbed
 
 Samples = dict[str, list[float]]  # by contender, one for each round; empty if it failed
 
@@ -39,8 +39,8 @@ def show(title: str, unit: str, samples: Samples) -> None:
             print(f"    {name:24}    failed", flush=True)
             continue
         line = f"    {name:24}{statistics.median(values):10.4g} {unit:8} {_range(values, 4)}"
-        if isinstance(values[0], Latency):
-            line += f", 99th percentile {statistics.median(each.p99 for each in values):.4g}"
+        for note, _ in values[0].notes if isinstance(values[0], Figure) else ():
+            line += f", {note} {statistics.median(dict(each.notes)[note] for each in values):.4g}"
         if first and values is not first and all(values):
             ratios = [ours / theirs for ours, theirs in zip(first, values, strict=True)]
             line += f"; ratio {statistics.median(ratios):.3g} {_range(ratios, 3)}"
