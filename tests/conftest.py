@@ -179,20 +179,15 @@ def port():
 @pytest.fixture
 async def join():
     """Connects two ends in this process: the initiator, then the acceptor."""
-    opened, listeners = [], []
+    opened = []
 
     async def join(near_config, far_config=None):
-        listener = await aiordma.listen(port=0, config=far_config or near_config)
-        listeners.append(listener)
-        opened.append(await aiordma.connect("127.0.0.1", listener.port, config=near_config))
-        opened.append(await listener.accept())
-        if opened[-1].transport != "tcp":  # which dials again for its lanes
-            await listener.aclose()
+        async with aiordma.listen(port=0, config=far_config or near_config) as listener:
+            opened.append(await aiordma.connect("127.0.0.1", listener.port, config=near_config))
+            opened.append(await listener.accept())
         return opened[-2:]
 
     yield join
-    for listener in listeners:
-        await listener.aclose()
     for conn in opened:
         conn.abort()
     await anyio.lowlevel.checkpoint()

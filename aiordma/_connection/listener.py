@@ -59,7 +59,12 @@ class Listener:
     """
 
     def __init__(
-        self, listening: list[socket.socket], config: Config, secret: Secret, service: str
+        self,
+        listening: list[socket.socket],
+        config: Config,
+        secret: Secret,
+        service: str,
+        doors: Doors | None = None,  # of one that has closed, for which it takes further sockets
     ) -> None:
         self.port: int = listening[0].getsockname()[1]
         self._driver = current_driver()
@@ -71,7 +76,8 @@ class Listener:
         self._handshakes: dict[socket.socket, Stop] = {}
         self._unauthenticated: dict[socket.socket, _Stranger] = {}
         self._idle = self._driver.waiters()
-        self._doors: Doors = {}
+        self._doors = Doors() if doors is None else doors
+        self._takes_clients = doors is None
         self._admitted = 0
         self._pool = Pool(self._driver, listener_bytes(config))
         self._warned_at = -math.inf
@@ -112,6 +118,8 @@ class Listener:
             return
         self._driver.check_thread(waits=False)
         self._closed = "the listener is closed"
+        settings = self._config, self._secret, self._service, self._doors
+        self._doors.listen_again = lambda sock: Listener([sock], *settings).close
         for sock, stop in self._watches.items():
             stop()
             sock.close()
@@ -227,6 +235,8 @@ class Listener:
         except (EOFError, ConnectionResetError):
             return None
         if isinstance(first, Hello):
+            if not self._takes_clients:
+                return None
             await authenticate(handshake, self._secret, first)
         return first
 

@@ -1,5 +1,6 @@
 """Sending and receiving the handshake's records. `_protocol/handshake.py` defines their bytes."""
 
+import socket
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -7,7 +8,7 @@ from typing import TypeVar
 from .._base.config import Config
 from .._base.errors import AuthError, BusyError, ConnectError
 from .._base.log import printable
-from .._loop import Driver
+from .._loop import Driver, Stop
 from .._protocol.handshake import (
     MAX_RECORD,
     PREAMBLE,
@@ -25,8 +26,16 @@ from .stream import SocketStream, Stream
 
 R = TypeVar("R", bound=Record)
 
-# A listener's TCP connections, by id. Each is shown its further sockets, and says if it took one.
-Doors = dict[str, Callable[[Attach, SocketStream], bool]]
+
+class Doors(dict[str, Callable[[Attach, SocketStream], bool]]):
+    """A listener's TCP connections, by id. Each is shown its further sockets, and may take them.
+
+    Attributes:
+        listen_again: Once the listener has closed, this accepts further sockets alone, on the
+            listening socket that it is given, until the result is called.
+    """
+
+    listen_again: Callable[[socket.socket], Stop] | None = None
 
 
 class PeerDeclined(Declined):

@@ -29,6 +29,17 @@ class Dialled(Signal):
     failure: str  # why some could not be had, or empty
 
 
+class Knock(Signal):
+    """To the listener's side: dialling has failed, so is there a `SideDoor`?"""
+
+
+class SideDoor(Signal):
+    """If the listener has closed, a port that takes lanes until `Dialled`, and else 0."""
+
+    port: Annotated[int, msgspec.Meta(ge=0, le=65535)]
+    beside: tuple[str, int]  # the address that the connection has reached, as this side sees it
+
+
 class Landed(Signal):
     """Confirms chunks. Those that were `refused` have nowhere to go any more."""
 
@@ -48,7 +59,9 @@ class Fenced(Signal):
 
 
 encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Want | Dialled | Landed | Fence | Fenced).decode
+_decode = msgspec.msgpack.Decoder(
+    Want | Dialled | Knock | SideDoor | Landed | Fence | Fenced
+).decode
 
 
 def decode(message: bytes) -> Signal:

@@ -3,8 +3,10 @@
 import hmac
 import socket
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from ..._base.errors import AuthError, ConnectError, ProtocolError
+from ..._loop import Stop, nothing
 from ..._protocol.handshake import PREAMBLE, Attach, Proof, encode
 from .. import sockets
 from ..handshake import Handshake
@@ -29,11 +31,14 @@ class Door:
     takes: Callable[[int, socket.socket], bool]
     taken: Callable[[int, socket.socket], object]
 
-    def __init__(self, handshake: Handshake, frames: socket.socket) -> None:
+    def __init__(self, handshake: Handshake, stream: SocketStream) -> None:
+        frames = stream.socket
         self.dials = handshake.initiator
         self._driver, self._config, self._keys = handshake.driver, handshake.config, handshake.keys
         self._doors = handshake.doors
-        self._family, self.peer = frames.family, frames.getpeername()
+        self._family, self._peer = frames.family, frames.getpeername()
+        self.own_address, self.peer_address = stream.local_address, stream.peer_address
+        self._local = frames.getsockname()
         self._floor, self._used = -1, set[int]()
         if self._doors is not None:
             self._doors[self._keys.connection_id] = self._admit
@@ -42,16 +47,28 @@ class Door:
         if self._doors is not None:
             self._doors.pop(self._keys.connection_id, None)
 
+    def open_side_door(self) -> tuple[int, Stop]:
+        """A port for further sockets if the listener has closed, or else 0, and what closes it."""
+        if self._doors is None or self._doors.listen_again is None:
+            return 0, nothing
+        with ExitStack() as undo:
+            sock = undo.enter_context(sockets.new_socket(self._family))
+            sock.bind((self._local[0], 0, *self._local[2:]))
+            sock.listen(socket.SOMAXCONN)
+            opened = sock.getsockname()[1], self._doors.listen_again(sock)
+            undo.pop_all()
+        return opened
+
     def _token(self, side: str, number: int) -> bytes:
         return self._keys.token(f"tcp {side} {number}")
 
     def _answer(self, number: int) -> bytes:
         return PREAMBLE + encode(Proof(self._token("acceptor", number)))
 
-    async def dial(self, number: int) -> socket.socket:
+    async def dial(self, number: int, port: int = 0) -> socket.socket:
         """Raises one of `DIAL_ERRORS` if the socket cannot be had."""
-        sock = await sockets.dial(self._driver, self._family, self.peer)
-        stream = SocketStream(self._driver, sock)
+        address = self._peer[0], port or self._peer[1], *self._peer[2:]
+        stream = SocketStream(self._driver, await sockets.dial(self._driver, self._family, address))
         try:
             handshake = Handshake(self._driver, stream, self._config, initiator=True)
             id = self._keys.connection_id

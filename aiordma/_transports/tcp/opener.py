@@ -1,4 +1,8 @@
-"""Getting lanes. Only the initiator can dial, so the listener's side asks it to."""
+"""Getting lanes. Only the initiator can dial, so the listener's side asks it to.
+
+A program may well close its listener once it has the connection. That side then opens a *side door*
+whenever lanes are wanted: another port of the same address, which takes nothing else.
+"""
 
 import itertools
 import resource
@@ -13,9 +17,9 @@ from ..._base.address import is_loopback
 from ..._base.errors import Error
 from ..._base.interruptions import raise_if_from_signal
 from ..._base.log import address_text, log, printable
-from ..._loop import Driver, Stop, nothing, run_all
+from ..._loop import Driver, Flag, Stop, nothing, run_all
 from .. import sockets
-from .chunks import Dialled, Signal, Want
+from .chunks import Dialled, Knock, SideDoor, Signal, Want
 from .door import DIAL_ERRORS, WATCH, Door
 from .lanes import Lanes
 
@@ -54,6 +58,9 @@ class Opener:
         self._is_answer_due = self._has_warned = self._is_closed = False
         self._stop_dialling: Stop = nothing
         self._stop_timer: Stop = nothing
+        self._knocked: Flag | None = None
+        self._needs_side_door, self._side_port = False, 0
+        self._close_side_door: Stop = nothing
         door.takes, door.taken = self._takes, self._taken
 
     def want(self, count: int) -> None:
@@ -70,12 +77,32 @@ class Opener:
         else:
             self._signal(Want(count))
 
-    def peer_wants(self, count: int) -> None:
-        if self._door.dials:
-            self.want(min(count, self._most))
-            self._is_answer_due = True
-            if not self.is_opening:
-                self._answer()
+    def signalled(self, signal: Signal) -> None:
+        match signal:
+            case Want() if self._door.dials:
+                self.want(min(signal.count, self._most))
+                self._is_answer_due = True
+                if not self.is_opening:
+                    self._answer()
+            case Dialled() if not self._door.dials:
+                self._close_side_door()
+                self._finish(signal.failure)
+            case Knock() if not self._is_closed:
+                self._signal(SideDoor(self._open_side_door(), self._door.own_address))
+            case SideDoor() if self._knocked is not None:
+                # Behind a proxy or NAT, that port of the dialled address is not the peer's.
+                self._side_port = signal.port if signal.beside == self._door.peer_address else 0
+                self._is_answer_due |= bool(signal.port)
+                self._knocked.set()
+
+    def _open_side_door(self) -> int:
+        self._close_side_door()
+        try:
+            port, self._close_side_door = self._door.open_side_door()
+        except OSError as error:
+            raise_if_from_signal(error)
+            return 0
+        return port
 
     def _answer(self) -> None:
         if self._is_answer_due:
@@ -87,6 +114,23 @@ class Opener:
         self._changed()
 
     async def _dial(self, count: int) -> None:
+        with suppress(Error):  # the connection has been interrupted
+            failures = [] if self._needs_side_door else await self._dial_at(0, count)
+            if self._needs_side_door or len(failures) == count:
+                port = await self._knock()
+                self._needs_side_door = bool(port)
+                if port or not failures:
+                    failures = await self._dial_at(port, count)
+            self._finish(failures[0] if failures else "")
+
+    async def _knock(self) -> int:
+        self._knocked, self._side_port = Flag(self._driver), 0
+        self._signal(Knock())
+        await self._knocked.wait()
+        return self._side_port
+
+    async def _dial_at(self, port: int, count: int) -> list[str]:
+        """Returns the reason for each that has failed."""
         failures: list[str] = []
 
         async def dial_one() -> None:
@@ -95,18 +139,17 @@ class Opener:
                     if not _leaves_enough(probe):
                         return failures.append(_FEW_DESCRIPTORS)
                 with anyio.move_on_after(self._timeout):
-                    sock = await self._door.dial(number := next(self._numbers))
+                    sock = await self._door.dial(number := next(self._numbers), port)
                     return self._taken(number, sock)
                 failures.append("nothing answered within connect_timeout")
             except DIAL_ERRORS as error:
                 raise_if_from_signal(error)
                 failures.append(getattr(error, "strerror", None) or str(error))
 
-        with suppress(Error):  # the connection has been interrupted
-            await run_all(*[dial_one] * count)
-            self.dialled(failures[0] if failures else "")
+        await run_all(*[dial_one] * count)
+        return failures
 
-    def dialled(self, failure: str) -> None:
+    def _finish(self, failure: str) -> None:
         if not self.is_opening or self._is_closed:
             return
         self._stop_timer()
@@ -122,9 +165,9 @@ class Opener:
         self.failure, now = reason, time.monotonic()
         if now >= self._resting_until:
             self._resting_until, self._rest = now + self._rest, min(2 * self._rest, _LONGEST_REST)
-        if not (self._lanes.open or self._has_warned or is_loopback(self._door.peer[0])):
+        if not (self._lanes.open or self._has_warned or is_loopback(self._door.peer_address[0])):
             self._has_warned = True
-            peer = address_text(self._door.peer[:2])
+            peer = address_text(self._door.peer_address)
             log("warning", "bulk data goes over one TCP socket", peer=peer, reason=reason)
 
     def lane_has_served(self) -> None:
@@ -146,6 +189,7 @@ class Opener:
         self._is_closed, self.is_worth_waiting_for = True, False
         self._stop_timer()
         self._stop_dialling()
+        self._close_side_door()
 
 
 def _leaves_enough(sock: socket.socket) -> bool:

@@ -29,7 +29,7 @@ async def open_link(handshake: Handshake) -> Link:
     if not isinstance(stream, SocketStream):
         await handshake.swap(Sockets(None))
         return StreamLink(handshake)
-    door = Door(handshake, stream.socket)
+    door = Door(handshake, stream)
     watch: list[socket.socket] = []
     door.takes = lambda number, sock: number == WATCH
     door.taken = lambda number, sock: watch.append(sock)

@@ -18,7 +18,7 @@ from .. import sockets
 from ..direct import revoked_error
 from ..link import Sink
 from . import chunks
-from .chunks import MAX_UNCONFIRMED, Dialled, Fence, Fenced, Landed, Signal, Want
+from .chunks import MAX_UNCONFIRMED, Fence, Fenced, Landed, Signal
 from .door import Door
 from .jobs import Chunk, Job, Load
 from .landings import Landings
@@ -203,10 +203,8 @@ class Spreader:
                 self._landings.fence(signal)
             case Fenced():
                 self._fences_answered = min(self._fences_answered + 1, self._fences)
-            case Want():
-                self._opener.peer_wants(signal.count)
-            case Dialled():
-                self._opener.dialled(signal.failure)
+            case _:
+                self._opener.signalled(signal)
         self.feed()
 
     def _landed(self, landed: Landed) -> None:
