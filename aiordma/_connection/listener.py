@@ -22,7 +22,7 @@ from .._base.config import Config, config_or_default
 from .._base.errors import BusyError, ClosedError, ConnectError, ProtocolError, VersionError
 from .._base.log import address_text, log
 from .._base.secret import Secret, secret_of
-from .._loop import Flag, Stop, current_driver, public_call
+from .._loop import Driver, Flag, Stop, current_driver, public_call
 from .._loop.opening import Opening
 from .._protocol.handshake import Attach, Hello
 from .._session.shares import Pool, Share
@@ -60,6 +60,7 @@ class Listener:
 
     def __init__(
         self,
+        driver: Driver,
         listening: list[socket.socket],
         config: Config,
         secret: Secret,
@@ -67,7 +68,7 @@ class Listener:
         doors: Doors | None = None,  # of one that has closed, for which it takes further sockets
     ) -> None:
         self.port: int = listening[0].getsockname()[1]
-        self._driver = current_driver()
+        self._driver = driver
         self._config = config
         self._secret = secret
         self._service = service
@@ -118,8 +119,8 @@ class Listener:
             return
         self._driver.check_thread(waits=False)
         self._closed = "the listener is closed"
-        settings = self._config, self._secret, self._service, self._doors
-        self._doors.listen_again = lambda sock: Listener([sock], *settings).close
+        driver, settings = self._driver, (self._config, self._secret, self._service, self._doors)
+        self._doors.listen_again = lambda sock: Listener(driver, [sock], *settings).close
         for sock, stop in self._watches.items():
             stop()
             sock.close()
@@ -319,7 +320,7 @@ async def open_listener(address: Address, config: Config, service: str = "") -> 
             address=address_text(listening[0].getsockname()[:2]),
             remedy="leave out insecure, and AIORDMA_INSECURE",
         )
-    listener = Listener(listening, config, secret, service)
+    listener = Listener(current_driver(), listening, config, secret, service)
     try:
         await listener._driver.pause()  # or its task could be cancelled before it had begun
     except BaseException:
