@@ -28,6 +28,7 @@ MODULES = [
     "_remote_memory.write_frames",
     "_transports.shm.copier",
     "_transports.shm.ring",
+    "_transports.tcp.pipe",
     "_transports.tcp.runs",
     "_transports.verbs.engine",
     "_transports.verbs.references",

@@ -7,7 +7,8 @@ from cpython.bytearray cimport PyByteArray_GET_SIZE, PyByteArray_Resize
 from aiordma._protocol.frames import Scattered, Snapshot
 
 cdef enum:
-    SENT = 1  # these two are from `Link.try_send`
+    REFUSED = 0  # these three are from `Link.try_send`
+    SENT = 1
     PARTLY = 2
     OVERHEAD = 23  # a frame's header and end byte
     MAX_PARTS = 500  # in one frame: sendmsg takes 1,024
@@ -57,19 +58,27 @@ cdef class FastPath:
         """Whether the link has taken all these frames. If not, it has none."""
         return self.is_open and self.all_or_nothing and self.send(parts)
 
+    def offer(self, bytes frames):
+        """What the link's `try_send` makes of them, unless others wait."""
+        return self.attempt((frames,), False) if self.is_open else REFUSED
+
     cdef bint send(self, tuple parts) except -1:
         """Give the link all of one frame, or in effect none of it."""
+        cdef int outcome = self.attempt(parts, not self.deferred)
+        return outcome == SENT or (outcome == PARTLY and self.deferred)
+
+    cdef inline int attempt(self, tuple parts, bint retracts) except -1:
         cdef int outcome
         cdef bint has_raised = True
         try:
             outcome = self.try_send(*parts)
-            if outcome == PARTLY and not self.deferred:
+            if outcome == PARTLY and retracts:
                 self.retract()
             has_raised = False
         finally:  # compiled, an `except` costs time even when nothing is raised
             if has_raised:
                 self.guard.notice(sys.exception())  # nobody knows how much the link took
-        return outcome == SENT or (outcome == PARTLY and self.deferred)
+        return outcome
 
 
 @cython.final

@@ -31,7 +31,7 @@ class Answer:
         request: int,
         loan: Loan,
         spans: Spans,
-        ended: Callable[[bool], object],
+        ended: Callable[["Answer", bool], object],
     ) -> None:
         async def run() -> None:
             whole = False
@@ -44,7 +44,7 @@ class Answer:
                 session.lost(error)
             finally:
                 self.sent = spans.total - spans.remaining
-                ended(whole)
+                ended(self, whole)
 
         self.sent = 0
         self._session, self._request = session, request

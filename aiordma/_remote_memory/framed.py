@@ -81,8 +81,11 @@ class FramedTransfers:
                 raise revoked_error()
         finally:
             if began and (end is None or end.outcome is None):
-                # A new one, so that it is behind the bytes of every write cancelled so far.
-                self.cancelled_write = self._end_write(grant)
+                self.write_was_cancelled(grant)
+
+    def write_was_cancelled(self, grant: Target) -> None:
+        """A new WRITE_END, so that it is behind the bytes of every write cancelled so far."""
+        self.cancelled_write = self._end_write(grant)
 
     def _end_write(self, grant: Target) -> Request:
         end = self._session.requests.new()

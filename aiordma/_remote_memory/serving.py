@@ -125,13 +125,13 @@ class FrameServer:
             self._check(MAY_READ, offset, length)
             spans.add(offset, spans.total, length)
 
-        def answered(whole: bool) -> None:
+        def answered(answer: Answer, whole: bool) -> None:
             self.reads.discard(answer)
             self._served.read += answer.sent
             self._read_ended.wake_all()
             ended(whole)
 
-        self.reads.add(answer := Answer(self._session, request, self._loan, spans, answered))
+        self.reads.add(Answer(self._session, request, self._loan, spans, answered))
 
     def stop(self) -> None:
         with suppress(RuntimeError):  # CUDA has failed, which the program's next call will say

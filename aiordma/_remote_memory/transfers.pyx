@@ -36,6 +36,9 @@ from aiordma._session.mover import move
 from aiordma._transports.direct import revoked_error
 
 cdef int MAY_READ = frames.MAY_READ, MAY_WRITE = frames.MAY_WRITE
+cdef int64_t SHORT_WRITE = 16 << 10
+cdef object WRITE_DATA = Kind.WRITE_DATA.value, WRITE_END = Kind.WRITE_END.value
+cdef object pack_header = frames.HEADER.pack, COUNTS = frames.COUNTS
 
 include "peer_grants.pxi"
 
@@ -48,7 +51,7 @@ cdef class Transfers:
     or raises, it is done with local memory. A tag is sent only after its transfer has ended.
     """
 
-    cdef object session, direct, start
+    cdef object session, direct, start, fast_path
     cdef Guard guard
     cdef TimeSlice time_slice
     cdef readonly PeerGrants grants
@@ -58,7 +61,7 @@ cdef class Transfers:
     def __init__(self, session):
         self.session, self.guard, self.time_slice = session, session.guard, session.time_slice
         self.grants, self.framed = PeerGrants(session), FramedTransfers(session)
-        self.direct = session.link.direct
+        self.direct, self.fast_path = session.link.direct, session.outbox.fast_path
         self.start = self.direct.start if self.direct and self.direct.uses_a_card else None
 
     async def run(self, remote, memory, bint write, notify, stream, paging=None):
@@ -71,6 +74,7 @@ cdef class Transfers:
         cdef RemoteParts parts = None
         cdef Loan local
         cdef Spans spans = Spans.__new__(Spans)
+        cdef ShortWrite posted
         cdef int64_t base = 0, nbytes
         self.guard.check_thread()
         if self.time_slice.is_over():
@@ -119,6 +123,16 @@ cdef class Transfers:
                 grant.begin_write(spans, notify is not None)
             if parts is not None:
                 await self.move_parts(parts, local, spans, write, notify is not None)
+            elif write and self.is_short(grant, local, spans):
+                with self.guard:
+                    posted = ShortWrite.__new__(ShortWrite)
+                    try:
+                        await posted.send(self.session, grant.serial, local, spans)
+                    finally:
+                        if posted.outcome is None:
+                            self.framed.write_was_cancelled(grant)
+                self.time_slice.restart()
+                self.ended(grant, spans, True, posted.error())
             elif (started := self.start_at_once(grant, local, spans, write)) is None:
                 await self.move(grant, local, spans, write)
             else:  # as `move` would do, without five more coroutines
@@ -156,6 +170,14 @@ cdef class Transfers:
         if self.direct is None or not grant.key or grant.revoked:
             return False
         return self.framed.cancelled_write is None or not self.framed.could_be_overtaken()
+
+    cdef bint is_short(self, PeerGrant grant, Loan local, Spans spans) except -1:
+        """Whether a write can be copied into its frame, and be posted with nothing ahead of it."""
+        if self.direct is not None or local.gpu is not None or grant.revoked:
+            return False
+        if spans.count != 1 or local.layout.count != 1 or spans.total > SHORT_WRITE:
+            return False
+        return self.fast_path.is_open
 
     cdef start_at_once(self, PeerGrant grant, Loan local, Spans spans, bint write):
         """The usual case on verbs: host memory, which the card can take without a wait."""
@@ -221,6 +243,31 @@ cdef class Transfers:
             self.bytes_written += spans.total
         else:
             self.bytes_read += spans.total
+
+
+@cython.final
+cdef class ShortWrite:
+    """A write in one run of frames, with one future. `framed.py` would double its round trip."""
+
+    cdef object signal, outcome
+
+    cdef send(self, session, serial, Loan local, Spans spans):
+        """Returns what to await."""
+        self.signal = session.driver.signal()
+        source = <char *>local.layout.parts[0].address + spans.items[0].local
+        head = pack_header(WRITE_DATA, 0, spans.total, serial, spans.items[0].remote)
+        end = pack_header(WRITE_END, 0, 0, serial, session.requests.expect(self.settle))
+        session.outbox.post(b"".join((head, source[: spans.total], COUNTS, end, COUNTS)))
+        return self.signal.wait()
+
+    def settle(self, outcome):
+        self.outcome = outcome
+        self.signal.set()
+
+    cdef error(self):
+        if isinstance(self.outcome, Error):
+            return self.outcome
+        return revoked_error() if self.outcome.flag else None
 
 
 cdef int64_t length_to_move(int64_t local, int64_t remote, bint write) except -1:

@@ -78,13 +78,15 @@ class Outbox:
 
     def post(self, frame: bytes, *, closing: bool = False) -> None:
         """Send a frame that nobody waits for. After `stop`, only a `closing` one is accepted."""
-        if self.sent_at_once(frame) or (self._error is not None and not closing):
+        if (outcome := self.fast_path.offer(frame)) == SENT or (self._error and not closing):
             return
         if len(self._waiting) == _MAX_POSTED:
             overrun = ProtocolError("it keeps asking and does not read the answers")
             self._driver.call_from_thread(lambda: self._on_overrun(overrun))
         frames = PendingFrames((frame,))
-        if self._link.all_or_nothing or not self._offer(frames):  # such a link has just refused it
+        if outcome == PARTLY:
+            self._taken(frames, outcome)
+        else:
             self.add(frames)
             self.flush()
 

@@ -110,9 +110,9 @@ async def test_logging_that_raises_harms_nothing(configure):
 @pytest.mark.parametrize("code", [errno.EFAULT, errno.ENOBUFS])
 @pytest.mark.parametrize("calls_before", [0, 1, 3])
 async def test_a_write_that_the_kernel_refuses_ends_every_call(
-    pair, monkeypatch, code, calls_before
+    make_pair, monkeypatch, code, calls_before
 ):
-    near, far = pair
+    near, far = await make_pair(tcp_lanes=0)
     far.queue("q", bytes)
     await far.queue("earlier", bytes).send(b"whole")
     await round_trip(near, far)

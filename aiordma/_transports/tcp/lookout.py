@@ -14,6 +14,7 @@ from ..._base.interruptions import raise_if_from_signal
 from ..._loop import Driver, Flag, Stop, is_cancellation, nothing
 from .. import sockets
 from ..stream import SocketStream
+from .pipe import Pipe
 
 _CHECK_SECONDS = 0.5
 
@@ -24,21 +25,19 @@ class Lookout:
     Args:
         lost: Called when the host is dead, or the loop is ending.
         hung_up: Called when the watch socket was closed, by the peer or by something in between.
-
-    Attributes:
-        wants_sends: The next send must be followed by `sent`.
     """
 
     def __init__(
         self,
         driver: Driver,
+        pipe: Pipe,
         frames: socket.socket,
         watch: socket.socket | None,
         timeout: float,
         lost: Callable[[Exception], object],
         hung_up: Callable[[], object],
     ) -> None:
-        self.wants_sends = watch is None
+        self._pipe, pipe.reports_next_send = pipe, watch is None
         self._driver, self._frames, self._limit = driver, frames, sockets.silence_limit(timeout)
         self._lost, self._hung_up = lost, hung_up
         self._watch = None if watch is None else SocketStream(driver, watch)
@@ -88,14 +87,14 @@ class Lookout:
             return
         self._watch = None
         watch.abort()
-        self.sent()
+        self.check_later()
         if isinstance(cause, ConnectionError):
             self._hung_up()
         elif sockets.tcp_info(self._frames).silence >= self._limit / 2:
             self._lost(cause)
 
-    def sent(self) -> None:
-        self.wants_sends = False
+    def check_later(self) -> None:
+        """With no watch socket, the pipe has this called at the first send after a rest."""
         self._stop_timer = self._driver.call_later(_CHECK_SECONDS, self._check)
 
     def _check(self) -> None:
@@ -106,12 +105,12 @@ class Lookout:
         if is_dead:
             self._lost(TimeoutError())
         elif sockets.unacknowledged(self._frames):
-            self.sent()
+            self.check_later()
         else:
-            self.wants_sends = True
+            self._pipe.reports_next_send = True
 
     def close(self) -> None:
-        self._is_closed, self.wants_sends = True, False
+        self._is_closed = True
         self._stop_timer()
         self._stop_task()
         if self._watch is not None:

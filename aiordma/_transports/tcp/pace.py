@@ -5,13 +5,17 @@ a millisecond each, and holds only a few.
 """
 
 import math
+import socket
+import time
 
 from ..._protocol.frames import MAX_RANGE
+from .. import sockets
 
 _PIECE_SECONDS = 0.001
 _LEAST_PIECE, _FIRST_PIECE = 16 << 10, 64 << 10
 _SAMPLE_PIECES = 16  # a sample ends after that many, or after the time that they should take
 _MOST_CHANGE = 4  # for each sample, since a burst or a hiccup can make one far off
+_HOLDS_ANYWAY = 4 << 20  # the usual bound on a socket's buffer
 
 
 class Pace:
@@ -47,3 +51,50 @@ class Pace:
         piece = min(max(piece, self.piece / _MOST_CHANGE), self.piece * _MOST_CHANGE)
         self.piece = int(min(max(piece, _LEAST_PIECE), MAX_RANGE))
         self._bytes, self._waited, self._elapsed = 0, 0.0, 0.0
+
+
+class Throttle:
+    """Keeps little unsent in the frames' socket, and learns its `pace` from the waits for it."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.pace = Pace()
+        self._socket = sock
+        self._pieces = 1.0  # that may be unsent
+        self._is_holding_back = False
+        self._sent_at = self._waiting_since = self._waited = self._peer_was_full = 0.0
+
+    def holds_back(self) -> bool:
+        """Whether a piece must wait. The socket then counts as writable only once it need not."""
+        most = int(self._pieces * self.pace.piece)
+        if most >= _HOLDS_ANYWAY or sockets.unsent(self._socket) <= most:
+            return False
+        self._is_holding_back = True
+        self._wake_below(most)
+        return True
+
+    def _wake_below(self, unsent: int) -> None:
+        """0 is for no limit. The kernel wakes a writer at half of its setting."""
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * unsent)
+
+    def begin_wait(self) -> None:
+        self._waiting_since = time.monotonic()
+
+    def end_wait(self) -> None:
+        if self._is_holding_back:
+            self._is_holding_back = False
+            self._wake_below(0)
+        if sockets.unsent(self._socket):
+            self._waited += time.monotonic() - self._waiting_since
+            self._pieces = max(0.9 * self._pieces, 1)
+        else:  # this loop was late, and needs more unsent to keep the link busy
+            self._pieces = min(1.5 * self._pieces, _HOLDS_ANYWAY / self.pace.piece)
+
+    def sent(self, nbytes: int) -> int:
+        """Returns the length for the next piece."""
+        now = time.monotonic()
+        elapsed, waited = now - (self._sent_at or now), self._waited
+        self._sent_at, self._waited = now, 0.0
+        if self.pace.add(nbytes, waited=waited, elapsed=elapsed):
+            before, self._peer_was_full = self._peer_was_full, sockets.tcp_info(self._socket).full
+            self.pace.conclude(excused=self._peer_was_full - before)
+        return self.pace.piece
