@@ -343,6 +343,18 @@ cpdef anchor_of(view):
     return (<Memory?>view.obj)._owner
 
 
+def has_moved(list parts not None):
+    """Whether the memory behind any of them is gone. Only a view from `view_of` can tell."""
+    checked = None
+    for part in parts:
+        if type(part) is memoryview and type(memory := part.obj) is Memory:
+            owner = (<Memory>memory)._owner
+            if owner is not checked and type(owner) is Anchor and (<Anchor>owner).has_moved():
+                return True
+            checked = owner
+    return False
+
+
 cpdef tensor_behind(thing):
     """The tensor that an anchor, a `Buffer`, a view or an array was made of, or None."""
     while thing is not None:

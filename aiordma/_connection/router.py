@@ -1,6 +1,5 @@
 """Handing each incoming frame to the queues, grants, transfers or session of its connection."""
 
-import struct
 from collections.abc import Callable
 
 from .._base.errors import ProtocolError
@@ -25,13 +24,19 @@ class Router:
         self, session: Session, queues: QueueTable, grants: GrantTable, transfers: Transfers
     ) -> None:
         self._session = session
-        self._queues = queues
         self._grants = grants
         self._transfers = transfers
-        self.parser = Parser(queues.flows, self._locate, self._handle)
-        session.parser = self.parser
-        session.when_freed(self.parser.stop)
-        self._handlers: dict[int, Callable[[Frame], object]] = {
+        locators: dict[int, Callable[[int, int, int], Destination]] = {
+            Kind.PIECE: lambda id, at, length: queues.of_peer(id).receiver.assembler.locate(
+                at, length
+            ),
+            Kind.WRITE_DATA: grants.locate_write,
+            Kind.READ_DATA: transfers.framed.reads.locate,
+        }
+        handlers: dict[int, Callable[[Frame], object]] = {
+            Kind.PIECE: lambda frame: None,  # a placement checks its memory again at the end
+            Kind.WRITE_DATA: grants.write_lost,
+            Kind.READ_DATA: transfers.framed.reads.frame_lost,
             Kind.OPEN: queues.peer_opened,
             Kind.BEGIN: lambda frame: queues.of_peer(frame.id).receiver.assembler.begin(frame),
             Kind.COMMIT: lambda frame: queues.of_peer(frame.id).receiver.commit(),
@@ -58,13 +63,8 @@ class Router:
             Kind.NOTIFY_CREDIT: transfers.grants.tags_credited,
             Kind.SYNC: lambda frame: session.outbox.post(pack(Kind.REPLY, frame.id)),
         }
-
-    def _locate(self, kind: int, id: int, value: int, length: int) -> Destination:
-        if kind == Kind.PIECE:
-            return self._queues.of_peer(id).receiver.assembler.locate(value, length)
-        if kind == Kind.WRITE_DATA:
-            return self._grants.locate_write(id, value, length)
-        return self._transfers.framed.reads.locate(id, value, length)
+        self.parser = session.parser = Parser(queues.flows, locators, handlers)
+        session.when_freed(self.parser.stop)
 
     def landing(self, kind: int, id: int, table: bytes, length: int) -> Landing | None:
         if kind == Kind.WRITE_DATA:
@@ -72,14 +72,6 @@ class Router:
         if kind == Kind.READ_DATA:
             return self._transfers.framed.reads.landing(id, table, length)
         raise ProtocolError(f"it sent a chunk of unknown kind {kind}")
-
-    def _handle(self, kind: int, flag: int, id: int, value: int, payload: bytes) -> None:
-        if (handler := self._handlers.get(kind)) is None:
-            raise ProtocolError(f"it sent a frame of unknown kind {kind}")
-        try:
-            handler(Frame(kind, flag, id, value, payload))
-        except (struct.error, UnicodeDecodeError) as error:
-            raise ProtocolError(f"it sent a malformed {Kind(kind).name} frame: {error}") from None
 
     def _link_signalled(self, frame: Frame) -> None:
         link = self._session.link

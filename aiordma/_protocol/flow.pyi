@@ -6,7 +6,7 @@ from typing_extensions import Buffer
 from .._base.guard import Guard
 from .._base.raw import Memory
 from .._base.time_slice import TimeSlice
-from .frames import Destination, Encoded, Part
+from .frames import Destination, Encoded, Frame, Part
 
 EMPTY: object
 
@@ -128,10 +128,11 @@ class Parser:
     def __init__(
         self,
         flows: dict[int, Inflow],
-        locate: Callable[[int, int, int, int], Destination],
-        handle: Callable[[int, int, int, int, bytes], None],
+        locators: dict[int, Callable[[int, int, int], Destination]],
+        handlers: dict[int, Callable[[Frame], object]],
     ) -> None: ...
     def feed(self, data: Buffer) -> None: ...
+    def recheck(self) -> None: ...
     def window(self, least: int) -> list[Memory] | None: ...
     def advance(self, filled: int) -> None: ...
     def skip(self, kind: int, id: int) -> None: ...

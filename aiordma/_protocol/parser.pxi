@@ -1,10 +1,13 @@
 # Part of flow.pyx, which turns a link's bytes into frames.
 
+import struct
+
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytearray cimport PyByteArray_FromStringAndSize
 from libc.stdint cimport uintptr_t
 
-from aiordma._base.raw import Memory
+from aiordma._base.raw import Memory, has_moved
+from aiordma._protocol.frames import Frame, Kind
 
 cdef extern from "copy.h":
     const uint64_t LARGER_THAN_CACHE
@@ -25,12 +28,11 @@ cdef class Parser:
     `flows` has by the peer's number for it. No length from the peer is used before it is checked.
 
     A data frame's payload goes straight to the view or list of views that
-    `locate(kind, id, value, length)` gives, or nowhere if that is None. Other frames go to
-    `handle(kind, flag, id, value, payload)`.
+    `locators[kind](id, value, length)` gives, or nowhere if that is None. Any other `Frame` goes to
+    `handlers[kind]`, and so does the header of a data frame whose destination was freed half way.
     """
 
-    cdef dict flows
-    cdef object locate, handle
+    cdef dict flows, locators, handlers
     cdef Header header  # a private copy, since a peer can rewrite a shared ring at any time
     cdef size_t header_filled, remaining
     cdef char *cursor  # NULL while a payload is being skipped
@@ -42,10 +44,8 @@ cdef class Parser:
     cdef bint stopped
     cdef readonly uint64_t payload_bytes  # that have arrived
 
-    def __init__(self, dict flows, locate, handle):
-        self.flows = flows
-        self.locate = locate
-        self.handle = handle
+    def __init__(self, dict flows, dict locators, dict handlers):
+        self.flows, self.locators, self.handlers = flows, locators, handlers
 
     def feed(self, data):
         cdef Py_buffer view
@@ -126,7 +126,7 @@ cdef class Parser:
                 self.cursor = PyByteArray_AS_STRING(self.target)
                 return 0
         elif header.kind <= LAST_DATA_KIND:
-            target = self.locate(header.kind, header.id, header.value, header.length)
+            target = self.locators[header.kind](header.id, header.value, header.length)
             if type(target) is list:
                 self.later_targets = target[:0:-1]
                 target = target[0] if target else None
@@ -149,8 +149,25 @@ cdef class Parser:
             self.flow.deliver(header.flag, payload)
         elif counts and header.kind > LAST_DATA_KIND:
             self.flow = None  # this frame may close it
-            self.handle(header.kind, header.flag, header.id, header.value, payload)
+            self.handle(header, payload)
         return 0
+
+    cdef int handle(self, Header header, payload) except -1:
+        if (handler := self.handlers.get(header.kind)) is None:
+            raise ProtocolError(f"it sent a frame of unknown kind {header.kind}")
+        try:
+            handler(Frame(header.kind, header.flag, header.id, header.value, payload))
+        except (struct.error, UnicodeDecodeError) as error:
+            name = Kind(header.kind).name
+            raise ProtocolError(f"it sent a malformed {name} frame: {error}") from None
+        return 0
+
+    def recheck(self):
+        """Before going on with a frame, if other tasks have run. One may have freed a tensor."""
+        if self.cursor != NULL and self.remaining and PIECE <= self.header.kind <= LAST_DATA_KIND:
+            if has_moved([self.target, *(self.later_targets or ())]):
+                self.skip(self.header.kind, self.header.id)
+                self.handle(self.header, b"")
 
     def window(self, size_t least):
         """Views of the rest of this payload's destination, if that long, for a socket to fill."""

@@ -6,11 +6,11 @@ from collections import deque
 from functools import partial
 
 from .._base.errors import Error, ProtocolError, TransferError, fresh
-from .._base.raw import anchor_of
+from .._base.raw import has_moved
 from .._loop import Flag
 from .._memory import Loan
 from .._memory.spans import Spans
-from .._protocol.frames import MAX_READ_RANGES, MAX_READS, RANGE, Kind, pack
+from .._protocol.frames import MAX_READ_RANGES, MAX_READS, RANGE, Frame, Kind, pack
 from .._session.requests import DONE, Outcome
 from .._session.session import Session
 from .._transports.direct import Target, revoked_error
@@ -29,7 +29,7 @@ class _Request:
         self.id = 0
         self.ended = ended
         self.reply: Outcome | None = None
-        self.has_used_frames = False
+        self.has_used_frames = self.is_torn = False
         self._local = local
         self._ranges = ranges
         self._starts = starts = [0]
@@ -40,7 +40,7 @@ class _Request:
 
     @property
     def is_whole(self) -> bool:
-        return self._reached == self._starts[-1]
+        return self._reached == self._starts[-1] and not self.is_torn
 
     def views(self, offset: int, length: int) -> list[memoryview] | None:
         """None if some of that memory has been freed."""
@@ -52,8 +52,7 @@ class _Request:
             step = min(end, starts[index + 1]) - offset
             views += views_of(self._ranges[index][0] + offset - starts[index], step)
             offset, index = offset + step, index + 1
-        has_moved = any(anchor.has_moved() for anchor in set(map(anchor_of, views)))
-        return None if has_moved else views
+        return None if has_moved(views) else views
 
     def add(self, offset: int, length: int) -> None:
         heapq.heappush(ahead := self._beyond_a_gap, (offset, offset + length))
@@ -126,6 +125,9 @@ class Reads:
         request.has_used_frames = True
         request.add(offset, length)
         return views
+
+    def frame_lost(self, frame: Frame) -> None:
+        self._open[frame.id].is_torn = True
 
     def landing(self, id: int, table: bytes, length: int) -> Landing | None:
         """The same for a chunk from a lane, whose ranges follow each other."""

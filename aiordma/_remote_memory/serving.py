@@ -40,7 +40,7 @@ class FrameServer:
         self.has_written = False
         self._read_ended = session.driver.waiters()
         self._gpu_writes: IncomingWrites | None = None
-        self._has_lost_memory = False  # a tensor's storage was freed, and a write was dropped
+        self.has_lost_memory = False  # a tensor's storage was freed, and a write was dropped
 
     def _check(self, right: int, offset: int, length: int) -> None:
         if not self._rights & right or offset + length > self._loan.nbytes:
@@ -56,8 +56,8 @@ class FrameServer:
         loan = self._loan
         gpu = loan.gpu
         if not loan.is_intact(offset, length) or (gpu and not self._can_copy_collected(length)):
-            self._has_lost_memory = True
-        if self._has_lost_memory:
+            self.has_lost_memory = True
+        if self.has_lost_memory:
             return None
         self._served.written += length
         self.has_written = True
@@ -75,8 +75,8 @@ class FrameServer:
         """The same, for a frame that is scattered over `ranges`."""
         self._check(MAY_WRITE, 0, 0)
         self._check(MAY_SCATTER, 0, 0)
-        views = None if self._has_lost_memory else scattered_views(self._loan, ranges, length)
-        self._has_lost_memory = views is None
+        views = None if self.has_lost_memory else scattered_views(self._loan, ranges, length)
+        self.has_lost_memory = views is None
         self._served.written += 0 if views is None else length
         self.has_written = True
         return views
@@ -111,10 +111,10 @@ class FrameServer:
         Returns whether all has landed.
         """
         if (writes := self._gpu_writes) is not None:
-            self._has_lost_memory |= not self._can_copy_collected()
+            self.has_lost_memory |= not self._can_copy_collected()
             self._gpu_writes = None
-            writes.finish(whole=whole and not self._has_lost_memory)
-        return not self._has_lost_memory
+            writes.finish(whole=whole and not self.has_lost_memory)
+        return not self.has_lost_memory
 
     def start_read(
         self, request: int, ranges: list[Range], ended: Callable[[bool], object]

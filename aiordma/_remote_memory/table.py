@@ -24,6 +24,7 @@ from .serving import FrameServer, ServedBytes
 from .tensor_writes import UNTAGGED_WRITE
 
 _RIGHTS = {"r": MAY_READ, "w": MAY_WRITE, "rw": MAY_READ | MAY_WRITE}
+_REPLY = Kind.REPLY.value
 _ONE_COPY_SECONDS = 0.05  # ample for an shm peer to end one, unless it is stopped
 
 
@@ -134,11 +135,14 @@ class GrantTable:
         grant = self.live.get(serial)
         return grant._server.landing(table, length) if grant else None
 
+    def write_lost(self, frame: Frame) -> None:
+        self.live[frame.id]._server.has_lost_memory = True
+
     def write_ended(self, frame: Frame) -> None:
         # A grant that is live now was live for every byte before.
         grant = self.live.get(frame.id)
         landed = grant is not None and grant._server.finish_write(whole=True)
-        self._reply(frame.value, DONE if landed else REVOKED)
+        self.session.outbox.post(_reply(frame.value, DONE if landed else REVOKED))
 
     def notified(self, frame: Frame) -> None:
         if (grant := self.live.get(frame.id)) is not None:
@@ -152,19 +156,16 @@ class GrantTable:
     def read_asked(self, frame: Frame) -> None:
         grant, request = self.live.get(frame.id), frame.value
         if (server := grant._server if grant else self.offered.get(frame.id)) is None:
-            return self._reply(request, REVOKED)
+            return self.session.outbox.post(_reply(request, REVOKED))
         if self._reads >= frames.MAX_READS:
             raise ProtocolError("it asked for more reads than it may")
 
         def ended(whole: bool) -> None:
             self._reads -= 1
-            self._reply(request, DONE if whole else REVOKED)
+            self.session.outbox.post(_reply(request, DONE if whole else REVOKED))
 
         server.start_read(request, list(RANGE.iter_unpack(frame.payload)), ended)
         self._reads += 1
-
-    def _reply(self, request: int, status: int) -> None:
-        self.session.outbox.post(pack(Kind.REPLY, request, flag=status))
 
     def _stopped(self, error: Error) -> None:
         for grant in self.holding:
@@ -187,6 +188,10 @@ class GrantTable:
             wait = partial(grant._make_sure, anyio.current_time())
             await (despite_cancellation(wait) if even_if_cancelled else wait())
             self._being_written = None
+
+
+def _reply(request: int, status: int) -> bytes:
+    return frames.HEADER.pack(_REPLY, status, 0, request, 0) + frames.COUNTS
 
 
 def _parts_in_key(loan: Loan) -> int:

@@ -41,6 +41,7 @@ class StreamLink(Link):
 
     def _received(self, data: bytes) -> None:
         self._wakeups += 1
+        self._sink.parser.recheck()
         self._sink.parser.feed(data)
 
     def try_send(self, *parts: Part) -> int:

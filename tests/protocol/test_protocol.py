@@ -35,11 +35,11 @@ def test_frames_parse_however_they_are_cut(frames, step):
         1, SimpleNamespace(usual_encoding=0, decoders=(bytes,), explain=None, wants_views=False)
     )
 
-    def locate(kind, id, value, length):
+    def locate(id, value, length):
         seen.append(bytearray(length))
         return memoryview(seen[-1])
 
-    parser = Parser({1: flow}, locate, lambda *frame: seen.append(frame[-1]))
+    parser = Parser({1: flow}, {1: locate}, {8: lambda frame: seen.append(frame.payload)})
     frames = [(kind, payload, counts or kind == Kind.PIECE) for kind, payload, counts in frames]
     data = b"".join(
         pack(kind, 1, 0, payload) if counts else pack(kind, 1, 0, payload)[:-1] + VOID

@@ -45,7 +45,7 @@ cdef class Pipe:
     until `send_backlog` has got rid of that.
     """
 
-    cdef object link, socket, window, feed, advance
+    cdef object link, socket, window, feed, advance, recheck
     cdef int fd
     cdef long long next_beat
     cdef bint is_closed
@@ -60,10 +60,11 @@ cdef class Pipe:
 
     def start(self, parser):
         self.window, self.feed, self.advance = parser.window, parser.feed, parser.advance
+        self.recheck = parser.recheck
 
     def close(self):
         self.is_closed, self.is_sending, self.backlog = True, False, []
-        self.link = self.window = self.feed = self.advance = None
+        self.link = self.window = self.feed = self.advance = self.recheck = None
 
     def readable(self):
         self.wakeups += 1
@@ -76,6 +77,8 @@ cdef class Pipe:
         """Read what has arrived. Return True if it stopped only to let other tasks run."""
         cdef Py_ssize_t count, budget = READ_PER_ITERATION, most = SHORT_READ
         try:
+            if not self.is_closed:
+                self.recheck()
             while budget > 0:
                 if self.is_closed:
                     return False

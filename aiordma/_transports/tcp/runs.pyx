@@ -16,7 +16,7 @@ from posix.uio cimport iovec
 
 from aiordma._base.helpers cimport book_helpers, forget_helpers, work_with_helpers
 
-from aiordma._base.raw import Anchor, Memory
+from aiordma._base.raw import has_moved
 
 cdef extern from "<sys/socket.h>" nogil:
     cdef struct msghdr:
@@ -61,7 +61,6 @@ cdef class Run:
     cdef Cursor cursor
     cdef iovec *parts
     cdef list owners
-    cdef set anchors
 
     def __cinit__(self, int fd, list parts not None, bint is_outgoing):
         flags = MSG_DONTWAIT | MSG_NOSIGNAL if is_outgoing else MSG_DONTWAIT
@@ -78,16 +77,13 @@ cdef class Run:
         cdef Py_buffer view
         cdef Py_ssize_t index
         cdef int access = PyBUF_SIMPLE if self.cursor.is_outgoing else PyBUF_WRITABLE
-        self.owners, self.anchors = parts, set()
+        self.owners = parts
         self.cursor.next, self.cursor.remaining = self.parts, 0
         for index, part in enumerate(parts):
             PyObject_GetBuffer(part, &view, access)
             self.parts[index] = iovec(view.buf, view.len)
             self.cursor.remaining += view.len
             PyBuffer_Release(&view)
-            if type(part) is memoryview and type(memory := part.obj) is Memory:
-                if type(owner := memory._owner) is Anchor:
-                    self.anchors.add(owner)
 
     @property
     def remaining(self):
@@ -100,10 +96,7 @@ cdef class Run:
 
     def is_intact(self):
         """False if the program has freed some of the memory, as it can a tensor's storage."""
-        for anchor in self.anchors:
-            if anchor.has_moved():
-                return False
-        return True
+        return not has_moved(self.owners)
 
     def detach(self):
         """Go on sending from a copy."""
