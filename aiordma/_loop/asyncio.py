@@ -1,57 +1,17 @@
 """The driver for asyncio and uvloop."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Awaitable
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
 
-from .._base.errors import fresh
 from .._base.guard import run_callback
 from .._base.interruptions import forget_locals
-from .driver import Callback, Driver, Main, Stop, Waiters
-from .signals import AsyncioSignal
+from .driver import Callback, Driver, Main, Stop
+from .signals import AsyncioSignal, AsyncioWaiters
 
 _tasks: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weakly
-
-
-class AsyncioWaiters(Waiters):
-    __slots__ = ("_new_future",)
-    parked: OrderedDict[asyncio.Future[None], None]  # so that any one can leave in constant time
-
-    def __init__(self, driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
-        super().__init__(driver)
-        self._new_future = loop.create_future
-        self.parked = OrderedDict()
-
-    async def wait(self) -> None:
-        driver = self._driver
-        if driver.failure is not None:
-            raise fresh(driver.failure)
-        driver.in_use.add(self)
-        future = self._new_future()
-        self.parked[future] = None
-        try:
-            await future
-        except BaseException:
-            self.parked.pop(future, None)
-            if future.done() and not future.cancelled():
-                self.wake()
-            raise
-        finally:
-            if not self.parked:
-                driver.in_use.discard(self)
-
-    def wake(self) -> None:
-        parked = self.parked
-        while parked:
-            future = next(iter(parked))
-            if not future.done():
-                future.set_result(None)
-                del parked[future]  # last, so that an interruption cannot strand its task
-                return
-            del parked[future]
 
 
 class AsyncioDriver(Driver):
@@ -123,7 +83,7 @@ class AsyncioDriver(Driver):
                 self._log_failure(error)
 
     def waiters(self) -> AsyncioWaiters:
-        return AsyncioWaiters(self, self._loop)
+        return AsyncioWaiters(self, self._loop.create_future)
 
     def pause(self) -> Awaitable[None]:
         return asyncio.sleep(0)

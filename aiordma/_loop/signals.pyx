@@ -1,4 +1,6 @@
-"""The two ways to wait that each transfer and large message uses, compiled for their speed."""
+"""The ways to wait that each message and transfer uses, compiled for their speed."""
+
+from collections import OrderedDict
 
 cimport cython
 
@@ -21,6 +23,48 @@ cdef class AsyncioSignal:
 
     def wait(self):
         return self.future
+
+
+@cython.final
+cdef class AsyncioWaiters:
+    """The `Waiters` of asyncio and uvloop."""
+
+    cdef object driver, new_future
+    cdef readonly object parked  # futures, in a dict so that any one can leave in constant time
+
+    def __cinit__(self, driver, new_future):
+        self.driver, self.new_future, self.parked = driver, new_future, OrderedDict()
+
+    async def wait(self):
+        driver = self.driver
+        if driver.failure is not None:
+            raise fresh(driver.failure)
+        (<set?>driver.in_use).add(self)
+        future = self.new_future()
+        self.parked[future] = None
+        try:
+            await future
+        except BaseException:
+            self.parked.pop(future, None)
+            if future.done() and not future.cancelled():
+                self.wake()
+            raise
+        finally:
+            if not self.parked:
+                (<set?>driver.in_use).discard(self)
+
+    cpdef wake(self):
+        while self.parked:
+            future = next(iter(self.parked))
+            if is_waiting := not future.done():
+                future.set_result(None)
+            del self.parked[future]  # last, so that an interruption cannot strand its task
+            if is_waiting:
+                return
+
+    def wake_all(self):
+        while self.parked:
+            self.wake()
 
 
 @cython.final

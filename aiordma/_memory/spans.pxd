@@ -44,6 +44,7 @@ cdef class Spans:
     cdef Cursor cursor
     cdef int64_t local_end, remote_end
     cdef readonly int64_t total, remaining
+    cdef public int64_t beyond  # the rest of the transfer's bytes, if these are only a step of it
 
     cpdef int add(self, int64_t local, int64_t remote, int64_t length) except -1
     cdef int require_inside(self, Layout local, Layout remote) except -1

@@ -13,6 +13,7 @@ class Layout:
 class Spans:
     total: int
     remaining: int
+    beyond: int
     def add(self, local: int, remote: int, length: int) -> int: ...
     def add_pages(
         self,

@@ -83,7 +83,7 @@ class Answer:
         while spans.remaining:
             await self._session.time_slice.yield_if_over()
             self._check()
-            if may_spread and spreader is not None and spreader.suits(spans.remaining):
+            if may_spread and spreader and spreader.suits(spans.remaining + spans.beyond):
                 self._job = spreader.send(Kind.READ_DATA, self._request, local, spans)
                 await self.in_frames(local, await self._job.wait(), may_spread=False)
             else:

@@ -38,8 +38,8 @@ class FramedTransfers:
         return self.cancelled_write is not None and self.cancelled_write.outcome is None
 
     def _should_spread(self, spans: Spans) -> bool:
-        spreader = self._spreader
-        return bool(spreader and spreader.suits(spans.remaining) and not self.could_be_overtaken())
+        spreader, nbytes = self._spreader, spans.remaining + spans.beyond
+        return bool(spreader and spreader.suits(nbytes) and not self.could_be_overtaken())
 
     async def write(self, grant: PeerGrant, local: Loan, spans: Spans) -> None:
         while spans.remaining:

@@ -30,27 +30,28 @@ class _Request:
         self.ended = ended
         self.reply: Outcome | None = None
         self.has_used_frames = self.is_torn = False
+        self.ranges = ranges
         self._local = local
-        self._ranges = ranges
         self._starts = starts = [0]
         for _, _, length in ranges:
             starts.append(starts[-1] + length)
+        self.nbytes = starts[-1]
         self._reached = 0
         self._beyond_a_gap: list[tuple[int, int]] = []  # a heap
 
     @property
     def is_whole(self) -> bool:
-        return self._reached == self._starts[-1] and not self.is_torn
+        return self._reached == self.nbytes and not self.is_torn
 
     def views(self, offset: int, length: int) -> list[memoryview] | None:
         """None if some of that memory has been freed."""
         starts, end = self._starts, offset + length
-        if end > starts[-1]:
+        if end > self.nbytes:
             raise ProtocolError("it sent more than was asked for")
         index, views, views_of = bisect_right(starts, offset) - 1, [], self._local.views
         while offset < end:
             step = min(end, starts[index + 1]) - offset
-            views += views_of(self._ranges[index][0] + offset - starts[index], step)
+            views += views_of(self.ranges[index][0] + offset - starts[index], step)
             offset, index = offset + step, index + 1
         return None if has_moved(views) else views
 
@@ -88,7 +89,7 @@ class Reads:
                     is_first = spans.remaining == spans.total > _REQUEST_BYTES
                     ranges = spans.take(_REQUEST_BYTES >> is_first, MAX_READ_RANGES, local.layout)
                     mine.append(_Request(local, ranges, Flag(self._session.driver)))
-                    self._ask(target, mine[-1], ranges)
+                    self._ask(target, mine[-1], spans.total + spans.beyond)
                 elif mine:
                     await mine[0].ended.wait()
                     self._close(mine[0])
@@ -99,12 +100,14 @@ class Reads:
             for request in mine:
                 self._close(request)
 
-    def _ask(self, target: Target, request: _Request, ranges: list[tuple[int, int, int]]) -> None:
+    def _ask(self, target: Target, request: _Request, whole: int) -> None:
+        """The owner is told the size of the `whole` read, to choose between frames and lanes."""
         self._unanswered += 1
         request.id = self._session.requests.expect(partial(self._answered, request))
         self._open[request.id] = request
-        table = b"".join([RANGE.pack(there, length) for _, there, length in ranges])
-        self._session.outbox.post(pack(Kind.READ, target.serial, request.id, table))
+        table = b"".join([RANGE.pack(there, length) for _, there, length in request.ranges])
+        mib_beyond = min(-((request.nbytes - whole) >> 20), 255)
+        self._session.outbox.post(pack(Kind.READ, target.serial, request.id, table, mib_beyond))
 
     def _answered(self, request: _Request, reply: Outcome) -> None:
         self._unanswered -= 1

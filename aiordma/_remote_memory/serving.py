@@ -117,10 +117,11 @@ class FrameServer:
         return not self.has_lost_memory
 
     def start_read(
-        self, request: int, ranges: list[Range], ended: Callable[[bool], object]
+        self, request: int, ranges: list[Range], beyond: int, ended: Callable[[bool], object]
     ) -> None:
         """Send the ranges from a task of their own. `ended` is told whether all were sent."""
         spans = Spans()
+        spans.beyond = beyond
         for offset, length in ranges:
             self._check(MAY_READ, offset, length)
             spans.add(offset, spans.total, length)

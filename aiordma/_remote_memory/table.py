@@ -42,9 +42,7 @@ class GrantTable:
         self.live: dict[int, Grant] = {}
         self.holding: set[Grant] = set()  # the live ones, and ended ones that hold memory still
         self.served = ServedBytes()
-        self.offered: dict[
-            int, FrameServer
-        ] = {}  # messages, which the peer reads as it does grants
+        self.offered: dict[int, FrameServer] = {}  # messages, which are read as grants are
         self._being_written: Grant | None = None  # by a stopped peer, after the connection ended
         self._serials = itertools.count(1)
         self._reads = 0
@@ -164,7 +162,7 @@ class GrantTable:
             self._reads -= 1
             self.session.outbox.post(_reply(request, DONE if whole else REVOKED))
 
-        server.start_read(request, list(RANGE.iter_unpack(frame.payload)), ended)
+        server.start_read(request, list(RANGE.iter_unpack(frame.payload)), frame.flag << 20, ended)
         self._reads += 1
 
     def _stopped(self, error: Error) -> None:

@@ -86,4 +86,5 @@ def _loads(local: Loan, spans: Spans, size: int) -> Iterator[tuple[list[Range], 
         for here, there, length in spans.take(size, staging.MAX_RANGES):
             ranges.append((here, length))
             packed.add(packed.total, there, length)
+        packed.beyond = spans.total + spans.beyond - packed.total
         yield ranges, packed
