@@ -193,34 +193,36 @@ class Responder:
         """
         step, loops_modes = contextvars.copy_context().run, present_modes()
         try:
-            waits_for = step(answering.send, None)
+            waits_for = [step(answering.send, None)]  # until it has been passed to the loop
         except StopIteration:
             return False
         try:
             self._running[id] = Interrupter(self.driver, scope, deadline)
             self._tasks.start_soon(self._read)
-        except BaseException:
-            # The handler has asked the loop to wake this task, so the task must wait for that.
-            scope.cancel()
-            with suppress(BaseException):
-                yield waits_for
-            raise
-        try:
             while True:
                 own_modes = set_aside(loops_modes)
                 try:
-                    resume, outcome = answering.send, (yield waits_for)
+                    resume, outcome = answering.send, (yield waits_for.pop())
                 except BaseException as error:
+                    if waits_for:
+                        raise
                     resume, outcome = answering.throw, error
                 loops_modes = present_modes()
                 if own_modes is not None:
                     own_modes.close()
-                waits_for = step(resume, outcome)
+                waits_for.append(step(resume, outcome))
         except StopIteration:
             return True
+        except BaseException:
+            if waits_for:  # the handler has asked the loop to wake this task, so it must wait
+                scope.cancel()
+                with suppress(BaseException):
+                    yield waits_for.pop()
+            raise
         finally:
             outcome = None
-            self._running.pop(id).close()
+            if (running := self._running.pop(id, None)) is not None:
+                running.close()
             self._changes.announce()
 
     async def _answer(self, call: _wire.Call, deadline: float | None) -> None:
