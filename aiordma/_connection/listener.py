@@ -134,7 +134,7 @@ class Listener:
     async def aclose(self) -> None:
         """`close`, and wait for the handshakes that it cut short."""
         self.close()
-        while self._handshakes:
+        while self._handshakes and not self._driver.was_interrupted:  # when one may be lost
             await self._idle.wait()
 
     async def __aenter__(self) -> Self:
@@ -193,6 +193,7 @@ class Listener:
                 driver = current_driver()  # the connection's own
                 stream = SocketStream(driver, sock)
                 undo.callback(stream.abort)
+                undo.callback(driver.fail, ClosedError("the handshake has ended"))
                 peer = address_text(stream.peer_address)
                 handshake = Handshake(
                     driver,

@@ -77,6 +77,7 @@ class Driver(ABC):
     def __init__(self, identity: object) -> None:
         self.identity = identity  # the same for all drivers of one loop
         self.on_interrupt: list[Callable[[BaseException], object]] = []
+        self.was_interrupted = False
         self.guard = Guard(self)
         self.in_use: set[Waiters | Flag] = set()
         self._watches: set[Callback] = set()
@@ -84,6 +85,7 @@ class Driver(ABC):
         self.inherited = False  # by a forked child, which must leave the loop alone
 
     def interrupted(self, error: BaseException) -> None:
+        self.was_interrupted = True
         for callback in self.on_interrupt:
             callback(error)
 

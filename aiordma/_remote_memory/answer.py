@@ -63,7 +63,7 @@ class Answer:
         self._cancel()
 
     def _check(self) -> None:
-        if self._is_stopped:
+        if self._is_stopped or self._session.driver.failure is not None:
             raise revoked_error()
 
     async def _send(self, loan: Loan, spans: Spans) -> None:

@@ -8,6 +8,7 @@ import aiordma
 
 from ..conftest import LOOPS
 from ..support import interrupted_programs as programs
+from ..support.bulk import on_loop
 from ..support.helpers import SLOW
 from ..support.processes import in_child
 from ..support.tracing import at_each_line
@@ -56,6 +57,12 @@ async def test_a_full_listener_forgets_a_client_that_was_interrupted(run):
 @pytest.mark.parametrize("make", [aiordma.allocate, bytearray])
 async def test_transfers_and_their_tags_stay_true(run, make):
     await run(programs.transfers, make)
+
+
+@on_loop("trio")
+@pytest.mark.transports("tcp")
+async def test_transfers_over_several_sockets_stay_true(run):
+    await run(programs.bulk)
 
 
 @pytest.mark.parametrize("make", [aiordma.allocate, bytearray])

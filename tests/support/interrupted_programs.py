@@ -10,7 +10,7 @@ import aiordma
 from aiordma import rpc
 from aiordma.pipeline import Pipeline, Stage
 
-from .helpers import KIB, lend_everything, noise
+from .helpers import KIB, MIB, lend_everything, noise
 from .tracing import Interruption, despite_interruption
 
 
@@ -181,6 +181,32 @@ async def transfers(at_each_line, make):
             assert all(tag > max(tags, default=-1) for tag in set(notified) - set(tags))
 
     await at_each_line(scenario)
+
+
+async def bulk(at_each_line):
+    data = noise(4 * MIB)
+
+    async def scenario(near, far, lines):
+        memory, into = bytearray(len(data)), bytearray(len(data))
+        grant = await far.expose(memory, "rw")
+
+        async def move():
+            with suppress(Interruption, aiordma.Error):
+                await near.write(grant.remote, data, notify=0)
+                assert await near.read(grant.remote, into) == data
+                assert near.statistics().lanes or not near.is_connected
+            await despite_interruption(abort, near)
+
+        async def listen():
+            with suppress(aiordma.Error):
+                while True:
+                    await despite_interruption(grant.notified)
+                    assert memory == data
+
+        with lines.next():
+            await side_by_side(listen, move)
+
+    await at_each_line(scenario, past_exits=False)
 
 
 async def revoking(at_each_line, make):

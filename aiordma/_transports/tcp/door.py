@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from ..._base.errors import AuthError, ConnectError, ProtocolError
+from ..._base.interruptions import raise_if_from_signal
 from ..._loop import Stop, nothing
 from ..._protocol.handshake import PREAMBLE, Attach, Proof, encode
 from .. import sockets
@@ -93,5 +94,9 @@ class Door:
         if not self.takes(number, stream.socket):
             return False
         stream.socket.send(self._answer(number), socket.MSG_NOSIGNAL)  # a new socket takes it all
-        self.taken(number, stream.detach())
+        with self._driver.guard:  # the connection's, since this is the listener's task
+            try:
+                self.taken(number, stream.detach())
+            except OSError as error:  # it has been closed, as the peer will find
+                raise_if_from_signal(error)
         return True

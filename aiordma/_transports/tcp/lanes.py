@@ -6,6 +6,7 @@ import socket
 import struct
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Protocol
 
 from ..._base import fork
@@ -93,7 +94,7 @@ class Lanes:
         self._driver = driver
         self._failed = failed
         self._epoll: select.epoll | None = None
-        self._stop_watching: Stop = nothing
+        self._rest = ExitStack()  # which closes that
         self._stop_timer: Stop = nothing
         self._last_round_bytes = 0
 
@@ -101,9 +102,9 @@ class Lanes:
         """It takes the socket over, even if it raises `OSError`."""
         try:
             if self._epoll is None:
-                self._epoll = select.epoll()
-                self._withheld = fork.WithheldFd(self._epoll.fileno(), owned=False)
-                self._stop_watching = self._driver.watch(self._epoll.fileno(), self._ready)
+                self._epoll = epoll = self._rest.enter_context(select.epoll())
+                self._rest.callback(fork.WithheldFd(epoll.fileno(), owned=False).close)
+                self._rest.callback(self._driver.watch(epoll.fileno(), self._ready))
                 self._stop_timer = self._driver.call_later(TICK_SECONDS, self._tick)
             lane = Lane(sock)
             self._epoll.register(lane.fd, _IN)
@@ -210,12 +211,10 @@ class Lanes:
         del self.open[lane.fd]
 
     def _rest_if_none(self) -> None:
-        if not self.open and self._epoll is not None:
-            self._stop_timer()
-            self._stop_watching()
-            self._withheld.close()
-            self._epoll.close()
+        if not self.open:
             self._epoll = None
+            self._stop_timer()
+            self._rest.close()
 
     def abort(self) -> None:
         for lane in list(self.open.values()):
