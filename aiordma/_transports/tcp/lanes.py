@@ -20,6 +20,7 @@ from .runs import Run, advance
 TICK_SECONDS = 0.25
 _IDLE_TICKS = 8
 _TURN_SECONDS = 0.001  # after which other tasks run
+_WORTH_WAKING = 1 << 20  # waking for each packet would cost as much as copying it
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # which drops what is unsent, and frees the port at once
 _IN, _OUT = select.EPOLLIN, select.EPOLLOUT
 
@@ -36,6 +37,13 @@ class Lane:
         self.idle_ticks = 0
         self.wants_room = False  # as the epoll has it
         self._head = b""
+        self._low_water = 1
+
+    def wake_at(self, nbytes: int) -> None:
+        """Count as readable only once that much has arrived, or the socket has ended."""
+        if nbytes != self._low_water:
+            self._low_water = nbytes
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, nbytes)
 
     def read_head(self) -> tuple[int, int, int, int, bytes] | None:
         """The next chunk's number, id, kind, length and table, once all of that has arrived."""
@@ -180,6 +188,8 @@ class Lanes:
                 self.close(lane)
             elif not run.remaining:
                 self.receiving.finish(lane)
+            if lane.fd in self.open:
+                lane.wake_at(min(run.remaining, _WORTH_WAKING) or 1)
         if (run := lane.outgoing) is not None:
             if run.error == errno.EFAULT:
                 self.sending.source_has_gone(lane)
@@ -191,6 +201,7 @@ class Lanes:
     def _tick(self) -> None:
         self._stop_timer = self._driver.call_later(TICK_SECONDS, self._tick)
         for lane in list(self.open.values()):
+            lane.wake_at(1)  # or a slow one would look idle
             lane.idle_ticks = 0 if self.sending.awaits(lane) else lane.idle_ticks + 1
             if lane.idle_ticks > _IDLE_TICKS:
                 self.close(lane)

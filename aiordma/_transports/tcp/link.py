@@ -8,7 +8,7 @@ from ..._base.interruptions import raise_if_from_signal
 from ..._loop import Stop, nothing
 from ..._protocol.frames import Part
 from ..handshake import Handshake
-from ..link import REFUSED, Link, LinkStatistics, Sink
+from ..link import Link, LinkStatistics, Sink
 from ..stream import SocketStream
 from .door import Door
 from .lookout import Lookout
@@ -16,7 +16,6 @@ from .pace import Throttle
 from .pipe import Pipe
 from .spreader import Spreader
 
-_UNPACED = 1 << 13  # frames up to this length go whatever is unsent
 _HOLD_SECONDS = 1.0
 
 
@@ -39,8 +38,9 @@ class TcpLink(Link):
         self._leftover = handshake.leftover()
         self._pipe = pipe = Pipe(self, sock)
         self.try_send = pipe.try_send  # type: ignore[method-assign]
+        self.try_send_paced = pipe.try_send_paced
         self._throttle = Throttle(sock)
-        self.max_piece = self._throttle.pace.piece
+        self.max_piece = pipe.piece = self._throttle.pace.piece
         timeout = config.peer_timeout
         self._lookout = Lookout(driver, pipe, sock, watch, timeout, self._give_up, self._hold)
         self.heard_from_peer, self.sending = self._lookout.beat, self._lookout.check_later
@@ -111,16 +111,15 @@ class TcpLink(Link):
         """`__init__` replaces this with the pipe's own method, to save a Python call."""
         return self._pipe.try_send(*parts)
 
-    def try_send_paced(self, *parts: Part) -> int:
-        pipe, nbytes = self._pipe, sum(map(len, parts))
-        if nbytes <= _UNPACED or pipe.backlog or not pipe.is_sending:
-            return pipe.try_send(*parts)
-        if self._throttle.holds_back():
+    def holds_back(self) -> bool:
+        if must_wait := self._throttle.holds_back():
             self.wait_for_room()
-            return REFUSED
-        if (outcome := pipe.try_send(*parts)) != REFUSED:
-            self.max_piece = self._throttle.sent(nbytes)
-        return outcome
+        return must_wait
+
+    def sent_bulk(self, nbytes: int) -> None:
+        if (seconds := self._throttle.sent(nbytes)) and self.spreader is not None:
+            self.spreader.sent_in_frames(nbytes, seconds)
+        self.max_piece = self._pipe.piece = self._throttle.pace.piece
 
     def could_take(self, nbytes: int) -> bool:
         return not self._closed and nbytes <= self._socket.getsockopt(

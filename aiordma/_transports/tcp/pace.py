@@ -13,9 +13,11 @@ from .. import sockets
 
 _PIECE_SECONDS = 0.001
 _LEAST_PIECE, _FIRST_PIECE = 16 << 10, 64 << 10
+_IDLE_SECONDS = 0.003
 _SAMPLE_PIECES = 16  # a sample ends after that many, or after the time that they should take
 _MOST_CHANGE = 4  # for each sample, since a burst or a hiccup can make one far off
 _HOLDS_ANYWAY = 4 << 20  # the usual bound on a socket's buffer
+_NEEDS_NO_THROTTLE = _HOLDS_ANYWAY / (2 * _PIECE_SECONDS)
 
 
 class Pace:
@@ -65,6 +67,8 @@ class Throttle:
 
     def holds_back(self) -> bool:
         """Whether a piece must wait. The socket then counts as writable only once it need not."""
+        if self.pace.piece == MAX_RANGE and self.pace.at_most > _NEEDS_NO_THROTTLE:
+            return False
         most = int(self._pieces * self.pace.piece)
         if most >= _HOLDS_ANYWAY or sockets.unsent(self._socket) <= most:
             return False
@@ -89,12 +93,13 @@ class Throttle:
         else:  # this loop was late, and needs more unsent to keep the link busy
             self._pieces = min(1.5 * self._pieces, _HOLDS_ANYWAY / self.pace.piece)
 
-    def sent(self, nbytes: int) -> int:
-        """Returns the length for the next piece."""
+    def sent(self, nbytes: int) -> float:
+        """Returns the seconds that this piece has taken, or 0 if they say nothing of the socket."""
         now = time.monotonic()
         elapsed, waited = now - (self._sent_at or now), self._waited
         self._sent_at, self._waited = now, 0.0
+        is_telling = elapsed - waited < _IDLE_SECONDS and (waited or self.pace.piece == MAX_RANGE)
         if self.pace.add(nbytes, waited=waited, elapsed=elapsed):
             before, self._peer_was_full = self._peer_was_full, sockets.tcp_info(self._socket).full
             self.pace.conclude(excused=self._peer_was_full - before)
-        return self.pace.piece
+        return elapsed if is_telling else 0

@@ -25,6 +25,7 @@ cdef enum:
     SENT = 1
     PARTLY = 2
     SHORT_SEND = 32 << 10
+    UNPACED = 8 << 10  # frames up to this length go whatever is unsent
     # Bytes that are read into the buffer are copied again. So a read is short if it may run into a
     # long payload, and long once that has proved to be many short ones.
     SHORT_READ = 1 << 16
@@ -48,6 +49,8 @@ cdef class Pipe:
     cdef object link, socket, window, feed, advance, recheck
     cdef int fd
     cdef long long next_beat
+    cdef Py_ssize_t since_pacing
+    cdef public Py_ssize_t piece
     cdef bint is_closed
     cdef readonly list backlog
     cdef readonly long long wakeups
@@ -110,14 +113,31 @@ cdef class Pipe:
         return count
 
     def try_send(self, *parts):
-        cdef Py_ssize_t sent, nbytes = 0
+        return self.transmit(parts, length_of(parts))
+
+    def try_send_paced(self, *parts):
+        """The link has its say once in half a `piece`."""
+        cdef Py_ssize_t nbytes = length_of(parts)
+        if nbytes <= UNPACED or self.backlog or not self.is_sending:
+            return self.transmit(parts, nbytes)
+        cdef bint is_due = 2 * (self.since_pacing + nbytes) >= self.piece
+        if is_due and self.link.holds_back():
+            return REFUSED
+        cdef int outcome = self.transmit(parts, nbytes)
+        if outcome != REFUSED:
+            self.since_pacing += nbytes
+            if is_due:
+                self.link.sent_bulk(self.since_pacing)
+                self.since_pacing = 0
+        return outcome
+
+    cdef int transmit(self, tuple parts, Py_ssize_t nbytes) except -1:
+        cdef Py_ssize_t sent
         if self.backlog or not self.is_sending:
             return REFUSED
         if self.reports_next_send:
             self.reports_next_send = False
             self.link.sending()
-        for part in parts:
-            nbytes += len(part)
         try:
             if len(parts) == 1 and nbytes <= SHORT_SEND:
                 sent = self.send_short(parts[0])
@@ -162,6 +182,13 @@ cdef class Pipe:
 
     def retract(self):
         self.backlog = [b"".join(self.backlog)[:-1] + VOID]
+
+
+cdef Py_ssize_t length_of(tuple parts) except -1:
+    cdef Py_ssize_t nbytes = 0
+    for part in parts:
+        nbytes += len(part)
+    return nbytes
 
 
 cdef list after(list parts, Py_ssize_t sent):

@@ -29,6 +29,7 @@ from .width import Width
 
 LEAST_BULK = 64 << 10
 _SURELY_BULK = 4 << 20
+_LONGEST_IN_FRAMES = 32 << 20
 _BULK_SECONDS = 0.0005  # what takes one socket longer is bulk
 
 
@@ -55,7 +56,7 @@ class Spreader:
         self._opener = Opener(driver, door, lanes, most, connect_timeout, self._signal, self.feed)
         lanes.sending, lanes.receiving = self, self._landings
         self.skip = self._landings.skip
-        self._width = Width(most)
+        self._width = Width(most, pace)
         self._jobs: set[Job] = set()
         self._turns: OrderedDict[Job, None] = OrderedDict()  # of those that have more to cut
         self._loads: dict[Lane, Load] = {}
@@ -93,6 +94,8 @@ class Spreader:
         pace = self._pace
         if nbytes < min(_SURELY_BULK, pace.at_most * _BULK_SECONDS) and not self._jobs:
             return False
+        if not self._width.count:  # a long message must still be able to change over half way
+            return bool(extra_trips) and nbytes > _LONGEST_IN_FRAMES
         if extra_trips:
             delay = extra_trips * sockets.tcp_info(self._frames).round_trip
             if nbytes < delay * (pace.rate if nbytes >= _SURELY_BULK else pace.at_most):
@@ -113,9 +116,9 @@ class Spreader:
         if not self._turns:
             return
         self._opener.want(self._width.count)
-        if not (self._lanes.open or self._opener.is_worth_waiting_for):
-            for job in list(self._turns):
-                job.stop()
+        if not (self._width.count and (self._lanes.open or self._opener.is_worth_waiting_for)):
+            for job in [job for job in self._turns if not job.chunks]:
+                job.stop()  # and its caller goes on in frames
         in_use = itertools.islice(self._lanes.open.values(), self._width.count)
         free = [self._load_of(lane) for lane in in_use if lane.outgoing is None]
         for load in sorted(free, key=lambda load: load.nbytes):
@@ -236,7 +239,11 @@ class Spreader:
             self._measured_from = self._next_number
         if min(numbers) < self._measured_from:
             self._width.restart()
-        elif self._width.confirmed(len(numbers), nbytes, seconds):
+        elif self._width.carried(len(numbers), nbytes, seconds):
+            self._measured_from = self._next_number
+
+    def sent_in_frames(self, nbytes: int, seconds: float) -> None:
+        if not self._width.count and self._width.carried(1, nbytes, seconds):
             self._measured_from = self._next_number
 
     def awaits(self, lane: Lane) -> bool:

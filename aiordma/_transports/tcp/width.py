@@ -1,23 +1,33 @@
 """How many lanes to use. Only trying can tell whether one flow is capped, or the link is full."""
 
+import itertools
+
+from .pace import Pace
+
 _FIRST = 2
-_WORTHWHILE = 1.25  # how much faster twice the lanes must be
+_WORTHWHILE = 1.25  # how much faster more lanes must be
+_FAST = 1e9  # bytes a second. On a slower socket, bulk would hold small messages up
 _SAMPLE_SECONDS, _SAMPLE_CHUNKS = 0.01, 3  # the chunks are for each lane
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0  # of busy time, between trials
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0  # of busy time, between rounds of trials
+_TWICE, _HALF, _NONE = 2, 0.5, 0
 
 
 class Width:
-    """Tries twice and half the lanes in turn, at once while that wins, and else ever more rarely.
+    """Tries twice the lanes, none and half in turn: at once while that wins, else ever more rarely.
 
     So a wrong verdict, or a network that has changed, is put right.
+
+    Args:
+        frames: The pace of the frames' socket, which carries the bulk while `count` is 0.
     """
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, frames: Pace) -> None:
         self.count = min(_FIRST, most)
-        self._most = most
+        self._most, self._frames = most, frames
         self._settled = self.count  # `count` differs from it during a trial
         self._settled_rate = 0.0
-        self._tries_more = True
+        self._rounds = itertools.cycle([(_TWICE, _NONE), (_HALF,)])
+        self._trials = list(next(self._rounds))
         self._pause, self._until_trial = _SHORTEST_PAUSE, 0.0
         self.restart()
 
@@ -25,7 +35,7 @@ class Width:
         self._bytes = self._chunks = 0
         self._seconds = 0.0
 
-    def confirmed(self, chunks: int, nbytes: int, seconds: float) -> bool:
+    def carried(self, chunks: int, nbytes: int, seconds: float) -> bool:
         """Returns whether `count` has changed. The `seconds` leave out idle time."""
         self._chunks += chunks
         self._bytes += nbytes
@@ -34,28 +44,45 @@ class Width:
             return False
         before, rate = self.count, self._bytes / self._seconds
         if self.count == self._settled:
-            self._settled_rate = rate
+            self._settled_rate = (rate + (self._settled_rate or rate)) / 2
             self._until_trial -= self._seconds
+        elif self._wins(rate):
+            self._settled, self._settled_rate = self.count, rate
         else:
-            self._judge(rate)
-        if self._until_trial <= 0:
-            self.count = min(2 * self.count, self._most) if self._tries_more else self.count // 2
-            if self.count in (0, self._settled):
-                self._turn_back()
+            self._end_trial()
+        if not self._settled and self._settled_rate < _FAST:
+            self.count = self._settled = min(_FIRST, self._most)
+            self._settled_rate, self._trials, self._until_trial = 0.0, [_TWICE], 0.0
+        elif self._until_trial <= 0:
+            self._begin_trial()
         self.restart()
         return self.count != before
 
-    def _judge(self, rate: float) -> None:
-        if self._tries_more:
-            wins = rate > _WORTHWHILE * self._settled_rate
-        else:
-            wins = _WORTHWHILE * rate > self._settled_rate
-        if wins:
-            self._settled, self._settled_rate = self.count, rate
-        else:
-            self._turn_back()
+    def _wins(self, rate: float) -> bool:
+        if self.count > self._settled:
+            return rate > _WORTHWHILE * self._settled_rate
+        return _WORTHWHILE * rate > self._settled_rate and bool(self.count or rate >= _FAST)
 
-    def _turn_back(self) -> None:
-        self.count, self._tries_more = self._settled, not self._tries_more
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-        self._until_trial = self._pause * self.count  # since a trial of half costs more with many
+    def _begin_trial(self) -> None:
+        while self._until_trial <= 0:
+            self.count = self._count_for(self._trials[0])
+            if self.count != self._settled:
+                return
+            self._end_trial()
+
+    def _count_for(self, factor: float) -> int:
+        if factor == _NONE:
+            could_win = _FAST <= self._settled_rate < _WORTHWHILE * self._frames.at_most
+            return 0 if could_win else self._settled
+        if factor == _TWICE:
+            return min(2 * (self._settled or _FIRST), self._most)
+        return self._settled // 2 or self._settled
+
+    def _end_trial(self) -> None:
+        self.count = self._settled
+        del self._trials[0]
+        if not self._trials:
+            self._trials = list(next(self._rounds))
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            # Longer where a trial costs more: with many lanes, or with none open.
+            self._until_trial = self._pause * (self.count or 8)
