@@ -6,6 +6,7 @@ from .pace import Pace
 
 _FIRST = 2
 _WORTHWHILE = 1.25  # how much faster more lanes must be
+_REPAYS_LANES = 1.5  # the same against none, since their rate leaves out the waits between calls
 _FAST = 1e9  # bytes a second. On a slower socket, bulk would hold small messages up
 _SAMPLE_SECONDS, _SAMPLE_CHUNKS = 0.01, 3  # the chunks are for each lane
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0  # of busy time, between rounds of trials
@@ -59,9 +60,10 @@ class Width:
         return self.count != before
 
     def _wins(self, rate: float) -> bool:
+        margin = _WORTHWHILE if self.count and self._settled else _REPAYS_LANES
         if self.count > self._settled:
-            return rate > _WORTHWHILE * self._settled_rate
-        return _WORTHWHILE * rate > self._settled_rate and bool(self.count or rate >= _FAST)
+            return rate > margin * self._settled_rate
+        return margin * rate > self._settled_rate and bool(self.count or rate >= _FAST)
 
     def _begin_trial(self) -> None:
         while self._until_trial <= 0:
@@ -72,7 +74,7 @@ class Width:
 
     def _count_for(self, factor: float) -> int:
         if factor == _NONE:
-            could_win = _FAST <= self._settled_rate < _WORTHWHILE * self._frames.at_most
+            could_win = _FAST <= self._settled_rate < _REPAYS_LANES * self._frames.at_most
             return 0 if could_win else self._settled
         if factor == _TWICE:
             return min(2 * (self._settled or _FIRST), self._most)
