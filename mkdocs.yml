@@ -33,6 +33,7 @@ nav:
   - integrations.md
   - memory.md
   - rdma.md
+  - tcp.md
   - containers.md
   - api.md
   - reference.md
