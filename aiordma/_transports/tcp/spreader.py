@@ -141,6 +141,8 @@ class Spreader:
             return self.feed()
         chunk = Chunk(self._next_number, job, load, ranges)
         self._next_number += 1
+        if self._opener.is_opening:  # the lanes that are open take more than their share meanwhile
+            self._measured_from = self._next_number
         if not self._chunks:
             self._busy_since = chunk.given_at
         self._chunks[chunk.number] = chunk
@@ -235,8 +237,6 @@ class Spreader:
 
     def _measure(self, numbers: list[int], nbytes: int, now: float) -> None:
         seconds, self._busy_since = now - self._busy_since, now
-        if self._opener.is_opening:
-            self._measured_from = self._next_number
         if min(numbers) < self._measured_from:
             self._width.restart()
         elif self._width.carried(len(numbers), nbytes, seconds):
