@@ -339,3 +339,21 @@ async def test_tensors_that_are_freed_half_way_give_an_error(ends, call, freed):
         assert isinstance(await outcome(), aiordma.AccessError)
     await check(bulk.write, near, far)
     assert all((heir == 0xEE).all() for heir in heirs) and other.find(0xEE) == -1
+
+
+@on_loop("asyncio")
+@pytest.mark.parametrize("call", ["write", "read"])
+async def test_a_destination_that_is_freed_within_a_frame_is_left_alone(call):
+    torch = pytest.importorskip("torch")
+    tensor = torch.empty(256 * MIB, dtype=torch.uint8)[128 * MIB :][:SIZE].fill_(0)
+    ours, theirs = (b"\1" * SIZE, tensor) if call == "write" else (tensor, b"\1" * SIZE)
+    async with bulk.proxied(bulk.over_tcp(tcp_lanes=0)) as (near, far, proxy):
+        grant = await far.expose(theirs, "w" if call == "write" else "r")
+        proxy.frames.hold(20_000)
+        async with background(getattr(near, call), grant.remote, ours) as outcome:
+            await until(lambda: tensor[10_000] == 1)
+            heirs = free_and_reuse(tensor)
+            proxy.frames.release()
+            assert isinstance(await outcome(), aiordma.AccessError)
+        await check(bulk.write, near, far)
+    assert all((heir == 0xEE).all() for heir in heirs)
