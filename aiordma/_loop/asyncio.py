@@ -49,15 +49,20 @@ class AsyncioDriver(Driver):
         started = stopped = False
 
         async def run() -> None:
-            nonlocal started
+            nonlocal started, main
             started = True
             if stopped:
                 task.cancel()
             try:
                 await main()
+            except asyncio.CancelledError as error:
+                forget_locals(error)
+                raise error.with_traceback(None) from None  # even an ended frame keeps its closure
             except BaseException as error:
                 forget_locals(error)  # the task keeps its exception, and `stop` keeps the task
                 raise
+            finally:
+                del main  # which that exception's frames would keep too, with all that it holds
 
         def stop() -> None:
             # Once only, as asyncio code expects; and not before the start, which would skip `main`

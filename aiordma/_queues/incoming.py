@@ -174,18 +174,13 @@ class Incoming:
                 self._answer(DECLINED)  # or its sender would wait for good
                 raise
         missing = self._missing[::-1]
-
-        def rest_of_piece(offset: int, length: int) -> Destination:
-            missing.insert(0, (offset, offset + length))
-            return self._own(offset, length)
-
         try:
             placement.finish_writing()
             memory = self._blocks.for_good(self.size)
             self._view = view = memoryview(memory)
         finally:
             if not self.is_committed:
-                session.parser.relocate(Kind.PIECE, queue_id, rest_of_piece)
+                session.parser.relocate(Kind.PIECE, queue_id, partial(self._rest_of_piece, missing))
         for start, end in _all_but(missing, self.size):
             for step in placement.contents([(start, end)]):
                 view[start : start + len(step)] = step
@@ -195,6 +190,11 @@ class Incoming:
             self._payload = memory
             if self.is_committed and not self._flow.is_discarding:
                 self._flow.replace_oldest(self.encoding, memory)
+
+    def _rest_of_piece(self, missing: list[Range], offset: int, length: int) -> Destination:
+        """Not a closure: compiled, that would be a cycle, which kept the placement's memory."""
+        missing.insert(0, (offset, offset + length))
+        return self._own(offset, length)
 
 
 def _all_but(ranges: Iterable[Range], size: int) -> list[Range]:

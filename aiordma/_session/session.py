@@ -155,7 +155,7 @@ class Session:
         with self.guard:
             raise_if_from_signal(cause)
         if isinstance(cause, EOFError | ConnectionResetError | BrokenPipeError):
-            reason = "the peer aborted it, or its process ended"
+            reason = "the peer aborted it, or its process ended, or a proxy closed it"
         elif isinstance(cause, TimeoutError):
             reason = f"its host was silent for peer_timeout ({self.config.peer_timeout:g} s)"
         elif isinstance(cause, ProtocolError):

@@ -131,6 +131,26 @@ async def test_the_memory_is_free_when_the_call_ends(pair):
         gc.enable()
 
 
+async def test_a_bytearray_can_be_resized_once_a_call_was_cancelled_half_way(pair):
+    async def receive():
+        await back.recv(into=into)
+
+    out, back = (conn.queue("q", bytes) for conn in pair)
+    into = bytearray(600 * KIB if SLOW else 20 * MIB)
+    gc.disable()
+    try:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(receive)
+            await until(lambda: back.statistics().tasks_waiting_receive)
+            tasks.start_soon(out.send, bytes(len(into)))
+            while back.statistics().tasks_waiting_receive and not back._inflow.is_held:
+                await anyio.lowlevel.checkpoint()
+            tasks.cancel_scope.cancel()
+        into.clear()
+    finally:
+        gc.enable()
+
+
 async def end_a_call(out, back, ending):
     size, scope = 600 * KIB if SLOW else 2 * MIB + 1, anyio.CancelScope()
 

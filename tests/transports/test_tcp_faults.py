@@ -3,6 +3,7 @@
 import math
 import random
 import socket
+import time
 from contextlib import suppress
 
 import anyio
@@ -24,7 +25,7 @@ from ..support.bulk import (
     same,
     until_holding,
 )
-from ..support.helpers import KIB, MIB, background, noise, until
+from ..support.helpers import KIB, MIB, background, noise, round_trip, until
 from ..support.proxy import Route
 
 pytestmark = pytest.mark.anyio
@@ -45,6 +46,45 @@ async def test_lanes_that_are_reset_lose_nothing(move, which):
             assert await outcome() is None
         assert lane_resets(near, far) >= 1
         await check(move, far, near, 1)
+
+
+@on_loop("asyncio")
+async def test_lanes_that_closed_while_the_loop_was_blocked_have_not_failed():
+    async with proxied() as (near, far, proxy):
+        await open_lanes(far, near)
+        grant = await far.expose(memory := bytearray(SIZE), "w")
+        await round_trip(near, far)
+        data, idle = noise(SIZE), proxy.open_lanes
+        for lane in idle:
+            lane.reset()
+        while any(lane.is_open for lane in idle):  # the proxy has its own thread
+            time.sleep(0.001)
+        await near.write(grant.remote, data)
+        assert same(memory, data) and lanes(near) >= 2
+        assert lane_resets(near) == 0 and near.statistics().lanes_declined is None
+
+
+@on_loop("asyncio")
+async def test_a_transfer_that_fails_costs_the_next_one_no_lane():
+    """Both wait for the answer to a fence, and then get their first chunks in one go."""
+    torch = pytest.importorskip("torch")
+    async with proxied() as (near, far, proxy):
+        await open_lanes(near, far)
+        memory, tensor = bytearray(SIZE), torch.zeros(SIZE, dtype=torch.uint8)
+        first, second = await far.expose(bytearray(SIZE), "w"), await far.expose(memory, "w")
+        await round_trip(near, far)
+        proxy.frames.hold()
+        async with background(near.write, first.remote, noise(SIZE)):
+            await bulk.until_quiet(proxy)
+        async with background(near.write, first.remote, tensor) as failing:
+            await bulk.until_quiet(proxy)
+            async with background(near.write, second.remote, noise(SIZE)) as following:
+                await bulk.until_quiet(proxy)
+                tensor.untyped_storage().resize_(0)
+                proxy.frames.release()
+                assert isinstance(await failing(), aiordma.AccessError)
+                assert await following() is None
+        assert same(memory, noise(SIZE)) and lane_resets(near) == 0
 
 
 @on_loop("asyncio")

@@ -56,6 +56,21 @@ async def test_losing_only_the_watch_socket_breaks_nothing(how):
 
 
 @on_loop("asyncio")
+async def test_a_side_that_alone_loses_the_watch_socket_goes_on_though_its_peer_keeps_talking():
+    async def chatter():
+        while True:
+            await check(bulk.send, far, near, size=64)
+            await anyio.sleep(0.1)
+
+    async with proxied(over_tcp(peer_timeout=2)) as (near, far, proxy), background(chatter):
+        proxy.watch.hold()
+        proxy.watch.cut_off_sender()  # the dialler, since neither has anything held
+        await until(lambda: not near._session.link._pipe.is_sending)
+        with anyio.fail_after(20):
+            await round_trip(near, far)
+
+
+@on_loop("asyncio")
 async def test_behind_a_balancer_the_sockets_that_reach_the_peer_serve():
     def greet(route):
         if route.number % 2:
@@ -67,6 +82,22 @@ async def test_behind_a_balancer_the_sockets_that_reach_the_peer_serve():
             astray = proxy.routes[1::2]
             assert len(astray) >= 2 and not used(astray)
             await until(lambda: not any(route.is_open for route in astray))
+
+
+@on_loop("asyncio")
+async def test_a_lane_that_could_be_had_opens_again_though_others_were_refused(monkeypatch):
+    def greet(route):
+        if route.number >= 3 and any(lane is not route for lane in proxy.open_lanes):
+            route.reset()
+
+    monkeypatch.setattr("aiordma._transports.tcp.opener._SHORTEST_REST", 1000)
+    async with proxied(greet=greet) as (near, far, proxy):
+        await check(bulk.write, near, far)
+        await until(lambda: near.statistics().lanes_declined)
+        proxy.lanes[0].reset()
+        await until(lambda: not (lanes(near) or proxy.open_lanes))
+        await check(bulk.write, near, far)
+        assert len(used(proxy.lanes)) == 2
 
 
 @on_loop("asyncio")

@@ -11,7 +11,7 @@ from ..._memory.spans import Spans
 from ..._protocol.frames import MAX_SCATTERED_RANGES, RANGE, Part
 from .. import sockets
 from .chunks import HEADER
-from .lanes import TICK_SECONDS, Lane
+from .lanes import IDLE_SECONDS, TICK_SECONDS, Lane
 from .pace import Pace
 
 Ranges = list[tuple[int, int, int]]  # each a local offset, a remote one and a length
@@ -104,6 +104,8 @@ class Load:
         self.sending: Chunk | None = None  # the latest, which is the lane's `outgoing` if any is
         self.unbegun = 0  # the length of that run, with its head
         self.latency: float | None = None  # of the last chunk that was confirmed
+        # The peer may then have closed it as idle, so its loss says nothing of the network.
+        self.began_late = time.monotonic() - lane.opened_at > IDLE_SECONDS
         self._confirmed_at = 0.0
         self._drain = sockets.Drain(lane.socket)
         self._progress = 0, 0.0

@@ -19,6 +19,7 @@ from .runs import Run, advance
 
 TICK_SECONDS = 0.25
 _IDLE_TICKS = 8
+IDLE_SECONDS = _IDLE_TICKS * TICK_SECONDS
 _TURN_SECONDS = 0.001  # after which other tasks run
 _WORTH_WAKING = 1 << 20  # waking for each packet would cost as much as copying it
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # which drops what is unsent, and frees the port at once
@@ -34,6 +35,7 @@ class Lane:
         self.fd = sock.fileno()
         self.outgoing: Run | None = None
         self.incoming: Run | None = None
+        self.opened_at = time.monotonic()
         self.idle_ticks = 0
         self.wants_room = False  # as the epoll has it
         self._head = b""
@@ -215,6 +217,13 @@ class Lanes:
             self._shut(lane)
             self.receiving.lane_closed(lane)
             self.sending.lane_closed(lane)
+
+    def close_ended(self) -> None:
+        """The peer closes idle lanes, and a loop that was blocked has not yet seen that."""
+        if self._epoll is not None:
+            for fd, mask in self._epoll.poll(0, len(self.open) or 1):
+                if mask & select.EPOLLHUP and fd in self.open:
+                    self.close(self.open[fd])
 
     def _shut(self, lane: Lane) -> None:
         lane.outgoing = lane.incoming = None

@@ -1,7 +1,7 @@
 """The TCP link: frames on one socket."""
 
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from ..._base.errors import TransferError
 from ..._base.interruptions import raise_if_from_signal
@@ -17,6 +17,7 @@ from .pipe import Pipe
 from .spreader import Spreader
 
 _HOLD_SECONDS = 1.0
+_TRICKLE = 8 << 10  # bytes a second: less than a kernel with a backlog would send
 
 
 class TcpLink(Link):
@@ -41,12 +42,12 @@ class TcpLink(Link):
         self.try_send_paced = pipe.try_send_paced
         self._throttle = Throttle(sock)
         self.max_piece = pipe.piece = self._throttle.pace.piece
-        timeout = config.peer_timeout
+        self._peer_timeout = timeout = config.peer_timeout
         self._lookout = Lookout(driver, pipe, sock, watch, timeout, self._give_up, self._hold)
         self.heard_from_peer, self.sending = self._lookout.beat, self._lookout.check_later
         self._stop_reading: Stop = nothing
         self._stop_writing: Stop = nothing
-        self._stop_timer: Stop = nothing
+        self._timers = ExitStack()
         self._closed = False
         self._write_error: OSError | None = None
         door.takes = lambda number, sock: False
@@ -70,13 +71,23 @@ class TcpLink(Link):
         """The peer may have gone while its kernel is still sending what it wrote.
 
         That would drop the rest if anything more reached it. If this socket falls quiet without
-        ending, the peer is still there.
+        ending, the peer is still there. So it is if a mere trickle goes on for `peer_timeout`.
         """
         self._pipe.is_sending = False
         self._stop_waiting_for_room()
-        self._stop_timer = self._sink.when_stalled(_HOLD_SECONDS, self._resume)
+        self._timers.callback(self._sink.when_stalled(_HOLD_SECONDS, self._resume))
+        self._resume_unless_draining()
+
+    def _resume_unless_draining(self) -> None:
+        def check() -> None:
+            self._resume() if parser.payload_bytes < least else self._resume_unless_draining()
+
+        parser = self._sink.parser
+        least = parser.payload_bytes + _TRICKLE * self._peer_timeout
+        self._timers.callback(self._driver.call_later(self._peer_timeout, check))
 
     def _resume(self) -> None:
+        self._timers.close()
         if self._write_error is None:
             self._pipe.is_sending = True
             self.wait_for_room()
@@ -170,7 +181,7 @@ class TcpLink(Link):
         self._pipe.close()
         self._stop_reading()
         self._stop_writing()
-        self._stop_timer()
+        self._timers.close()
         self._door.close()
         self._lookout.close()
         if self.spreader is not None:

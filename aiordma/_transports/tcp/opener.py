@@ -55,6 +55,7 @@ class Opener:
         self._signal, self._changed = signal, changed
         self._numbers = itertools.count(WATCH + 1)
         self._rest, self._resting_until = _SHORTEST_REST, 0.0
+        self._left_by_failure = 0  # the lanes that were open after the last
         self._is_answer_due = self._has_warned = self._is_closed = False
         self._stop_dialling: Stop = nothing
         self._stop_timer: Stop = nothing
@@ -64,12 +65,13 @@ class Opener:
         door.takes, door.taken = self._takes, self._taken
 
     def want(self, count: int) -> None:
-        """Start on opening as many as are missing, unless that has failed lately."""
+        """Start on opening as many as are missing. Soon after a failure, only as many as served."""
+        if time.monotonic() < self._resting_until:
+            count = min(count, self._left_by_failure)
         if len(self._lanes.open) >= count or self.is_opening or self._is_closed:
             return
-        if time.monotonic() < self._resting_until:
-            return
-        self.is_opening, self.is_worth_waiting_for = True, self.failure is None
+        self.is_opening = True
+        self.is_worth_waiting_for = self.failure is None or self._left_by_failure > 0
         self._stop_timer = self._driver.call_later(_PATIENCE_SECONDS, self._lose_patience)
         if self._door.dials:
             missing = count - len(self._lanes.open)
@@ -161,8 +163,11 @@ class Opener:
         self._changed()
 
     def failed(self, reason: str) -> None:
-        """Try again only after a rest, which grows until `lane_has_served`."""
+        """Try for more only after a rest, which grows while that gains nothing."""
         self.failure, now = reason, time.monotonic()
+        if len(self._lanes.open) > self._left_by_failure:  # as behind a balancer
+            self._rest = _SHORTEST_REST
+        self._left_by_failure = len(self._lanes.open)
         if now >= self._resting_until:
             self._resting_until, self._rest = now + self._rest, min(2 * self._rest, _LONGEST_REST)
         if not (self._lanes.open or self._has_warned or is_loopback(self._door.peer_address[0])):

@@ -100,6 +100,8 @@ class Spreader:
             delay = extra_trips * sockets.tcp_info(self._frames).round_trip
             if nbytes < delay * (pace.rate if nbytes >= _SURELY_BULK else pace.at_most):
                 return False
+        if not self._jobs:
+            self._lanes.close_ended()
         self._opener.want(self._width.count)
         return bool(self._lanes.open) or self._opener.is_worth_waiting_for
 
@@ -125,7 +127,7 @@ class Spreader:
             is_held = self._fences_answered < self._held_until
             if is_held or not self._turns or len(self._chunks) == MAX_UNCONFIRMED:
                 return
-            if load.lane in self._loads:
+            if load.lane in self._loads and load.lane.outgoing is None:  # `_give` may call this
                 self._give(load, next(iter(self._turns)))
 
     def _load_of(self, lane: Lane) -> Load:
@@ -267,7 +269,7 @@ class Spreader:
                 chunk.job.again.append(chunk.ranges)
                 self._turns[chunk.job] = None
             self._fence()
-            if load.latency is None:
+            if load.latency is None and not load.began_late:
                 self._opener.failed("a further socket opened, but delivered nothing")
         self.feed()
 
