@@ -24,7 +24,7 @@ from .._base.log import address_text, log
 from .._base.secret import Secret, secret_of
 from .._loop import Driver, Flag, Stop, current_driver, public_call
 from .._loop.opening import Opening
-from .._protocol.handshake import Attach, Hello
+from .._protocol.handshake import ASTRAY, Attach, Hello
 from .._session.shares import Pool, Share
 from .._transports import sockets
 from .._transports.handshake import Doors, Handshake
@@ -245,7 +245,7 @@ class Listener:
     async def _attach(self, handshake: Handshake, attach: Attach, stream: SocketStream) -> None:
         """Behind a load balancer it is often for another server, which is no fault."""
         if (admit := self._doors.get(attach.connection)) is None:
-            await handshake.refuse("a further socket reached another server", "connection")
+            await handshake.refuse(ASTRAY, "connection")
         elif not admit(attach, stream):
             await handshake.refuse("the listener has no room for a further socket", "connection")
 

@@ -81,6 +81,8 @@ async def test_behind_a_balancer_the_sockets_that_reach_the_peer_serve():
             await bulk.check_together((bulk.write, near, far), (bulk.send, far, near))
             astray = proxy.routes[1::2]
             assert len(astray) >= 2 and not used(astray)
+            await until(lambda: lanes(near) >= 2)
+            assert near.statistics().lanes_declined is None
             await until(lambda: not any(route.is_open for route in astray))
 
 

@@ -18,6 +18,7 @@ from ..._base.errors import Error
 from ..._base.interruptions import raise_if_from_signal
 from ..._base.log import address_text, log, printable
 from ..._loop import Driver, Flag, Stop, nothing, run_all
+from ..._protocol.handshake import ASTRAY
 from .. import sockets
 from .chunks import Dialled, Knock, SideDoor, Signal, Want
 from .door import DIAL_ERRORS, WATCH, Door
@@ -25,6 +26,7 @@ from .lanes import Lanes
 
 _PATIENCE_SECONDS = 0.25  # for a first lane, after which bulk starts on the frames' socket
 _SHORTEST_REST, _LONGEST_REST = 1.0, 60.0  # after a failure
+_TRIES_ASTRAY = 4  # for each lane, since a balancer may well choose the right server next
 _FEW_DESCRIPTORS = "half of the file descriptors are in use; raise `ulimit -n`"
 
 
@@ -135,7 +137,7 @@ class Opener:
         """Returns the reason for each that has failed."""
         failures: list[str] = []
 
-        async def dial_one() -> None:
+        async def dial_one(tries: int = _TRIES_ASTRAY) -> None:
             try:
                 with sockets.placeholder() as probe:
                     if not _leaves_enough(probe):
@@ -146,6 +148,8 @@ class Opener:
                 failures.append("nothing answered within connect_timeout")
             except DIAL_ERRORS as error:
                 raise_if_from_signal(error)
+                if tries > 1 and str(error).endswith(ASTRAY):
+                    return await dial_one(tries - 1)
                 failures.append(getattr(error, "strerror", None) or str(error))
 
         await run_all(*[dial_one] * count)
