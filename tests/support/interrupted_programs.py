@@ -194,7 +194,8 @@ async def bulk(at_each_line):
             with suppress(Interruption, aiordma.Error):
                 await near.write(grant.remote, data, notify=0)
                 assert await near.read(grant.remote, into) == data
-                assert near.statistics().lanes or not near.is_connected
+                # An end that breaks resets its lanes, which the other may see before anything else.
+                assert near.statistics().lanes or not (near.is_connected and far.is_connected)
             await despite_interruption(abort, near)
 
         async def listen():
