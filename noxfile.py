@@ -29,8 +29,8 @@ ONLY_FOR_GPUS = "PyNv", "apache-tvm", "fastsafe", "flashinfer", "humming", "inst
 ONLY_FOR_GPUS += "nvtx", "quack", "tilelang", "tokenspeed", "torch"  # among vLLM's requirements
 # For the benchmarks. They are installed without their dependencies, which would bring in CUDA.
 ENGINES = "nixl-cu12==1.5.2", "mooncake-transfer-engine-non-cuda==0.3.13.post1"
-# Many tests wait, so there is a worker more than there are cores. Each may take GiBs of memory.
-PYTEST = "pytest", "-q", "--dist=worksteal", f"-n{min(len(os.sched_getaffinity(0)), 4) + 1}"
+# Many tests wait, so there are two workers more than cores. Each may take GiBs of memory.
+PYTEST = "pytest", "-q", "--dist=worksteal", f"-n{min(len(os.sched_getaffinity(0)), 3) + 2}"
 
 
 @nox.session(python=False)

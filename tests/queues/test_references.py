@@ -175,7 +175,7 @@ async def test_a_sender_does_not_wait_long_for_a_call_that_does_not_come(pair):
     assert [await back.recv(), await back.recv()] == [noise(SIZE)] * 2
 
 
-async def test_a_tensor_that_is_freed_while_it_waits_is_not_delivered(make_pair):
+async def test_tensors_that_are_freed_while_they_wait_are_not_delivered(make_pair):
     torch = pytest.importorskip("torch")
     out, back = queues(await make_pair(queue_bytes=SIZE + KIB), bytes)
     tensor = torch.ones(SIZE, dtype=torch.uint8)
@@ -188,7 +188,7 @@ async def test_a_tensor_that_is_freed_while_it_waits_is_not_delivered(make_pair)
     assert await back.recv() == b"next"
 
 
-async def test_nor_is_one_that_was_waiting_to_go_as_bytes(pair):
+async def test_nor_are_tensors_that_were_waiting_to_go_as_bytes(pair):
     torch = pytest.importorskip("torch")
     out, back = (conn.queue("q", bytes, capacity=1) for conn in pair)
     await out.send(b"first")
