@@ -91,10 +91,31 @@ async def test_load_goes_on_when_either_card_falls_silent(cards, join, logs, nam
     near, far = await join(verbs("a,b"))
     async with under_load(near, far):
         strict_card.unplugged.add(name)
+    # On a busy host the load's revocations replace lanes before those on "b" can time out.
+    grant = await far.expose(aiordma.allocate(2 * MIB), "w")
+    with anyio.fail_after(30):
+        while not (paths := path_warnings(logs)):
+            await near.write(grant.remote, noise(2 * MIB))
     assert failovers(near, far) == [int(name == "a")] * 2
     assert carrier(near) == carrier(far) != name
     # One from each end, though an end need not notice the loss of a card that only has lanes.
-    assert [path[0] for path in path_warnings(logs)] in ([name] * 2, ["b"])
+    assert [path[0] for path in paths + path_warnings(logs)] in ([name] * 2, ["b"])
+    await near.aclose()
+
+
+@on_one_loop
+async def test_lanes_that_were_replaced_still_take_the_cards_in_turn(cards, join):
+    near, far = await join(verbs("a,b"))
+    grant, data = await far.expose(aiordma.allocate(2 * MIB), "w"), aiordma.allocate(2 * MIB)
+    await near.write(grant.remote, data)
+    far._session.link.direct._responder.fence()  # as for a revocation that is confirmed late
+    lanes = near._session.link.direct.lanes
+    await until(lambda: lanes.resets == sum(lane.is_ready for lane in lanes.lanes.values()) == 4)
+
+    before = [path.transferred_bytes for path in near.statistics().paths]
+    await near.write(grant.remote, data)
+    after = [path.transferred_bytes for path in near.statistics().paths]
+    assert after == [nbytes + MIB for nbytes in before]
     await near.aclose()
 
 

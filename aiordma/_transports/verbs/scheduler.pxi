@@ -151,8 +151,10 @@ cdef class Scheduler:
 
     def add(self, Lane lane not None):
         """Among idle lanes the first is taken, so each rail's first comes before any's second."""
-        lane.order = len([other for other in self.lanes if other.rail == lane.rail]), lane.rail
-        self.lanes = sorted([*self.lanes, lane], key=attrgetter("order"))
+        lanes = [*self.lanes, lane]
+        for place, lane in enumerate(lanes):  # all of them, since it may replace a rail's first
+            lane.order = [other.rail for other in lanes[:place]].count(lane.rail), lane.rail
+        self.lanes = sorted(lanes, key=attrgetter("order"))
 
     def remove(self, Lane lane not None):
         """Its queue pair has been destroyed, so its batches are to be posted again."""
