@@ -1,8 +1,6 @@
 # Part of engine.pyx: cutting a connection's transfers into work requests, and spreading those over
 # its lanes. `lanes.py` opens the lanes, and decides what to do when one fails.
 
-from operator import attrgetter
-
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 cdef enum:
@@ -42,7 +40,6 @@ cdef class Lane(Member):
     cdef uint64_t flush_address
     cdef uint32_t flush_key
     cdef readonly int id, rail
-    cdef readonly tuple order
     cdef public bint is_ready
 
     def __init__(
@@ -151,10 +148,11 @@ cdef class Scheduler:
 
     def add(self, Lane lane not None):
         """Among idle lanes the first is taken, so each rail's first comes before any's second."""
-        lanes = [*self.lanes, lane]
-        for place, lane in enumerate(lanes):  # all of them, since it may replace a rail's first
-            lane.order = [other.rail for other in lanes[:place]].count(lane.rail), lane.rail
-        self.lanes = sorted(lanes, key=attrgetter("order"))
+        rails, ranks = [], {}
+        for lane in [*self.lanes, lane]:  # all of them, since it may replace a rail's first
+            ranks[lane] = rails.count(lane.rail), lane.rail
+            rails.append(lane.rail)
+        self.lanes = sorted(ranks, key=ranks.get)
 
     def remove(self, Lane lane not None):
         """Its queue pair has been destroyed, so its batches are to be posted again."""
