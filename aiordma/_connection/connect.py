@@ -3,6 +3,8 @@
 import asyncio
 import random
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import anyio
@@ -10,7 +12,7 @@ from anyio.abc import ByteStream
 
 from .._base.address import Address, parse_peer_address
 from .._base.config import Config, config_or_default
-from .._base.errors import AuthError, BusyError, ConnectError, VersionError
+from .._base.errors import AuthError, BusyError, ClosedError, ConnectError, VersionError
 from .._base.log import address_text
 from .._base.secret import secret_of
 from .._loop import Driver, current_driver
@@ -62,8 +64,8 @@ class _Dialling:
         with anyio.move_on_after(timeout):
             while True:
                 try:
-                    with as_connect_error(what):
-                        return await self._try_once()
+                    with as_connect_error(what), _new_driver() as driver:
+                        return await self._try_once(driver)
                 except ConnectError as error:
                     if isinstance(error, BusyError):
                         pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
@@ -73,8 +75,8 @@ class _Dialling:
                 await anyio.sleep(pause * _jitter.uniform(0.5, 1))  # so that a crowd spreads out
         raise ConnectError(failure or f"{what}: {self._silence}")
 
-    async def _try_once(self) -> Connection:
-        driver, config = current_driver(), self._config
+    async def _try_once(self, driver: Driver) -> Connection:
+        config = self._config
         timeout = config.connect_timeout
         self._silence = f"the name was not looked up within connect_timeout ({timeout:g} s)"
         addresses = await sockets.resolve(*self._address)
@@ -106,12 +108,24 @@ def upgrade(
     settings = config_or_default(config)
 
     async def open() -> Connection:
-        driver = current_driver()
-        with attempt("cannot upgrade the stream", settings.connect_timeout):
+        what = "cannot upgrade the stream"
+        with attempt(what, settings.connect_timeout), _new_driver() as driver:
             handshake = Handshake(driver, adopt(driver, stream), settings, initiator=initiator)
             return await _establish(handshake)
 
     return Opening("aiordma.upgrade", open())
+
+
+@contextmanager
+def _new_driver() -> Iterator[Driver]:
+    """For one attempt. If that fails at any line, the loop is left watching none of its sockets."""
+    driver = current_driver()
+    try:
+        with driver.guard:
+            yield driver
+    except BaseException:
+        driver.fail(ClosedError("the handshake has ended"))
+        raise
 
 
 async def _establish(handshake: Handshake) -> Connection:

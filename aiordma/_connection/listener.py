@@ -221,7 +221,7 @@ class Listener:
         except Exception:
             log("error", "a handshake failed unexpectedly", peer=peer, exc_info=True)
         finally:
-            del self._handshakes[sock]
+            self._handshakes.pop(sock, None)
             self._unauthenticated.pop(sock, None)
             self._idle.wake_all()
 

@@ -70,6 +70,22 @@ async def test_leaving_a_grants_block_always_ends_the_peers_access(run, make):
     await run(programs.revoking, make)
 
 
+@pytest.mark.transports("strict")
+async def test_an_interrupted_ending_harms_no_later_connection(run):
+    await run(programs.ending)
+
+
+@pytest.mark.transports("shm")
+async def test_an_interrupted_dial_harms_no_later_connection(run, port):
+    await run(programs.dialling, port)
+
+
+@pytest.mark.long
+@pytest.mark.transports("shm", "tcp", "strict")
+async def test_an_interrupted_handshake_harms_no_later_connection(run):
+    await run(programs.dialling)
+
+
 @pytest.mark.transports("shm", "tcp")
 async def test_each_call_gets_its_own_reply_or_an_error(run):
     await run(programs.calls)

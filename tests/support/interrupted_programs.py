@@ -8,6 +8,7 @@ import pytest
 
 import aiordma
 from aiordma import rpc
+from aiordma._rdma import device
 from aiordma.pipeline import Pipeline, Stage
 
 from .helpers import KIB, MIB, lend_everything, noise
@@ -265,6 +266,44 @@ async def calls(at_each_line):
 
 async def abort(conn):
     conn.abort()
+
+
+async def _use_and_end(near, far):
+    await near.queue("q", int).send(7)
+    assert await far.queue("q", int).recv() == 7
+    near.abort()
+    far.abort()
+    device._open.clear()  # a card that has leaked would never be closed, or opened, again
+
+
+async def ending(at_each_line):
+    async def scenario(near, far, lines):
+        await _use_and_end(near, far)
+        async with aiordma.listen(port=0) as listener:
+            ends = await aiordma.connect("127.0.0.1", listener.port), await listener.accept()
+            with lines.next():
+                for end in ends:
+                    await despite_interruption(abort, end)
+
+    await at_each_line(scenario)
+
+
+async def dialling(at_each_line, dead_port=None):
+    config = aiordma.Config(connect_timeout=1)  # for when the task that was to answer is lost
+
+    async def scenario(near, far, lines):
+        await _use_and_end(near, far)
+        async with aiordma.listen(port=0) as listener:
+            port, opened = dead_port or listener.port, []
+            with lines.next():
+                try:
+                    opened.append(await aiordma.connect("127.0.0.1", port, config=config))
+                except* (Interruption, aiordma.Error):
+                    pass
+            for conn in opened:
+                conn.abort()
+
+    await at_each_line(scenario, past_exits=False)
 
 
 async def runs(at_each_line):

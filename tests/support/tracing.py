@@ -6,11 +6,13 @@ import os
 import sys
 from collections import Counter
 from contextlib import contextmanager
+from unittest import mock
 
 import anyio
 import structlog.testing
 
 import aiordma
+from aiordma._loop import current_driver
 
 from . import strict_card
 from .helpers import SLOW
@@ -41,6 +43,7 @@ class Lines:
         self.struck = self._spared = 0
         self.exhausted = False
         self.place = None
+        self.earlier_places = []
 
     def _is_fair(self, frame):
         """At a `with` or `try`, a trace function can raise past an `__exit__`, as no signal can.
@@ -89,9 +92,11 @@ class Lines:
                 yield
         except BaseException as error:
             error.add_note(f"after an interruption at {self.place}")
+            error.add_note(f"the connections before had theirs at {self.earlier_places[-5:]}")
             raise
         finally:
             sys.settrace(before)
+        self.earlier_places.append(self.place)
         self.exhausted = self.place is None
 
 
@@ -109,12 +114,36 @@ def _in_finalizer(frame):
     return False
 
 
+@contextmanager
+def _stale_watches():
+    """Gives a function that lists the closed file descriptors which the loop still watches.
+
+    asyncio would never wake whoever next got such a number, in aiordma or in the program.
+    """
+    kind, standing = type(current_driver()), []
+    watch = kind.watch
+
+    def recorded(driver, fd, *arguments, **keywords):
+        before = set(driver._watches)
+        try:
+            return watch(driver, fd, *arguments, **keywords)
+        finally:
+            standing.extend((driver, end, fd) for end in driver._watches - before)
+
+    def stale():
+        standing[:] = [(driver, end, fd) for driver, end, fd in standing if end in driver._watches]
+        return [fd for _, _, fd in standing if not os.path.lexists(f"/proc/self/fd/{fd}")]
+
+    with mock.patch.object(kind, "watch", recorded):
+        yield stale
+
+
 async def at_each_line(scenario, past_exits=True, **settings):
     """Run `scenario(near, far, lines)` on new connections, until every line has raised."""
     reported, lines, config = [], Lines(past_exits), aiordma.Config(**settings)
     if (loop := asyncio._get_running_loop()) is not None:
         loop.set_exception_handler(lambda _, context: reported.append(context.get("exception")))
-    with structlog.testing.capture_logs() as logs:
+    with structlog.testing.capture_logs() as logs, _stale_watches() as stale:
         async with aiordma.listen(port=0, config=config) as listener:
             while not lines.exhausted:
                 near = await aiordma.connect("127.0.0.1", listener.port, config=config)
@@ -122,6 +151,7 @@ async def at_each_line(scenario, past_exits=True, **settings):
                 await scenario(near, far, lines)
                 near.abort()
                 far.abort()
+                assert not stale(), f"after an interruption at {lines.place}"
     reported += [entry.get("exc_info") for entry in logs if entry["log_level"] == "error"]
     assert all(map(_is_interruption, reported)), [e for e in reported if not _is_interruption(e)]
     # What was being made or destroyed is leaked, and a card then refuses to free what it rests on.
