@@ -59,6 +59,7 @@ class AsyncioDriver(Driver):
                 forget_locals(error)
                 raise error.with_traceback(None) from None  # even an ended frame keeps its closure
             except BaseException as error:
+                self.guard.notice(error)  # other tasks run before `_task_ended` does
                 forget_locals(error)  # the task keeps its exception, and `stop` keeps the task
                 raise
             finally:

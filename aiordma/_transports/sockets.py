@@ -50,11 +50,12 @@ async def resolve(host: str, port: int) -> list[tuple[int, Any]]:
 
 async def ready(driver: Driver, sock: socket.socket, *, writable: bool = False) -> None:
     flag = Flag(driver)
-    stop = driver.watch(sock.fileno(), flag.set, writable=writable)
-    try:
-        await flag.wait()
-    finally:
-        stop()
+    with driver.guard:  # so that even an interruption ends the watch before the socket closes
+        stop = driver.watch(sock.fileno(), flag.set, writable=writable)
+        try:
+            await flag.wait()
+        finally:
+            stop()
 
 
 async def dial(driver: Driver, family: int, address: Any) -> socket.socket:

@@ -134,12 +134,13 @@ class SocketStream(Stream):
             await self._ready(writable=True)
 
     async def _ready(self, *, writable: bool) -> None:
-        flag = Flag(self._driver)
-        self._waits[flag] = self._driver.watch(self.socket.fileno(), flag.set, writable=writable)
-        try:
-            await flag.wait()
-        finally:
-            self._waits.pop(flag)()
+        driver, flag = self._driver, Flag(self._driver)
+        with driver.guard:  # so that even an interruption ends the watch before the socket closes
+            self._waits[flag] = driver.watch(self.socket.fileno(), flag.set, writable=writable)
+            try:
+                await flag.wait()
+            finally:
+                self._waits.pop(flag)()
 
     def detach(self) -> socket.socket:
         """End the stream, but not its socket."""
