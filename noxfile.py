@@ -1,4 +1,4 @@
-"""`nox` runs the sessions that CI does, in one environment. `nox --list` shows the rest."""
+"""`nox -j3` runs the sessions that CI does, in one environment. `nox --list` shows the rest."""
 
 import os
 import shlex
@@ -20,7 +20,8 @@ import shared_environment
 from on_verbs import BINDINGS
 from shared_environment import TORCH, WITH_SYSTEM_PYVERBS
 
-nox.options.sessions = ["lint", "types", "docs", "wheel", "tests", "release", "verbs"]
+nox.needs_version = ">=2026.12.24"
+nox.options.sessions = ["lint", "types", "docs", "tests", "verbs", "wheel", "history", "release"]
 nox.options.reuse_existing_virtualenvs = True
 
 RELEASES = ["18abc16", "9913a20"]  # the data of each must open, and the last one's programs run
@@ -54,12 +55,13 @@ def docs(session: nox.Session) -> None:
     shared_environment.enter(session)("mkdocs", "build", "--strict", silent=True)
 
 
-@nox.session(python=False)
+@nox.session(python=False, allow_parallel=True)
 def wheel(session: nox.Session) -> None:
     """Build a wheel from the source package, and run the demo from it with no compiler."""
     run = shared_environment.enter(session)
     with tempfile.TemporaryDirectory() as folder:
-        run("python", "-m", "build", "--outdir", folder, env=environments.UNOPTIMISED, silent=True)
+        build = "python", "-m", "build", "--outdir", folder
+        run(*environments.WHEN_IDLE, *build, env=environments.UNOPTIMISED, silent=True)
         (built,) = Path(folder).glob("*.whl")
         packaging_steps.check_contents(session, built)
         packaging_steps.run_demo(session, shared_environment.PYTHON, built, with_compiler=False)
@@ -79,19 +81,29 @@ def _run_suite(session: nox.Session, *options: str) -> None:
     run(*PYTEST, "-m", "not device", *strictness, *options, env=huge_pages)
 
 
+@nox.session(python=False, allow_parallel=True)
+def history(session: nox.Session) -> None:
+    """Build the releases from the git history, ahead of `release`."""
+    _built_releases(session)
+
+
 @nox.session(python=False)
 def release(session: nox.Session) -> None:
     """The releases' programs and stored data, on today's package."""
+    session.env["AIORDMA_TEST_RELEASES"] = os.pathsep.join(map(str, _built_releases(session)))
+    run = shared_environment.enter(session)
+    run(*PYTEST, "--confcutdir=tests/release", "tests/release", *session.posargs)
+
+
+def _built_releases(session: nox.Session) -> list[Path]:
     if missing := [commit for commit in RELEASES if not environments.in_history(commit)]:
         session.skip(f"the git history here lacks {', '.join(missing)}; use a full clone")
     run = shared_environment.enter(session)
     with ThreadPoolExecutor() as beside:
-        folders = beside.map(partial(environments.build_release, session, run), RELEASES)
-    session.env["AIORDMA_TEST_RELEASES"] = os.pathsep.join(map(str, folders))
-    run(*PYTEST, "--confcutdir=tests/release", "tests/release", *session.posargs)
+        return list(beside.map(partial(environments.build_release, session, run), RELEASES))
 
 
-@nox.session(python=False)
+@nox.session(python=False, allow_parallel=True)
 def verbs(session: nox.Session) -> None:
     """The suite on real verbs with both bindings and then, unless given arguments, `hosts`."""
     on_verbs.test(session, [*session.posargs], hosts=None if session.posargs else "short")
@@ -236,7 +248,7 @@ def pyverbs59(session: nox.Session) -> None:
     session.install("-e", ".[test]")
     on_verbs.prepare(session, session.run)
     chosen = shlex.join(["-k", "not tensors and not dask", *session.posargs])
-    session.run(*on_verbs.arguments("pyverbs", f"{on_verbs.PYTEST} {chosen}"), external=True)
+    session.run(*on_verbs.arguments("pyverbs", f"{on_verbs.PYTEST} -n 1 {chosen}"), external=True)
 
 
 @nox.session(**WITH_SYSTEM_PYVERBS)

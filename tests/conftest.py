@@ -50,6 +50,11 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="a skipped test is a failure")
 
 
+def pytest_ignore_collect(collection_path, config):
+    share = config.option.share
+    return (share is not None and selection.has_nothing_for(share, collection_path)) or None
+
+
 def pytest_generate_tests(metafunc):
     if "transport" in metafunc.fixturenames:
         mark = metafunc.definition.get_closest_marker("transports")

@@ -17,6 +17,7 @@ KINDS = [*VERSIONS, "conda", "gcc8", f"minimum-{VERSIONS[0]}", f"minimum-{VERSIO
 GCC8 = "gcc_linux-64=8", "sysroot_linux-64=2.17"
 # For a build that is only checked. The flag must come last, to override those of setup.py.
 UNOPTIMISED = {"CC": """sh -c 'exec cc "$@" -O0' cc""", "LDSHARED": "cc -shared"}
+WHEN_IDLE = "nice", "-n", "19"  # so that a build beside the test VMs takes only the time they leave
 
 
 def in_history(commit: str) -> bool:
@@ -34,7 +35,7 @@ def build_release(session: nox.Session, run: Callable[..., object], commit: str)
         archive = subprocess.check_output(["git", "archive", "--format=zip", commit])
         zipfile.ZipFile(io.BytesIO(archive)).extractall(source)
         install = "pip", "install", "--no-deps", "--target", site, source
-        run(*install, env=UNOPTIMISED, silent=True)
+        run(*WHEN_IDLE, *install, env=UNOPTIMISED, silent=True)
         # Or programs that run in `source` would import these.
         for name in ("aiordma", "aiordma.egg-info", "build"):
             shutil.rmtree(source / name)

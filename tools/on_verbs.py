@@ -11,8 +11,7 @@ import shared_environment
 from shared_environment import HAS_PYVERBS, Run
 
 BINDINGS = ["pyverbs", "ibverbs"] if HAS_PYVERBS else ["ibverbs"]
-# With a worker, so that a test which hangs in compiled code does not end the run.
-PYTEST = "python -m pytest -q -n 1 --verbs --no-skips"
+PYTEST = "python -m pytest -q --verbs --no-skips"
 _GUEST = sys.executable, "tools/guest.py"
 
 
@@ -58,7 +57,9 @@ def test(session: nox.Session, options: list[str] | None, *, hosts: str | None =
     run = shared_environment.enter(session)
     prepare(session, run)
     shared_out = options == []
-    pytest = None if options is None else f"{PYTEST} {shlex.join(options)}"
+    # A worker lets a long run go on after a hang in compiled code, but takes 30 s to start in a VM.
+    worker = [] if shared_out else ["-n", "1"]
+    pytest = None if options is None else f"{PYTEST} {shlex.join(worker + options)}"
     if pytest and _has_device():
         for binding in BINDINGS:
             run(*arguments(binding, pytest))

@@ -10,12 +10,13 @@ from ..support import selection
 TRANSPORTS, LOOPS = ["shm", "tcp", "strict"], ["asyncio", "uvloop", "trio"]
 
 
-def cases(folder, name, transports=TRANSPORTS, sizes=(1,)):
+def cases(folder, name, transports=TRANSPORTS, sizes=(1,), marks=()):
     return [
         SimpleNamespace(
             name=f"{name}[{transport}-{loop}-{size}]",
             nodeid=f"{folder}/test_it.py::{name}[{transport}-{loop}-{size}]",
             path=selection.TESTS / folder / "test_it.py",
+            get_closest_marker=marks.__contains__,
             callspec=SimpleNamespace(
                 params={"transport": transport, "anyio_backend": loop, "size": size}
             ),
@@ -54,3 +55,13 @@ def test_two_machines_run_every_test_once_and_both_run_what_depends_on_the_bindi
     assert len(kept) == len(first | second) == 31 and values(kept, "anyio_backend") == set(LOOPS)
     assert [name.partition("[")[0] for name in first & second] == ["test_pinning"]
     assert min(len(first), len(second)) > 8
+
+
+def test_a_machine_reads_every_file_that_has_a_test_for_it():
+    for path in selection.TESTS.glob("*/test_*.py"):
+        marks = ["sample"] if "mark.sample" in path.read_text() else []
+        items = cases(path.parent.name, "test_tensors_fork", ["verbs"], marks=marks)
+        kept = list(selection.thinned(items, on_verbs=True))
+        for share in (0, 1):
+            has_one = bool(list(selection.share_of(kept, share)))
+            assert selection.has_nothing_for(share, path) != has_one, (path, share)

@@ -23,30 +23,39 @@ CORE = {
     "transports",
 }
 AXES = "transport", "anyio_backend"
+ADD_ONS_SHARE = 1
 
 
 def thinned(items, *, on_verbs):
     for turn, cases in _tests(items):
         if not on_verbs:
             yield from _meeting_each_once(cases, turn)
-        elif _folder(cases[0]) in CORE or cases[0].get_closest_marker("sample"):
+        elif _folder(cases[0].path) in CORE or cases[0].get_closest_marker("sample"):
             yield cases[turn % len(cases)]
+
+
+def has_nothing_for(share, path):
+    """Whether that machine can leave a file unread, since collecting is slow when emulated."""
+    if not path.match("test_*.py") or _folder(path) in CORE:
+        return False
+    return share != ADD_ONS_SHARE or "mark.sample" not in path.read_text()
 
 
 def share_of(items, share):
     """For one of two machines, each with a binding of its own."""
     for turn, cases in _tests(items):
         test = cases[0]
-        depends_on_the_binding = _folder(test) == "transports" or "fork" in test.name
+        folder = _folder(test.path)
+        depends_on_the_binding = folder == "transports" or (folder in CORE and "fork" in test.name)
         if depends_on_the_binding or _owner(test, turn) == share:
             yield from cases
 
 
 def _owner(test, turn):
     """Only one machine imports torch, which takes about as long as the add-ons do."""
-    if "tensors" in test.name:
-        return 0
-    return turn // 3 % 2 if _folder(test) in CORE else 1
+    if _folder(test.path) not in CORE:
+        return ADD_ONS_SHARE
+    return 1 - ADD_ONS_SHARE if "tensors" in test.name else turn // 3 % 2
 
 
 def _tests(items):
@@ -74,5 +83,5 @@ def _parameters(item):
     return item.callspec.params if hasattr(item, "callspec") else {}
 
 
-def _folder(item):
-    return item.path.relative_to(TESTS).parts[0]
+def _folder(path):
+    return path.relative_to(TESTS).parts[0]
