@@ -61,7 +61,8 @@ def wheel(session: nox.Session) -> None:
     run = shared_environment.enter(session)
     with tempfile.TemporaryDirectory() as folder:
         build = "python", "-m", "build", "--outdir", folder
-        run(*environments.WHEN_IDLE, *build, env=environments.UNOPTIMISED, silent=True)
+        with environments.when_idle(run) as run_idly:
+            run_idly(*build, env=environments.UNOPTIMISED, silent=True)
         (built,) = Path(folder).glob("*.whl")
         packaging_steps.check_contents(session, built)
         packaging_steps.run_demo(session, shared_environment.PYTHON, built, with_compiler=False)
@@ -98,8 +99,8 @@ def release(session: nox.Session) -> None:
 def _built_releases(session: nox.Session) -> list[Path]:
     if missing := [commit for commit in RELEASES if not environments.in_history(commit)]:
         session.skip(f"the git history here lacks {', '.join(missing)}; use a full clone")
-    run = shared_environment.enter(session)
-    with ThreadPoolExecutor() as beside:
+    idly = environments.when_idle(shared_environment.enter(session))
+    with idly as run, ThreadPoolExecutor() as beside:
         return list(beside.map(partial(environments.build_release, session, run), RELEASES))
 
 

@@ -1,12 +1,14 @@
 """Builds of the package other than the usual one, for noxfile.py."""
 
 import io
+import os
 import shutil
 import subprocess
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import nox
@@ -17,7 +19,23 @@ KINDS = [*VERSIONS, "conda", "gcc8", f"minimum-{VERSIONS[0]}", f"minimum-{VERSIO
 GCC8 = "gcc_linux-64=8", "sysroot_linux-64=2.17"
 # For a build that is only checked. The flag must come last, to override those of setup.py.
 UNOPTIMISED = {"CC": """sh -c 'exec cc "$@" -O0' cc""", "LDSHARED": "cc -shared"}
-WHEN_IDLE = "nice", "-n", "19"  # so that a build beside the test VMs takes only the time they leave
+
+
+@contextmanager
+def when_idle(run: Callable[..., object]) -> Iterator[Callable[..., object]]:
+    """A `run` for builds beside the test VMs, which takes only the CPU time that those leave."""
+
+    # Linux may share time equally between process sessions, and `nox -j` gives us one of our own.
+    def renice_our_session(niceness: int) -> None:
+        if os.getsid(0) == os.getpid():
+            with suppress(OSError):
+                Path("/proc/self/autogroup").write_text(str(niceness))
+
+    renice_our_session(19)
+    try:
+        yield partial(run, "nice", "-n", "19")
+    finally:
+        renice_our_session(0)
 
 
 def in_history(commit: str) -> bool:
@@ -35,7 +53,7 @@ def build_release(session: nox.Session, run: Callable[..., object], commit: str)
         archive = subprocess.check_output(["git", "archive", "--format=zip", commit])
         zipfile.ZipFile(io.BytesIO(archive)).extractall(source)
         install = "pip", "install", "--no-deps", "--target", site, source
-        run(*WHEN_IDLE, *install, env=UNOPTIMISED, silent=True)
+        run(*install, env=UNOPTIMISED, silent=True)
         # Or programs that run in `source` would import these.
         for name in ("aiordma", "aiordma.egg-info", "build"):
             shutil.rmtree(source / name)
