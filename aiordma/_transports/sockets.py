@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from .._base import fork
 from .._base.log import address_text
-from .._loop import Driver, Flag, current_driver, off_loop
+from .._loop import Driver, Flag, Stop, current_driver, off_loop
 
 _TCP_INFO = struct.Struct("2xBB48xII88xI24xQ8xI")  # the fields that `tcp_info` names
 _UNACKNOWLEDGED, _UNSENT = 0x5411, 0x894B  # SIOCOUTQ and SIOCOUTQNSD
@@ -48,14 +48,17 @@ async def resolve(host: str, port: int) -> list[tuple[int, Any]]:
     return list(dict.fromkeys((family, address) for family, _, _, _, address in found))
 
 
-async def ready(driver: Driver, sock: socket.socket, *, writable: bool = False) -> None:
+async def ready(
+    driver: Driver, sock: socket.socket, waits: dict[Flag, Stop], *, writable: bool
+) -> None:
+    """Meanwhile it is listed in `waits`, so that another task that closes `sock` can end it."""
     flag = Flag(driver)
     with driver.guard:  # so that even an interruption ends the watch before the socket closes
-        stop = driver.watch(sock.fileno(), flag.set, writable=writable)
+        waits[flag] = driver.watch(sock.fileno(), flag.set, writable=writable)
         try:
             await flag.wait()
         finally:
-            stop()
+            waits.pop(flag)()
 
 
 async def dial(driver: Driver, family: int, address: Any) -> socket.socket:
@@ -63,7 +66,7 @@ async def dial(driver: Driver, family: int, address: Any) -> socket.socket:
     try:
         code = sock.connect_ex(address)
         if code == errno.EINPROGRESS:
-            await ready(driver, sock, writable=True)
+            await ready(driver, sock, {}, writable=True)
             code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if code:
             raise OSError(code, os.strerror(code))

@@ -123,7 +123,7 @@ class SocketStream(Stream):
         while True:
             with suppress(BlockingIOError):
                 return self.socket.recv(min(most, _SHORT_READ))
-            await self._ready(writable=False)
+            await sockets.ready(self._driver, self.socket, self._waits, writable=False)
 
     async def send(self, data: bytes) -> None:
         while True:
@@ -131,16 +131,7 @@ class SocketStream(Stream):
                 data = data[self.socket.send(data, socket.MSG_NOSIGNAL) :]
             if not data:
                 return
-            await self._ready(writable=True)
-
-    async def _ready(self, *, writable: bool) -> None:
-        driver, flag = self._driver, Flag(self._driver)
-        with driver.guard:  # so that even an interruption ends the watch before the socket closes
-            self._waits[flag] = driver.watch(self.socket.fileno(), flag.set, writable=writable)
-            try:
-                await flag.wait()
-            finally:
-                self._waits.pop(flag)()
+            await sockets.ready(self._driver, self.socket, self._waits, writable=True)
 
     def detach(self) -> socket.socket:
         """End the stream, but not its socket."""
