@@ -44,6 +44,11 @@ def holdings():
     return held | {"threads": threading.active_count(), "resident": resident}
 
 
+def gains(first, last):
+    allowed = Counter(first) + Counter(resident=8 * MIB)
+    return Counter(last) - allowed
+
+
 def live_objects():
     """Those of the library's classes. They show a leak that is too small for the memory to."""
     kinds = map(type, gc.get_objects())
@@ -81,16 +86,17 @@ async def test_peers_come_and_go_and_nothing_is_lost_or_left(spawn):
             for _ in range(2):
                 tasks.start_soon(lives, anyio.current_time() + seconds)
         await anyio.wait_all_tasks_blocked()
-        return holdings()
 
-    first, objects = await phase(ROUNDS[0], SECONDS / 5), live_objects()
-    last = await phase(ROUNDS[1], SECONDS * 4 / 5)
-    print(totals, first, last)
+    await phase(ROUNDS[0], SECONDS / 5)
+    first, objects = holdings(), live_objects()
+    await phase(ROUNDS[1], SECONDS * 4 / 5)
+    # What a peer was copying as it died is let go by a thread, which may not have run yet.
+    with anyio.move_on_after(30):
+        await until(lambda: not gains(first, holdings()))
+    print(totals, first, last := holdings())
+    assert gains(first, last) == {}
     grown = live_objects() - objects
     assert all(count < 2 * ROUNDS[1] for count in grown.values()), "each peer left some behind"
-    assert last.pop("resident") < first.pop("resident") + 8 * MIB
-    assert last.pop("threads") <= first.pop("threads")
-    assert last == first
 
 
 @pytest.mark.timeout(SECONDS * 2 + 240)
@@ -116,5 +122,5 @@ async def test_a_thousand_connections_and_a_thousand_queues(configure):
         assert sum(conn.statistics().wakeups for conn in idle) == wakeups
         for conn in conns:
             await conn.aclose()
-    assert open_fds() <= before
+    await until(lambda: open_fds() <= before)
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
