@@ -6,12 +6,14 @@ from collections import Counter
 
 import pytest
 
+from aiordma._transports.tcp.link import TcpLink
 from aiordma._transports.tcp.pace import Pace
+from aiordma._transports.tcp.spreader import Spreader
 from aiordma._transports.tcp.width import Width
 
 from ..support import bulk
-from ..support.bulk import check, on_loop, proxied, used
-from ..support.helpers import MIB
+from ..support.bulk import check, on_loop, proxied
+from ..support.helpers import KIB, MIB
 
 MOST = 16
 
@@ -92,15 +94,25 @@ def test_a_sender_with_little_to_say_does_not_make_a_socket_seem_slow():
 @on_loop("asyncio")
 @pytest.mark.parametrize("move", [bulk.write, bulk.read_pages, bulk.send_into])
 async def test_a_transfer_changes_between_lanes_and_frames_half_way(monkeypatch, move):
-    def change_over(width, chunks, nbytes, seconds):
-        counts.append(width.count)
-        width.count = 0 if width.count else 2
-        return True
+    """Bytes bring each change about. A busy host would leave `Width` too few timings to act on."""
 
-    counts = []
-    monkeypatch.setattr(Width, "carried", change_over)
+    def change_to(count, spreader):
+        if spreader._width.count != count:
+            counts.append(count)
+            spreader._width.count = count
+
+    def sent_in_frames(link, nbytes):
+        sent_bulk(link, nbytes)
+        change_to(2, link.spreader)
+
+    counts, sent_bulk = [], TcpLink.sent_bulk
+    monkeypatch.setattr(Width, "carried", lambda *sample: False)
     async with proxied(greet=lambda route: route.slow(100e6)) as (near, far, proxy):
+        await bulk.open_lanes(near, far)
+        before = {route: route.passed for route in proxy.routes}
+        monkeypatch.setattr(Spreader, "_measure", lambda spreader, *_: change_to(0, spreader))
+        monkeypatch.setattr(TcpLink, "sent_bulk", sent_in_frames)
         await check(move, near, far, size=48 * MIB)
-        assert counts[:3] == [2, 0, 2]
-        assert used(proxy.lanes) and used([proxy.frames])
-        assert sum(route.passed for route in proxy.routes) < 49 * MIB
+        assert counts[:3] == [0, 2, 0]
+        passed = {route: route.passed - before.get(route, 0) for route in proxy.routes}
+        assert passed[proxy.frames] > 16 * KIB and sum(passed.values()) < 49 * MIB
