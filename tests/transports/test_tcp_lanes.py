@@ -99,7 +99,8 @@ async def _come_and_go(ending):
         await near.aclose() if ending == "aclose" else near.abort()
         await far.wait_closed()
         await near.wait_closed()
-        assert open_fds() == unconnected and lanes(near) == lanes(far) == 0
+        assert lanes(near) == lanes(far) == 0
+        await until(lambda: open_fds() == unconnected)  # the listener may be greeting a late lane
         far.abort()
         await until(lambda: native_threads() == threads)
 

@@ -197,8 +197,16 @@ async def test_a_cancelled_read_leaves_its_memory_alone(ends, after):
 async def test_a_cancelled_recv_leaves_its_memory_alone_and_the_message_whole(ends, after):
     near, far, proxy = ends
     held, into, queue = hold_lanes(proxy, after), bytearray(SIZE), far.queue("q", bytes)
-    async with background(near.queue("q", bytes).send, noise(SIZE)) as sending:
+    is_receiving = anyio.Event()
+
+    async def send():
+        await is_receiving.wait()  # or the message would get memory of its own
+        await near.queue("q", bytes).send(noise(SIZE))
+
+    async with background(send) as sending:
         async with background(partial(queue.recv, into=into)):
+            await anyio.wait_all_tasks_blocked()
+            is_receiving.set()
             await until_holding(held)
             await until(lambda: not after or any(into[::KIB]))
         into[:] = bytes(SIZE)
