@@ -11,6 +11,7 @@ MODULES = [
     "_loop.signals",
     "_memory.frees",
     "_memory.loan",
+    "_memory.pins",
     "_memory.reserve",
     "_memory.spans",
     "_memory.views",

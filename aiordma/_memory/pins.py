@@ -1,4 +1,8 @@
-"""What memory holds outside Python: its registrations with RDMA devices, and its memfd."""
+"""What memory holds outside Python: its registrations with RDMA devices, and its memfd.
+
+It is compiled, so that a thread that pins is never paused while it refers to the memory's owner. A
+caller that had been cancelled meanwhile could not resize or close that memory.
+"""
 
 import errno
 import threading
