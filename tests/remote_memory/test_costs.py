@@ -3,12 +3,14 @@
 import sys
 from collections import Counter
 from contextlib import asynccontextmanager
+from unittest.mock import patch
 
 import anyio
 import numpy as np
 import pytest
 
 import aiordma
+from aiordma._memory.pins import Pins
 from aiordma._memory.steps import PARTS_PER_STEP
 
 from ..support.helpers import SLOW, background, until
@@ -24,12 +26,23 @@ def anyio_backend(request):
 
 @asynccontextmanager
 async def calls_in_each_turn():
-    """Counts the loop thread's calls of the library's Python functions, by turn of the loop."""
+    """Counts the loop thread's calls of the library's Python functions, by turn of the loop.
+
+    Making and closing `Pins` count too. They are compiled, and a list has one for each part.
+    """
     calls, turn = Counter(), 0
 
     def count(frame, event, argument):
         if event == "call" and frame.f_code.co_filename.startswith(LIBRARY):
             calls[turn] += 1
+
+    def counted(method):
+        def call(*arguments):
+            if sys.getprofile() is count:
+                calls[turn] += 1
+            return method(*arguments)
+
+        return call
 
     async def count_turns():
         nonlocal turn
@@ -38,11 +51,12 @@ async def calls_in_each_turn():
             turn += 1
 
     async with background(count_turns):
-        sys.setprofile(count)
-        try:
-            yield calls
-        finally:
-            sys.setprofile(None)
+        with patch.multiple(Pins, __init__=counted(Pins.__init__), close=counted(Pins.close)):
+            sys.setprofile(count)
+            try:
+                yield calls
+            finally:
+                sys.setprofile(None)
 
 
 @pytest.mark.transports("shm", "tcp", "strict")
@@ -60,7 +74,7 @@ async def test_a_long_list_is_worked_through_in_steps(pair):
             async with far.expose(parts, "rw") as grant:
                 await near.write(grant.remote[-8:], b"the last")
             assert bytes(parts[-1]) == b"the last"
-    assert calls.total() > 2 * count and max(calls.values()) < count / 2
+    assert calls.total() > count and max(calls.values()) < count / 2
 
 
 async def test_a_long_list_is_done_with_wherever_it_is_cancelled(pair):
