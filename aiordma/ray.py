@@ -35,6 +35,12 @@ _PATIENCE = 60.0  # seconds without a byte. An actor that holds the GIL is silen
 _SPARE_FROM = 1 << 20  # bytes; smaller objects are not worth a buffer's file descriptor
 _ALIGNMENT = 64
 
+# Ray makes its manager of tensors at first use, with no lock. An actor's first transfer needs it in
+# two threads, which could each make one, and the tensors would then never be found. An actor
+# imports this module before any transfer, so have it made now.
+if ray.is_initialized():  # or asking for the context would start a cluster
+    getattr(ray.get_runtime_context().worker, "rdt_manager", None)
+
 
 def register() -> None:
     """Make the transport known to Ray. Call it in the driver, before the actors' classes.

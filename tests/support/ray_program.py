@@ -7,13 +7,14 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from pathlib import Path
 
 import pytest
 import ray
 import torch
-from ray.experimental import set_target_for_ref
+from ray.experimental import RDTManager, set_target_for_ref
 
 import aiordma.ray
 
@@ -35,6 +36,11 @@ def check(received):
 
 @ray.remote(num_cpus=0, enable_tensor_transport=True)
 class Actor:
+    def __init__(self):
+        """Ray's manager is slow to make here, so two threads that need it would each make one."""
+        make = RDTManager.__init__
+        RDTManager.__init__ = lambda manager: time.sleep(0.5) or make(manager)
+
     @ray.method(tensor_transport="aiordma")
     def make(self, make=tensors):
         return make()
@@ -101,6 +107,7 @@ def start_two_nodes():
 
 
 def main():
+    assert not ray.is_initialized(), "neither importing nor registering starts a cluster"
     far_node = start_two_nodes()
     aiordma.ray.register()  # again
     source, near, far = (
