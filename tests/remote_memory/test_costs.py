@@ -28,7 +28,7 @@ def anyio_backend(request):
 async def calls_in_each_turn():
     """Counts the loop thread's calls of the library's Python functions, by turn of the loop.
 
-    Making and closing `Pins` count too. They are compiled, and a list has one for each part.
+    The methods of `Pins` count too. They are compiled, and a list has one for each part.
     """
     calls, turn = Counter(), 0
 
@@ -50,8 +50,9 @@ async def calls_in_each_turn():
             await anyio.lowlevel.checkpoint()
             turn += 1
 
+    methods = {name: counted(each) for name, each in vars(Pins).items() if callable(each)}
     async with background(count_turns):
-        with patch.multiple(Pins, __init__=counted(Pins.__init__), close=counted(Pins.close)):
+        with patch.multiple(Pins, **methods):
             sys.setprofile(count)
             try:
                 yield calls
@@ -74,7 +75,7 @@ async def test_a_long_list_is_worked_through_in_steps(pair):
             async with far.expose(parts, "rw") as grant:
                 await near.write(grant.remote[-8:], b"the last")
             assert bytes(parts[-1]) == b"the last"
-    assert calls.total() > count and max(calls.values()) < count / 2
+    assert calls.total() > 2 * count and max(calls.values()) < count / 2
 
 
 async def test_a_long_list_is_done_with_wherever_it_is_cancelled(pair):

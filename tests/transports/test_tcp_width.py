@@ -103,9 +103,11 @@ async def test_a_transfer_changes_between_lanes_and_frames_half_way(monkeypatch,
 
     def sent_in_frames(link, nbytes):
         sent_bulk(link, nbytes)
-        change_to(2, link.spreader)
+        pieces.append(nbytes)
+        if sum(pieces) > 64 * KIB:
+            change_to(2, link.spreader)
 
-    counts, sent_bulk = [], TcpLink.sent_bulk
+    counts, pieces, sent_bulk = [], [], TcpLink.sent_bulk
     monkeypatch.setattr(Width, "carried", lambda *sample: False)
     async with proxied(greet=lambda route: route.slow(100e6)) as (near, far, proxy):
         await bulk.open_lanes(near, far)
@@ -115,4 +117,6 @@ async def test_a_transfer_changes_between_lanes_and_frames_half_way(monkeypatch,
         await check(move, near, far, size=48 * MIB)
         assert counts[:3] == [0, 2, 0]
         passed = {route: route.passed - before.get(route, 0) for route in proxy.routes}
-        assert passed[proxy.frames] > 16 * KIB and sum(passed.values()) < 49 * MIB
+        assert any(passed[lane] > 64 * KIB for lane in proxy.lanes)
+        assert passed[proxy.frames] > 64 * KIB
+        assert sum(passed.values()) < 49 * MIB
