@@ -225,4 +225,5 @@ async def in_thread(work: Callable[..., T], *arguments: Any) -> T:
         results.append(await anyio.to_thread.run_sync(partial(work, *arguments)))
 
     await run_all(run)
+    await anyio.lowlevel.checkpoint_if_cancelled()  # trio does not raise once `work` has succeeded
     return results.pop()

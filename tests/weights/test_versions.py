@@ -8,7 +8,7 @@ import pytest
 
 import aiordma
 from aiordma import weights
-from aiordma.weights import _link, _publishers, _wire
+from aiordma.weights import _link, _publishers, _snapshots, _wire
 
 from ..support.helpers import background, echo, until
 from .models import blank, model
@@ -37,6 +37,24 @@ async def test_the_newest_stays_while_the_next_is_copied_or_cancelled(
         await publisher.publish(model(6), 6)
         assert [each.version for each in publisher._snapshots] == [1, 6]
         np.testing.assert_equal({name: array async for name, array in parts}, model(1))
+
+
+@on_one_transport
+async def test_a_publish_that_is_cancelled_as_its_copy_ends_offers_nothing(
+    publisher, subscribe, monkeypatch
+):
+    original = _snapshots.Layout.fill
+
+    def fill(layout, buffer):
+        original(layout, buffer)
+        anyio.from_thread.run_sync(scope.cancel)
+
+    await publisher.publish(model(1), 1)
+    monkeypatch.setattr(_snapshots.Layout, "fill", fill)
+    with anyio.CancelScope() as scope:
+        await publisher.publish(model(2), 2)
+    assert scope.cancelled_caught
+    np.testing.assert_equal(await (await subscribe()).fetch(), (1, model(1)))
 
 
 @on_one_transport
