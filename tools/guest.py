@@ -29,10 +29,10 @@ PACKAGES = (
 )
 PROGRAMS = ("qemu-system-x86_64", "busybox", "depmod", "cpio", "rdma", "apt-get")
 DRIVERS = (
-    "virtio_pci virtio_console virtio_net 9pnet_virtio 9p overlay dummy veth sch_netem "
+    "virtio_pci virtio_console virtio_net 9pnet_virtio 9p overlay dummy veth macvlan sch_netem "
     "crc32_generic ib_uverbs rdma_ucm rdma_rxe"
 )
-BOOT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aiordma-guest-1"
+BOOT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aiordma-guest-2"
 HOSTS = ("192.0.2.1", "192.0.2.2")  # reserved for documentation, so never a real machine's
 WIRES = 3
 SECRET = secrets.token_hex()  # both VMs' user has it, as with a shared home
@@ -98,12 +98,25 @@ def prepare_boot_files() -> None:
                 raise
 
 
+def wire_script(wire: int) -> str:
+    """Put ``ethN`` on top of a virtio interface that stays up, so that a dead link drops packets.
+
+    Taking virtio's own down strands packets in the rings at both ends. Soft-RoCE waits 50 s for
+    those when it destroys their queue pair, and the kernel can panic when they do leave.
+    """
+    return (
+        f"ip link set eth{wire} name nic{wire} mtu 9000 addrgenmode none; ip link set nic{wire} up;"
+        f" ip link add eth{wire} link nic{wire} mtu 1500 type macvlan mode passthru"
+    )
+
+
 def guest_script(number: int, command: str) -> str:
     kept = ("PATH", "HOME", "PYTHONPATH", "LD_LIBRARY_PATH", "CI")
     variables = {name: os.environ[name] for name in kept if name in os.environ}
     variables |= {"SELF": HOSTS[number], "PEER": HOSTS[1 - number], "OUT": "/out"}
     return "\n".join([
         "export PATH=/usr/sbin:/usr/bin:/sbin:/bin",
+        *map(wire_script, range(WIRES)),
         f"ip link set lo up; ip addr add {HOSTS[number]}/24 dev eth0; ip link set eth0 up",
         "rdma link add rxe0 type rxe netdev eth0",
         "ip link add spare type dummy; ip addr add 198.51.100.1/24 dev spare; ip link set spare up",
