@@ -12,7 +12,7 @@ from aiordma._transports.tcp.spreader import Spreader
 from aiordma._transports.tcp.width import Width
 
 from ..support import bulk
-from ..support.bulk import check, on_loop, proxied
+from ..support.bulk import check, on_loop, proxied, used
 from ..support.helpers import KIB, MIB
 
 MOST = 16
@@ -111,12 +111,11 @@ async def test_a_transfer_changes_between_lanes_and_frames_half_way(monkeypatch,
     monkeypatch.setattr(Width, "carried", lambda *sample: False)
     async with proxied(greet=lambda route: route.slow(100e6)) as (near, far, proxy):
         await bulk.open_lanes(near, far)
-        before = {route: route.passed for route in proxy.routes}
+        for route in proxy.routes:
+            route.up.passed = route.down.passed = 0
         monkeypatch.setattr(Spreader, "_measure", lambda spreader, *_: change_to(0, spreader))
         monkeypatch.setattr(TcpLink, "sent_bulk", sent_in_frames)
         await check(move, near, far, size=48 * MIB)
         assert counts[:3] == [0, 2, 0]
-        passed = {route: route.passed - before.get(route, 0) for route in proxy.routes}
-        assert any(passed[lane] > 64 * KIB for lane in proxy.lanes)
-        assert passed[proxy.frames] > 64 * KIB
-        assert sum(passed.values()) < 49 * MIB
+        assert used(proxy.lanes) and used([proxy.frames])
+        assert sum(route.passed for route in proxy.routes) < 49 * MIB
