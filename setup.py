@@ -3,59 +3,25 @@ from pathlib import Path
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-MODULES = [
-    "_base.guard",
-    "_base.raw",
-    "_base.survey",
-    "_base.time_slice",
-    "_loop.signals",
-    "_memory.frees",
-    "_memory.loan",
-    "_memory.pins",
-    "_memory.reserve",
-    "_memory.spans",
-    "_memory.views",
-    "_protocol.flow",
-    "_queues.assembler",
-    "_queues.decoder",
-    "_queues.encoder",
-    "_queues.incoming",
-    "_queues.outgoing",
-    "_queues.receiver",
-    "_queues.reference",
-    "_queues.sender",
-    "_rdma.via_ibverbs",
-    "_remote_memory.transfers",
-    "_remote_memory.write_frames",
-    "_transports.shm.copier",
-    "_transports.shm.ring",
-    "_transports.tcp.pipe",
-    "_transports.tcp.runs",
-    "_transports.verbs.engine",
-    "_transports.verbs.references",
-    "sync._call",
-]
-
-
-def source_of(name: str) -> str:
-    """A `.pyx` file, or else plain Python, whose C types are in the `.pxd` file beside it."""
-    path = Path("aiordma", *name.split("."))
-    return f"{path}.pyx" if path.with_suffix(".pyx").exists() else f"{path}.py"
-
+PACKAGE = Path("aiordma")
+# Plain Python is compiled if a `.pxd` file beside it gives its C types.
+PURE = [path for path in PACKAGE.rglob("*.py") if path.with_suffix(".pxd").exists()]
+SOURCES = sorted([*PACKAGE.rglob("*.pyx"), *PURE])
+HEADERS = sorted(PACKAGE.rglob("*.h"))
 
 setup(
     options={"build_ext": {"parallel": True}},
     ext_modules=cythonize(
         [
             Extension(
-                f"aiordma.{name}",
-                [source_of(name)],
-                include_dirs=["aiordma/_base", "aiordma/_rdma"],
-                depends=["aiordma/_base/copy.h", "aiordma/_base/helpers.h", "aiordma/_rdma/abi.h"],
-                libraries=["dl"] if name.endswith("ibverbs") else [],
+                ".".join(source.with_suffix("").parts),
+                [str(source)],
+                include_dirs=sorted({str(header.parent) for header in HEADERS}),
+                depends=list(map(str, HEADERS)),
+                libraries=["dl"] if source.stem.endswith("ibverbs") else [],
                 extra_compile_args=["-O2", "-g0"],
             )
-            for name in MODULES
+            for source in SOURCES
         ],
         build_dir="build",
         language_level=3,
