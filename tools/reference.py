@@ -324,7 +324,7 @@ def main() -> None:
     commands = importlib.import_module("aiordma.cli.main").main
     reference, problems = Reference(), list[str]()
     pages = {name: reference.page(name) for name in reference.modules}
-    pages["command-line"] = command_page(commands, "aiordma", reference.undocumented)
+    pages["commands"] = command_page(commands, "aiordma", reference.undocumented)
     if unknown := set(arguments.pages) - set(pages):
         parser.error(f"there is no page {unknown.pop()}; there are {', '.join(pages)}")
     for name, paragraphs in pages.items():
