@@ -6,7 +6,7 @@
 - `stand_ins.py`, `post_init.py`: decoding dataclasses that would change their own fields.
 - `raw.pyx`, with its `.pxi` files, and `copy.h`: raw memory, and fast copies of it.
 - `helpers.h`: threads that share a large copy.
-- `interruptions.py`, `guard.pyx`: surviving an exception from a signal handler.
-- `fork.py`: cutting off a forked child. `time_slice.pyx`: making a busy task yield.
+- `interruptions.py`, `guard.pyx`, `catching.py`: surviving an exception from a signal handler.
+- `fork.py`: cutting off a forked child. `time_slice.py`, `clock.pxd`: making a busy task yield.
 - `services.py`: which kind of service a server runs. `timeouts.py`: checking a timeout.
 """

@@ -1,11 +1,13 @@
-# cython: binding=True
-"""Catching an exception that arrives between two statements.
+# cython: autotestdict=False
+"""Keeping other threads, and exceptions from signal handlers, from harming a connection's state.
 
-A signal handler, such as one that calls `sys.exit`, can raise at any line of Python code, even at
-the `try` that was meant to catch it. It cannot raise in compiled code, so the catching is here.
+A handler can raise at any line of Python code, even at the `try` that was meant to catch it. It
+cannot raise in compiled code.
+
+Two private parts of CPython make the check of the thread cheap. Without `context_ver`, a small
+message takes nearly twice as long on trio. Without asyncio's entry in the thread's dict, an RPC
+takes over a tenth longer on Python 3.11. tests/base/test_private_parts.py fails if either changes.
 """
-
-import functools
 
 cimport cython
 from cpython.dict cimport PyDict_GetItem
@@ -16,28 +18,27 @@ from aiordma._base.interruptions import is_expected
 cdef extern from *:
     """
     /* A thread's context changes each time that a loop resumes a task or runs a callback. */
-    #define this_thread() (PyThreadState_Get()->id)
-    #define this_step() (PyThreadState_Get()->context_ver)
-    #define thread_dict() (PyThreadState_Get()->dict)
+    #define step_of(thread) ((thread)->context_ver)
     """
-    PyObject *thread_dict()
-    uint64_t this_thread()
-    uint64_t this_step()
+    ctypedef struct PyThreadState
+    PyThreadState *PyThreadState_Get()
+    PyObject *PyThreadState_GetDict()
+    uint64_t PyThreadState_GetID(PyThreadState *)
+    uint64_t step_of(PyThreadState *)
 
 
 cdef inline object asyncio_run():
     """An object that stands for asyncio's current run in this thread, if Python keeps one.
 
-    Python 3.11 makes a system call to name the running loop, which would add a tenth to an RPC.
+    Python 3.11 makes a system call to name the running loop.
     """
-    cdef PyObject *found = NULL
-    if thread_dict() != NULL:
-        found = PyDict_GetItem(<object>thread_dict(), "__asyncio_running_event_loop__")
+    cdef PyObject *found = PyThreadState_GetDict()
+    if found != NULL:
+        found = PyDict_GetItem(<object>found, "__asyncio_running_event_loop__")
     return None if found == NULL else <object>found
 
 
 @cython.final
-@cython.binding(False)
 cdef class Guard:
     """Protects the state of a driver's owner from other threads, and from interruptions.
 
@@ -49,14 +50,16 @@ cdef class Guard:
 
     cpdef int check_thread(self) except -1:
         """`Driver.check_thread` for hot paths: it asks only once in each step of a task."""
-        if this_step() == self.checked_step and this_thread() == self.checked_thread:
+        cdef PyThreadState *thread = PyThreadState_Get()
+        cdef uint64_t thread_id = PyThreadState_GetID(thread)
+        if step_of(thread) == self.checked_step and thread_id == self.checked_thread:
             return 0
         if self.checked_run is None or asyncio_run() is not self.checked_run:
             if self.running_loop() is not self.loop:
                 self.driver.check_thread()
                 return 0
             self.checked_run = None if self.driver.is_trio else asyncio_run()
-        self.checked_thread, self.checked_step = this_thread(), this_step()
+        self.checked_thread, self.checked_step = thread_id, step_of(thread)
         return 0
 
     cpdef int notice(self, error) except -1:
@@ -71,88 +74,3 @@ cdef class Guard:
     def __exit__(self, kind, error, traceback):
         if error is not None:
             self.notice(error)
-
-
-def run_callback(callback, on_error):
-    """Call `callback`. What it raises goes to `on_error`, which may raise it again."""
-    try:
-        callback()
-    except BaseException as error:
-        on_error(error)
-
-
-async def run_task(main, on_error):
-    """As `run_callback`, for an async function."""
-    try:
-        await main()
-    except BaseException as error:
-        on_error(error)
-
-
-async def within(scope, function, *arguments):
-    """Await `function` inside a cancel scope. One that was never left would corrupt its task."""
-    with scope:
-        await function(*arguments)
-
-
-def repeated_if_interrupted(clean_up):
-    """Decorate an async clean-up that may run twice: after an interruption it runs once more."""
-
-    @functools.wraps(clean_up)
-    async def run(*arguments):
-        try:
-            await clean_up(*arguments)
-        except BaseException as error:
-            if not is_expected(error):
-                await clean_up(*arguments)
-            raise
-
-    return run
-
-
-def sure_exit(method):
-    """Decorate an `__aexit__` that must take effect, whenever an interruption comes.
-
-    Calling `__aexit__` only makes a coroutine, and Python may run a signal handler before it awaits
-    that. If the coroutine is dropped unstarted, the object's `_exit_at_once()` is called instead.
-    """
-    repeated = repeated_if_interrupted(method)
-
-    @functools.wraps(method)
-    def __aexit__(self, *exception):
-        return _Exit(self._exit_at_once, functools.partial(repeated, self, *exception))
-
-    return __aexit__
-
-
-@cython.final
-@cython.binding(False)
-cdef class _Exit:
-    """A full coroutine, so that a program can hand it to another thread's loop."""
-
-    cdef object if_dropped, start, coroutine
-
-    def __init__(self, if_dropped, start):
-        self.if_dropped, self.start = if_dropped, start
-
-    cdef started(self):
-        if self.coroutine is None:
-            self.coroutine, self.start = self.start(), None
-        return self.coroutine
-
-    def __await__(self):
-        return self.started().__await__()
-
-    def send(self, value):
-        return self.started().send(value)
-
-    def throw(self, *exception):
-        return self.started().throw(*exception)
-
-    def close(self):
-        if self.coroutine is not None:
-            self.coroutine.close()
-
-    def __del__(self):
-        if self.coroutine is None:
-            self.if_dropped()

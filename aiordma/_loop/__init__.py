@@ -1,13 +1,13 @@
 """asyncio, uvloop and trio, behind one small interface.
 
 - `driver.py`: the interface. `asyncio.py` and `trio.py` implement it, and `current.py` picks one.
-- `signals.pyx`, `waiting.py`: flags, semaphores and other ways for tasks to wait for each other.
+- `signals.py`, `waiting.py`: flags, semaphores and other ways for tasks to wait for each other.
 - `threads.py`: calls that would block the loop.
 - `calls.py`, `opening.py`: wrappers for public calls.
 - `ctrl_c.py`: keeping trio's `KeyboardInterrupt` out of the library.
 """
 
-from .._base.guard import repeated_if_interrupted, sure_exit, within
+from .._base.catching import repeated_if_interrupted, sure_exit, within
 from .._base.interruptions import forget_locals, is_cancellation, is_expected
 from .calls import public_call
 from .ctrl_c import protect_from_ctrl_c, unprotected

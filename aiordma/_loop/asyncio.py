@@ -6,7 +6,7 @@ from contextlib import suppress
 from contextvars import Context
 from functools import partial
 
-from .._base.guard import run_callback
+from .._base.catching import run_callback
 from .._base.interruptions import forget_locals
 from .driver import Callback, Driver, Main, Stop
 from .signals import AsyncioSignal, AsyncioWaiters

@@ -4,7 +4,7 @@ from collections.abc import Coroutine, Generator
 from types import TracebackType
 from typing import Any, Protocol, TypeVar
 
-from .._base.guard import sure_exit
+from .._base.catching import sure_exit
 
 
 class _Resource(Protocol):

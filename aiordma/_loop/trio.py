@@ -8,8 +8,8 @@ from typing import Any
 
 import trio
 
+from .._base.catching import run_callback, run_task, within
 from .._base.errors import fresh
-from .._base.guard import run_callback, run_task, within
 from .._base.interruptions import is_cancellation
 from .ctrl_c import protect_from_ctrl_c, unprotected
 from .driver import Callback, Driver, Main, Stop, Waiters, nothing, running_trio

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
-from .._base.guard import within
+from .._base.catching import within
 from .._base.interruptions import is_expected
 from .current import current_driver
 from .driver import Signal, Waiters
