@@ -4,7 +4,7 @@
 - `schema.py`, `types.py`, `refusals.py`: a message's type, and saying why an item does not fit it.
 - `survey.pyx`, `dropped_fields.py`, `array_types.py`: finding what a message would lose.
 - `stand_ins.py`, `post_init.py`: decoding dataclasses that would change their own fields.
-- `raw.pyx`, with its `.pxi` files, and `copy.h`: raw memory, and fast copies of it.
+- `raw/`, `copy.h`: raw memory, and fast copies of it.
 - `helpers.h`: threads that share a large copy.
 - `interruptions.py`, `guard.pyx`, `catching.py`: surviving an exception from a signal handler.
 - `fork.py`: cutting off a forked child. `time_slice.py`, `clock.pxd`: making a busy task yield.

@@ -1,4 +1,4 @@
-# cython: autotestdict=False
+# cython: auto_pickle=False, autotestdict=False
 """Keeping other threads, and exceptions from signal handlers, from harming a connection's state.
 
 A handler can raise at any line of Python code, even at the `try` that was meant to catch it. It

@@ -1,18 +1,39 @@
-# Part of raw.pyx: anchors. An array, tensor or view keeps its address when the memory behind it is
-# freed, resized or unmapped, and touching it then would crash. An anchor follows such an object to
-# the real owner of its memory, holds that, and can check that the memory is still there.
+# cython: auto_pickle=False, autotestdict=False
+"""Checking that the memory behind an array, tensor or view is still there.
+
+Such an object keeps its address when its memory is freed, resized or unmapped, and touching it then
+would crash. An anchor follows it to the real owner of its memory, holds that, and can check it.
+"""
 
 import array
-import mmap as mmap_module
+import mmap
+import os
 import sys
 import weakref
 
-from .errors import InUseError, NoViewError, UnusableMemoryError
+cimport cython
+from cpython.buffer cimport (
+    PyBUF_FULL_RO, PyBUF_INDIRECT, PyBUF_SIMPLE, PyBUF_STRIDES, PyBUF_WRITABLE,
+    PyBuffer_FillInfo, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_CheckBuffer,
+    PyObject_GetBuffer,
+)
+from cpython.bytes cimport PyBytes_AS_STRING
+from cpython.exc cimport PyErr_Fetch, PyErr_Restore
+from cpython.memoryview cimport PyMemoryView_Check, PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
+from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
+from cpython.weakref cimport PyWeakref_NewRef
+from libc.stdint cimport uintptr_t
+
+from aiordma._base.raw.memory cimport Mapping, Memory, address_of
+
+from aiordma._base.errors import InUseError, NoViewError, UnusableMemoryError
 
 cdef extern from *:
     """
     #include <errno.h>
     #include <linux/futex.h>
+    #include <sys/syscall.h>
+    #include <unistd.h>
 
     /* Where a load or a store would raise SIGSEGV or SIGBUS, a futex call returns EFAULT. The
        first call ORs in 0 atomically, and the second only compares. Neither waits. */
@@ -27,14 +48,12 @@ cdef extern from *:
     }
     """
     bint would_fault(uintptr_t address, bint write)
-    bint multiply_overflows "__builtin_mul_overflow"(Py_ssize_t, Py_ssize_t, Py_ssize_t *)
-    bint add_overflows "__builtin_add_overflow"(uintptr_t, Py_ssize_t, uintptr_t *)
 
-cdef tuple _EXPORTERS = (bytes, bytearray, array.array, mmap_module.mmap)
+cdef tuple _EXPORTERS = (bytes, bytearray, array.array, mmap.mmap)
 cdef dict _modules = sys.modules
 cdef object _ndarray = None, _Tensor = None
 
-_OUTSIDE = "its shape and strides reach outside the memory behind it, or that memory was resized"
+OUTSIDE = "its shape and strides reach outside the memory behind it, or that memory was resized"
 _MOVED = "the tensor's storage or the array behind it has been freed, resized or moved"
 
 
@@ -52,11 +71,6 @@ cpdef bint is_tensor(thing) except -1:
     return _Tensor is not None and PyObject_TypeCheck(thing, <PyTypeObject *>_Tensor)
 
 
-cdef struct Extent:
-    uintptr_t start
-    uintptr_t end
-
-
 cdef int _extent(Py_buffer *view, Extent *extent) except -1:
     """From the lowest byte that the strides reach to just past the highest."""
     cdef Py_ssize_t reach
@@ -69,9 +83,9 @@ cdef int _extent(Py_buffer *view, Extent *extent) except -1:
     for axis in range(view.ndim):
         side = &extent.start if view.strides[axis] < 0 else &extent.end
         if multiply_overflows(view.shape[axis] - 1, view.strides[axis], &reach):
-            raise UnusableMemoryError(_OUTSIDE)
+            raise UnusableMemoryError(OUTSIDE)
         if add_overflows(side[0], reach, side):
-            raise UnusableMemoryError(_OUTSIDE)
+            raise UnusableMemoryError(OUTSIDE)
     return 0
 
 
@@ -88,7 +102,7 @@ cdef Extent _extent_of(exporter) except *:
 
 cdef inline int _require_inside(Extent inner, uintptr_t start, uintptr_t end) except -1:
     if inner.start < start or inner.end > end:
-        raise UnusableMemoryError(_OUTSIDE)
+        raise UnusableMemoryError(OUTSIDE)
     return 0
 
 
@@ -100,7 +114,7 @@ cdef Extent _our_extents[_SLOTS]
 cdef list _our_holders = [None] * _SLOTS
 
 
-cdef int _remember(holder, uintptr_t start, Py_ssize_t nbytes) except -1:
+cdef int remember_as_ours(holder, uintptr_t start, Py_ssize_t nbytes) except -1:
     _our_holders[start % _SLOTS] = PyWeakref_NewRef(holder, None)
     _our_extents[start % _SLOTS] = Extent(start, start + nbytes)
     return 0
@@ -118,10 +132,6 @@ cdef class _CountedResize:
     FSDP resizes a storage to 0 and back. It often gets the same address, and torch keeps no trace.
     """
 
-    cdef object storage  # weakly, or its memory would wait for the garbage collector
-    cdef size_t calls
-    cdef dict objectors  # the process of each, since a forked child has no use for its parent's
-
     def __call__(self, *arguments, **keywords):
         if os.getpid() in self.objectors.values():
             raise InUseError(
@@ -135,24 +145,11 @@ cdef class _CountedResize:
 
 @cython.final
 @cython.freelist(16)
-@cython.auto_pickle(False)
 cdef class Anchor:
     """Keeps memory alive as far as its owner allows, and can tell when it has gone regardless.
 
     Each `Buffer`, and each view from `view_of`, has one. `check` raises where a copy would crash.
     """
-
-    cdef object held
-    cdef object export  # stops an mmap or a bytearray from being closed or resized
-    cdef readonly object storage  # torch frees this on request, whoever refers to it
-    cdef readonly object array  # and numpy this
-    cdef public object tensor  # whose version counts the writes to this memory, if any may come
-    cdef readonly uintptr_t allocation  # the id of the memory's owner, or 0 if that is unknown
-    cdef Extent extent  # of that owner's memory, when it was first seen
-    cdef bint foreign  # not known to be ordinary memory, so only the kernel can tell
-    cdef bint gone
-    cdef _CountedResize resize
-    cdef size_t resizes_before
 
     @property
     def start(self):
@@ -238,8 +235,8 @@ cdef class Anchor:
         while True:
             if type(thing) is memoryview:
                 thing = thing.obj
-            elif type(thing) is _Mapping:
-                mapping = <_Mapping>thing
+            elif type(thing) is Mapping:
+                mapping = <Mapping>thing
                 return self.rest_on(mapping, <uintptr_t>mapping.start, mapping.nbytes, used)
             elif type(thing) is Anchor:
                 other = <Anchor>thing
@@ -269,7 +266,7 @@ cdef class Anchor:
                 self.tensor = thing
                 return self.rest_on_storage(thing.untyped_storage(), used, True)
             elif isinstance(thing, _EXPORTERS):
-                self.foreign = isinstance(thing, mmap_module.mmap)
+                self.foreign = isinstance(thing, mmap.mmap)
                 break
             elif type(thing).__name__ == "DummyArray":  # numpy's as_strided puts one in between
                 thing = getattr(thing, "base", None)
@@ -282,6 +279,59 @@ cdef class Anchor:
             raise UnusableMemoryError("the mapping behind it has been closed") from None
         exported = PyMemoryView_GET_BUFFER(self.export)
         return self.rest_on(thing, <uintptr_t>exported.buf, exported.len, used)
+
+
+cdef class Closable(Memory):
+    """Memory that can be let go of early, but not from under an array or tensor made of it.
+
+    Some consumers release their view at once and go on using the address. `torch.frombuffer` and
+    `numpy.ndarray(buffer=memoryview(...))` keep the view's `obj`, so that is an `_Export`, which
+    keeps the memory. `numpy.ndarray(buffer=...)` keeps only this object, so then this does.
+    """
+
+    def _stand_for(self, list parts, Py_ssize_t nbytes):
+        self._parts, self._nbytes = parts, nbytes
+
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        if self._owner is None:
+            raise ValueError("the buffer is closed")
+        if self._parts is not None:
+            raise NoViewError("the buffer was made of a list, so it has no single view")
+        if self._gpu is not None:
+            raise BufferError("the buffer is on a GPU, so it has no host view")
+        cdef bint write = (flags & PyBUF_WRITABLE) != 0 and not self._readonly
+        self._anchor.check(self._address, self._nbytes, write)
+        cdef _Export export = _Export.__new__(_Export)
+        export._address, export._nbytes = self._address, self._nbytes
+        export._owner, export._readonly, export.source = self._owner, self._readonly, self
+        cdef Anchor anchor = self._anchor
+        if write and not anchor.foreign and anchor.storage is None and anchor.array is None:
+            remember_as_ours(export, self._address, self._nbytes)
+        PyBuffer_FillInfo(view, export, <void *>self._address, self._nbytes, self._readonly, flags)
+        view.internal = <void *>export  # marks the one view that counts
+        self._exports += 1
+        # These are how memoryview, files, sockets and torch ask. numpy asks for a contiguous view.
+        if flags != PyBUF_FULL_RO and flags != PyBUF_SIMPLE and flags != PyBUF_WRITABLE:
+            self.kept = self._owner
+
+    cdef void view_released(self) noexcept:
+        self._exports -= 1
+        if self._closing:
+            self._close_if_unused()
+
+
+@cython.no_gc_clear  # a view in a garbage cycle still needs `source` when it is released
+cdef class _Export(Memory):
+    cdef Closable source
+
+    def __releasebuffer__(self, Py_buffer *view):
+        cdef PyObject *kind
+        cdef PyObject *error
+        cdef PyObject *traceback
+        if view.internal != NULL:
+            PyErr_Fetch(&kind, &error, &traceback)  # views are released during unwinding too
+            self.source.view_released()
+            PyErr_Restore(kind, error, traceback)
 
 
 cdef Anchor _anchor(exporter, Py_buffer *view, bint write):
@@ -320,6 +370,7 @@ def is_unshared(view):
 
 
 cdef bint _storage_is_unshared(Anchor anchor) except -1:
+    """torch has no public way to ask whether any tensor uses a storage."""
     use_count = getattr(_modules["torch"]._C, "_storage_Use_Count", None)
     return (
         references(<PyObject *>anchor.storage) == 1
@@ -428,3 +479,15 @@ cpdef refuse_pointers(view):
         if format[0] == b"O" and not in_name:
             raise UnusableMemoryError("an array of objects holds pointers, not data")
         format += 1
+
+
+def check_views(thing):
+    """Raise ValueError unless the memoryview can be read as it is."""
+    try:
+        view = PyMemoryView_FromObject(thing)  # raises if it has been released
+        refuse_pointers(view)
+        _anchor(view, PyMemoryView_GET_BUFFER(view), False)
+        if not PyBuffer_IsContiguous(PyMemoryView_GET_BUFFER(view), b"C"):
+            raise UnusableMemoryError("the memoryview is not contiguous; send bytes(view)")
+    finally:
+        view = None  # or a traceback would keep the memory from being closed
