@@ -1,9 +1,13 @@
 """RDMA for async Python: typed queues and remote memory over verbs, shared memory or TCP.
 
-This module exports the core. Built on it are `sync`, `weights`, `rpc`, `objects`, `pipeline`,
-`streams`, `telemetry` and `cli`, and the adapters `vllm`, `ray`, `dask` and `fsspec`. The core's
-folders, from the top, each importing only those below it:
+This module exports the core. Only the names in the reference are public. Beside the errors that
+each call lists, a bad argument or setting raises a plain `TypeError` or `ValueError`, and a call
+from the wrong thread or loop raises `RuntimeError`.
 
+aiordma logs through structlog, as `aiordma`. If the program has not configured structlog, warnings
+and errors go to standard error and the rest is dropped.
+
+The core's folders, from the top, each importing only those below it:
 - `_connection`: connecting, listening and serving.
 - `_queues`, `_remote_memory`: messages; and grants, reads and writes.
 - `_session`: what those two share on one connection.

@@ -166,26 +166,34 @@ def _check_fields(config: msgspec.Struct, prefix: str) -> None:
 class VerbsConfig(msgspec.Struct, frozen=True, kw_only=True):
     """Settings of the verbs transport. A field left out is read from ``AIORDMA_VERBS_<FIELD>``.
 
+    `None` lets aiordma choose. docs/explanation/rdma.md#how-a-path-is-chosen says how it does.
+
     Attributes:
-        binding: ``"ibverbs"``, which is aiordma's own and the default, or ``"pyverbs"``.
-        devices: The devices to use, written as in ``NCCL_IB_HCA``. If several are named one by one,
-            transfers are striped over them.
+        binding: The code that calls libibverbs: ``"ibverbs"``, which is aiordma's own and the
+            automatic choice, or ``"pyverbs"``.
+        devices: The devices to use, written as in ``NCCL_IB_HCA``. See
+            docs/how-to/set-up-rdma.md#name-the-cards.
         port: The port number on each device.
         gid_index: The entry of the port's GID table.
-        mtu: An upper bound on the path MTU.
-        lanes: Queue pairs for reads and writes, on each device.
+        mtu: An upper bound on the path MTU, from 256 to 4096. By default it is the port's.
+        lanes: How many queue pairs carry reads and writes, on each device.
         cq_depth: A connection's share of the completion queue, for its frames. About half as many
-            can be on the wire.
-        service_level: InfiniBand service level.
+            can be in flight. A value above 4,127 has no further effect.
+        service_level: The InfiniBand service level.
         traffic_class: On RoCE v2, the DSCP and ECN byte.
-        hop_limit: Routers a packet may cross.
+        hop_limit: How many routers a packet may cross. On RoCE the kernel replaces it with that of
+            the IP route.
         pkey_index: The entry of the port's partition table.
-        timeout: A packet is resent after 4.096 µs * 2 ** timeout. By default, fits `peer_timeout`.
-        retry_count: Resends before a path fails. Never 7, which means "for ever" on Soft-RoCE.
-        max_rd_atomic: Reads in flight on a lane. By default, what both devices allow up to 16.
+        timeout: A packet is resent after ``4.096 µs * 2 ** timeout``. By default it is fitted to
+            `peer_timeout`.
+        retry_count: How often a packet is resent before its path fails. It is at most 6, since 7
+            means "for ever" on Soft-RoCE.
+        max_rd_atomic: How many reads may be in flight on a lane. By default it is what both devices
+            allow, up to 16.
         relaxed_ordering: Let the card reorder its PCIe writes of payload, which many hosts need for
             full speed. What tells the program that bytes have arrived stays in order.
-        gpudirect: Let the card read and write GPU memory. If false, it goes through the host.
+        gpudirect: Let the card read and write GPU memory. If false, that memory is staged through
+            the host.
     """
 
     binding: str | None = _setting("verbs.binding", None, _automatic_or(_one_of(*BINDINGS)))
@@ -221,32 +229,46 @@ _rules["verbs"] = _Rule("a VerbsConfig", lambda v: _require(v, isinstance(v, Ver
 class Config(msgspec.Struct, frozen=True, kw_only=True):
     """Settings for connecting and listening. A field left out is read from ``AIORDMA_<FIELD>``.
 
+    Sizes are in bytes, or text such as ``4MiB``, ``4M`` (the same) or ``4MB`` (decimal). Times are
+    in seconds, or text such as ``50ms`` or ``20us``. Spaces around a value are ignored, an empty
+    variable counts as unset, and case matters only in a secret and a device's name. An ``AIORDMA_``
+    variable that is no setting logs a warning with the nearest name.
+
     Where the two sides differ on `queue_bytes`, `max_message`, `max_queues` or `tcp_lanes`, the
-    smaller holds.
+    smaller value holds.
 
     Attributes:
-        transports: The first that both sides allow and that works, in the dialling side's order.
-        secret: Both sides prove that they know it. It never crosses the wire. By default it is the
-            user's own, which ``aiordma secret`` prints.
-        insecure: Use no secret, and let anybody in. Both sides must say so.
-        spin: Seconds that `recv` polls before it sleeps.
+        transports: A connection takes the first that both sides allow and that works, in the
+            dialling side's order. ``"auto"`` means the default.
+        secret: What both sides must prove that they know. With `None`, it is the user's own: see
+            docs/explanation/security.md#the-secret.
+        insecure: Use no secret, and let anybody in. Both sides must say so, and neither may set
+            `secret` too.
+        spin: How long `recv` polls before it sleeps.
         cross_memory: On shm, let each side copy straight to and from the other's ordinary memory,
-            where the kernel allows that. If false on either side, neither tries.
-        tcp_lanes: On TCP, the most further sockets that bulk data is spread over. 0 uses none.
-        connect_timeout: Seconds for dialling and the handshake together.
-        close_timeout: Seconds that `aclose` and `revoke` wait for a peer that moves no byte.
-        peer_timeout: Seconds until a silent host counts as dead. The kernel needs at least 2.
-        queue_bytes: Unread bytes a queue holds before its sender waits.
-        listener_bytes: Unread bytes that all the clients of one listener may have together, before
-            they wait. A `recv` that waits always gets its message. By default 1 GiB, or four times
-            `queue_bytes` if that is more.
-        max_message: The largest message, once encoded.
-        max_queues: Queues each side may have open on one connection.
-        max_connections: Live connections of one listener.
+            where the kernel allows that. If it is false on either side, neither tries.
+        tcp_lanes: On TCP, the most further sockets that bulk data is spread over, from 0 to 32.
+        connect_timeout: The time for dialling and the handshake together. An RPC call with no
+            timeout, or a pipeline, also waits this long for a handler of your own to start its
+            service.
+        close_timeout: How long `aclose` and `revoke` wait for a peer that moves no byte.
+        peer_timeout: How long a host may be silent before it counts as dead. The kernel counts in
+            whole seconds, and needs at least 2. A live peer that moves no byte for this long may
+            lose what others are waiting for, such as its places in an RPC service's `max_calls`.
+        queue_bytes: How much a queue may hold unread before its sender waits. Memory is taken only
+            as messages arrive, and each message counts 128 bytes more than its size.
+        listener_bytes: How much all the clients of one listener may have unread together. With
+            `None` it is 1 GiB, or four times `queue_bytes` if that is more. See
+            docs/explanation/flow-control.md#many-clients.
+        max_message: The size of the largest message, once it is encoded.
+        max_queues: How many queues each side may have open on one connection. A queue counts until
+            both sides have closed it.
+        max_connections: How many connections one listener may have. A connection counts until it
+            has both been accepted and ended.
         verbs: Settings of the verbs transport.
 
     Raises:
-        ValueError: A value is not acceptable. The message names the field and what it accepts.
+        ValueError: a value is not acceptable. The message names the field and what it accepts.
     """
 
     transports: tuple[str, ...] = _setting(

@@ -25,7 +25,7 @@ import anyio
 
 
 class Error(Exception):
-    """The root of aiordma's errors."""
+    """The root of aiordma's errors. It is raised as it is for one queue or grant too many."""
 
 
 class ConnectError(Error, ConnectionError):
@@ -53,7 +53,7 @@ class ClosedError(Error, anyio.ClosedResourceError):
 
 
 class BrokenError(Error, anyio.BrokenResourceError, ConnectionError):
-    """The peer aborted, died or no longer reads, or the link failed."""
+    """The peer aborted, died or no longer reads, or the network failed."""
 
 
 class QueueFull(Error, anyio.WouldBlock):
@@ -69,7 +69,11 @@ class MessageError(Error, ValueError):
 
 
 class AccessError(Error):
-    """A descriptor is malformed, stale, revoked, out of range or lacks the right."""
+    """A descriptor is malformed, stale, revoked, out of range or lacks the right.
+
+    It is also raised for local memory that cannot serve and for a page out of range, and is then a
+    `ValueError` too.
+    """
 
 
 class TransferError(Error):

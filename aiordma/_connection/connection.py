@@ -28,7 +28,33 @@ Remote = RemoteBuffer | Sequence[RemoteBuffer]
 
 
 class ConnectionStatistics(LinkStatistics, frozen=True, kw_only=True):
-    """The figures of one connection, when they were asked for."""
+    """The figures of one connection, when they were asked for.
+
+    Attributes:
+        queues: How many are open.
+        grants: How many of this side's are live.
+        transfers: How many are running now.
+        bytes_written: By this side's transfers, as is `bytes_read`.
+        bytes_written_by_peer: To this side's grants, directly or not. On verbs the peer reports its
+            direct transfers within about 20 ms, and when a grant or the connection ends.
+        bytes_read_by_peer: From this side's grants, counted in the same way.
+        pooled_bytes: The memory in receive blocks.
+        share_bytes: This connection's share of `listener_bytes`, which is its unread messages and
+            its client's unspent credit. It is 0 on the side that dialled.
+        gpu_path: The way that GPU memory last took. See docs/explanation/memory.md#gpu-memory.
+        wakeups: How often the connection was woken from sleep.
+        work_requests: On verbs, how many were posted.
+        pinned_bytes: On verbs, what the connection's own rings and blocks pin.
+        lanes: On verbs and TCP, how many are open.
+        lane_resets: How many lanes have failed or been given up.
+        lanes_declined: On TCP, why the last attempt got fewer lanes than it wanted.
+        failovers: On verbs, how often the messages were moved to another path.
+        binding: On verbs, the binding in use.
+        paths: On verbs, the paths that passed their test. The first carries the messages.
+        paths_declined: The reasons against the other paths.
+        cross_memory_bytes: On shm, what this side has copied to or from the peer's ordinary memory.
+        cross_memory_declined: On shm, why that is not possible.
+    """
 
     transport: str
     queues: int
@@ -37,20 +63,21 @@ class ConnectionStatistics(LinkStatistics, frozen=True, kw_only=True):
     messages_received: int
     bytes_received: int
     grants: int
-    transfers: int  # running now
+    transfers: int
     bytes_written: int
     bytes_read: int
-    bytes_written_by_peer: int  # to this side's grants. On verbs, as the peer has reported
+    bytes_written_by_peer: int
     bytes_read_by_peer: int
     pooled_bytes: int
-    share_bytes: int  # of `listener_bytes`: unread messages and unspent credit. 0 if it dialled
-    gpu_path: str | None  # that GPU memory last took: "dma-buf", "peermem" or "staged"
+    share_bytes: int
+    gpu_path: str | None
 
 
 class Connection:
     """A connection to one peer. Get one from `connect`, `listen`, `serve` or `upgrade`.
 
-    It belongs to one event loop, and outlives the task that opened it.
+    It outlives the task that opened it. Leaving its `async with` is `aclose`, or `abort` after an
+    exception. One that is dropped unclosed gives a `ResourceWarning`.
 
     Attributes:
         transport: ``"verbs"``, ``"shm"`` or ``"tcp"``.
@@ -122,13 +149,15 @@ class Connection:
         """Open a queue, with no round trip. While it is open, the same name gives the same queue.
 
         Args:
-            name: Each side opens the name for itself, in any order.
-            type: ``bytes``, ``memoryview``, ``numpy.ndarray``, ``torch.Tensor``, `RemoteBuffer`,
-                or anything msgspec reads, which may hold the last three.
-            capacity: How many messages this side may have sent that the peer has not yet taken.
-            enc_hook: As in msgspec: given a value of any other class, it returns one to send
-                instead, which may hold arrays and tensors.
-            dec_hook: Given such a class in `type` and what was sent for it, it returns the value.
+            name: It has at most 1,024 bytes.
+            type: ``bytes``, ``memoryview``, ``numpy.ndarray``, ``torch.Tensor``, `RemoteBuffer`, or
+                anything that msgspec reads. See docs/explanation/messages.md.
+            capacity: How many messages this side may have sent that the peer has not yet taken. It
+                does not limit what the peer sends.
+            enc_hook: As in msgspec, it gets each value that a message could not otherwise hold, and
+                returns one that it can. That may hold arrays and tensors.
+            dec_hook: It gets a class that `type` names and what was sent for it, and returns the
+                value. Under `Any`, a value arrives as it was sent.
 
         Raises:
             TypeError: the type cannot work, or the queue is open with another.
@@ -140,14 +169,18 @@ class Connection:
     def expose(
         self, memory: Any, access: Literal["r", "w", "rw"], *, stream: Any = None
     ) -> Opening[Grant]:
-        """Let the peer read or write contiguous `memory`. `await` it, or use `async with`.
+        """Give the peer a `Grant` to read or write `memory`.
 
         Args:
-            memory: A buffer, array or tensor, or a list of them, which counts as laid end to end.
-            stream: The CUDA stream whose work must end first. By default, the current one.
+            memory: A contiguous buffer, array or tensor, or a list of them. See
+                docs/explanation/memory.md#memory-in-several-parts.
+            stream: The CUDA stream whose work must end first: a `torch.cuda.Stream`, a handle, or
+                an object with `__cuda_stream__` or `.ptr`. By default it is this thread's current
+                one.
 
         Raises:
             AccessError: the memory is not contiguous, or is read-only and `access` has ``"w"``.
+            Error: the connection has 65,536 grants.
         """
         return Opening("Connection.expose", self._grants.expose(memory, access, stream))
 
@@ -156,13 +189,15 @@ class Connection:
     ) -> None:
         """Write `source` to the start of `remote`, and return once it is in the peer's memory.
 
-        Either may be a list, which counts as laid end to end. If cancelled, part of it may have
-        moved. Once it raises, it no longer reads `source`, and cannot overwrite a later write.
+        If cancelled, part of it may have moved. Once it raises, it no longer reads `source`, and
+        cannot overwrite a later write.
 
         Args:
-            notify: A 32-bit tag for the owner's `Grant.notified`, which arrives after the bytes.
-                All of `remote` must then be of one grant.
-            stream: The CUDA stream whose work must end first. By default, the current one.
+            remote: A descriptor, or a list of them.
+            source: Memory, as for `expose`. It may be shorter than `remote`.
+            notify: A 32-bit tag for the owner's `Grant.notified`. All of `remote` must then be of
+                one grant. The call waits while that grant has 1,024 unread tags.
+            stream: As for `expose`.
 
         Raises:
             AccessError: the descriptor is stale, revoked or too short, or lacks the right.
@@ -188,11 +223,8 @@ class Connection:
     ) -> Any:
         """Read all of `remote` into the start of `into`, or into a new `memoryview`, and return it.
 
-        If cancelled, part of it may have moved. Once it raises, it no longer writes to `into`.
-        It takes lists and raises as `write` does.
-
-        Args:
-            notify: A tag that tells the owner that the bytes have been read.
+        `into` may be longer than `remote`. If cancelled, part of it may have moved. Once it raises,
+        it no longer writes to `into`. The other arguments and the errors are those of `write`.
         """
         try:
             return await self._transfers.run(remote, into, False, notify, stream)
@@ -212,10 +244,14 @@ class Connection:
         notify: int | None = None,
         stream: Any = None,
     ) -> None:
-        """As `write`, for each ``(local page, remote page)`` in `pages`, in no set order.
+        """As `write`, for many scattered pages at once, which move in no set order.
 
-        Every page is checked before any byte moves. In a list, pages are numbered across the whole,
-        and may straddle parts.
+        Every page is checked before any byte moves.
+
+        Args:
+            pages: Pairs of ``(local page, remote page)``, or an array of them. ``(0, 3)`` copies
+                page 0 of `source` to page 3 of `remote`.
+            page_size: The bytes in a page.
         """
         paging = pages, checked_page_size(page_size)
         await self._transfers.run(remote, source, True, notify, stream, paging)
@@ -231,12 +267,13 @@ class Connection:
         notify: int | None = None,
         stream: Any = None,
     ) -> T:
-        """As `read`, for each ``(local page, remote page)`` in `pages`, in no set order."""
+        """As `read`, for pages that are given as to `write_pages`. It returns `into`."""
         paging = pages, checked_page_size(page_size)
         await self._transfers.run(remote, into, False, notify, stream, paging)
         return into
 
     def statistics(self) -> ConnectionStatistics:
+        """Take this connection's figures as they are now."""
         blocks = self._queues.blocks
         fields = msgspec.structs.asdict(self._session.link.statistics())
         fields["pinned_bytes"] += blocks.pinned_bytes
@@ -255,7 +292,8 @@ class Connection:
     async def aclose(self) -> None:
         """Deliver what was sent, wake every waiter with `ClosedError`, and free everything.
 
-        It may be called twice, from any task. If cancelled, it aborts.
+        It waits for the peer's loop to confirm that everything has arrived. It may be called twice,
+        from any task. If cancelled, it aborts.
 
         Raises:
             BrokenError: no byte moved for `close_timeout` before delivery was confirmed, or the
@@ -269,7 +307,10 @@ class Connection:
             await self._grants.writes_ended(even_if_cancelled=True)
 
     def abort(self) -> None:
-        """End the connection at once. The peer gets `BrokenError`, never `EndOfQueue`."""
+        """End the connection at once. The peer gets `BrokenError`, never `EndOfQueue`.
+
+        It waits only 50 ms for an shm peer that is in the middle of a write to a grant.
+        """
         self._driver.check_thread(waits=False)
         self._session.abort()
 

@@ -52,10 +52,12 @@ def listener_bytes(config: Config) -> int:
 
 
 class Listener:
-    """Accepts connections from peers that have its secret, until its loop ends. See `listen`.
+    """Accepts connections from peers that have its secret. Get one from `listen`.
+
+    `async for` accepts until it is closed. It closes by itself when its loop ends.
 
     Attributes:
-        port: The port it listens on.
+        port: The port that it listens on.
     """
 
     def __init__(
@@ -288,11 +290,11 @@ class Listener:
 def listen(
     host: str = "127.0.0.1", port: int | None = None, *, config: Config | None = None
 ) -> Opening[Listener]:
-    """Listen for connections. `await` it, or use `async with` to have it closed as well.
+    """Listen for connections, which the program then accepts from the `Listener`.
 
     Args:
-        host: ``"0.0.0.0"`` or ``"::"`` accepts from other hosts, if they have the secret.
-        port: 7471 by default. 0 picks a free one.
+        host: ``"0.0.0.0"`` or ``"::"`` accepts from other hosts, and ``""`` is every address.
+        port: It is 7471 by default, and 0 picks a free one.
 
     Raises:
         OSError: the address cannot be bound.

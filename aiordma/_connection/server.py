@@ -34,8 +34,12 @@ class Server:
     When a handler returns, its connection is closed. When it raises, the error is logged and that
     connection alone is aborted.
 
+    Leaving `async with` is `shutdown` with no grace. But first the handlers whose peers have
+    already left go on for a second or, while they have messages to take, until they take none for
+    `close_timeout`.
+
     Attributes:
-        port: The port it listens on.
+        port: The port that it listens on.
         connections: The connections whose handlers are running, by `Connection.id`.
     """
 
@@ -200,11 +204,9 @@ def serve(
     *,
     config: Config | None = None,
 ) -> Opening[Server]:
-    """Run `handler(connection)` in a task for each connection. Use it with `async with`.
+    """Listen, and run `handler(connection)` in a task for each connection.
 
-    Leaving the block is `shutdown` with no grace, but first the handlers whose peers have already
-    left go on: for a second or, while they have messages to take, until they take none for
-    `close_timeout`. The other arguments are those of `listen`.
+    The other arguments are those of `listen`.
     """
     if not callable(handler):
         raise TypeError(f"the handler must be an async function, not {type(handler).__name__}")

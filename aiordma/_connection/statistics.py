@@ -14,9 +14,9 @@ from .._session.session import Session
 
 
 class TransportTotals(msgspec.Struct, frozen=True, kw_only=True):
-    """One transport's connections. All but `connections` count from the start of the process."""
+    """The connections of one transport. `connections` are open now, and the rest are totals."""
 
-    connections: int = 0  # open now
+    connections: int = 0
     connections_opened: int = 0
     messages_sent: int = 0
     bytes_sent: int = 0
@@ -76,7 +76,7 @@ def add(transport: str, session: Session, transfers: Transfers, grants: GrantTab
 
 
 def statistics() -> ProcessStatistics:
-    """Totals for each transport, and the memory that is pinned. Any thread may call it."""
+    """Take the totals for each transport since the process began, and the memory that is pinned."""
     with _registry.lock:
         live = _registry.live.copy()
         totals = {transport: ended.copy() for transport, ended in _registry.ended.items()}

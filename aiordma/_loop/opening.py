@@ -17,7 +17,10 @@ T = TypeVar("T", bound=_Resource)
 
 
 class Opening(Coroutine[Any, Any, T]):
-    """`await` it for the resource, or use `async with` to have it closed as well."""
+    """`await` it for the resource, or use `async with` to have that closed as well.
+
+    One that is never awaited gives a `RuntimeWarning`.
+    """
 
     def __init__(self, name: str, coroutine: Coroutine[Any, Any, T]) -> None:
         # For Python's warning, if it is never awaited.

@@ -24,9 +24,12 @@ from .views import Flat, anchor_under, flat_view, start_of
 class Buffer(Closable):
     """Memory that is pinned once for each device, however many connections and views use it.
 
-    Get one from `allocate` or `register`. It has the buffer protocol, so `memoryview(buffer)`,
-    `numpy.frombuffer` and `torch.frombuffer` give views of it, and transfers recognise those.
-    One that is on a GPU, or was made of a list, has no such views: use the tensors'.
+    Get one from `allocate` or `register`. It has a `len` and the buffer protocol, so
+    `memoryview(buffer)`, `numpy.frombuffer` and `torch.frombuffer` give views of it. Every call
+    recognises those, and uses the buffer's pins. One that is on a GPU, or was made of a list, has
+    no such views: use the tensors'. It cannot be copied or pickled.
+
+    Leaving `with` is `close`. After an exception, it instead closes when its last use ends.
     """
 
     def __init__(self, view: Flat, pins: Pins, release: Callable[[], object]) -> None:
@@ -70,8 +73,8 @@ class Buffer(Closable):
     def close(self) -> None:
         """Unpin the memory and, if it is from `allocate`, free it. Dropping the buffer does too.
 
-        Memory under an array or tensor that holds no view, as from `torch.frombuffer`, is freed
-        only after that has gone.
+        `torch.frombuffer` and ``numpy.ndarray(buffer=...)`` hold no view, so they do not stop it
+        from closing. The memory then stays until both they and the buffer have been dropped.
 
         Raises:
             BufferError: a grant, a transfer or a view still uses it.
@@ -145,10 +148,10 @@ def _pinned_apart(view: Flat, fd: int = -1, remote: bool = True) -> Buffer:
 
 
 def allocate(nbytes: int) -> Buffer:
-    """Page-aligned, zeroed memory: the fastest kind on every transport.
+    """Allocate page-aligned, zeroed memory, which is the fastest kind on every transport.
 
-    It holds one file descriptor unless those are scarce. What a forked child writes to it is the
-    child's own.
+    It holds one file descriptor. In the last eighth of ``ulimit -n``, or if it can have none, it
+    does without: one warning is logged, and shm treats it as ordinary memory.
     """
     nbytes = operator.index(nbytes)
     if not 0 <= nbytes < 1 << 62:
@@ -160,11 +163,8 @@ def allocate(nbytes: int) -> Buffer:
 def register(memory: Any) -> Buffer:
     """Make a `Buffer` of a contiguous buffer, array or tensor that the program has, CUDA included.
 
-    A list of them makes one buffer, of its parts laid end to end, so that it is checked only once.
-    Parts that lie near each other in one allocation are pinned together.
-
-    The buffer keeps `memory` alive. If a tensor's storage is freed or moved meanwhile, using the
-    buffer raises `AccessError`.
+    A list of them makes one buffer, of its parts laid end to end. The buffer keeps `memory` alive.
+    If a tensor's storage is freed or moved meanwhile, using the buffer raises `AccessError`.
     """
     if is_in_parts(memory):
         return _PartedBuffer(flat_views(memory, in_place=True))

@@ -10,9 +10,11 @@ _TEXT = re.compile(
 
 
 class RemoteBuffer:
-    """A range of a peer's memory. It travels in any message, or as text.
+    """The descriptor of a range of a peer's memory. Get one from `Grant.remote` or `parse`.
 
-    It holds no address or key, only an unguessable name that is good on one connection.
+    It travels in any message, or as the text that `str` gives. It holds no address or key, only an
+    unguessable name that is good on one connection. It has a `len`, and its slices stop at the end
+    as a `memoryview`'s do.
     """
 
     __slots__ = ("_connection_id", "_length", "_offset", "_secret", "_serial")
@@ -33,7 +35,7 @@ class RemoteBuffer:
 
     @classmethod
     def parse(cls, text: str) -> "RemoteBuffer":
-        """The inverse of `str`. Raises `AccessError` for anything else."""
+        """Read the text that `str` gave. It raises `AccessError` for anything else."""
         match = _TEXT.fullmatch(text.strip()) if isinstance(text, str) else None
         if match is None:
             newer = isinstance(text, str) and re.match(r"\s*aiordma(?!1\.)[0-9]+\.", text)

@@ -23,7 +23,11 @@ T = TypeVar("T")
 
 
 class QueueStatistics(msgspec.Struct, frozen=True, kw_only=True):
-    """The figures of one queue, when they were asked for. Sizes are of encoded messages."""
+    """The figures of one queue, when they were asked for. Sizes are of encoded messages.
+
+    Attributes:
+        unacknowledged_messages: Those sent and not known to be taken. The peer reports in batches.
+    """
 
     messages_sent: int
     bytes_sent: int
@@ -31,7 +35,7 @@ class QueueStatistics(msgspec.Struct, frozen=True, kw_only=True):
     bytes_received: int
     unread_messages: int
     unread_bytes: int
-    unacknowledged_messages: int  # sent, and not known to be taken; the peer reports in batches
+    unacknowledged_messages: int
     tasks_waiting_send: int
     tasks_waiting_receive: int
 
@@ -39,8 +43,9 @@ class QueueStatistics(msgspec.Struct, frozen=True, kw_only=True):
 class Queue(ObjectStream[T], Generic[T]):
     """A named, ordered, two-way queue of messages. Get one from `Connection.queue`.
 
-    Many tasks may send and receive on it. A call that need not wait usually does not yield either;
-    a task that keeps making such calls yields every 256 of them, or every millisecond.
+    Many tasks may send and receive on it. It is an anyio `ObjectStream`, so `receive` is another
+    name for `recv`. `async for` receives until `EndOfQueue`. Leaving `async with` is `aclose`, but
+    after an exception the peer gets `BrokenError`.
     """
 
     def __init__(
@@ -69,19 +74,19 @@ class Queue(ObjectStream[T], Generic[T]):
 
     @property
     def capacity(self) -> int | None:
-        """How many messages this side may have sent that the peer has not yet taken."""
+        """The `capacity` that the queue was opened with."""
         return self._capacity
 
     async def send(self, item: T, *, stream: Any = None) -> None:
         """Send `item`, waiting for room if need be.
 
-        When it returns, the whole message is with the kernel, ring or card, and `item` is the
-        caller's again. If cancelled, it delivers the whole message or none of it.
+        When it returns, the whole message is with the kernel, ring or card. If cancelled, it
+        delivers the whole message or none of it.
 
         Args:
-            item: On a `bytes` or `memoryview` queue, a list of buffers, arrays or tensors is one
-                message, of their bytes end to end.
-            stream: The CUDA stream whose work must end first. By default, the current one.
+            item: On a `bytes` or `memoryview` queue it is any contiguous buffer. A list of buffers,
+                arrays or tensors is there one message, of their bytes end to end.
+            stream: As for `Connection.expose`.
 
         Raises:
             MessageError: `item` is too large or not of the queue's type. The queue goes on.
@@ -102,7 +107,12 @@ class Queue(ObjectStream[T], Generic[T]):
             raise
 
     def send_nowait(self, item: T) -> None:
-        """As `send`, but raises `QueueFull` unless all of the message fits on the link now."""
+        """As `send`, but it raises `QueueFull` rather than wait.
+
+        The transport too must have room for the whole message now. An idle connection takes 32 KiB
+        on verbs, just under 2 MiB on shm, and the socket's buffer on TCP. So use `send` for large
+        messages. For GPU memory, it blocks until the current CUDA stream's work has ended.
+        """
         try:
             if (message := self._outflow.offer_nowait(item)) is not None:
                 self._sender.send_nowait(message)
@@ -115,10 +125,10 @@ class Queue(ObjectStream[T], Generic[T]):
     async def send_many(self, items: Iterable[T]) -> None:
         """Send `items` in order, with as few system calls or work requests as they fit in.
 
-        If an item of a list, tuple or deque is unfit, none is sent. Any other iterable is read
-        at most about 4 MiB ahead of what has gone, so some first items may have been sent by then.
-        If cancelled, it delivers some first ones, each whole. A generator may refill one array:
-        what it yields is copied before it runs again.
+        If an item of a list, tuple or deque is unfit, none is sent. Any other iterable is read at
+        most about 4 MiB ahead of what has gone. So it may be of any length, but some first items
+        may have been sent when an unfit one is found. If cancelled, it delivers some first ones,
+        each whole.
         """
         batches = Batches(items, self._codec, self._session.limits.queue_bytes)
         while not batches.is_done:
@@ -132,21 +142,22 @@ class Queue(ObjectStream[T], Generic[T]):
     @overload
     async def recv(self, *, into: object, stream: Any = None) -> Any: ...
     async def recv(self, *, into: object = None, stream: Any = None) -> Any:
-        """Wait for the next message and return it. It is the caller's for good.
+        """Wait for the next message and return it.
 
         If cancelled, it takes nothing, so it is safe to put a timeout around it and call again.
 
         Args:
-            into: Memory for the message's bytes, on any device. On a `bytes` or `memoryview` queue
-                it is any memory that is long enough, and the result is a view of the part that was
-                filled. Otherwise it has the shape of the message: an array, a tensor, or a dict or
-                list of them. It is partly new if the call is cancelled, or the connection breaks,
-                while a large message is arriving. The next `recv` goes on with that message.
-            stream: The CUDA stream whose work must end first. By default, the current one.
+            into: Memory for the message's bytes, on the host or a GPU. On a `bytes` or `memoryview`
+                queue it is any memory that is long enough, and the result is a view of the part
+                that was filled. Otherwise it has the shape of the message: an array, a tensor, or a
+                dict or list of them. It is partly new if the call is cancelled, or the connection
+                breaks, while a large message is arriving. The next `recv` goes on with that
+                message.
+            stream: As for `Connection.expose`.
 
         Raises:
             MessageError: the next message was not of the queue's type, and the queue goes on. Or it
-                does not fit `into`, and stays in the queue.
+                does not fit `into` at the place that the error names, and stays in the queue.
             AccessError: `into` is read-only, not contiguous, or has no memory.
             EndOfQueue: the peer finished, and all its messages were read.
             ClosedError: this side closed the queue.
@@ -201,7 +212,7 @@ class Queue(ObjectStream[T], Generic[T]):
             raise
 
     def recv_nowait(self) -> T:
-        """As `recv`, but raises `QueueEmpty` rather than wait."""
+        """As `recv`, but it raises `QueueEmpty` rather than wait."""
         try:
             if (item := self._inflow.take(False)) is EMPTY:
                 if self._receiver.error is None:
@@ -235,7 +246,10 @@ class Queue(ObjectStream[T], Generic[T]):
             await self._session.time_slice.yield_if_over()
 
     async def aclose(self) -> None:
-        """Close both directions, dropping unread messages. What was sent is still delivered."""
+        """Close both directions, dropping unread messages. What was sent is still delivered.
+
+        The name then opens a new queue, which pairs with the peer's next one of that name.
+        """
         self._close(aborted=False)
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -252,6 +266,7 @@ class Queue(ObjectStream[T], Generic[T]):
                 self._on_close()
 
     def statistics(self) -> QueueStatistics:
+        """Take this queue's figures as they are now."""
         outflow, inflow = self._outflow, self._inflow
         return QueueStatistics(
             messages_sent=outflow.traffic.messages,

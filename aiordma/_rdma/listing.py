@@ -11,17 +11,22 @@ from .sysfs import Port
 
 
 class Device(msgspec.Struct, frozen=True):
-    """An RDMA device."""
+    """An RDMA device. Get one from `devices`.
+
+    Attributes:
+        bus: ``"PCI"``, ``"Thunderbolt"`` or ``"virtual"``.
+        max_region: The most bytes that it can pin as one, or `None` if it cannot be opened.
+    """
 
     name: str
     firmware: str
-    bus: str  # "PCI", "Thunderbolt" or "virtual"
+    bus: str
     ports: tuple[Port, ...]
-    max_region: int | None = None  # in bytes; None where the device cannot be opened
+    max_region: int | None = None
 
 
 def devices() -> list[Device]:
-    """The RDMA devices of this machine. Empty where there is none."""
+    """List the RDMA devices of this machine. The list is empty where there is none."""
     return [_describe(name) for name in sysfs.device_names()]
 
 

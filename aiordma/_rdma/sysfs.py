@@ -13,24 +13,36 @@ _LONGEST_GAP = 16
 
 
 class Gid(msgspec.Struct, frozen=True):
-    """One entry of a port's GID table."""
+    """One entry of a port's GID table.
+
+    Attributes:
+        address: It is written as IPv4 where the entry is an IPv4-mapped address.
+        type: ``"RoCE v2"`` or ``"IB/RoCE v1"``.
+    """
 
     index: int
-    address: str  # IPv4 where the entry is an IPv4-mapped address
-    type: str  # "RoCE v2" or "IB/RoCE v1"
+    address: str
+    type: str
     interface: str
 
 
 class Port(msgspec.Struct, frozen=True):
-    """One port of a device."""
+    """One port of a device.
+
+    Attributes:
+        state: ``"ACTIVE"``, ``"DOWN"``, ``"INIT"`` or ``"ARMED"``.
+        link_layer: ``"Ethernet"`` or ``"InfiniBand"``.
+        rate: In Gb/s.
+        mtu: It is `None` if the device cannot be opened.
+    """
 
     number: int
-    state: str  # "ACTIVE", "DOWN", "INIT" or "ARMED"
-    link_layer: str  # "Ethernet" or "InfiniBand"
-    rate: float  # Gb/s
+    state: str
+    link_layer: str
+    rate: float
     lid: int
     gids: tuple[Gid, ...]
-    mtu: int | None = None  # None where the device cannot be opened
+    mtu: int | None = None
 
 
 def read(path: Path | str) -> str:

@@ -7,8 +7,8 @@ A *grant* is permission for one peer to read or write a range of memory. It has 
 - *Released*, once direct access has certainly stopped too. Only then is the memory let go, and only
   then does `revoke` return.
 
-That holds against any peer that runs aiordma, whatever its loop is doing. docs/robustness.md says
-what one that bypasses the library can reach.
+That holds against any peer that runs aiordma, whatever its loop is doing.
+docs/explanation/security.md says what one that bypasses the library can reach.
 """
 
 import secrets
@@ -54,7 +54,10 @@ _CONFIRM_SECONDS = 0.05  # for the peer to confirm a revocation, before it is cu
 
 
 class Grant:
-    """The peer's right to some of this side's memory. Get one from `Connection.expose`."""
+    """The peer's right to some of this side's memory. Get one from `Connection.expose`.
+
+    Leaving `async with` is `revoke`. The end of the connection ends it too.
+    """
 
     def __init__(
         self,
