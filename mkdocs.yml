@@ -5,14 +5,6 @@ theme:
   font: false
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            members_order: source
-            merge_init_into_class: false
-            show_root_heading: true
-            show_source: false
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -21,24 +13,61 @@ validation:
   omitted_files: warn
 nav:
   - index.md
-  - choosing.md
   - guide.md
-  - glossary.md
-  - weights.md
-  - frameworks.md
-  - rpc.md
-  - objects.md
-  - files.md
-  - pipeline.md
-  - integrations.md
-  - memory.md
-  - rdma.md
-  - tcp.md
-  - containers.md
-  - api.md
-  - reference.md
+  - How-to:
+      - how-to/connect-a-second-host.md
+      - how-to/set-up-rdma.md
+      - how-to/run-in-containers.md
+      - how-to/serve-many-clients.md
+      - how-to/use-from-blocking-code.md
+      - how-to/tls.md
+      - how-to/telemetry.md
+      - how-to/limit-a-producer.md
+      - how-to/receive-into-your-memory.md
+      - how-to/send-your-own-types.md
+      - how-to/move-a-kv-cache.md
+      - how-to/hugging-face.md
+      - how-to/update-weights.md
+      - how-to/files.md
+      - how-to/objects.md
+      - how-to/worker-pool.md
+      - how-to/stream-tokens.md
+      - how-to/web-app.md
+      - how-to/pipeline.md
+      - how-to/vllm-kv-cache.md
+      - how-to/vllm-weights.md
+      - how-to/ray.md
+      - how-to/dask.md
+  - Explanations:
+      - explanation/choosing.md
+      - explanation/messages.md
+      - explanation/flow-control.md
+      - explanation/memory.md
+      - explanation/rdma.md
+      - explanation/tcp.md
+      - explanation/security.md
+      - explanation/faults.md
+      - explanation/glossary.md
+      - explanation/weights.md
+      - explanation/rpc.md
+      - explanation/objects.md
+      - explanation/pipelines.md
+      - explanation/frameworks.md
+  - Reference:
+      - reference/aiordma.md
+      - reference/sync.md
+      - reference/weights.md
+      - reference/rpc.md
+      - reference/objects.md
+      - reference/fsspec.md
+      - reference/pipeline.md
+      - reference/streams.md
+      - reference/telemetry.md
+      - reference/dask.md
+      - reference/ray.md
+      - reference/vllm.md
+      - reference/commands.md
   - design.md
-  - robustness.md
   - wire-format.md
   - performance.md
   - development.md

@@ -232,7 +232,8 @@ class Reference:
             yield from described(made)
         yield from described(item)
         if is_error(item):
-            yield f"It derives from {' and '.join(f'`{base}`' for base in item.bases)}."
+            *others, last = (f"`{base}`" for base in item.bases)
+            yield f"It derives from {', '.join(others)}{' and ' * bool(others)}{last}."
         yield from self.fields(item, with_defaults=is_made)
         calls = {name: member for name, member in self.members(item).items() if is_call(member)}
         plain = [name for name, member in calls.items() if not member.docstring]
