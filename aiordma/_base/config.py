@@ -247,7 +247,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         spin: How long `recv` polls before it sleeps.
         cross_memory: On shm, let each side copy straight to and from the other's ordinary memory,
             where the kernel allows that. If it is false on either side, neither tries.
-        tcp_lanes: On TCP, the most further sockets that bulk data is spread over, from 0 to 32.
+        tcp_lanes: On TCP, the most further sockets that bulk data is spread over, up to 32. With 0
+            there are none.
         connect_timeout: The time for dialling and the handshake together. An RPC call with no
             timeout, or a pipeline, also waits this long for a handler of your own to start its
             service.

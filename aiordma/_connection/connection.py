@@ -28,7 +28,7 @@ Remote = RemoteBuffer | Sequence[RemoteBuffer]
 
 
 class ConnectionStatistics(LinkStatistics, frozen=True, kw_only=True):
-    """The figures of one connection, when they were asked for.
+    """A frozen record of one connection's figures.
 
     Attributes:
         queues: How many are open.

@@ -29,7 +29,7 @@ class TransportTotals(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ProcessStatistics(msgspec.Struct, frozen=True, kw_only=True):
-    """The figures of the process, when they were asked for."""
+    """A frozen record of the process's figures."""
 
     transports: dict[str, TransportTotals]
     pinned_bytes: int

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class QueueStatistics(msgspec.Struct, frozen=True, kw_only=True):
-    """The figures of one queue, when they were asked for. Sizes are of encoded messages.
+    """A frozen record of one queue's figures. Sizes are of encoded messages.
 
     Attributes:
         unacknowledged_messages: Those sent and not known to be taken. The peer reports in batches.
