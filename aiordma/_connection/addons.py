@@ -27,10 +27,10 @@ from .._memory.spans import PageMask as PageMask
 from .._memory.views import flat_view as flat_view
 from .._memory.views import is_flat as is_flat
 from .._protocol.descriptor import RemoteBuffer
-from .._protocol.flow import EMPTY as EMPTY
 from .._protocol.frames import Encoded as Encoded
 from .._protocol.frames import Kind, pack
 from .._protocol.frames import Snapshot as Snapshot
+from .._protocol.inflow import EMPTY as EMPTY
 from .._queues.arrays import dtype_name as dtype_name
 from .._queues.batches import Batches
 from .._queues.codec import Codec as Codec

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from .._base.errors import ProtocolError
 from .._loop import Stop
-from .._protocol.flow import Parser
 from .._protocol.frames import Destination, Frame, Kind, pack
+from .._protocol.framing import Parser
 from .._queues.table import QueueTable
 from .._remote_memory.table import GrantTable
 from .._remote_memory.transfers import Transfers

@@ -2,6 +2,7 @@
 
 - `handshake.py`: the records that make a connection. `states.py`: how it ends.
 - `frames.py`: the frames in between. `descriptor.py`: `RemoteBuffer`, and its text form.
-- `flow.pyx`: the compiled work for each message, in `sending.pxi`, `receiving.pxi` and
-  `parser.pxi`.
+- `framing.pyx`: writing the frames of small messages, and parsing all frames.
+- `outflow.py`, `inflow.py`: the work for each message on a queue, and that queue's credit.
+  `credit.py`: the credit that a connection's queues have in common.
 """

@@ -28,7 +28,7 @@ Destination = memoryview | list[memoryview] | None
 class Kind(IntEnum):
     """What a frame is for. docs/wire-format.md gives the fields of each kind."""
 
-    MESSAGE = 0  # flow.pyx relies on the values up to READ_DATA
+    MESSAGE = 0  # framing.pyx relies on the values up to READ_DATA
     PIECE = 1
     WRITE_DATA = 2
     READ_DATA = 3
@@ -72,8 +72,8 @@ RAW, MSGPACK, WITH_ARRAYS = range(3)
 HAS_TIES = 1 << 63  # added to the length of the body, which ends a message with arrays
 LOST = 3  # never on the wire: it stands in an inbox for a message whose bytes are not there
 
-BOOKKEEPING = 128  # the credit that a message costs beyond its size, as in flow.pyx
-MAX_OPEN_MESSAGES = 32  # on one queue, between BEGIN and their end; flow.pyx relies on it
+BOOKKEEPING = 128  # the credit that a message costs beyond its size
+MAX_OPEN_MESSAGES = 32  # on one queue, between BEGIN and their end
 
 
 class Scattered(NamedTuple):

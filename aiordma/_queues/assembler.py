@@ -7,8 +7,8 @@ from .._base.errors import ProtocolError
 from .._loop import Stop, nothing
 from .._memory.blocks import BlockCache
 from .._protocol import announcement
-from .._protocol.flow import Inflow
 from .._protocol.frames import Destination, Frame
+from .._protocol.inflow import Inflow
 from .._session.session import Session
 from .incoming import BLOCK_FROM, Incoming
 

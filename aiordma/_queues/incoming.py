@@ -9,8 +9,8 @@ from .._base.raw import blank_bytes
 from .._memory import Loan, borrow
 from .._memory.blocks import Block, BlockCache
 from .._protocol.announcement import Announcement, Range
-from .._protocol.flow import Inflow
 from .._protocol.frames import LOST, Destination, Kind, pack
+from .._protocol.inflow import Inflow
 from .._session.requests import DECLINED, DONE
 from .._session.session import Session
 from .._transports.direct import Started

@@ -10,7 +10,7 @@ from anyio.abc import ObjectStream
 from .._base.errors import ClosedError, EndOfQueue, MessageError, QueueEmpty
 from .._loop import forget_locals, is_expected, public_call
 from .._memory.gpu import using_stream
-from .._protocol.flow import EMPTY
+from .._protocol.inflow import EMPTY
 from .._session.session import Session
 from .batches import Batches
 from .codec import Codec

@@ -4,8 +4,8 @@ from time import monotonic
 
 from .._base.errors import Error
 from .._memory.blocks import BlockCache
-from .._protocol.flow import Inflow
 from .._protocol.frames import NUMBER, Kind, pack
+from .._protocol.inflow import Inflow
 from .._session.session import Session
 from .assembler import Assembler, Call
 from .codec import Codec

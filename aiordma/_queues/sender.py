@@ -11,8 +11,8 @@ from .._base.errors import Error, MessageError, QueueFull
 from .._base.raw import is_unshared
 from .._loop import Flag
 from .._memory.gpu import GpuMemory
-from .._protocol.flow import Outflow
 from .._protocol.frames import BOOKKEEPING, MAX_OPEN_MESSAGES, Encoded, Kind, Part, Scattered, pack
+from .._protocol.outflow import Outflow
 from .._session.session import Session
 from .codec import Codec
 from .encoder import too_large

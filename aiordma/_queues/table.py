@@ -16,8 +16,8 @@ from .._base.log import printable
 from .._base.raw import keep_freed_memory
 from .._base.types import type_name
 from .._memory.blocks import BlockCache
-from .._protocol.flow import Inflow
 from .._protocol.frames import NUMBER, Frame
+from .._protocol.inflow import Inflow
 from .._protocol.states import State
 from .._session.session import Session
 from .._session.shares import Share

@@ -7,8 +7,8 @@ from typing import Protocol
 from .._base.errors import Error, ProtocolError, fresh
 from .._base.time_slice import TimeSlice
 from .._loop import Driver, Flag, Stop, nothing
-from .._protocol.flow import FastPath
 from .._protocol.frames import Part
+from .._protocol.outflow import FastPath
 from .._transports.link import PARTLY, REFUSED, SENT, Link
 
 _MAX_PARTS = 512  # in one call: sendmsg takes 1,024

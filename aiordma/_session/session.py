@@ -18,8 +18,9 @@ from .._base.interruptions import raise_if_from_signal
 from .._base.log import log
 from .._base.time_slice import TimeSlice
 from .._loop import Driver, Flag, Semaphore, Stop, nothing
-from .._protocol.flow import Balance, Parser, Traffic
+from .._protocol.credit import Balance, Traffic
 from .._protocol.frames import Kind, pack
+from .._protocol.framing import Parser
 from .._protocol.prefaces import Prefaces
 from .._protocol.states import TRANSITIONS, Event, State
 from .._transports.direct import References

@@ -19,8 +19,9 @@ from typing import TYPE_CHECKING
 
 from .._base.errors import ProtocolError
 from .._loop import Driver
-from .._protocol.flow import Account, Balance, Inflow
+from .._protocol.credit import Account, Balance
 from .._protocol.frames import BOOKKEEPING, Frame, Kind, pack
+from .._protocol.inflow import Inflow
 
 if TYPE_CHECKING:
     from .session import Session

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import msgspec
 
 from .._loop import Stop
-from .._protocol.flow import Parser
 from .._protocol.frames import Part
+from .._protocol.framing import Parser
 from .direct import DirectAccess
 
 if TYPE_CHECKING:

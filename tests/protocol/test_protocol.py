@@ -15,8 +15,10 @@ from aiordma._base.time_slice import TimeSlice
 from aiordma._memory import borrow
 from aiordma._memory.spans import Spans
 from aiordma._protocol import handshake, prefaces
-from aiordma._protocol.flow import Balance, Inflow, Parser
+from aiordma._protocol.credit import Balance
 from aiordma._protocol.frames import NUMBER, RANGE, VOID, WITH_ARRAYS, Kind, pack
+from aiordma._protocol.framing import Parser
+from aiordma._protocol.inflow import Inflow
 from aiordma._remote_memory.write_frames import scattered_views
 
 from ..support.helpers import MIB, noise, round_trip

@@ -1,9 +1,11 @@
 import socket
+from typing import final
 
-from ..._protocol.flow import Parser
 from ..._protocol.frames import Part
+from ..._protocol.framing import Parser
 from .link import TcpLink
 
+@final
 class Pipe:
     is_sending: bool
     piece: int

@@ -1,3 +1,4 @@
+# cython: auto_pickle=False, autotestdict=False
 """The system calls on the frames' socket. Compiled, since they are most of a small message's cost.
 
 A short call keeps the GIL: it cannot block, and getting the GIL back could take milliseconds.
@@ -13,7 +14,7 @@ from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.errno cimport EAGAIN, errno
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
-from aiordma._protocol.frames import VOID
+from aiordma._protocol import frames
 
 cdef extern from "<sys/socket.h>":
     int MSG_NOSIGNAL
@@ -181,7 +182,7 @@ cdef class Pipe:
             self.backlog = [b"".join(self.backlog)]
 
     def retract(self):
-        self.backlog = [b"".join(self.backlog)[:-1] + VOID]
+        self.backlog = [b"".join(self.backlog)[:-1] + frames.VOID]
 
 
 cdef Py_ssize_t length_of(tuple parts) except -1:

@@ -1,13 +1,28 @@
-# Part of flow.pyx, which turns a link's bytes into frames.
+# cython: auto_pickle=False, autotestdict=False
+"""Frames as bytes: writing those of small messages, and parsing all. frames.py has the format."""
 
 import struct
 
+cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
-from cpython.bytearray cimport PyByteArray_FromStringAndSize
-from libc.stdint cimport uintptr_t
+from cpython.bytearray cimport (
+    PyByteArray_AS_STRING, PyByteArray_FromStringAndSize, PyByteArray_Resize,
+)
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from libc.stdint cimport uint8_t, uint32_t, uint64_t, uintptr_t
+from libc.string cimport memcpy
 
+from aiordma._protocol.inflow cimport Inflow
+
+from aiordma._base.errors import ProtocolError
 from aiordma._base.raw import Memory, has_moved
 from aiordma._protocol.frames import Frame, Kind
+
+cdef extern from "<endian.h>":
+    uint32_t htole32(uint32_t)
+    uint32_t le32toh(uint32_t)
+    uint64_t htole64(uint64_t)
+    uint64_t le64toh(uint64_t)
 
 cdef extern from "copy.h":
     const uint64_t LARGER_THAN_CACHE
@@ -15,9 +30,74 @@ cdef extern from "copy.h":
     void copy_past_cache(char *, const char *, size_t)
     void finish_copying()
 
+cdef packed struct Header:
+    uint8_t kind
+    uint8_t flag
+    uint32_t length
+    uint64_t id
+    uint64_t value
+
 cdef enum:
+    MESSAGE = 0
+    PIECE = 1
+    LAST_DATA_KIND = 3
+    OVERHEAD = 23  # a frame's header and end byte
     MAX_CONTROL_PAYLOAD = 32768
     MAX_WINDOWS = 512  # a system call takes 1,024
+
+
+cdef inline Header message_header(Py_ssize_t size, int encoding, uint64_t id) noexcept:
+    return Header(MESSAGE, encoding, htole32(size), htole64(id), 0)
+
+
+cdef inline char *enclose(char *frame, Py_ssize_t size, int encoding, uint64_t id) noexcept:
+    """Write a frame's header and end byte. Returns where its payload goes."""
+    (<Header *>frame)[0] = message_header(size, encoding, id)
+    frame[sizeof(Header) + size] = 1
+    return frame + sizeof(Header)
+
+
+cdef inline char *write_frame(char *out, bytes message, int encoding, uint64_t id) except NULL:
+    cdef Py_ssize_t size = len(message)
+    memcpy(enclose(out, size, encoding, id), PyBytes_AS_STRING(message), size)
+    return out + OVERHEAD + size
+
+
+cpdef bytes header_of(Py_ssize_t size, int encoding, uint64_t id):
+    cdef Header header = message_header(size, encoding, id)
+    return PyBytes_FromStringAndSize(<char *>&header, sizeof(Header))
+
+
+cpdef bytes frame_of(bytes message, int encoding, uint64_t id):
+    frame = PyBytes_FromStringAndSize(NULL, len(message) + OVERHEAD)
+    write_frame(PyBytes_AS_STRING(frame), message, encoding, id)
+    return frame
+
+
+@cython.wraparound(False)
+cpdef bytes frames_of(
+    list messages, Py_ssize_t start, Py_ssize_t end, Py_ssize_t total, int encoding, uint64_t id
+):
+    """A frame for each of `messages[start:end]`, which must be `bytes` of that `total` length."""
+    cdef Py_ssize_t index
+    frames = PyBytes_FromStringAndSize(NULL, total + (end - start) * OVERHEAD)
+    cdef char *out = PyBytes_AS_STRING(frames)
+    for index in range(start, end):
+        out = write_frame(out, <bytes>messages[index], encoding, id)
+    return frames
+
+
+cpdef int finish_frame(bytearray frame, int encoding, uint64_t id) except -1:
+    """Make a frame of a message that was encoded behind room for a header."""
+    cdef Py_ssize_t size = len(frame) - sizeof(Header)
+    PyByteArray_Resize(frame, size + OVERHEAD)
+    enclose(PyByteArray_AS_STRING(frame), size, encoding, id)
+    return 0
+
+
+cpdef bytes payload_of(bytearray frame):
+    cdef Py_ssize_t size = len(frame) - OVERHEAD
+    return PyBytes_FromStringAndSize(PyByteArray_AS_STRING(frame) + sizeof(Header), size)
 
 
 @cython.final
@@ -145,8 +225,7 @@ cdef class Parser:
         if counts > 1:
             raise ProtocolError("a frame did not end where its header said")
         if counts and header.kind == MESSAGE:
-            self.flow.account.spend(<int64_t>header.length + BOOKKEEPING)
-            self.flow.deliver(header.flag, payload)
+            self.flow.deliver_small(header.flag, payload, header.length)
         elif counts and header.kind > LAST_DATA_KIND:
             self.flow = None  # this frame may close it
             self.handle(header, payload)
