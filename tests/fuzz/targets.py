@@ -22,8 +22,9 @@ from aiordma._session.session import Limits, Session
 from aiordma._transports.link import SENT, Link, LinkStatistics
 from aiordma._transports.shm import ring as shm
 from aiordma._transports.shm.rendezvous import Host
-from aiordma._transports.verbs import engine as verbs
 from aiordma._transports.verbs.channel import ChannelEnd
+from aiordma._transports.verbs.engine import Engine
+from aiordma._transports.verbs.pipe import RING_BYTES, Pipe
 from aiordma._transports.verbs.setup import Endpoints
 
 from ..support.card_abi import handle_for
@@ -152,7 +153,7 @@ class _Card:
         return self.completions
 
 
-_rings, _deep_ring, _deep_twin = (_on_heap(2 * verbs.RING_BYTES) for _ in range(3))
+_rings, _deep_ring, _deep_twin = (_on_heap(2 * RING_BYTES) for _ in range(3))
 
 
 def ring(data):
@@ -170,8 +171,8 @@ def ring(data):
         shm.SharedGrants(_segment, True),
     )
     shared.start(bytes, lambda: None, failed)
-    card, pipe, losses = _Card(), verbs.Pipe(_Card(), _rings, 0, 127), []
-    engine = verbs.Engine(card)
+    card, pipe, losses = _Card(), Pipe(_Card(), _rings, 0, 127), []
+    engine = Engine(card)
     engine.add(pipe, card.handle, 254)
     pipe.open(0, 0, 111, 4096, 0)
     pipe.start(bytes, lambda: None, losses.append)

@@ -18,7 +18,7 @@ from aiordma._base.errors import ProtocolError
 from aiordma._protocol.frames import OVERHEAD, VOID, Kind, pack
 from aiordma._rdma import memlock
 from aiordma._transports.verbs import deep_rings
-from aiordma._transports.verbs.engine import RING_BYTES
+from aiordma._transports.verbs.pipe import RING_BYTES
 from aiordma._transports.verbs.rail import Grow, Grown, Shrink
 
 from ..support import strict_card

@@ -22,8 +22,8 @@ from aiordma._protocol.frames import OVERHEAD
 from aiordma._protocol.handshake import No, Ready, encode
 from aiordma._rdma import binding
 from aiordma._rdma import sysfs as real_sysfs
-from aiordma._transports.verbs.engine import RING_BYTES
 from aiordma._transports.verbs.failover import Move
+from aiordma._transports.verbs.pipe import RING_BYTES
 
 from ..conftest import LOOPS
 from ..connection.test_upgrade import _stream_pair

@@ -8,7 +8,8 @@
 - `direct.py`: remote reads and writes, by the card's keys in `keys.py`. They are posted on the
   queue pairs of `lanes.py`. `responder.py` holds the other ends of the peer's.
   `tally.py` tells the peer how much has moved.
-- `engine.pyx`: all posting and polling, for frames and transfers alike.
+- `engine.pyx`: all polling. `pipe.pyx` posts the frames, and `scheduler.pyx` the transfers.
+  `waitable.py`: waiting for a transfer, and stopping it.
 - `queue_pair.py`, `completions.py`: making queue pairs, on a completion queue that they share.
   `events.py`: a device's faults.
 """

@@ -12,7 +12,7 @@ from ..._rdma import binding
 from ..._rdma.binding import Handle, Route
 from ..._rdma.device import OpenDevice
 from ..._rdma.regions import Pinned
-from .engine import MOST_RECEIVES, RING_BYTES, SPARE_RECEIVES, Pipe
+from .pipe import MOST_RECEIVES, RING_BYTES, SPARE_RECEIVES, Pipe
 from .queue_pair import QueuePair
 
 # mlx5 then has send entries of 320 bytes, and the default depth of them fits in 32 KiB.

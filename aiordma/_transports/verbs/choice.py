@@ -18,8 +18,8 @@ from ..._rdma import topology
 from ..._rdma.device import OpenDevice
 from ..._rdma.topology import Place, is_slow
 from . import keys
-from .engine import Keys
 from .rail import Rail
+from .scheduler import Keys
 
 _LEAST_SHARE = 1 << 20  # a lane takes this much at a time, so less is not worth a further card
 

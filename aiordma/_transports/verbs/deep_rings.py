@@ -17,7 +17,7 @@ from ..._loop import Driver, Stop, call_off_loop, nothing
 from ..._rdma import memlock, regions
 from ..._rdma.device import OpenDevice, event_lock
 from .channel import RING_ACCESS, pin_now
-from .engine import Pipe
+from .pipe import Pipe
 from .rail import Grow, Grown, Rail, RingSignal, Shrink
 
 _LARGEST = 4 << 20

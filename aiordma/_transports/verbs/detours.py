@@ -10,9 +10,9 @@ from functools import partial
 
 from ..._loop import Driver
 from .choice import Choosers, Resolved
-from .engine import Lane, Transfer
 from .lanes import Lanes
 from .rail import Avoid, NewKey, Rail, Signal
+from .scheduler import Lane, Transfer
 
 _MOST_DETOURS = 3  # of one transfer; each may have cost a timeout
 

@@ -14,7 +14,6 @@ from ..._memory.spans import Spans
 from ..direct import DirectAccess, Target, revoked_error
 from .choice import Choosers, Resolved
 from .detours import DetouringLanes
-from .engine import Keys, Transfer
 from .exports import Exports
 from .rail import (
     Accept,
@@ -33,6 +32,7 @@ from .rail import (
 )
 from .references import References
 from .responder import Responder
+from .scheduler import Keys, Transfer
 from .tally import Tally
 
 _decode_signal = msgspec.msgpack.Decoder(Signal).decode

@@ -1,27 +1,24 @@
-from collections import deque
 from collections.abc import Callable
-from typing import Protocol
+from typing import final
 
-from ..._base.errors import Error
-from ..._base.raw import Memory
+from typing_extensions import disjoint_base
+
 from ..._loop import Driver
-from ..._memory import Loan
-from ..._memory.spans import Layout, Spans
-from ..._protocol.frames import Part
 from ..._rdma.binding import CQ
-from ..direct import Target
 
-RING_BYTES: int
-SPARE_RECEIVES: int
-MOST_RECEIVES: int
-LANE_DEPTH: int
+__pyx_capi__: dict[str, object]
 
 class PathFailure(OSError): ...
+class QueueFailure(PathFailure): ...
+
+@disjoint_base
 class Member: ...
 
+@final
 class PassiveEnd(Member):
     def __init__(self, driver: Driver, on_failure: Callable[[], object]) -> None: ...
 
+@final
 class Engine:
     reserved: int
     def __init__(self, cq: CQ) -> None: ...
@@ -31,97 +28,3 @@ class Engine:
     def readable(self) -> None: ...
     def fall_asleep(self) -> None: ...
     def poll(self) -> None: ...
-
-class Pipe(Member):
-    posted: int
-    wakeups: int
-    closed: bool
-    bulk_bytes: int
-    largest_send: int
-    written: int
-    read: int
-    lkey: int
-    depth: int
-    on_path_failure: Callable[[PathFailure], object] | None
-    def __init__(self, driver: Driver, memory: Memory, lkey: int, depth: int) -> None: ...
-    def open(
-        self, peer_address: int, rkey: int, peer_receives: int, largest_work: int, max_inline: int
-    ) -> None: ...
-    def start(
-        self,
-        feed: Callable[[memoryview], object],
-        writable: Callable[[], object],
-        lost: Callable[[Exception], object],
-    ) -> None: ...
-    def hold(self) -> None: ...
-    def close(self) -> None: ...
-    def report(self, error: Exception) -> None: ...
-    def rewind(self, peer_read: int) -> None: ...
-    def resume(self) -> None: ...
-    def try_send(self, *parts: Part) -> int: ...
-    def retract(self) -> None: ...
-    def after_bulk(self, nbytes: int, callback: Callable[[], object]) -> None: ...
-    def receive_deep(self, memory: Memory | None) -> None: ...
-    def send_deep(
-        self, memory: Memory, lkey: int, peer_address: int, rkey: int, size: int
-    ) -> None: ...
-    def leave_deep(self, on_left: Callable[[], object]) -> None: ...
-
-class Keys:
-    rails: int
-    def __init__(self, by_part: list[list[int | None]], width: int) -> None: ...
-
-class Transfer:
-    target: Target
-    loan: Loan
-    error: Error | None
-    rails: int
-    is_idle: bool
-    is_declined: bool
-    faults: int
-    detours: int
-    on_idle: Callable[[], object] | None
-    def stop(self, error: Error | None = None) -> None: ...
-    async def until_idle(self) -> None: ...
-    async def wait(self) -> bool: ...
-
-class Lane(Member):
-    id: int
-    rail: int
-    is_ready: bool
-    allowed_bytes: int
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        id: int,
-        rail: int,
-        depth: int,
-        usual_bytes: int,
-        flush_address: int,
-        flush_key: int,
-    ) -> None: ...
-    def transfers(self) -> list[Transfer]: ...
-
-class _Policy(Protocol):
-    def prepare(self, transfer: Transfer) -> int: ...
-    def work_failed(self, lane: Lane, status: int) -> None: ...
-    def fault(self, lane: Lane, reason: str) -> None: ...
-
-class Scheduler:
-    waiting: deque[Transfer]
-    posted: int
-    wakeups: int
-    is_paused: bool
-    is_closed: bool
-    find_keys: Callable[[Transfer], object]
-    on_moved: Callable[[], object] | None
-    settled_rails: int
-    def __init__(self, driver: Driver, policy: _Policy, largest_work: int) -> None: ...
-    def transferred_bytes(self, rail: int) -> int: ...
-    def moved_for_grants(self) -> tuple[int, int]: ...
-    def waiting_for(self, target: Target) -> list[Transfer]: ...
-    def add(self, lane: Lane) -> None: ...
-    def remove(self, lane: Lane) -> None: ...
-    def start(self, target: Target, local: Loan, spans: Spans, write: bool) -> Transfer: ...
-    def submit(self, transfer: Transfer, lkeys: Keys, remote: Layout, rkeys: Keys) -> None: ...
-    def pump(self) -> int: ...

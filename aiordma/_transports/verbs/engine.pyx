@@ -1,34 +1,27 @@
-# cython: cdivision=True
-"""The engine: all posting and polling on a card, for frames, large messages and transfers alike.
+# cython: auto_pickle=False, autotestdict=False, cdivision=True
+"""The engine: a completion queue, which serves every queue pair that one loop has on one device.
 
-It is four files compiled as one module. This one has the completion queue, which serves every queue
-pair that one loop has on one device. `pipe.pxi` carries a connection's frames, `transfer.pxi`
-follows one read or write, and `scheduler.pxi` cuts those into work requests.
+Its members do the posting: `pipe.pyx` of a connection's frames, and `scheduler.pyx` of its reads
+and writes.
 
-It calls the card's driver through the table in the device's `ibv_context`, whichever binding opened
-that. Those calls do not block, so they keep the GIL. What to do about a fault is decided in Python.
+They all call the card's driver through the table in the device's `ibv_context`, whichever binding
+opened that. Those calls do not block, so they keep the GIL. Python decides about faults.
 """
 
 import os
-from collections import deque
 
 cimport cython
-from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
 
-from aiordma._rdma.abi cimport *
+from aiordma._rdma.abi cimport abi_cq, abi_qp, abi_wc
 
 from aiordma._base.interruptions import raise_if_from_signal
-from aiordma._rdma import binding
 
 cdef enum:
     POLL_AT_ONCE = 64
     POLL_AT_ONCE_IN_BULK = 4  # so that a sender hears of room well before its ring has run empty
     POLL_IN_ONE_CALLBACK = 256
     BYTES_IN_ONE_CALLBACK = 1 << 20
-    BULK = 8 << 10  # bytes in a send or write, from which copying them is most of its cost
-
-cdef int WRITE = binding.WRITE, WRITE_WITH_IMM = binding.WRITE_WITH_IMM, READ = binding.READ
-cdef unsigned SIGNALED = binding.SIGNALED, INLINE = binding.INLINE
 
 
 class PathFailure(OSError):
@@ -45,14 +38,6 @@ cdef os_error(int result):
 
 cdef class Member:
     """The user of one queue pair. The engine hands it that queue pair's completions."""
-
-    cdef abi_qp *qp  # NULL when nothing may be posted
-    cdef Engine engine
-    cdef uint64_t tag  # the upper half of each of its work requests' ids
-    cdef int64_t entries  # the most completions that it can have waiting
-    cdef int64_t last_sleep
-    cdef bint has_news
-    cdef object driver
 
     cdef int completed(self, abi_wc *completion) except -1:
         """Returns how many bytes it has had to copy."""
@@ -92,19 +77,6 @@ cdef class Engine:
     it sleeps, and one member's failure costs the others nothing. `reserved` counts every completion
     that could be waiting, so the queue cannot overflow while its owner keeps it that deep.
     """
-
-    cdef abi_cq *cq  # NULL once closed
-    cdef object clear_event
-    cdef list members  # by slot
-    cdef list free_slots
-    cdef list leaving  # (slot, entries) of destroyed queue pairs, whose completions may remain
-    cdef list with_news
-    cdef int64_t sleeps
-    cdef int64_t copied  # bytes, by all members
-    cdef abi_wc peeked
-    cdef bint polling, in_bulk, has_peeked
-    cdef object unexpected
-    cdef readonly int64_t reserved
 
     def __init__(self, cq):
         self.cq, self.clear_event = <abi_cq *><uintptr_t>cq.handle, cq.clear
@@ -166,16 +138,19 @@ cdef class Engine:
         """Hand out all that has completed. A busy peer cannot keep it going."""
         self.drain(self.reserved + 1, False)
 
-    cdef bint peek(self) noexcept:
-        """Whether `peeked` is the next completion. To take it, clear `has_peeked`.
+    cdef abi_wc *peek(self) noexcept:
+        """The next completion, or NULL.
 
-        If it is left, the loop is sure to hand it out, since its event is still unread.
+        Unless `take_peeked` follows, the loop is sure to hand it out, since its event is still unread.
         """
         if self.polling or self.cq == NULL:
-            return False
+            return NULL
         if not self.has_peeked:
             self.has_peeked = self.cq.context.ops.poll_cq(self.cq, 1, &self.peeked) == 1
-        return self.has_peeked
+        return &self.peeked if self.has_peeked else NULL
+
+    cdef void take_peeked(self) noexcept:
+        self.has_peeked = False
 
     cdef int64_t drain(self, int64_t most, bint will_go_on) except -1:
         """Unless another call `will_go_on`, it ends only once it has found the queue empty."""
@@ -264,8 +239,3 @@ cdef class Engine:
             if member is not None:
                 self.tell(member, error)
         self.raise_unexpected()
-
-
-include "pipe.pxi"
-include "transfer.pxi"
-include "scheduler.pxi"

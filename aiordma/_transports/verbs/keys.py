@@ -10,7 +10,7 @@ from ..._memory.pins import Pins
 from ..._memory.spans import Layout
 from ..._rdma.device import OpenDevice
 from ..._rdma.regions import Pinned
-from .engine import Keys
+from .scheduler import Keys
 
 Devices = tuple[OpenDevice | None, ...]  # for each rail, or None where it is not to be used
 Rows = list[list[int | None]]  # for each part, its key on each rail

@@ -18,9 +18,9 @@ from ..._loop import Driver
 from ..._rdma import binding
 from ..._rdma.binding import Handle
 from ..direct import revoked_error
-from .engine import LANE_DEPTH, Lane, Scheduler, Transfer
 from .queue_pair import QueuePair
 from .rail import Accept, Close, Closed, Open, Rail, Signal
+from .scheduler import LANE_DEPTH, Lane, Scheduler, Transfer
 
 # What a lane usually has in flight: this long on the wire, within those bounds.
 _LANE_SECONDS, _LEAST_BYTES, _MOST_BYTES = 500e-6, 256 << 10, 4 << 20

@@ -11,9 +11,10 @@ from ..link import Link, LinkStatistics, Sink
 from .channel import FrameChannel
 from .deep_rings import DeepRings
 from .direct import VerbsAccess
-from .engine import RING_BYTES, PathFailure
+from .engine import PathFailure
 from .events import watch_events
 from .failover import Failover
+from .pipe import RING_BYTES
 from .rail import Rail, RingSignal
 
 _LARGEST_PIECE = 512 << 10

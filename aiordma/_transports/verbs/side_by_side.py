@@ -20,9 +20,9 @@ from ..._rdma import memlock
 from ..handshake import Handshake
 from . import path, turn
 from .channel import ChannelEnd, FrameChannel
-from .engine import RING_BYTES
 from .history import History
 from .path import Endpoints, Pair
+from .pipe import RING_BYTES
 from .plan import MAX_RAILS, MAX_WAVE, Planner
 from .probe import Probe, patience
 from .rail import Rail, pin_flush_target

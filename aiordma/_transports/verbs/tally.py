@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from ..._loop import Driver, Stop, nothing
-from .engine import Scheduler
 from .rail import Moved, MovedSeen, Signal
+from .scheduler import Scheduler
 
 _DELAY_SECONDS = 0.02  # so that a stream of transfers costs either side next to nothing
 

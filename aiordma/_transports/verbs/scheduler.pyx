@@ -1,7 +1,24 @@
-# Part of engine.pyx: cutting a connection's transfers into work requests, and spreading those over
-# its lanes. `lanes.py` opens the lanes, and decides what to do when one fails.
+# cython: auto_pickle=False, autotestdict=False, cdivision=True
+"""Cutting a connection's transfers into work requests, and spreading those over its lanes.
 
+`lanes.py` opens the lanes, and decides what to do when one fails.
+"""
+
+from collections import deque
+from functools import partial
+
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+from aiordma._memory.spans cimport Cursor, Layout, Piece, Spans, next_piece
+from aiordma._rdma.abi cimport abi_send_wr, abi_sge, abi_wc
+from aiordma._transports.verbs.engine cimport Member, os_error
+from aiordma._transports.verbs.waitable cimport Waitable
+
+from aiordma._rdma import binding
+from aiordma._transports.verbs.engine import QueueFailure
 
 cdef enum:
     LANE_SLOTS = 255  # a card adds one, and rounds up to a power of two
@@ -11,6 +28,9 @@ cdef enum:
     MOST_RAILS = 64
     MOST_PASSED_OVER = 64  # waiting transfers, at one completion
 
+cdef int WRITE = binding.WRITE, READ = binding.READ
+cdef unsigned SIGNALED = binding.SIGNALED
+
 LANE_DEPTH = LANE_SLOTS
 
 
@@ -18,6 +38,72 @@ cdef inline int64_t nanoseconds() noexcept:
     cdef timespec time
     clock_gettime(CLOCK_MONOTONIC, &time)
     return time.tv_sec * 1_000_000_000 + time.tv_nsec
+
+
+@cython.final
+cdef class Keys:
+    """A card's key for each part of some memory, on each rail.
+
+    `by_part` has a list for each part, with a key or None for each rail.
+    """
+
+    cdef uint32_t *table
+    cdef Py_ssize_t parts, width
+    cdef readonly uint64_t rails  # a bit for each rail on which every part has a key
+
+    def __cinit__(self, list by_part not None, Py_ssize_t width):
+        cdef Py_ssize_t part, rail
+        assert 0 < width <= 64
+        self.parts, self.width, self.rails = len(by_part), width, ~<uint64_t>0 >> (64 - width)
+        self.table = <uint32_t *>PyMem_Malloc(self.parts * width * sizeof(uint32_t) + 1)
+        if self.table == NULL:
+            raise MemoryError
+        for part in range(self.parts):
+            row = <list?>by_part[part]
+            for rail in range(width):
+                if rail < len(row) and row[rail] is not None:
+                    self.table[part * width + rail] = row[rail]
+                else:
+                    self.rails &= ~(<uint64_t>1 << rail)
+
+    def __dealloc__(self):
+        PyMem_Free(self.table)
+
+
+@cython.final
+@cython.internal
+@cython.freelist(64)
+cdef class Batch:
+    """Part of one transfer, posted as a chain of work requests. Only the last is signalled."""
+
+    cdef Transfer transfer  # while it is on a lane
+    cdef Cursor start
+    cdef int64_t nbytes
+    cdef int slots
+
+
+@cython.final
+cdef class Transfer(Waitable):
+    """The progress of one read or write, which `Scheduler.start` makes."""
+
+    cdef Spans spans
+    cdef Layout local, remote
+    cdef Keys lkeys, rkeys
+    cdef list again  # batches from a failed lane
+    cdef bint write, is_queued, is_for_grant
+    cdef int in_flight
+    cdef readonly object target
+    cdef readonly uint64_t rails  # those that it can use
+    cdef public int faults  # since the last batch that succeeded
+    cdef public int detours  # times that it has lost all of its rails
+
+    cdef inline bint has_more(self) noexcept:
+        if self.error is not None or self.is_declined:
+            return False
+        return self.spans.remaining or (self.again is not None and len(self.again))
+
+    cdef bint is_busy(self) noexcept:
+        return self.in_flight or self.has_more()
 
 
 @cython.final
@@ -168,9 +254,10 @@ cdef class Scheduler:
 
         A target's `resolved` is a `choice.Resolved`. Its chooser is what `local` keeps keys under.
         """
-        cdef Transfer transfer
-        transfer = Transfer.__new__(Transfer, self.driver, target, local.layout, spans, write)
-        transfer.loan, transfer.is_for_grant = local, target.serial
+        cdef Transfer transfer = Transfer.__new__(Transfer)
+        transfer.begin(self.driver, local)
+        transfer.local, transfer.spans, transfer.write = <Layout?>local.layout, spans, write
+        transfer.target, transfer.is_for_grant = target, target.serial
         cdef tuple resolved = target.resolved
         lkeys = None if resolved is None else (<dict?>local.keys).get(resolved[2])
         if lkeys is None or self.is_closed:
@@ -192,7 +279,8 @@ cdef class Scheduler:
         if transfer.is_declined:
             transfer.spans.rewind()
         if not transfer.has_more():
-            return transfer.settle()
+            transfer.settle()
+            return
         transfer.spans.require_inside(transfer.local, remote)
         if self.waiting or self.is_pumping or not self.post_next(transfer) or transfer.has_more():
             self.enqueue(transfer)

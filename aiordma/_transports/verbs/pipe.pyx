@@ -1,32 +1,42 @@
-# Part of engine.pyx: a pipe of bytes on one queue pair, which writes them into rings in the peer's
-# memory.
-#
-# Each direction has a shallow ring and, while `deep_rings.py` gives it one, a deep ring for sends
-# of BULK bytes or more. Writes complete in order, so the bytes of the two still make one stream. A
-# large send is several writes, each posted as soon as it is copied. They are short if the ring was
-# empty, so that the peer can start early, and else long, so that it wakes less often.
-#
-# A write's immediate says how long it is, which ring it went to, and how many of the peer's writes
-# we have consumed. That one count returns both ring space and posted receives. The sender copies
-# bytes into its own twin of the ring, at the offset where they will land, so the count frees that
-# space too: a card may read it again to resend, but the peer's card drops what it already has.
-#
-# When nothing flows the other way, an empty write carries the count, each time a quarter of a ring
-# or of the receives has been used. Empty writes never cause a reply, so at most four are uncounted
-# for each of those, and data leaves that many receives in reserve.
-#
-# The twins thus hold all that the peer has not read, so the pipe can outlive its queue pair. Those
-# bytes then become its backlog, which goes ahead of any new send, as fast as the ring has room. So
-# does a send that could never fit, such as one that was cut for a deep ring which has since gone.
+# cython: auto_pickle=False, autotestdict=False, cdivision=True
+"""A pipe of bytes on one queue pair, which writes them into rings in the peer's memory.
 
+Each direction has a shallow ring and, while `deep_rings.py` gives it one, a deep ring for sends
+of BULK bytes or more. Writes complete in order, so the bytes of the two still make one stream. A
+large send is several writes, each posted as soon as it is copied. They are short if the ring was
+empty, so that the peer can start early, and else long, so that it wakes less often.
+
+A write's immediate says how long it is, which ring it went to, and how many of the peer's writes
+we have consumed. That one count returns both ring space and posted receives. The sender copies
+bytes into its own twin of the ring, at the offset where they will land, so the count frees that
+space too: a card may read it again to resend, but the peer's card drops what it already has.
+
+When nothing flows the other way, an empty write carries the count, each time a quarter of a ring
+or of the receives has been used. Empty writes never cause a reply, so at most four are uncounted
+for each of those, and data leaves that many receives in reserve.
+
+The twins thus hold all that the peer has not read, so the pipe can outlive its queue pair. Those
+bytes then become its backlog, which goes ahead of any new send, as fast as the ring has room. So
+does a send that could never fit, such as one that was cut for a deep ring which has since gone.
+"""
+
+import os
+from collections import deque
 from functools import partial
 
+cimport cython
 from cpython.buffer cimport PyBUF_READ, PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.memoryview cimport PyMemoryView_FromMemory
+from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
+
+from aiordma._rdma.abi cimport abi_recv_wr, abi_send_wr, abi_sge, abi_wc
+from aiordma._transports.verbs.engine cimport BULK, Member
 
 from aiordma._base.errors import ProtocolError
+from aiordma._rdma import binding
+from aiordma._transports.verbs.engine import PathFailure
 
 cdef extern from "<endian.h>":
     uint32_t htobe32(uint32_t)
@@ -51,6 +61,9 @@ cdef enum:
     SIGNAL_EVERY = 32
     IS_SEND = 1  # in a work request's id, below the low bits of its number
     NUMBER_MASK = (1 << 30) - 1
+
+cdef int WRITE = binding.WRITE, WRITE_WITH_IMM = binding.WRITE_WITH_IMM
+cdef unsigned SIGNALED = binding.SIGNALED, INLINE = binding.INLINE
 
 RING_BYTES = SIZE
 SPARE_RECEIVES = REPOST_EVERY  # posted beyond those that the peer is told of
@@ -286,17 +299,18 @@ cdef class Pipe(Member):
         It takes the counts that come before those, so a stream finds room with no loop turn. While
         our own count waits to be posted it takes nothing, since only `caught_up` would post that.
         """
-        cdef abi_wc *next = &self.engine.peeked
+        cdef abi_wc *next
         if self.bulk_bytes < self.next_look and self.has_room(&self.deep_out, size):
             return False
         for _ in range(self.depth):  # a lying peer could keep it going
-            if self.qp == NULL or self.closed or self.is_count_due or not self.engine.peek():
+            if self.qp == NULL or self.closed or self.is_count_due:
                 break
-            if next.status or next.wr_id >> 32 != self.tag >> 32:
+            next = self.engine.peek()
+            if next == NULL or next.status or next.wr_id >> 32 != self.tag >> 32:
                 break
             if not next.wr_id & IS_SEND and be32toh(next.imm_data) & LENGTH_MASK:
                 return True
-            self.engine.has_peeked = False
+            self.engine.take_peeked()
             try:
                 self.completed(next)
             except (PathFailure, ProtocolError) as error:
