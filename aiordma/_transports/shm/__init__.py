@@ -4,5 +4,6 @@
 - `link.py`: the `Link`. Its frames go through `ring.pyx`, which also has the shared grant table.
 - `direct.py`: remote reads and writes, as copies to and from memory that `mappings.py` has mapped.
 - `attachment.py`: whether the peer's ordinary memory can be reached too. `copier.pyx` copies that,
-  and `holds.py` keeps this side's alive. `keys.py`: how memory is named to the peer.
+  and `holds.py` keeps this side's alive.
+- `keys.py`, `peer_memory.pyx`: how memory is named to the peer.
 """

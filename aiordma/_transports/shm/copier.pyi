@@ -1,22 +1,13 @@
-from collections.abc import Callable
+from typing import final
 
-from ..._base.raw import Anchor, Memory
 from ..._memory.spans import Layout, Spans
+from .peer_memory import PeerMemory
 
-KEY_PART_BYTES: int
 SLICE_BYTES: int
 
 def own_gate() -> int: ...
-def mapped_part(mapping: int, offset: int, nbytes: int) -> bytes: ...
-def attached_part(address: int, nbytes: int, anchor: Anchor) -> bytes | None: ...
 
-class PeerMemory:
-    def __init__(self, parts: bytes, find_mapping: Callable[[int], Memory | None]) -> None: ...
-    @property
-    def layout(self) -> Layout: ...
-    @property
-    def attaches(self) -> bool: ...
-
+@final
 class Copier:
     @property
     def can_attach(self) -> bool: ...

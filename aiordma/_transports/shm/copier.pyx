@@ -1,4 +1,4 @@
-# cython: cdivision=True
+# cython: auto_pickle=False, autotestdict=False, cdivision=True
 """Copying between this process's memory and the peer's, once, on two cores if there are two.
 
 Ordinary memory is reached by cross-memory attach (`process_vm_readv` and `process_vm_writev`). That
@@ -16,10 +16,9 @@ import secrets
 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from cpython.object cimport PyObject
 from libc.errno cimport EFAULT, ESRCH, ESTALE, errno
-from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
-from libc.string cimport memcmp, memcpy, memmove, memset
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from libc.string cimport memcmp, memcpy, memmove
 from posix.mman cimport (
     MADV_DONTFORK, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap,
     munmap,
@@ -28,8 +27,9 @@ from posix.uio cimport iovec
 
 from aiordma._base.helpers cimport book_helpers, forget_helpers, release_helpers, work_with_helpers
 from aiordma._memory.spans cimport Layout, Piece, Spans, next_piece
-
-include "peer_memory.pxi"
+from aiordma._transports.shm.peer_memory cimport (
+    WITNESS_BYTES, KeyPart, PeerMemory, Witness, digest_of,
+)
 
 cdef extern from "copy.h" nogil:
     const int64_t LARGER_THAN_CACHE

@@ -20,9 +20,10 @@ from ..._memory.views import Flat
 from ..direct import DirectAccess, Target, revoked_error
 from . import keys
 from .attachment import Attachment
-from .copier import SLICE_BYTES, PeerMemory, attached_part
+from .copier import SLICE_BYTES
 from .holds import LINK_ENDED, Holds
 from .mappings import Mappings
+from .peer_memory import PeerMemory, attached_part
 from .ring import GRANT_SLOTS, SharedGrants
 
 _FIRST_OFFER = 1 << 62  # above the serials of grants

@@ -3,8 +3,8 @@
 import struct
 from typing import NamedTuple
 
-from .copier import KEY_PART_BYTES, PeerMemory
 from .mappings import Mappings
+from .peer_memory import KEY_PART_BYTES, PeerMemory
 
 _HEAD = struct.Struct("<QQ")  # the slot in the shared grant table, and the serial; the parts follow
 

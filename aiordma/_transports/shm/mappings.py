@@ -12,7 +12,7 @@ from ..._base.interruptions import raise_if_from_signal
 from ..._base.raw import Memory
 from ..._loop import Driver, Stop, nothing
 from ..._memory.pins import Pins
-from .copier import PeerMemory, mapped_part
+from .peer_memory import PeerMemory, mapped_part
 from .segment import map_sealed
 
 _NUMBER = struct.Struct("<Q")  # with a file descriptor it means "map this"; alone, "unmap it"

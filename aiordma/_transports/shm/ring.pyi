@@ -1,4 +1,7 @@
 from collections.abc import Callable
+from typing import final
+
+from typing_extensions import disjoint_base
 
 from ..._base.raw import Memory
 from ..._protocol.frames import Part
@@ -6,6 +9,7 @@ from ..._protocol.frames import Part
 SEGMENT_BYTES: int
 GRANT_SLOTS: int
 
+@final
 class Ring:
     wakeups: int
     def __init__(
@@ -22,6 +26,7 @@ class Ring:
     def woken(self) -> None: ...
     def poll(self) -> None: ...
 
+@disjoint_base
 class SharedGrants:
     def __init__(self, segment: Memory, initiator: bool) -> None: ...
     def publish(self, slot: int, serial: int) -> None: ...

@@ -1,25 +1,21 @@
-# Part of copier.pyx: describing memory to the peer, and what the peer makes of that.
-#
-# A part is either in a memfd that the peer has mapped, or is ordinary memory that it attaches to.
-#
-# torch and numpy free the memory behind a tensor or array on request, whoever refers to it. The
-# owner's loop would notice that by the anchor, but a peer that attaches does not involve that loop.
-# So such a part has a *witness*: the few bytes in which its library keeps the address and size. The
-# peer reads them around each copy. If they have changed, it leaves the copy to the owner's loop.
+# cython: auto_pickle=False, autotestdict=False, cdivision=True
+"""Describing memory to the peer, and how the peer resolves that to addresses for `copier.pyx`.
 
-cdef enum:
-    WITNESS_BYTES = 64  # at most, in each of its two ranges
+A part is either in a memfd that the peer has mapped, or is ordinary memory that it attaches to.
 
-cdef struct Witness:
-    uint64_t address[2]
-    uint32_t nbytes[2]
-    uint64_t digest
+torch and numpy free the memory behind a tensor or array on request, whoever refers to it. The
+owner's loop would notice that by the anchor, but a peer that attaches does not involve that loop.
+So such a part has a *witness*: the few bytes in which its library keeps the address and size. The
+peer reads them around each copy. If they have changed, it leaves the copy to the owner's loop.
+"""
 
-cdef struct KeyPart:
-    uint64_t mapping  # its number, or 0 to attach
-    uint64_t address  # in a mapping, the offset
-    int64_t nbytes
-    Witness witness
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.object cimport PyObject
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from libc.string cimport memcpy, memset
+
+from aiordma._memory.spans cimport Layout
 
 cdef struct ArrayFields:  # what follows the object's header in numpy's stable ABI
     uint64_t data
@@ -85,11 +81,6 @@ cdef class PeerMemory:
         LookupError: `find_mapping` lacks one of the mappings.
         ValueError: a part makes no sense.
     """
-
-    cdef KeyPart *parts
-    cdef list mappings  # held, so that they stay mapped
-    cdef readonly Layout layout
-    cdef readonly bint attaches
 
     def __cinit__(self, bytes parts not None, find_mapping):
         cdef Py_ssize_t index, count = len(parts) // sizeof(KeyPart)
