@@ -1,6 +1,7 @@
 """The receiver's side of a reference: reading a message's large parts from the sender's memory."""
 
 from collections.abc import Callable
+from typing import Any
 
 from .._base.errors import Error, TransferError
 from .._base.interruptions import raise_if_from_signal
@@ -14,9 +15,19 @@ from .._session.session import Session
 from .._transports.direct import References, Started, Target
 
 
+class _Offered:
+    """The `Target` of a message's large parts."""
+
+    def __init__(self, key: bytes) -> None:
+        self.key = key
+        self.serial = 0
+        self.revoked = False
+        self.resolved: Any = None
+
+
 def fetch(session: Session, said: Announcement, local: Loan) -> Started:
     """Start on it. An offset in `local` is one in the message."""
-    direct, target, spans = session.references, Target(said.key), Spans()
+    direct, target, spans = session.references, _Offered(said.key), Spans()
     assert direct is not None
     for start, end in said.ranges:
         spans.add(start, spans.total, end - start)

@@ -11,16 +11,11 @@ from .._session.outbox import PendingFrames
 from .._session.requests import DONE, Request
 from .._session.session import Session
 from .._transports.direct import Target, revoked_error
+from .peer_grants import PeerGrant
 from .reads import Reads
 from .write_frames import write_frames
 
 _RANGES_AT_ONCE = 64
-
-
-class PeerGrant(Target):
-    """What this module needs of the class in `peer_grants.pxi`."""
-
-    rights: int
 
 
 class FramedTransfers:

@@ -1,6 +1,9 @@
 from .._memory import Loan
+from .._memory.spans import Spans
 from .._protocol.frames import Part
 
+def short_write(serial: int, local: Loan, spans: Spans) -> tuple[bytes, ...] | None: ...
+def remote_range(spans: Spans, /) -> tuple[int, int]: ...
 def write_frames(
     serial: int, local: Loan, ranges: list[tuple[int, int, int]], may_scatter: bool
 ) -> list[Part]: ...

@@ -1,11 +1,15 @@
+# cython: auto_pickle=False, autotestdict=False
 """Cutting a transfer into frames, and finding their places. Compiled, since pages are many."""
 
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
-from libc.stdint cimport uint64_t
+from libc.stdint cimport INT64_MAX, int64_t, uint64_t
+
+from aiordma._memory.loan cimport Loan
+from aiordma._memory.spans cimport Spans
 
 from aiordma._base.errors import ProtocolError
 from aiordma._protocol import frames
-from aiordma._protocol.frames import SCATTERED, Kind, around, pack
+from aiordma._protocol.frames import Kind, around, pack
 
 cdef extern from "<endian.h>":
     uint64_t htole64(uint64_t)
@@ -16,7 +20,27 @@ cdef packed struct Range:  # as `frames.RANGE`
     uint64_t length
 
 cdef object WRITE_DATA = Kind.WRITE_DATA.value, READ_DATA = Kind.READ_DATA.value
+cdef object pack_header = frames.HEADER.pack, COUNTS = frames.COUNTS, SCATTERED = frames.SCATTERED
 cdef Py_ssize_t MOST_RANGES = frames.MAX_SCATTERED_RANGES
+cdef int64_t SHORT_WRITE = 16 << 10
+
+
+def short_write(serial, Loan local not None, Spans spans not None):
+    """The parts of a frame with a copy of host memory. None unless that is one short range."""
+    if spans.count != 1 or local.layout.count != 1 or spans.total > SHORT_WRITE:
+        return None
+    cdef char *source = <char *>local.layout.parts[0].address + spans.items[0].local
+    head = pack_header(WRITE_DATA, 0, spans.total, serial, spans.items[0].remote)
+    return head, source[: spans.total], COUNTS
+
+
+def remote_range(Spans spans not None):
+    """The least start and the greatest end of the spans at the peer."""
+    cdef int64_t start = INT64_MAX
+    cdef Py_ssize_t index
+    for index in range(spans.count):
+        start = min(start, spans.items[index].remote)
+    return start, spans.remote_end
 
 
 def write_frames(serial, local, list ranges not None, bint may_scatter):

@@ -11,17 +11,16 @@ from .._memory.spans import Spans
 from .._memory.views import Flat
 
 
-class Target:
+class Target(Protocol):
     """Memory of the peer's, by the key that its `DirectAccess.export` made.
 
     Once it is `revoked`, no new part of a transfer to it may be started.
     """
 
-    def __init__(self, key: bytes, serial: int = 0) -> None:
-        self.key = key
-        self.serial = serial
-        self.revoked = False
-        self.resolved: Any = None  # what the link has made of the key
+    key: bytes
+    serial: int  # 0 unless it is a grant
+    revoked: bool
+    resolved: Any  # what the link has made of the key
 
 
 class Started(Protocol):
@@ -36,6 +35,13 @@ class Started(Protocol):
         """Start nothing more of it."""
 
     async def until_idle(self) -> None: ...
+
+
+class StartedOnCard(Started, Protocol):
+    def signal(self) -> Awaitable[object]:
+        """Something to await until it is idle. If that raises, await `give_up`."""
+
+    async def give_up(self, error: BaseException) -> None: ...
 
 
 def revoked_error() -> AccessError:
@@ -79,7 +85,7 @@ class References(ABC):
         When it returns or raises, it no longer touches `local`.
         """
 
-    def start(self, target: Target, local: Loan, spans: Spans, write: bool) -> Started:
+    def start(self, target: Target, local: Loan, spans: Spans, write: bool) -> StartedOnCard:
         """Begin a `transfer` that needs no task. Only a link that `uses_a_card` can."""
         raise NotImplementedError
 
