@@ -1,3 +1,4 @@
+# cython: auto_pickle=False, autotestdict=False
 """aiordma's own binding, named "ibverbs". It loads the system's libibverbs when it is imported.
 
 It implements the interface in `binding.py`, and releases the GIL in every call that can block.
@@ -121,6 +122,7 @@ cdef int require_open(void *resource) except -1:
 
 
 @cython.final
+@cython.internal
 cdef class Region:
     cdef abi_mr *mr
     cdef readonly uint32_t lkey, rkey
@@ -160,6 +162,7 @@ def clear_event(uintptr_t handle):
 
 
 @cython.final
+@cython.internal
 cdef class CQ:
     cdef abi_comp_channel *channel
     cdef abi_cq *cq
@@ -196,6 +199,7 @@ cdef class CQ:
 
 
 @cython.final
+@cython.internal
 cdef class QP:
     cdef abi_qp *qp
     cdef readonly uint32_t number, max_inline
@@ -294,6 +298,7 @@ cdef abi_context *open_by_name(bytes name) except NULL:
 
 
 @cython.final
+@cython.internal
 cdef class Context:
     cdef abi_context *device
     cdef void *domain
@@ -362,4 +367,5 @@ cdef class Context:
         destroy(ibv.close_device, &self.device)
 
 
-open_device = Context
+def open_device(name):
+    return Context(name)

@@ -1,9 +1,10 @@
+from typing import Self, final
+
 from ..._protocol.frames import Part
 
+@final
 class Run:
-    def __init__(
-        self, fd: int, parts: list[Part] | list[memoryview], is_outgoing: bool
-    ) -> None: ...
+    def __new__(cls, fd: int, parts: list[Part] | list[memoryview], is_outgoing: bool) -> Self: ...
     @property
     def remaining(self) -> int: ...
     @property
