@@ -33,6 +33,7 @@ def test_tensors_pass_between_actors_on_two_nodes():
         )
     assert result.returncode == 0, result.stdout + result.stderr
     assert {"moved", "kept", "filled", "freed", "spared"} <= set(result.stdout.splitlines())
+    assert "1048576.0" in result.stdout.splitlines(), "the output of the how-to page's program"
 
 
 def new_transport():

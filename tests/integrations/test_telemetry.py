@@ -184,7 +184,7 @@ async def test_a_server_span_that_reaches_its_deadline_is_an_error(pair, spans, 
 
 
 def test_the_advice_for_multiprocess_mode_works(tmp_path):
-    page = (ROOT / "docs/rpc.md").read_text()
+    page = (ROOT / "docs/how-to/telemetry.md").read_text()
     advice = re.search(r"multiprocess mode.*?```python\n(.*?)```", page, re.DOTALL)[1]
     program = f"""
 import asyncio, os, urllib.request

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from ray.experimental import RDTManager, set_target_for_ref
 import aiordma.ray
 
 from .helpers import stop_process
+from .programs import ROOT
 
 aiordma.ray.register()
 NEAR, FAR = "192.0.2.101", "192.0.2.102"
@@ -97,6 +99,7 @@ def start_two_nodes():
         *start[:2],
         *start[3:-1],
         "--head",
+        "--num-cpus=1",  # which the how-to page's actors need in order to start
         "--include-dashboard=false",
         '--resources={"near": 1}',
     )
@@ -155,6 +158,9 @@ def main():
     ray.get(far.run.remote(lambda _, received: check(received), near.make.remote()))
     assert far_node.poll() is None
     print("spared")
+
+    page = (ROOT / "docs/how-to/ray.md").read_text()
+    exec(re.search(r"(?ms)^```py\n(.*?)^```", page)[1], {"__name__": "__main__"})
 
 
 if __name__ == "__main__":
