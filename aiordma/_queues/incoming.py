@@ -79,7 +79,7 @@ class Incoming:
         if placement.loan.gpu is not None:
             self._session.gpu_path = "staged"  # unless a card fetches it
         if self._is_answer_due:
-            placement.was_written = True
+            placement.has_written = True
             self._fetch(placement.loan)
 
     def _fetch(self, local: Loan) -> None:

@@ -161,7 +161,7 @@ class IntoCall:
         return True
 
     def _abandoned(self) -> None:
-        self._has_stray_bytes |= self._placed is not None and self._placed.placement.was_written
+        self._has_stray_bytes |= self._placed is not None and self._placed.placement.has_written
         self.drop_placement()
         if not self._has_stray_bytes:
             self._give_up()

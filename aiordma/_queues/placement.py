@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from .._base.errors import ProtocolError
-from .._memory import borrow, copying, staging
+from .._memory import borrow, copying
 from .._memory.views import Flat
 from .._protocol.announcement import Range
-from .._protocol.frames import MAX_RANGE, Destination
+from .._session.filling import Filling
 from .encoder import ALIGNMENT
 from .into import Place
 
@@ -33,43 +32,16 @@ def lay_out(places: list[Place], size: int, tail: bytes) -> tuple[list[Flat], li
     return [view for view in views if len(view)], repeats
 
 
-class Placement:
-    """Where the bytes of one such message go. An offset in `loan` is one in the message.
-
-    Attributes:
-        is_lost: The program freed the memory under it. The rest of the bytes are dropped.
-        was_written: Some of the bytes may be in the program's memory.
-    """
+class Placement(Filling):
+    """Where the bytes of one such message go. An offset in `loan` is one in the message."""
 
     def __init__(self, views: list[Flat]) -> None:
-        self.loan = borrow(views, True)
-        self.is_lost = self.was_written = False
-        self._gpu_writes: staging.IncomingWrites | None = None
-
-    def locate(self, offset: int, length: int) -> Destination:
-        """Where that range goes. It must be filled before the next call."""
-        # A chunk for a GPU is copied later, along with ranges that came before.
-        self._check(*(() if self.loan.gpu else (offset, length)))
-        if self.is_lost:
-            return None
-        self.was_written = True
-        if (gpu := self.loan.gpu) is None:
-            return self.loan.views(offset, length)
-        if length > MAX_RANGE:
-            raise ProtocolError("it sent a longer piece than any link makes")
-        if self._gpu_writes is None:
-            self._gpu_writes = staging.IncomingWrites(gpu, MAX_RANGE)
-        return self._gpu_writes.place(offset, length)
-
-    def _check(self, *where: int) -> None:
-        self.is_lost = self.is_lost or not self.loan.is_intact(*where)
+        super().__init__(borrow(views, True))
 
     def finish_writing(self) -> None:
         """Once nothing more writes to `loan`, have all that was written be there."""
-        self._check()
-        writes, self._gpu_writes = self._gpu_writes, None
-        if writes is not None:
-            writes.finish(whole=not self.is_lost)
+        self.is_lost = self.is_lost or not self.loan.is_intact()
+        self.finish_write(whole=True)
 
     def contents(self, ranges: Iterable[Range]) -> Iterator[memoryview]:
         """A step at a time. Use each view before other tasks run."""

@@ -7,8 +7,8 @@ from .._base.errors import BrokenError, ProtocolError
 from .._memory import Loan
 from .._memory.gpu import Bounce, Range
 from .._memory.spans import PageMask, Spans
-from .._memory.staging import IncomingWrites
 from .._protocol.frames import MAX_RANGE, MAY_READ, MAY_SCATTER, MAY_WRITE, RANGE, Destination
+from .._session.filling import Filling
 from .._session.session import Session
 from .._transports.link import Landing
 from .answer import Answer
@@ -21,7 +21,7 @@ class ServedBytes:
     read = written = 0
 
 
-class FrameServer:
+class FrameServer(Filling):
     """Copies between one grant's memory and the link, for the `GrantTable`.
 
     It checks each range against the grant's size and rights. After `stop`, and once `reads_ended`
@@ -31,19 +31,16 @@ class FrameServer:
     def __init__(
         self, session: Session, loan: Loan, rights: int, mask: PageMask | None, served: ServedBytes
     ) -> None:
+        super().__init__(loan)
         self.reads: set[Answer] = set()
         self._session = session
-        self._loan = loan
         self._rights = rights
         self._served = served
         self.mask = mask
-        self.has_written = False
         self._read_ended = session.driver.waiters()
-        self._gpu_writes: IncomingWrites | None = None
-        self.has_lost_memory = False  # a tensor's storage was freed, and a write was dropped
 
     def _check(self, right: int, offset: int, length: int) -> None:
-        if not self._rights & right or offset + length > self._loan.nbytes:
+        if not self._rights & right or offset + length > self.loan.nbytes:
             raise ProtocolError("it reached beyond its grant")
         if self.mask is not None and not self.mask.allows(offset, length):
             raise ProtocolError("it reached beyond its grant")
@@ -53,30 +50,16 @@ class FrameServer:
         self._check(MAY_WRITE, offset, length)
         if length > MAX_RANGE:
             raise ProtocolError("it moved more in one frame than it may")
-        loan = self._loan
-        gpu = loan.gpu
-        if not loan.is_intact(offset, length) or (gpu and not self._can_copy_collected(length)):
-            self.has_lost_memory = True
-        if self.has_lost_memory:
-            return None
-        self._served.written += length
-        self.has_written = True
-        if gpu is None:
-            return loan.views(offset, length)
-        self._gpu_writes = self._gpu_writes or IncomingWrites(gpu, MAX_RANGE)
-        return self._gpu_writes.place(offset, length)
-
-    def _can_copy_collected(self, coming: int | None = None) -> bool:
-        """Frames for a GPU are copied later, a chunk at a time."""
-        due = self._gpu_writes.due(coming) if self._gpu_writes else []
-        return all(self._loan.is_intact(*each) for each in due)
+        if (views := self.locate(offset, length)) is not None:
+            self._served.written += length
+        return views
 
     def scattered_destination(self, ranges: bytes, length: int) -> Destination:
         """The same, for a frame that is scattered over `ranges`."""
         self._check(MAY_WRITE, 0, 0)
         self._check(MAY_SCATTER, 0, 0)
-        views = None if self.has_lost_memory else scattered_views(self._loan, ranges, length)
-        self.has_lost_memory = views is None
+        views = None if self.is_lost else scattered_views(self.loan, ranges, length)
+        self.is_lost = views is None
         self._served.written += 0 if views is None else length
         self.has_written = True
         return views
@@ -84,7 +67,7 @@ class FrameServer:
     def landing(self, table: bytes, length: int) -> Landing | None:
         """Where a chunk from a lane goes. Several may be half way in, so each is staged alone."""
         self._check(MAY_WRITE, 0, 0)
-        loan, gpu = self._loan, self._loan.gpu
+        loan, gpu = self.loan, self.loan.gpu
         ranges = list(RANGE.iter_unpack(table)) if gpu or self.mask else []
         for each in ranges:
             self._check(MAY_WRITE, *each)
@@ -105,17 +88,6 @@ class FrameServer:
         self.has_written = True
         return None if views is None else Landing(views, filled)
 
-    def finish_write(self, *, whole: bool) -> bool:
-        """Copy to the GPU what has been collected for it or, unless it is `whole`, drop that.
-
-        Returns whether all has landed.
-        """
-        if (writes := self._gpu_writes) is not None:
-            self.has_lost_memory |= not self._can_copy_collected()
-            self._gpu_writes = None
-            writes.finish(whole=whole and not self.has_lost_memory)
-        return not self.has_lost_memory
-
     def start_read(
         self, request: int, ranges: list[Range], beyond: int, ended: Callable[[bool], object]
     ) -> None:
@@ -132,7 +104,7 @@ class FrameServer:
             self._read_ended.wake_all()
             ended(whole)
 
-        self.reads.add(Answer(self._session, request, self._loan, spans, answered))
+        self.reads.add(Answer(self._session, request, self.loan, spans, answered))
 
     def stop(self) -> None:
         with suppress(RuntimeError):  # CUDA has failed, which the program's next call will say

@@ -134,7 +134,7 @@ class GrantTable:
         return grant._server.landing(table, length) if grant else None
 
     def write_lost(self, frame: Frame) -> None:
-        self.live[frame.id]._server.has_lost_memory = True
+        self.live[frame.id]._server.is_lost = True
 
     def write_ended(self, frame: Frame) -> None:
         # A grant that is live now was live for every byte before.
