@@ -194,11 +194,13 @@ async def test_memory_outlives_its_connection_while_a_stopped_peer_is_copying(sp
 
 
 async def test_freed_tensors_are_not_written_to(pair):
+    """The writer reads torch's private fields of the storage, so this fails if those move."""
     torch = pytest.importorskip("torch")
     near, far = pair
     tensor = torch.zeros(SIZE, dtype=torch.uint8)
     async with far.expose(tensor, "rw") as grant:
         await near.write(grant.remote, noise(SIZE))
+        assert copied(near) == SIZE
         tensor.untyped_storage().resize_(0)
         for call in (near.write, near.read):
             with pytest.raises(aiordma.AccessError):
