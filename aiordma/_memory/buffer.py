@@ -9,14 +9,14 @@ from typing import Any, Self
 
 from .._base.config import VerbsConfig
 from .._base.errors import Error, InUseError
-from .._base.raw import Closable, Memory, anchor_of, empty_view
+from .._base.raw import Closable, Memory, anchor_of, empty_view, reclaim
 from .._loop import current_driver, off_loop
 from .._rdma.default_devices import devices_to_pin_on
+from .finding import directory
 from .gpu import GpuMemory
-from .loan import Loan, borrow, directory
+from .loan import Loan, borrow
 from .parts import flat_views, is_in_parts
 from .pins import Pins, pin_all, pin_on_some, places_of, rights
-from .reserve import reclaim
 from .shareable import map_shareable
 from .views import Flat, anchor_under, flat_view, start_of
 

@@ -1,57 +1,80 @@
 cimport cython
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t
 
+from aiordma._base.raw.anchor cimport Anchor, Closable
+from aiordma._memory.finding cimport Directory
+from aiordma._memory.found cimport Found, Run
 from aiordma._memory.spans cimport Layout, Spans
 
-
-@cython.final
-cdef class Found:
-    cdef readonly uint64_t address
-    cdef int64_t nbytes
-    cdef bint readonly
-    cdef object gpu  # its `GpuMemory`, if it is on one
-    cdef object anchor  # which keeps it alive
-    cdef object buffer, pins
-    cdef object tensor  # that autograd must be told of a write to
-
-    cdef view(self, int64_t nbytes)
+cdef Layout _NOTHING
+cdef int64_t _ALL_BYTES
+cdef Py_ssize_t _STEP, _LIGHT_STEP
+cdef Directory _directory
 
 
 @cython.final
 cdef class Loan:
     cdef readonly Layout layout
     cdef readonly int64_t nbytes
-    cdef readonly list pins  # for each part
-    cdef readonly dict keys  # what transports have worked out from the pins, kept for later loans
+    cdef readonly list pins, anchors, own_pins
+    cdef readonly dict keys
     cdef readonly object gpu
-    cdef readonly bint is_unchecked  # see `borrow`
-    cdef bint readonly
-    cdef readonly list anchors  # for each part
-    cdef list buffers  # which count this as a use
-    cdef readonly list own_pins  # of memory that lies in no buffer
-    cdef list kept  # the `reuse.Kept` whose pins it uses
-    cdef list resize_blocks  # of the arrays among those
-    cdef list objections  # the `objectors` of anchors that it is in
-    cdef list every  # the `Found` of each item, if it is of a list
-    cdef Layout items  # as the program gave them, up to the last tensor that may be written to
-    cdef list item_tensors  # for each of those, its tensor or None
-    cdef bint has_other_items  # among those
+    cdef readonly bint is_unchecked
+    cdef object _id
+    cdef bint _readonly, _has_other_items
+    cdef list _buffers, _kept, _resize_blocks, _objections, _every, _item_tensors
+    cdef Layout _items
 
-    cdef int add_found(self, Found found) except -1
-    cdef int add(self, uint64_t address, int64_t nbytes, pins, anchor) except -1
-    cdef use(self, buffer)
-    cdef int lie_in(self, Found found, buffer) except -1
-    cdef int pin_for_now(self, Found found, int64_t nbytes, access) except -1
-    cdef int use_kept(self, kept, anchor) except -1
-    cdef int take_one(self, memory, bint write, bint remote) except -1
-    cdef int take_registered(self, buffer, bint write, bint checks_all) except -1
-    cdef int check(self, int64_t offset, int64_t length, bint write) except -1
-    cdef int check_each_item(self, bint write) except -1
-    cdef list tensors_touched(self, Spans spans)
+    cdef _add(self, Found found)
+    cdef _add_tensor(self, Found found)
+
+    @cython.locals(loans=set)
+    cdef Anchor _use(self, Closable buffer)
+
+    cdef _lie_in(self, Found found, Closable buffer)
+    cdef _pin_for_now(self, Found found, int64_t nbytes, access)
+
+    @cython.locals(found=Found)
+    cdef _pin_run(self, Run run, access, register)
+
+    cdef _use_kept(self, kept, anchor)
+    cdef _find_keys(self)
+
+    @cython.locals(layout=Layout, done=Py_ssize_t, start=int64_t, end=int64_t)
+    cdef _cut(self, Layout old, list pieces, list starts)
+
+    cdef _take_one(self, memory, bint write, bint remote)
+    cdef Found _find_item(self, item, bint write, bint keeps_tensor)
+
+    @cython.locals(whole=Loan)
+    cdef _take_registered(self, Closable buffer, bint write, bint checks_all)
+
+    cpdef check_spans(self, Spans spans, bint write, int64_t most_bytes=*)
+
+    @cython.locals(anchor=Anchor, part=Py_ssize_t, start=int64_t, end=int64_t)
+    cdef _check(self, int64_t offset, int64_t length, bint write)
+
+    @cython.locals(found=Found)
+    cdef _check_each_item(self, bint write)
+
+    cpdef bint is_intact(self, int64_t offset=*, length=*) except -1
+
+    @cython.locals(part=Py_ssize_t, step=int64_t)
+    cpdef list views(self, int64_t offset, int64_t length)
+
+    cpdef list tensors_touched(self, Spans spans)
     cpdef list tensors_in(self, int64_t start, int64_t end)
-    cdef int unpin_last(self, Py_ssize_t most) except -1
-    cdef int release_memory(self) except -1
+    cdef _unpin_last(self, Py_ssize_t most)
     cpdef close(self)
+
+    @cython.locals(buffer=Closable, loans=set)
+    cdef _release_memory(self)
 
 
 cpdef Loan borrow(memory, bint write, stream=*, bint remote=*, register=*, bint checks_all=*)
+
+@cython.locals(found=Found)
+cpdef Loan loan_to_peer(list parts)
+
+@cython.locals(buffer=Closable)
+cdef list _registered_parts(memory)

@@ -16,7 +16,12 @@ cdef class Layout:
     cdef readonly int64_t nbytes
 
     cpdef int append(self, uint64_t address, int64_t nbytes) except -1
+    cpdef bint join(self, uint64_t address, int64_t nbytes) noexcept
     cdef void extend_last(self, int64_t nbytes) noexcept
+    cpdef Py_ssize_t part_at(self, int64_t offset) noexcept
+    cpdef int64_t start_of(self, Py_ssize_t part) except -1
+    cpdef uint64_t address_at(self, Py_ssize_t part, int64_t offset) except? 0
+    cpdef list parts_touched(self, Spans spans, int64_t most_bytes)
 
 
 cdef struct Span:
@@ -40,10 +45,11 @@ cdef struct Piece:  # of a span: what lies in one part on each side
 cdef class Spans:
     cdef Span *items
     cdef Span few[1]
-    cdef Py_ssize_t count, allocated
+    cdef readonly Py_ssize_t count
+    cdef Py_ssize_t allocated
     cdef Cursor cursor
-    cdef int64_t local_end, remote_end
-    cdef readonly int64_t total, remaining
+    cdef int64_t remote_end
+    cdef readonly int64_t local_end, total, remaining
     cdef public int64_t beyond  # the rest of the transfer's bytes, if these are only a step of it
 
     cpdef int add(self, int64_t local, int64_t remote, int64_t length) except -1

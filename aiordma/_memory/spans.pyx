@@ -1,4 +1,4 @@
-# cython: cdivision=True
+# cython: auto_pickle=False, autotestdict=False, cdivision=True
 """The byte ranges of one transfer, and where they lie. Compiled, since there may be thousands.
 
 `Spans` has the ranges, as offsets. A `Layout` for each side turns an offset into an address.
@@ -13,6 +13,7 @@ from cpython.bytes cimport PyBytes_AS_STRING
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memmove
 
 from aiordma._base.errors import UnusableMemoryError
@@ -24,6 +25,7 @@ cdef extern from "copy.h" nogil:
     void finish_copying()
 
 cdef int64_t MOST_BYTES = 1 << 62
+cdef int64_t STRETCH = 256 << 10  # between pages, which are too many for a region each
 
 
 cdef void *grown(void *items, void *few, size_t used, size_t wanted) except NULL:
@@ -60,6 +62,14 @@ cdef class Layout:
         self.extend_last(nbytes)
         return 0
 
+    cpdef bint join(self, uint64_t address, int64_t nbytes) noexcept:
+        """Make that range a part of the last, if it starts where that ends."""
+        cdef Part *last = self.parts + self.count - 1
+        if not self.count or address != last.address + (self.nbytes - last.start):
+            return False
+        self.extend_last(nbytes)
+        return True
+
     cdef void extend_last(self, int64_t nbytes) noexcept:
         self.nbytes += nbytes
         self.parts[self.count].start = self.nbytes
@@ -70,6 +80,80 @@ cdef class Layout:
             (self.parts[index].address, self.parts[index + 1].start - self.parts[index].start)
             for index in range(self.count)
         ]
+
+    cpdef Py_ssize_t part_at(self, int64_t offset) noexcept:
+        return part_at(self, offset)
+
+    cpdef int64_t start_of(self, Py_ssize_t part) except -1:
+        """Its offset in the whole. The part after the last starts at the end."""
+        if not 0 <= part <= self.count:
+            raise IndexError("there is no such part")
+        return self.parts[part].start
+
+    cpdef uint64_t address_at(self, Py_ssize_t part, int64_t offset) except? 0:
+        """Of an offset in the whole that lies in `part`."""
+        if not 0 <= part < self.count:
+            raise IndexError("there is no such part")
+        return self.parts[part].address + (offset - self.parts[part].start)
+
+    cpdef list parts_touched(self, Spans spans, int64_t most_bytes):
+        """The index of each that the local side of the next `most_bytes` of `spans` touches."""
+        cdef Py_ssize_t number = spans.cursor.index, index
+        cdef int64_t start, end, within = spans.cursor.within
+        cdef list touched = []
+        cdef char *is_touched = <char *>calloc(self.count + 1, 1)
+        if is_touched == NULL:
+            raise MemoryError
+        try:
+            while number < spans.count and most_bytes and len(touched) < self.count:
+                start = spans.items[number].local + within
+                end = start + min(spans.items[number].length - within, most_bytes)
+                index = part_at(self, start) if start < self.nbytes else self.count
+                while index < self.count and self.parts[index].start < end:
+                    if not is_touched[index]:
+                        is_touched[index] = True
+                        touched.append(index)
+                    index += 1
+                number, within, most_bytes = number + 1, 0, most_bytes - (end - start)
+        finally:
+            free(is_touched)
+        return touched
+
+    def finding_pieces(self, Spans spans not None, int64_t most_gap, Py_ssize_t step):
+        """Steps that return what `spans` touch on this side, in order, as (part, start, end).
+
+        Spans that start in one `STRETCH` are joined, which sorts any number of them in one pass.
+        So are those in one part with at most `most_gap` between them.
+        """
+        if spans.local_end > self.nbytes:
+            raise IndexError("a span lies outside its memory")
+        cdef Py_ssize_t count = self.nbytes // STRETCH + 1, index, part
+        cdef int64_t start, end, reached = 0
+        cdef list pieces = []
+        cdef int64_t *bounds = <int64_t *>calloc(2 * count, sizeof(int64_t))
+        cdef int64_t *pair
+        if bounds == NULL:
+            raise MemoryError
+        try:
+            for index in range(spans.count):
+                start = spans.items[index].local
+                pair = bounds + 2 * (start // STRETCH)
+                pair[0] = min(pair[0], start) if pair[1] else start
+                pair[1] = max(pair[1], start + spans.items[index].length)
+            for index in range(count):
+                start, end = max(bounds[2 * index], reached), bounds[2 * index + 1]
+                while start < end:
+                    part = part_at(self, start)
+                    if pieces and pieces[-1][0] == part and start - reached <= most_gap:
+                        start = pieces.pop()[1]
+                    reached = min(end, self.parts[part + 1].start)
+                    pieces.append((part, start, reached))
+                    start = reached
+                if index % step == step - 1:
+                    yield
+        finally:
+            free(bounds)
+        return pieces
 
 
 @cython.final

@@ -11,6 +11,7 @@ T = TypeVar("T")
 Steps = Generator[None, None, T]
 
 PARTS_PER_STEP = 256  # about a millisecond
+PARTS_PER_LIGHT_STEP = 16 * PARTS_PER_STEP  # for work that stays in compiled code
 
 
 def at_once(steps: Steps[T]) -> T:

@@ -266,7 +266,7 @@ def _check_local(local: Loan, spans: Spans, write: bool, is_long: bool) -> list[
         local.check_spans(spans, not write)
     if write or not spans.total:
         return None
-    return local.tensors_touched(spans)  # type: ignore[attr-defined, no-any-return]  # C only
+    return local.tensors_touched(spans)
 
 
 class _ShortWrite:

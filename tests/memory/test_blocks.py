@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from aiordma._base.raw import reclaim
 from aiordma._loop import current_driver
 from aiordma._memory import blocks
-from aiordma._memory.reserve import reclaim
 
 from ..support.helpers import KIB, MIB, lend_everything, noise, resident_bytes, until
 

@@ -14,7 +14,7 @@ import pytest
 
 import aiordma
 from aiordma._memory import borrow
-from aiordma._memory.loan import directory
+from aiordma._memory.finding import directory
 
 from ..support.helpers import KIB, MIB, background, filled, noise
 from ..support.kinds import array_over
@@ -119,7 +119,7 @@ def test_dropped_buffers_are_not_searched_for_ever(monkeypatch):
             looks.append(None)
             return super().__call__()
 
-    monkeypatch.setattr("aiordma._memory.loan.weakref", type("weakref", (), {"ref": Counted}))
+    monkeypatch.setattr("aiordma._memory.finding.weakref", type("weakref", (), {"ref": Counted}))
     whole = np.zeros((2001, 64), "u1")
     buffers = [aiordma.register(row) for row in whole[:-1]]
     del buffers

@@ -200,7 +200,7 @@ def test_a_fork_does_not_inherit_a_lock_that_another_thread_holds(monkeypatch):
         thread.join(10)
         assert not thread.is_alive()
 
-    monkeypatch.setattr("aiordma._memory.loan.bisect", type("bisect", (), {"insort": insort}))
+    monkeypatch.setattr("aiordma._memory.finding.bisect", type("bisect", (), {"insort": insort}))
     thread = threading.Thread(target=aiordma.allocate, args=(1,))
     thread.start()
     try:

@@ -24,7 +24,7 @@ from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport uintptr_t
 
-from aiordma._base.raw.memory cimport Mapping, Memory, address_of
+from aiordma._base.raw.memory cimport Mapping, Memory, address_of, new_memory
 
 from aiordma._base.errors import InUseError, NoViewError, UnusableMemoryError
 
@@ -384,10 +384,7 @@ cdef bint _storage_is_unshared(Anchor anchor) except -1:
 
 cpdef view_of(uintptr_t address, Py_ssize_t nbytes, Anchor anchor, bint readonly=False):
     """A flat view that keeps `anchor` alive. `anchor_of` finds it again."""
-    cdef Memory memory = Memory.__new__(Memory)
-    memory._address, memory._nbytes = address, nbytes
-    memory._owner, memory._readonly = anchor, readonly
-    return PyMemoryView_FromObject(memory)
+    return PyMemoryView_FromObject(new_memory(address, nbytes, anchor, readonly))
 
 
 cpdef anchor_of(view):

@@ -26,4 +26,5 @@ cdef class Mapping:
     cdef void make_private(self) noexcept
 
 
+cdef Memory new_memory(uintptr_t address, Py_ssize_t nbytes, owner, bint readonly)
 cpdef address_of(contiguous)

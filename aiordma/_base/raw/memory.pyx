@@ -16,8 +16,8 @@ from cpython.object cimport PyObject
 from libc.errno cimport errno
 from libc.stdint cimport uintptr_t
 from posix.mman cimport (
-    MADV_DOFORK, MADV_HUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE,
-    MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap,
+    MADV_DOFORK, MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE, MAP_ANONYMOUS, MAP_FAILED,
+    MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap,
 )
 from posix.unistd cimport close, ftruncate
 
@@ -38,6 +38,12 @@ cdef extern from *:
     long syscall(long number, ...) nogil
     int fcntl(int fd, int command, ...) nogil
 
+cdef extern from *:
+    """
+    #define touch(p) __atomic_fetch_or((volatile char *)(p), 0, __ATOMIC_RELAXED)
+    """
+    void touch(uintptr_t) nogil
+
 cdef extern from "<float.h>":
     int LDBL_MANT_DIG
 
@@ -51,6 +57,9 @@ cdef enum:
     _F_SEAL_SEAL = 1
     _F_SEAL_SHRINK = 2
     _F_SEAL_GROW = 4
+    _MADV_FREE = 8  # old headers lack it
+    _SMALLEST_PAGE = 4096
+    _HUGE_PAGE = 2 << 20
 
 cdef size_t _PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 cdef object _shared_mappings = weakref.WeakSet()
@@ -79,6 +88,14 @@ cdef class Memory:
 
     def __releasebuffer__(self, Py_buffer *view):
         pass  # numpy.frombuffer holds on to its view only if the exporter has this method
+
+
+cdef Memory new_memory(uintptr_t address, Py_ssize_t nbytes, owner, bint readonly):
+    """`Memory(...)`, for a module that makes one for each array."""
+    cdef Memory memory = Memory.__new__(Memory)
+    memory._address, memory._nbytes = address, nbytes
+    memory._owner, memory._readonly = owner, readonly
+    return memory
 
 
 @cython.final
@@ -167,6 +184,40 @@ cdef Memory _map(Py_ssize_t nbytes, int flags, int fd):
 def map_memory(Py_ssize_t nbytes):
     """Fresh private pages."""
     return _map(nbytes, MAP_PRIVATE | MAP_ANONYMOUS, -1)
+
+
+def map_huge(Py_ssize_t nbytes):
+    """As `map_memory`, on as many huge pages as it fills. They are far quicker to fault and pin."""
+    if nbytes < _HUGE_PAGE:
+        return map_memory(nbytes)
+    cdef Memory wider = map_memory(nbytes + _HUGE_PAGE)
+    cdef uintptr_t base = wider._address, start = base + -base % _HUGE_PAGE
+    madvise(<void *>base, wider._nbytes, MADV_NOHUGEPAGE)
+    madvise(<void *>start, nbytes - nbytes % _HUGE_PAGE, MADV_HUGEPAGE)
+    return Memory(start, nbytes, wider)
+
+
+def free_lazily(Memory mapping not None):
+    """Let the kernel drop each page until it is written to again. False if the kernel refuses."""
+    return madvise(<void *>mapping._address, mapping._nbytes, _MADV_FREE) == 0
+
+
+def free_tail(Memory mapping not None, Py_ssize_t offset):
+    """Drop the pages from `offset` on. They read as zeros afterwards."""
+    if 0 <= offset < mapping._nbytes:
+        madvise(<void *>(mapping._address + offset), mapping._nbytes - offset, MADV_DONTNEED)
+
+
+def reclaim(Memory mapping not None):
+    """Undo `free_lazily`, by a write to each page that changes nothing. It blocks.
+
+    A card's writes do not tell the kernel that a page is in use again.
+    """
+    cdef uintptr_t page = mapping._address, end = page + mapping._nbytes
+    with nogil:
+        while page < end:
+            touch(page)
+            page += _SMALLEST_PAGE
 
 
 def map_shared(Py_ssize_t nbytes, int fd=-1, bint keep_fd=False):

@@ -9,7 +9,8 @@ from time import monotonic
 
 from ..._base.raw import anchor_of, start_of
 from ..._memory import Buffer
-from ..._memory.loan import Loan, directory, loan_to_peer
+from ..._memory.finding import directory
+from ..._memory.loan import Loan, loan_to_peer
 from ..._memory.reuse import Kept, Reuse
 from ..._memory.steps import PARTS_PER_STEP
 from ..._memory.views import Flat, flat_view
