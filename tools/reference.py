@@ -138,6 +138,10 @@ def is_call(item: griffe.Object) -> bool:
     return item.is_function or "property" in item.labels
 
 
+def is_as_its_twin(item: griffe.Object) -> bool:
+    return not item.docstring or bool(re.fullmatch(r"As `[\w.]+`\.", item.docstring.value))
+
+
 class Reference:
     """The pages of the package's modules. Each public class is described on only one of them."""
 
@@ -236,12 +240,11 @@ class Reference:
             yield f"It derives from {', '.join(others)}{' and ' * bool(others)}{last}."
         yield from self.fields(item, with_defaults=is_made)
         calls = {name: member for name, member in self.members(item).items() if is_call(member)}
-        plain = [name for name, member in calls.items() if not member.docstring]
-        is_twin = text.startswith("As `")
-        if is_twin and plain:
+        plain = [name for name in calls if text.startswith("As `") and is_as_its_twin(calls[name])]
+        if plain:
             yield code([signature(name, calls[name]) for name in plain])  # type: ignore[arg-type]
         for name, member in calls.items():
-            if member.docstring or not is_twin:
+            if name not in plain:
                 yield from self.call(f"{item.name}.{name}", member, "###")
 
     def page(self, name: str) -> Iterator[str]:
