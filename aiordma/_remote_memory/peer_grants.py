@@ -16,7 +16,10 @@ from .write_frames import remote_range
 
 
 class PeerGrant:
-    """This side's record of one of the peer's grants. To a link it is a `Target`."""
+    """This side's record of one of the peer's grants. To a link it is a `Target`.
+
+    A direct transfer to it runs inside its `with` block, or from `direct_began` to `direct_ended`.
+    """
 
     def __init__(self, session: Session, frame: Frame, preface: bytes) -> None:
         self.serial, self.nbytes, self.rights = frame.id, frame.value, frame.flag
@@ -108,6 +111,16 @@ class PeerGrant:
         if self._revoke_request is not None:
             with self._session.guard:
                 self.confirm_revoking_if_idle()
+
+    def __enter__(self) -> None:
+        self.direct_began()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is not None:  # an interruption must break the connection before a confirmation
+                self._session.guard.notice(error)
+        finally:
+            self.direct_ended()
 
     def end(self, revoke_request: int | None) -> None:
         self.revoked = True

@@ -26,6 +26,8 @@ cdef class Transfers:
     cdef _short_frame(self, PeerGrant grant, Loan local, Spans spans)
     cdef _close(self, Loan local)
     cdef bint _may_go_directly(self, PeerGrant grant) except -1
+    cdef _direct_access(self, PeerGrant grant, bint may_try)
+    cdef _in_frames(self, grant, local, spans, bint write)
     cdef _start_at_once(self, PeerGrant grant, Loan local, Spans spans, bint write)
     cdef _ended(self, PeerGrant grant, Spans spans, bint write, error)
 
@@ -33,7 +35,7 @@ cdef class Transfers:
 cdef _checked_tag(notify)
 cdef _only_grant(target)
 cdef _add_ranges(Spans spans, runs, Loan local, int64_t base, int64_t nbytes, bint write)
-cdef _check_local(Loan local, Spans spans, bint write, bint is_long)
+cdef _begin(PeerGrant grant, Loan local, Spans spans, bint write, bint is_long, bint is_tagged)
 
 
 @cython.final

@@ -4,7 +4,7 @@ It is compiled because at 400 Gb/s a write of 256 KiB is on the wire for only 5 
 """
 
 import operator
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 
@@ -22,7 +22,7 @@ from .._protocol.frames import COUNTS, HEADER, MAY_READ, MAY_WRITE, Kind
 from .._session.mover import move
 from .._session.requests import Outcome
 from .._session.session import Session
-from .._transports.direct import StartedOnCard, revoked_error
+from .._transports.direct import DirectAccess, StartedOnCard, revoked_error
 from .framed import FramedTransfers
 from .pages import Pages, add_pages, let_others_run
 from .peer_grants import PeerGrant, PeerGrants, RemoteParts
@@ -89,16 +89,13 @@ class Transfers:
                 await add_pages(self._session, spans, *paging, local.nbytes, base, nbytes)
             else:
                 _add_ranges(spans, paging, local, base, nbytes, write)
-            if isinstance(target, PeerGrant):
-                target.check_mask(spans)
             if self._would_pin_too_much(local, spans):
                 await paced(local.narrowing(spans), partial(let_others_run, self._session))
                 is_long = is_long or local.is_slow_to_close
-            if tensors := _check_local(local, spans, write, is_long):
+            grant = target if isinstance(target, PeerGrant) else None
+            if tensors := _begin(grant, local, spans, write, is_long, notify is not None):
                 count_changes = partial(change_counter(), tensors)
                 count_changes()
-            if write and isinstance(target, PeerGrant):
-                target.begin_write(spans, notify is not None)
             if isinstance(target, RemoteParts):
                 await self._move_parts(target, local, spans, write, notify is not None)
             elif write and (frame := self._short_frame(target, local, spans)):
@@ -154,6 +151,16 @@ class Transfers:
             return False
         return self.framed.cancelled_write is None or not self.framed.could_be_overtaken()
 
+    def _direct_access(self, grant: PeerGrant, may_try: bool) -> DirectAccess | None:
+        if grant.revoked:
+            raise revoked_error()
+        return self._direct if may_try and self._may_go_directly(grant) else None
+
+    def _in_frames(
+        self, grant: PeerGrant, local: Loan, spans: Spans, write: bool
+    ) -> Awaitable[None]:
+        return (self.framed.write if write else self.framed.read)(grant, local, spans)
+
     def _start_at_once(
         self, grant: PeerGrant, local: Loan, spans: Spans, write: bool
     ) -> StartedOnCard | None:
@@ -190,21 +197,20 @@ class Transfers:
             raise
 
     async def _move(
-        self, grant: PeerGrant, local: Loan, spans: Spans, write: bool, directly: bool
+        self, grant: PeerGrant, local: Loan, spans: Spans, write: bool, may_try: bool
     ) -> None:
-        failure, has_bytes, is_on_host = None, spans.total, local.gpu is None
+        failure, is_done = None, not spans.total
         try:
             with self._guard:
-                if has_bytes and is_on_host and self._direct is None:
-                    if grant.revoked:
-                        raise revoked_error()
-                    await (self.framed.write if write else self.framed.read)(grant, local, spans)
-                elif has_bytes:
-                    carrier = _Carrier(self, grant, write, directly)
-                    if not is_on_host:
-                        await move(self._session, carrier, local, spans, write=write)
-                    elif not await carrier.directly(local, spans):  # as `move`, but compiled
-                        await carrier.in_frames(local, spans)
+                if not is_done and local.gpu is not None:
+                    carrier = _Carrier(self, grant, write, may_try)
+                    await move(self._session, carrier, local, spans, write=write)
+                elif not is_done:  # as `move` would do, without two more coroutines
+                    if (direct := self._direct_access(grant, may_try)) is not None:
+                        with grant:
+                            is_done = await direct.transfer(grant, local, spans, write=write)
+                    if not is_done:
+                        await self._in_frames(grant, local, spans, write)
         except Error as error:
             failure = fresh(error)
         self._ended(grant, spans, write, failure)
@@ -260,10 +266,16 @@ def _add_ranges(
         spans.add(0, base, local.nbytes if write else nbytes)
 
 
-def _check_local(local: Loan, spans: Spans, write: bool, is_long: bool) -> list[Any] | None:
-    """Returns the tensors that a read will change."""
+def _begin(
+    grant: PeerGrant | None, local: Loan, spans: Spans, write: bool, is_long: bool, is_tagged: bool
+) -> list[Any] | None:
+    """The last steps before bytes move. Returns the tensors that a read will change."""
+    if grant is not None:
+        grant.check_mask(spans)
     if is_long or local.is_unchecked:  # other tasks have run since a long list was checked
         local.check_spans(spans, not write)
+    if write and grant is not None:
+        grant.begin_write(spans, is_tagged)
     if write or not spans.total:
         return None
     return local.tensors_touched(spans)
@@ -293,26 +305,16 @@ class _ShortWrite:
 
 
 class _Carrier:
-    """The two ways for a read or write to reach a grant. `move` chooses between them."""
+    """The two ways for a read or write of GPU memory to reach a grant, for `move`."""
 
     def __init__(self, transfers: Transfers, grant: PeerGrant, write: bool, may_try: bool) -> None:
         self._transfers, self._grant, self._write, self._may_try = transfers, grant, write, may_try
 
     async def directly(self, local: Loan, spans: Spans) -> bool:
-        if self._grant.revoked:
-            raise revoked_error()
-        if not (self._may_try and self._transfers._may_go_directly(self._grant)):
+        if (direct := self._transfers._direct_access(self._grant, self._may_try)) is None:
             return False
-        direct = self._transfers._direct
-        assert direct is not None
-        self._grant.direct_began()
-        try:
-            # An interruption must break the connection before `finally` confirms a revocation.
-            with self._transfers._guard:
-                return await direct.transfer(self._grant, local, spans, write=self._write)
-        finally:
-            self._grant.direct_ended()
+        with self._grant:
+            return await direct.transfer(self._grant, local, spans, write=self._write)
 
-    def in_frames(self, local: Loan, spans: Spans) -> Coroutine[Any, Any, None]:
-        framed = self._transfers.framed
-        return (framed.write if self._write else framed.read)(self._grant, local, spans)
+    async def in_frames(self, local: Loan, spans: Spans) -> None:
+        await self._transfers._in_frames(self._grant, local, spans, self._write)
