@@ -1,11 +1,13 @@
-"""Threads for calls that would block a loop, such as pinning memory.
+"""Threads for calls that would block a loop: shared workers, and `OwnThread`.
 
 The standard pools take a lock to accept a job, so a finalizer that gave them one could deadlock.
-anyio's shares its limit with the program's own threads. These start at need and end when idle.
+anyio's shares its limit with the program's own threads. Workers start at need, and end when idle.
 """
 
 import _thread
 import os
+import threading
+import weakref
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
@@ -69,3 +71,29 @@ def run_in_thread(job: Job) -> None:
             workers.alive.discard(worker)
             while not workers.alive and not workers.jobs.empty():
                 workers.jobs.get()()
+
+
+class OwnThread:
+    """Runs jobs in order, for code of the program's that keeps state in its thread, or may block.
+
+    It ends after its last job, once it has been closed or dropped.
+
+    Args:
+        daemon: If false, the process does not exit in the middle of a job.
+    """
+
+    def __init__(self, name: str, *, daemon: bool = True) -> None:
+        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        threading.Thread(target=_run_each, args=[self._jobs], name=name, daemon=daemon).start()
+        self.close = weakref.finalize(self, self._jobs.put, None)
+        self.close.atexit = False
+
+    def run(self, job: Job) -> None:
+        """`job` must not raise."""
+        self._jobs.put(job)
+
+
+def _run_each(jobs: SimpleQueue[Job | None]) -> None:
+    while job := jobs.get():
+        job()
+        del job  # which may hold the program's memory

@@ -9,6 +9,7 @@
 
 from .._base.catching import repeated_if_interrupted, sure_exit, within
 from .._base.interruptions import forget_locals, is_cancellation, is_expected
+from .._base.workers import OwnThread
 from .calls import public_call
 from .ctrl_c import protect_from_ctrl_c, unprotected
 from .current import current_driver
@@ -21,6 +22,7 @@ __all__ = [
     "Changes",
     "Driver",
     "Flag",
+    "OwnThread",
     "Semaphore",
     "Signal",
     "Stop",

@@ -66,9 +66,9 @@ class Buffer(Closable):
             driver = current_driver()
             driver.on_interrupt.append(lambda _: driver.fail(Error("it was interrupted")))
             if fixed:
-                await off_loop(driver, partial(pin_all, every, fixed))
+                await off_loop(partial(pin_all, every, fixed), driver=driver)
             if nearest:
-                await off_loop(driver, partial(pin_on_some, every, nearest, sparingly=True))
+                await off_loop(partial(pin_on_some, every, nearest, sparingly=True), driver=driver)
 
     def close(self) -> None:
         """Unpin the memory and, if it is from `allocate`, free it. Dropping the buffer does too.

@@ -17,10 +17,9 @@ from itertools import accumulate
 from operator import attrgetter
 from typing import Any
 
-import anyio
-
 from .._base.errors import TransferError, UnusableMemoryError
 from .._base.raw import Anchor, Memory, anchor_storage, is_tensor
+from .._loop import off_loop
 from . import cuda_driver
 
 Range = tuple[int, int]  # offset and length
@@ -160,7 +159,7 @@ async def _settled(streams: Iterable[Any]) -> None:
     # All are recorded before the first wait, or kernels launched meanwhile would count too.
     for event in [_work_so_far(stream) for stream in streams]:
         if not event.query():
-            await anyio.to_thread.run_sync(event.synchronize, abandon_on_cancel=True)
+            await off_loop(event.synchronize)
 
 
 async def gpus_settled(values: Iterable[Any]) -> None:

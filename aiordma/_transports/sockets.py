@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from .._base import fork
 from .._base.log import address_text
-from .._loop import Driver, Flag, Stop, current_driver, off_loop
+from .._loop import Driver, Flag, Stop, off_loop
 
 _TCP_INFO = struct.Struct("2xBB48xII88xI24xQ8xI")  # the fields that `tcp_info` names
 _UNACKNOWLEDGED, _UNSENT = 0x5411, 0x894B  # SIOCOUTQ and SIOCOUTQNSD
@@ -42,7 +42,7 @@ async def resolve(host: str, port: int) -> list[tuple[int, Any]]:
         except socket.gaierror:
             # Not in the loop's own executor, which takes no work once the program is ending.
             look_up = partial(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
-            found = await off_loop(current_driver(), look_up)
+            found = await off_loop(look_up)
     except (socket.gaierror, UnicodeError) as error:
         raise OSError(f"cannot look up {host!r}: {error}") from None
     return list(dict.fromkeys((family, address) for family, _, _, _, address in found))

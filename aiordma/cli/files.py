@@ -1,39 +1,17 @@
 """Local files and pipes, for commands that must stay interruptible."""
 
-import asyncio
 import os
 import re
-import threading
-from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any, TypeVar
+from functools import partial
 
 import click
 
 import aiordma
 
 from .._base.partial_file import PartialFile
-
-T = TypeVar("T")
-
-
-async def in_background(function: Callable[..., T], *arguments: Any) -> T:
-    """Call `function` in a daemon thread.
-
-    A pipe may never answer, and an executor's thread would then hold up the exit.
-    """
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def call() -> None:
-        try:
-            outcome.set_result(function(*arguments))
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=call, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+from .._loop import off_loop
 
 
 def fill(fd: int, window: memoryview) -> memoryview:
@@ -88,7 +66,7 @@ async def destination(name: str) -> AsyncIterator[int]:
         return
     if name.endswith("/") or (os.path.exists(name) and not os.path.isfile(name)):
         with writing(name):
-            fd = await in_background(os.open, name, os.O_WRONLY)
+            fd = await off_loop(partial(os.open, name, os.O_WRONLY))
         yield fd
         return
     with writing(name):
@@ -96,5 +74,5 @@ async def destination(name: str) -> AsyncIterator[int]:
     with unfinished:
         yield (fd := os.dup(unfinished.fd))
         with writing(name):
-            await in_background(os.fsync, fd)
+            await off_loop(partial(os.fsync, fd))
             unfinished.publish()

@@ -21,7 +21,7 @@ from aiordma.objects import DirectoryStore, ObjectClient, ObjectService
 from .._base.address import parse_peer_address
 from .._base.log import printable, size_text
 from .._base.secret import secret_of
-from .._loop import run_all
+from .._loop import off_loop, run_all
 from . import files, folders
 from .common import load_config, run, transport_option, where
 
@@ -171,7 +171,7 @@ def get(
             with _progress(key, reader.size) as advance:
                 while count := counts.pop():
                     full, filling, spare = filling[:count], spare, filling
-                    save = partial(files.in_background, files.write_all, output, file, full)
+                    save = partial(off_loop, partial(files.write_all, output, file, full))
                     await run_all(save, partial(fetch, filling))
                     advance(count)
 
@@ -211,7 +211,7 @@ def put(
     async def chunks(advance: Callable[[int], None]) -> AsyncIterator[memoryview]:
         window = memoryview(aiordma.allocate(_WINDOW))
         while True:
-            yield (chunk := await files.in_background(files.fill, file.fileno(), window))
+            yield (chunk := await off_loop(partial(files.fill, file.fileno(), window)))
             advance(len(chunk))
             if len(chunk) < len(window):
                 return

@@ -14,6 +14,7 @@ import msgspec
 import aiordma
 
 from .._base import services
+from .._loop import off_loop
 from . import perftest
 from .common import run
 from .host import Host, buffer_of, describe
@@ -100,7 +101,7 @@ async def _serve_parent(gpu: int | None) -> None:
         buffer_of(b"0", gpu)  # CUDA takes seconds to start, and the parent's timeouts run later
     async with aiordma.serve(partial(follow_orders, gpu=gpu), port=0) as server:
         print(server.port, flush=True)
-        await asyncio.to_thread(sys.stdin.read)
+        await off_loop(partial(os.read, 0, 1))  # until the parent closes the pipe
 
 
 if __name__ == "__main__":

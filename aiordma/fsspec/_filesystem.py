@@ -26,7 +26,8 @@ from fsspec.core import get_compression
 import aiordma
 from aiordma import objects
 
-from ..objects._trees import AT_ONCE, for_each, in_thread
+from .._loop import off_loop
+from ..objects._trees import AT_ONCE, for_each
 from . import _local, _transfers
 from ._blocking import BlockingCalls
 from ._listing import Entry, Listing, depth_below
@@ -362,7 +363,7 @@ class FileSystem(BlockingCalls, metaclass=CheckingOptions):
 
         pairs = await self._planner.gets(rpath, lpath, recursive=recursive, maxdepth=maxdepth)
         prepare = partial(_local.prepare, [path for _, path in pairs], sweep=recursive)
-        await in_thread(prepare)
+        await off_loop(prepare)
         callback.set_size(len(pairs))
         await self._each(pairs, get, batch_size)
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from fsspec.utils import other_paths
 
-from ..objects._trees import folders_of, for_each, in_thread
+from .._loop import off_loop
+from ..objects._trees import folders_of, for_each
 from . import _local
 from ._listing import Entry, Listing, depth_below
 from ._paths import Paths, Place, check_distinct, check_key, ends_in_slash, is_many, shared_folder
@@ -92,9 +93,9 @@ class Planner:
             ]
 
         if is_many(given) and is_many(destination):
-            return await in_thread(listed)
+            return await off_loop(listed)
         find = partial(_local.sources, given, recursive=recursive, maxdepth=maxdepth)
-        found, is_pattern = await in_thread(find)
+        found, is_pattern = await off_loop(find)
         sources = _Sources(given, is_pattern, recursive and maxdepth is None, found)
         return await self._targets(sources, destination)
 

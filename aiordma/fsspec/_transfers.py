@@ -9,7 +9,8 @@ from typing import Any
 from aiordma import objects
 
 from .._base.workers import run_in_thread
-from ..objects._trees import WINDOW, download, download_to, in_thread, upload
+from .._loop import off_loop
+from ..objects._trees import WINDOW, download, download_to, upload
 from ._listing import Entry
 from ._open import Reading
 from ._paths import Place, check_key
@@ -28,10 +29,10 @@ async def _opened(path: str, mode: str) -> AsyncIterator[Any]:
         with suppress(OSError):
             pipe.close()
 
-    pipe = await in_thread(partial(open, path, mode))
+    pipe = await off_loop(partial(open, path, mode))
     try:
         yield pipe
-        await in_thread(pipe.close)
+        await off_loop(pipe.close)
     finally:
         run_in_thread(close)
 
@@ -50,7 +51,7 @@ async def get(servers: Servers, source: Entry, target: Any, callback: Any) -> No
     """`target` is a path or an open file."""
 
     async def write(data: memoryview) -> None:
-        await in_thread(partial(target.write, bytes(data)))
+        await off_loop(partial(target.write, bytes(data)))
         callback.relative_update(len(data))
 
     callback.set_size(size := source.details["size"])

@@ -11,7 +11,7 @@ import resource
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from typing import TypeVar
@@ -23,7 +23,7 @@ import aiordma
 
 from .._base.log import address_text, log
 from .._connection import addons
-from .._loop import Stop, current_driver, off_loop
+from .._loop import Stop, off_loop
 from ._frozen import when_frozen
 
 T = TypeVar("T")
@@ -40,10 +40,6 @@ _GIVE_UP_SECONDS = 5.0
 
 def is_shortage(error: OSError) -> bool:
     return error.errno in (errno.EMFILE, errno.ENFILE)
-
-
-def in_thread(job: Callable[[], T]) -> Awaitable[T]:
-    return off_loop(current_driver(), job, to_the_end=True)
 
 
 def _count_open() -> int:
@@ -188,7 +184,7 @@ async def run_job(job: Callable[[], T]) -> T:
     async with budget.jobs.place():
         while True:
             try:
-                result = await in_thread(job)
+                result = await off_loop(job, to_the_end=True)
             except OSError as error:
                 if not is_shortage(error):
                     budget.failing_since = None
@@ -230,4 +226,4 @@ async def held_open(
             yield await run_job(open_and_count)
         finally:
             if opened:  # in a thread, since the last close of a deleted file frees its blocks
-                await in_thread(opened[0].close)
+                await off_loop(opened[0].close, to_the_end=True)

@@ -9,8 +9,7 @@ from functools import partial
 import aiordma
 
 from .._connection.stalls import move_on_if_stalled
-from .._loop import Semaphore, run_all
-from ._fd_budget import in_thread
+from .._loop import Semaphore, off_loop, run_all
 
 _PER_CONNECTION = 4  # buffers: enough for the disk and the link to be busy at once
 _PATIENCE = 2.0  # seconds that a stalled client keeps a buffer, doubled each time it does
@@ -66,13 +65,13 @@ class Mover:
         async def attempt(chunk: aiordma.RemoteBuffer, position: int, patience: float) -> bool:
             async with self._disk_buffers.lend(len(chunk)) as buffer:
                 if fill:
-                    await in_thread(partial(fill, buffer, position))
+                    await off_loop(partial(fill, buffer, position), to_the_end=True)
                 began = time.monotonic()
                 with move_on_if_stalled(self.conn, patience) as stall:
                     await (self.conn.write if fill else self.conn.read)(chunk, buffer)
                 self._adapt(len(chunk), time.monotonic() - began)
                 if drain and not stall.cancelled_caught:
-                    await in_thread(partial(drain, buffer, position))
+                    await off_loop(partial(drain, buffer, position), to_the_end=True)
             return not stall.cancelled_caught
 
         async def work() -> None:

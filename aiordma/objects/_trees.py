@@ -14,7 +14,7 @@ from io import BufferedReader
 from typing import NamedTuple, TypeVar
 
 from .._base.partial_file import PARTIAL, PartialFile, remove_if_abandoned
-from .._loop import current_driver, off_loop, run_all
+from .._loop import off_loop, run_all
 from ._client import ObjectClient
 from ._errors import TooShort
 
@@ -37,10 +37,6 @@ async def for_each(
 
     remaining = iter(items)
     await (run_all(*[work] * min(at_once, len(items))) if len(items) > 1 else work())
-
-
-async def in_thread(job: Callable[[], T], *, to_the_end: bool = False) -> T:
-    return await off_loop(current_driver(), job, to_the_end=to_the_end)
 
 
 def folders_of(paths: Iterable[str], below: str = "") -> set[str]:
@@ -153,7 +149,7 @@ async def upload(
             yield start
             progress(len(start))
         window = memoryview(bytearray(WINDOW))
-        while count := await in_thread(partial(file.readinto, window), to_the_end=is_plain):
+        while count := await off_loop(partial(file.readinto, window), to_the_end=is_plain):
             yield window[:count]
             progress(count)
 
@@ -189,11 +185,11 @@ async def download_to(
 
     async def write(data: memoryview) -> None:
         step = partial(file.write, data)
-        progress(step() if len(data) <= _SHORT else await in_thread(step, to_the_end=True))
+        progress(step() if len(data) <= _SHORT else await off_loop(step, to_the_end=True))
 
     with PartialFile(path) as unfinished, open(unfinished.fd, "wb", closefd=False) as file:
         await download(client, key, size, write)
         file.flush()
         if os.path.lexists(path):
-            await in_thread(partial(os.fsync, unfinished.fd), to_the_end=True)
+            await off_loop(partial(os.fsync, unfinished.fd), to_the_end=True)
         unfinished.publish()

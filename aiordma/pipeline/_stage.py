@@ -1,11 +1,10 @@
 """`Stage`: running the program's function on each item in a thread, and passing the output on."""
 
 import inspect
-import threading
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
-from queue import SimpleQueue
-from typing import Any, cast
+from contextlib import AsyncExitStack, closing, suppress
+from functools import partial
+from typing import Any
 
 import anyio
 
@@ -16,7 +15,7 @@ from .._base.address import parse_peer_address
 from .._base.config import config_or_default
 from .._base.log import log
 from .._connection import addons
-from .._loop import Driver, run_all
+from .._loop import Driver, OwnThread, off_loop, run_all
 from ._hop import (
     Downstream,
     Failure,
@@ -90,14 +89,13 @@ class Stage:
         items, outputs = items_queue(conn, self._input), outputs_queue(conn, Any)
         await control_queue(conn).send(Ready())
         async with AsyncExitStack() as stack:
-            thread = _Thread(addons.driver_of(conn), self._start)
-            stack.callback(thread.close)
-            await thread.outcome()
+            step = stack.enter_context(closing(_Step(addons.driver_of(conn))))
+            await step.start(self._start)
             if self._next is None:
                 await control_queue(conn).send(Ready())
-                thread.outputs_go_to(conn)
+                step.outputs_go_to(conn)
                 async for item in items:
-                    await outputs.send(await thread.step(item))
+                    await outputs.send(await step(item))
                 return None
             following = Hello(hello.stage + 1, self._next)
             try:
@@ -109,8 +107,8 @@ class Stage:
             if failure := await downstream.greet():
                 return failure
             await control_queue(conn).send(Ready())
-            thread.outputs_go_to(onward)
-            return await _pass_on(items, thread.step, downstream, outputs)
+            step.outputs_go_to(onward)
+            return await _pass_on(items, step, downstream, outputs)
 
 
 async def _pass_on(
@@ -149,54 +147,39 @@ async def _pass_on(
     return verdicts[0]
 
 
-class _Thread:
+class _Step:
     """Runs one client's `start`, and then its step for each item, in a thread of their own.
 
     So what `start` sets up for its thread holds for each step, and the client's state ends with the
-    thread. A `ThreadPoolExecutor` would be slower to hand each item over.
+    thread.
     """
 
-    def __init__(self, driver: Driver, start: Callable[[], Callable[[Any], Any]]) -> None:
-        self._driver = driver
-        self._items: SimpleQueue[Any] = SimpleQueue()
-        self._done = self._driver.signal()
-        self._outputs: list[Any] = []
-        self._errors: list[Exception] = []
-        threading.Thread(target=self._work, args=(start,), name="aiordma-stage").start()
+    def __init__(self, driver: Driver) -> None:
+        self._thread = OwnThread("aiordma-stage", daemon=False)
+        self._in_thread = partial(off_loop, thread=self._thread, driver=driver)
+        self._functions: list[Callable[[Any], Any]] = []
 
-    def _work(self, start: Callable[[], Callable[[Any], Any]]) -> None:
-        try:
-            function = start()
+    async def start(self, start: Callable[[], Callable[[Any], Any]]) -> None:
+        def make_function() -> None:
+            self._functions.append(function := start())
             if not callable(function) or inspect.iscoroutinefunction(function):
                 raise TypeError(f"start must return a plain function, not {function!r}")
-            self._outputs.append(None)
-            while True:
-                self._driver.call_from_thread(self._done.set)
-                if (item := self._items.get()) is self:
-                    return
-                # Taken in this thread, which has the step's CUDA stream, and at once, since the
-                # steps of other clients may share the memory.
-                self._outputs.append(self._snapshots(function(item)))
-                self._outputs[-1].freeze()
-        except BaseException as error:
-            # SystemExit would end the server, and StopIteration cannot cross a coroutine.
-            unfit = isinstance(error, StopIteration) or not isinstance(error, Exception)
-            self._errors.append(RuntimeError(repr(error)) if unfit else cast(Exception, error))
-            self._driver.call_from_thread(self._done.set)
+
+        await self._in_thread(make_function)
 
     def outputs_go_to(self, conn: aiordma.Connection) -> None:
         self._snapshots = addons.snapshots(conn, Any)
 
-    async def outcome(self) -> Any:
-        await self._done.wait()
-        if self._errors:
-            raise self._errors.pop()
-        return self._outputs.pop()
+    def __call__(self, item: Any) -> Awaitable[addons.Snapshot]:
+        return self._in_thread(partial(self._output_for, item))
 
-    def step(self, item: Any) -> Awaitable[Any]:
-        self._done = self._driver.signal()
-        self._items.put(item)
-        return self.outcome()
+    def _output_for(self, item: Any) -> addons.Snapshot:
+        # Taken in this thread, which has the step's CUDA stream, and at once, since the steps of
+        # other clients may share the memory.
+        output = self._snapshots(self._functions[0](item))
+        output.freeze()
+        return output
 
     def close(self) -> None:
-        self._items.put(self)
+        self._thread.run(self._functions.clear)  # freeing a model may take long
+        self._thread.close()

@@ -1,26 +1,27 @@
-"""The threads of a plain handler."""
+"""The threads of a plain handler.
+
+They are anyio's rather than `off_loop`'s, since a handler may use `anyio.from_thread`.
+"""
 
 import asyncio
 import contextvars
 import sys
-import threading
-import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
-from queue import SimpleQueue
 from typing import Any
 
 import anyio
 from anyio.lowlevel import RunVar
 
-from .._loop import run_all
+from .._loop import OwnThread, run_all
 from ._backlog import Backlog
 
 Work = Callable[[], Any]
 
-# What makes `anyio.from_thread` work in a thread of anyio's.
+# What makes `anyio.from_thread` work in a thread of anyio's. These are private, but the public way
+# is to stay in such a thread, and that would pass a generator's state on to the thread's next user.
 _THREAD_LOCALS = ("anyio._core._eventloop", "threadlocals"), ("trio._threads", "PARENT_TASK_DATA")
 
 
@@ -55,7 +56,7 @@ def _is_grad_enabled() -> bool:
     return ask is None or bool(ask())
 
 
-class _OwnThread:
+class _HandlerThread:
     """A thread that runs one call or generator at a time, and ends when it is dropped.
 
     One of anyio's threads waits for each piece of work, and lends it the means to notice
@@ -67,31 +68,30 @@ class _OwnThread:
         self._settings: dict[contextvars.ContextVar[Any], Any] = {}  # that the initializer made
         self._grad_mode = True
         self._context: contextvars.Context | None = None  # of the present call or generator
-        self._jobs: SimpleQueue[tuple[Work, Future[Any]] | None] = SimpleQueue()
-        threading.Thread(target=_work, args=[self._jobs], name="aiordma-rpc", daemon=True).start()
-        self.end = weakref.finalize(self, self._jobs.put, None)
-        self.end.atexit = False
+        self._thread = OwnThread("aiordma-rpc")
+        self.close = self._thread.close
 
     def run(self, work: Work) -> Any:
         """Call it in one of anyio's threads. All work until `forget` has the same context."""
         holders = [getattr(sys.modules.get(module), name, None) for module, name in _THREAD_LOCALS]
         lent = [(holder, dict(vars(holder))) for holder in holders if holder is not None]
         inherited = contextvars.copy_context()
+        outcome: Future[Any] = Future()
 
-        def job() -> Any:
+        def job() -> None:
             for holder, values in lent:
                 vars(holder).update(values)
             try:
                 if self._context is None:
                     inherited.run(self._begin)
                     self._context = inherited
-                return self._context.run(work)
-            finally:
-                for holder, _ in lent:
-                    vars(holder).clear()
+                outcome.set_result(self._context.run(work))
+            except BaseException as error:
+                outcome.set_exception(error)
+            for holder, _ in lent:
+                vars(holder).clear()
 
-        outcome: Future[Any] = Future()
-        self._jobs.put((job, outcome))
+        self._thread.run(job)
         return outcome.result()
 
     def forget(self) -> None:
@@ -111,15 +111,6 @@ class _OwnThread:
         _set_grad_enabled(self._grad_mode)
 
 
-def _work(jobs: SimpleQueue[tuple[Work, Future[Any]] | None]) -> None:
-    while job := jobs.get():
-        try:
-            job[1].set_result(job[0]())
-        except BaseException as error:
-            job[1].set_exception(error)
-        del job  # which holds the request
-
-
 class Threads:
     """The threads of one handler, of which `count` run at a time on each loop that serves it.
 
@@ -132,7 +123,7 @@ class Threads:
     def __init__(self, count: int, initializer: Callable[[], object] | None) -> None:
         self._count = count
         self._initializer = initializer
-        self._state: RunVar[tuple[anyio.CapacityLimiter, list[_OwnThread]]] = RunVar("threads")
+        self._state: RunVar[tuple[anyio.CapacityLimiter, list[_HandlerThread]]] = RunVar("threads")
         self._backlog: RunVar[Backlog] = RunVar("backlog")
 
     @property
@@ -141,7 +132,7 @@ class Threads:
             self._backlog.set(Backlog(self._count))
         return self._backlog.get()
 
-    def _on_this_loop(self) -> tuple[anyio.CapacityLimiter, list[_OwnThread]]:
+    def _on_this_loop(self) -> tuple[anyio.CapacityLimiter, list[_HandlerThread]]:
         """What a thread holds while it runs, and the threads that are idle."""
         if self._state.get(None) is None:
             self._state.set((anyio.CapacityLimiter(self._count), []))
@@ -153,7 +144,7 @@ class Threads:
             return await _in_anyios_thread(partial(_keeping_grad_mode, work), limiter)
         return await _in_anyios_thread(partial(self._in_kept_thread, work, idle), limiter)
 
-    def _in_kept_thread(self, work: Work, idle: list[_OwnThread]) -> Any:
+    def _in_kept_thread(self, work: Work, idle: list[_HandlerThread]) -> Any:
         thread = self._take(idle)
         try:
             return thread.run(work)
@@ -164,7 +155,7 @@ class Threads:
     def for_generator(self) -> Iterator[Callable[[Work], Awaitable[Any]]]:
         """Gives a function that runs each of its steps."""
         limiter, idle = self._on_this_loop()
-        own: list[_OwnThread] = []
+        own: list[_HandlerThread] = []
 
         def in_own_thread(work: Work) -> Any:
             if not own:  # only now, since one may have become idle during the wait
@@ -177,16 +168,16 @@ class Threads:
             if own:
                 self._give_back(own.pop(), idle)
 
-    def _take(self, idle: list[_OwnThread]) -> _OwnThread:
+    def _take(self, idle: list[_HandlerThread]) -> _HandlerThread:
         try:
             return idle.pop()
         except IndexError:
             pass
-        return _OwnThread(self._initializer)
+        return _HandlerThread(self._initializer)
 
-    def _give_back(self, thread: _OwnThread, idle: list[_OwnThread]) -> None:
+    def _give_back(self, thread: _HandlerThread, idle: list[_HandlerThread]) -> None:
         thread.forget()
         if self._initializer is not None and len(idle) < self._count:
             idle.append(thread)
         else:
-            thread.end()
+            thread.close()

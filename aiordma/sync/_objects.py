@@ -4,7 +4,8 @@ import builtins
 import itertools
 import math
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import ExitStack, aclosing
+from contextlib import ExitStack, aclosing, closing
+from contextvars import copy_context
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -15,7 +16,7 @@ from aiordma import objects
 from .._base.timeouts import checked_timeout
 from .._connection import addons
 from .._connection.stalls import when_stalled
-from .._loop import run_all
+from .._loop import OwnThread, off_loop
 from ._call import ALL_OR_NOTHING, Call, Gate, Resource
 from ._connection import Connection, checked_connection
 
@@ -162,14 +163,8 @@ async def _fill(server: Any, read: Callable[[], Awaitable[T]], timeout: float | 
 
 
 async def _off_the_loop(data: Iterator[Any]) -> AsyncGenerator[Any, None]:
-    chunks: list[Any] = []
-
-    def advance() -> None:
-        chunks.extend(itertools.islice(data, 1))
-
-    while True:
-        # By `run_all`, so that a cancelled call does not end while the iterator is running.
-        await run_all(partial(anyio.to_thread.run_sync, advance))
-        if not chunks:
-            return
-        yield chunks.pop()
+    """The program's iterator may block for long, so it takes no shared worker."""
+    advance = partial(copy_context().run, lambda: list(itertools.islice(data, 1)))
+    with closing(OwnThread("aiordma-put")) as thread:
+        while chunks := await off_loop(advance, to_the_end=True, thread=thread):
+            yield chunks.pop()

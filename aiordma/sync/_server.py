@@ -3,8 +3,8 @@
 import asyncio
 import contextvars
 import inspect
-import threading
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from functools import partial
 from types import MappingProxyType
 from typing import Any, Self
@@ -16,7 +16,7 @@ import aiordma
 
 from .._base.config import config_or_default
 from .._base.log import log
-from .._loop import Flag, current_driver
+from .._loop import Flag, OwnThread, call_off_loop, current_driver
 from ._call import ALL_OR_NOTHING, CLOSE, Call, Gate, Resource
 from ._connection import Connection
 from ._thread import loop_thread
@@ -102,17 +102,21 @@ class Server(Resource):
                 if inspect.iscoroutine(outcome := self._handler(twin)):
                     outcome.close()
                     raise TypeError("the handler returned a coroutine; make it an `async def`")
-            except Exception as error:
-                errors.append(error)
+            except Exception:
+                raise
             except BaseException:  # `sys.exit`, which in a thread ends only that thread
                 twin.abort()
-            finally:
-                driver.call_from_thread(returned.set)
+
+        def done(error: Exception | None) -> None:
+            errors.extend([] if error is None else [error])
+            returned.set()
 
         _handled[twin] = self
-        run = contextvars.copy_context().run  # by which `shutdown` knows that a handler calls it
+        # With the context, by which `shutdown` knows that a handler calls it.
+        job = partial(contextvars.copy_context().run, handle)
         try:
-            threading.Thread(target=run, args=[handle], name="aiordma handler", daemon=True).start()
+            with closing(OwnThread("aiordma handler")) as thread:
+                call_off_loop(driver, job, done, thread=thread)
             await returned.wait()
         except asyncio.CancelledError:
             conn.abort()  # a thread cannot be cancelled, but its calls now raise

@@ -12,7 +12,7 @@ import aiordma
 from aiordma import rpc
 
 from .._connection import addons
-from .._loop import Changes, despite_cancellation, run_all
+from .._loop import Changes, despite_cancellation, off_loop, run_all
 from . import _shards, _wire
 from ._link import Contact, Link, Lost, as_lost
 from ._plan import Chunk, Share
@@ -96,7 +96,7 @@ class Download:
                 parts, stand_ins = chunk.memory()
                 await self._read_chunk(index, chunk, parts, relays)
                 if stand_ins:
-                    await _shards.in_thread(_assign_all, [pair[::-1] for pair in stand_ins])
+                    await _assign_all([pair[::-1] for pair in stand_ins])
                 self._done_beyond.add(index)
                 while self._done in self._done_beyond:
                     self._done_beyond.remove(self._done)
@@ -149,7 +149,7 @@ class Download:
         self._check_open()
         parts, stand_ins = self._chunks[index].memory()
         if stand_ins:
-            await _shards.in_thread(_assign_all, stand_ins)
+            await _assign_all(stand_ins)
         self._check_open()
         self._lent[grant := await conn.expose(parts, "r")] = conn
         try:
@@ -186,6 +186,9 @@ class Download:
             await despite_cancellation(partial(run_all, *stops))
 
 
-def _assign_all(pairs: list[tuple[Any, Any]]) -> None:
-    for to, source in pairs:
-        _shards.assign(to, source)
+async def _assign_all(pairs: list[tuple[Any, Any]]) -> None:
+    def assign() -> None:
+        for to, source in pairs:
+            _shards.assign(to, source)
+
+    await off_loop(assign, to_the_end=True)

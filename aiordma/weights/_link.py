@@ -15,8 +15,8 @@ from .._base.errors import VersionError
 from .._base.log import log
 from .._connection import addons
 from .._connection.stalls import when_stalled
-from .._loop import Changes, run_all
-from . import _shards, _wire
+from .._loop import Changes, off_loop, run_all
+from . import _wire
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.02, 0.5
 QUIET_SECONDS = 5.0  # a publisher may be away this long before a warning says so
@@ -113,7 +113,7 @@ class Link:
                 encoded = await contact.client.call(_wire.MANIFEST, digest)
             if not encoded:
                 raise Lost
-            self._manifest = digest, await _shards.in_thread(_wire.decode_manifest, encoded)
+            self._manifest = digest, await off_loop(partial(_wire.decode_manifest, encoded))
         return self._manifest[1]
 
     async def keep_up(self) -> None:

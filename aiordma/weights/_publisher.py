@@ -18,7 +18,7 @@ from .._base.address import is_loopback
 from .._base.config import config_or_default
 from .._base.log import address_text
 from .._connection import addons
-from .._loop import Changes, Driver, Semaphore, Stop, current_driver, nothing, public_call
+from .._loop import Changes, Driver, Semaphore, Stop, current_driver, nothing, off_loop, public_call
 from . import _shards, _states, _wire
 from ._chain import SILENT_SECONDS, TICK_SECONDS, Chain, Pace
 from ._followers import Follower, Reader
@@ -119,11 +119,12 @@ class Publisher:
             if self._recent and version <= self._recent[-1]:
                 raise ValueError(f"versions must rise, and {version} follows {self._recent[-1]}")
             await addons.gpus_settled(value for _, value in items)
-            layout = await _shards.in_thread(
-                lambda: Layout(list(_shards.shards_of(items, write=False)), buffers, cast)
+            layout = await off_loop(
+                lambda: Layout(list(_shards.shards_of(items, write=False)), buffers, cast),
+                to_the_end=True,
             )
             buffer = await self._memory_for(max(1, layout.nbytes))
-            await _shards.in_thread(layout.fill, buffer)
+            await off_loop(partial(layout.fill, buffer), to_the_end=True, cut_short=layout.give_up)
             source.check_unchanged()
             self._entered()
             self._add(Snapshot(version, layout.manifest, buffer))

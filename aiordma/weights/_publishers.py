@@ -11,8 +11,8 @@ import aiordma
 
 from .._base.errors import fresh
 from .._base.log import log
-from .._loop import Changes, Driver, Stop, nothing, run_all
-from . import _shards, _wire
+from .._loop import Changes, Driver, Stop, nothing, off_loop, run_all
+from . import _wire
 from ._catalog import Catalog
 from ._link import QUIET_SECONDS, Contact, Link
 from ._patience import Patience
@@ -114,7 +114,7 @@ class Publishers:
                 manifests[rank] = await self.links[rank].manifest(found.contacts[rank], version)
 
             await run_all(*(partial(fetch, rank) for rank in range(len(digests))))
-            self._catalog = digests, await _shards.in_thread(Catalog, manifests)
+            self._catalog = digests, await off_loop(partial(Catalog, manifests))
         return self._catalog[1]
 
     @contextmanager

@@ -4,16 +4,12 @@ import importlib
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
-
-import anyio
 
 from .._base.errors import UnusableMemoryError
 from .._base.raw import is_array, is_tensor
 from .._connection import addons
-from .._loop import run_all
 from ._boxes import Box, Shape
 from ._wire import Entry
 
@@ -215,15 +211,3 @@ def synchronize(values: Iterable[Any]) -> None:
     """Wait for what this thread has given the GPUs that `values` are on."""
     for device in {each.device for each in values if is_tensor(each) and each.is_cuda}:
         sys.modules["torch"].cuda.current_stream(device).synchronize()
-
-
-async def in_thread(work: Callable[..., T], *arguments: Any) -> T:
-    """It does not end before `work` has, however it is cancelled, since that has the tensors."""
-    results: list[T] = []
-
-    async def run() -> None:
-        results.append(await anyio.to_thread.run_sync(partial(work, *arguments)))
-
-    await run_all(run)
-    await anyio.lowlevel.checkpoint_if_cancelled()  # trio does not raise once `work` has succeeded
-    return results.pop()

@@ -6,14 +6,13 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-import anyio
 import msgspec
 
 import aiordma
 
 from .._base.raw import is_tensor
 from .._connection import addons
-from .._loop import run_all
+from .._loop import off_loop, run_all
 from . import _shards
 from ._agreement import checksum
 from ._chain import Chain
@@ -46,14 +45,20 @@ class Layout:
                 self.copies.append((shard, entries[-1]))
                 self.nbytes += nbytes + -nbytes % _ALIGNMENT
         self.manifest = msgspec.msgpack.encode(entries)
+        self._is_given_up = False
 
     def fill(self, buffer: aiordma.Buffer) -> None:
-        """It blocks, so call it in one of anyio's threads."""
+        """It blocks, so call it in a thread."""
         memory = memoryview(buffer)
         for shard, entry in self.copies:
-            anyio.from_thread.check_cancelled()
+            if self._is_given_up:
+                return
             place = _shards.over(memory[entry.offset :], entry.library, entry.box.size, entry.dtype)
             _shards.assign(place, shard.local)
+
+    def give_up(self) -> None:
+        """Have `fill` end after the tensor that it is copying."""
+        self._is_given_up = True
 
 
 def _stored_as(shard: Shard, dtype: str | None) -> tuple[Any, str]:
@@ -86,7 +91,7 @@ class Snapshot:
                     if extent not in self._checksums:
                         self._checksums[extent] = checksum(memory, extent)
 
-        await _shards.in_thread(work, self.buffer)
+        await off_loop(partial(work, self.buffer), to_the_end=True)
         return None if self.is_retired else [self._checksums[extent] for extent in extents]
 
     async def retire(self) -> None:

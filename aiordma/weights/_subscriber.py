@@ -22,6 +22,7 @@ from .._loop import (
     current_driver,
     despite_cancellation,
     nothing,
+    off_loop,
     public_call,
     run_all,
 )
@@ -267,7 +268,7 @@ class Subscriber:
                 for download in downloads:
                     await download.until_unread()
         if destination.needs_finishing:  # only now, since a hook may change what was being relayed
-            await _shards.in_thread(destination.finish)
+            await off_loop(destination.finish, to_the_end=True)
 
     async def _plan(self, found: Found, catalog: Catalog, destination: Destination) -> Plan:
         def make() -> Plan:
@@ -275,7 +276,7 @@ class Subscriber:
             return Plan(list(_shards.shards_of(items, write=True)), buffers, catalog, transports)
 
         transports = [contact.conn.transport for contact in found.contacts]
-        plan = await _shards.in_thread(make)
+        plan = await off_loop(make, to_the_end=True)
         if plan.claims:
             await verify(plan.claims, found.contacts, found.edition.version)
         return plan
@@ -320,7 +321,7 @@ class Subscriber:
         shares = zip(downloads, plan.shares, strict=True)
         await run_all(*(partial(each.read, share, self._relays) for each, share in shares))
         if plan.has_copies:
-            await _shards.in_thread(plan.make_copies)
+            await off_loop(plan.make_copies, to_the_end=True)
 
     def _received(self, edition: Edition) -> None:
         self._last = edition

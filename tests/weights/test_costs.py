@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from aiordma import telemetry, weights
-from aiordma.weights import _shards
+from aiordma._base.workers import run_in_thread
+from aiordma._loop import threads
 
 from ..support.helpers import until
 from .models import blank, model
@@ -42,12 +43,8 @@ def counting_lines():
         finally:
             sys.settrace(before)
 
-    def in_thread(work, *arguments):
-        return original(tracing()(work), *arguments)
-
-    original = _shards.in_thread
     with pytest.MonkeyPatch.context() as patch, tracing():
-        patch.setattr(_shards, "in_thread", in_thread)
+        patch.setattr(threads, "run_in_thread", lambda job: run_in_thread(tracing()(job)))
         yield count
 
 

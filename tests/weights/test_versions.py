@@ -1,5 +1,6 @@
 """Which version an update gives, and how long it waits for one."""
 
+import threading
 from contextlib import AsyncExitStack
 
 import anyio
@@ -8,7 +9,8 @@ import pytest
 
 import aiordma
 from aiordma import weights
-from aiordma.weights import _link, _publishers, _snapshots, _wire
+from aiordma._loop import current_driver
+from aiordma.weights import _link, _publishers, _shards, _snapshots, _wire
 
 from ..support.helpers import background, echo, until
 from .models import blank, model
@@ -43,11 +45,11 @@ async def test_the_newest_stays_while_the_next_is_copied_or_cancelled(
 async def test_a_publish_that_is_cancelled_as_its_copy_ends_offers_nothing(
     publisher, subscribe, monkeypatch
 ):
-    original = _snapshots.Layout.fill
+    original, loop = _snapshots.Layout.fill, current_driver()
 
     def fill(layout, buffer):
         original(layout, buffer)
-        anyio.from_thread.run_sync(scope.cancel)
+        loop.call_from_thread(scope.cancel)
 
     await publisher.publish(model(1), 1)
     monkeypatch.setattr(_snapshots.Layout, "fill", fill)
@@ -55,6 +57,23 @@ async def test_a_publish_that_is_cancelled_as_its_copy_ends_offers_nothing(
         await publisher.publish(model(2), 2)
     assert scope.cancelled_caught
     np.testing.assert_equal(await (await subscribe()).fetch(), (1, model(1)))
+
+
+@on_one_transport
+async def test_a_cancelled_publish_copies_no_further_tensor(publisher, monkeypatch):
+    loop, copied, has_noticed = current_driver(), [], threading.Event()
+    give_up = _snapshots.Layout.give_up
+
+    def assign(*pair):
+        copied.append(pair)
+        loop.call_from_thread(scope.cancel)
+        assert has_noticed.wait(60)
+
+    monkeypatch.setattr(_shards, "assign", assign)
+    monkeypatch.setattr(_snapshots.Layout, "give_up", lambda x: (give_up(x), has_noticed.set()))
+    with anyio.CancelScope() as scope:
+        await publisher.publish({"a": np.ones(4), "b": np.ones(4)}, 1)
+    assert scope.cancelled_caught and len(copied) == 1
 
 
 @on_one_transport

@@ -113,7 +113,7 @@ async def pin_in_order(driver: Driver, device: OpenDevice, memory: Memory, acces
     It is from `map_shared`, which any kernel leaves with the card in a fork.
     """
     pin = partial(pin_now, device, memory, access)
-    return await off_loop(driver, pin, Pinned.close)
+    return await off_loop(pin, Pinned.close, driver=driver)
 
 
 def pin_now(device: OpenDevice, memory: Memory, access: int) -> Pinned:

@@ -53,14 +53,14 @@ class Exports:
         if (chooser := self._chooser()).known_keys(memory) is not None:
             return
         try:
-            await off_loop(self._driver, chooser.pinning(memory))
+            await off_loop(chooser.pinning(memory), driver=self._driver)
         except RegistrationError:
             if not chooser.keys_once_pinned(memory).rails:
                 raise
         else:
             found = chooser.keys_once_pinned(memory)
             if is_long(memory):
-                await off_loop(self._driver, partial(chooser.exported, memory, found))
+                await off_loop(partial(chooser.exported, memory, found), driver=self._driver)
 
     def key(self, memory: Loan, grant: int) -> bytes:
         """It is empty unless some card has all of `memory`. A message is of `grant` 0."""

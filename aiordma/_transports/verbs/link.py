@@ -164,4 +164,4 @@ class VerbsLink(Link):
 
     async def released(self) -> None:
         if self._driver.is_current() and self._driver.failure is None:
-            await off_loop(self._driver, self._rings.finish_unpinning)
+            await off_loop(self._rings.finish_unpinning, driver=self._driver)

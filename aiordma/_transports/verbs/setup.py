@@ -31,7 +31,7 @@ async def open_link(handshake: Handshake) -> Link:
     config = handshake.config.verbs
     look = partial(Survey, config, handshake.stream.local_address[0])
     with ExitStack() as undo:
-        survey = await off_loop(handshake.driver, look, Survey.close)
+        survey = await off_loop(look, Survey.close, driver=handshake.driver)
         undo.callback(survey.close)  # not sooner, or each connect would open the unused cards anew
         if not survey.endpoints:
             survey.host.doubt()
