@@ -1,7 +1,6 @@
 """`connect` and `upgrade`: making a connection by dialling, or over the program's own stream."""
 
 import asyncio
-import random
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ import anyio
 from anyio.abc import ByteStream
 
 from .._base.address import Address, parse_peer_address
+from .._base.backoff import FIRST_SECONDS, Backoff
 from .._base.config import Config, config_or_default
 from .._base.errors import AuthError, BusyError, ClosedError, ConnectError, VersionError
 from .._base.log import address_text
@@ -22,9 +22,6 @@ from .._transports.handshake import Handshake
 from .._transports.stream import SocketStream, adopt
 from .connection import Connection
 from .negotiate import as_connect_error, attempt, authenticate, negotiate, slow_handshake
-
-_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.05, 1.0
-_jitter = random.SystemRandom()  # the shared generator is the program's, and may be seeded
 
 
 def connect(
@@ -60,7 +57,8 @@ class _Dialling:
 
     async def keep_trying(self, wait_for_ready: bool) -> Connection:
         what = f"cannot connect to {address_text(self._address)}"
-        timeout, pause, failure = self._config.connect_timeout, _RETRY_SECONDS, ""
+        timeout, failure = self._config.connect_timeout, ""
+        backoff, when_busy = Backoff(FIRST_SECONDS), Backoff(1.0)
         with anyio.move_on_after(timeout):
             while True:
                 try:
@@ -68,11 +66,11 @@ class _Dialling:
                         return await self._try_once(driver)
                 except ConnectError as error:
                     if isinstance(error, BusyError):
-                        pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+                        backoff = when_busy
                     elif not wait_for_ready or isinstance(error, AuthError | VersionError):
                         raise
                     failure = f"{error} (it was tried for connect_timeout, {timeout:g} s)"
-                await anyio.sleep(pause * _jitter.uniform(0.5, 1))  # so that a crowd spreads out
+                await anyio.sleep(backoff.next_delay())
         raise ConnectError(failure or f"{what}: {self._silence}")
 
     async def _try_once(self, driver: Driver) -> Connection:

@@ -13,6 +13,7 @@ from aiordma import rpc
 
 from .._base.log import address_text
 from .._connection import addons
+from .._connection.keeping import Dial
 from .._connection.stalls import move_on_if_stalled
 from .._loop import Semaphore
 from . import wire
@@ -48,7 +49,7 @@ class Borrower:
 
     def __init__(self, patience: float, config: aiordma.Config | None = None) -> None:
         self._patience, self._config = patience, config
-        self._links: dict[object, asyncio.Task[_Link]] = {}
+        self._links: dict[object, Dial[_Link]] = {}
         self._claims: dict[wire.Address, _Claims] = {}
 
     @asynccontextmanager
@@ -99,9 +100,7 @@ class Borrower:
         while self._claims:
             self._claims.popitem()[1].renewing.cancel()
         while self._links:
-            _, dialling = self._links.popitem()
-            if not dialling.cancel() and _is_usable(dialling):
-                dialling.result().conn.abort()
+            self._links.popitem()[1].abort()
 
     async def _renew(self, address: wire.Address, lease: float) -> None:
         while True:
@@ -118,20 +117,13 @@ class Borrower:
             await (await self._link(address)).client.call(method, request)
 
     async def _link(self, address: wire.Address, config: aiordma.Config | None = None) -> _Link:
-        async def dial() -> _Link:
-            conn = await aiordma.connect(address.host, address.port, config=config or self._config)
-            return _Link(conn, rpc.Client(conn), Semaphore(max(addons.max_queues(conn) // 2, 1)))
-
         # Without the run, or old tickets could open a connection for each restart of a lender.
-        listener = address.host, address.port, config
-        if listener not in self._links or not _is_usable(self._links[listener]):
-            self._links = {known: link for known, link in self._links.items() if _is_usable(link)}
-            self._links[listener] = asyncio.create_task(dial())
-        return await asyncio.shield(self._links[listener])  # others may wait for the same
+        name = (lender := address_text((address.host, address.port))), config
+        if name not in self._links or not self._links[name].is_usable:
+            self._links = {known: link for known, link in self._links.items() if link.is_usable}
+            self._links[name] = Dial(lender, config or self._config, _link_over)
+        return await self._links[name].result()
 
 
-def _is_usable(dialling: asyncio.Task[_Link]) -> bool:
-    if not dialling.done():
-        return True
-    has_failed = dialling.cancelled() or dialling.exception() is not None
-    return not has_failed and dialling.result().conn.is_connected
+def _link_over(conn: aiordma.Connection) -> _Link:
+    return _Link(conn, rpc.Client(conn), Semaphore(max(addons.max_queues(conn) // 2, 1)))

@@ -15,7 +15,7 @@ from .._base.log import log, printable
 from .._base.raw import blank_bytes
 from .._loop import Changes, despite_cancellation
 from ._paths import Place
-from ._servers import Servers, as_os_errors, client_of, dial
+from ._servers import Servers, as_os_errors
 
 _CHUNK = 8 << 20
 
@@ -133,11 +133,12 @@ class Writing:
                 self._changes.announce()
 
         with as_os_errors(self._place):
-            conn = await dial(self._place.address, self._servers.config)
+            dial = self._servers.dial(self._place.address)
             try:
-                await client_of(conn).put(self._place.key, chunks(), exclusive=self._exclusive)
+                _, client = await dial.result()
+                await client.put(self._place.key, chunks(), exclusive=self._exclusive)
             finally:
-                conn.abort()
+                dial.abort()
 
     async def close(self) -> None:
         if self._has_ended:

@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 import aiordma
 from aiordma import objects
 
-from .._loop import Semaphore, current_driver
+from .._connection.keeping import Dial
 from ..sync._call import Call
 from ..sync._thread import loop_thread
 from ._paths import Place
 
 T = TypeVar("T")
+Served = tuple[aiordma.Connection, objects.ObjectClient]
 
 
 def blocking(call: Callable[..., Awaitable[T]], *arguments: Any, timeout: float | None = None) -> T:
@@ -37,45 +38,10 @@ def as_os_errors(place: Place) -> Iterator[None]:
         raise place.error(number, str(error)) from None
 
 
-class _Server:
-    """One loop's connection to one server."""
-
-    def __init__(self, address: str, config: aiordma.Config | None) -> None:
-        self._address, self._config = address, config
-        self._connection: tuple[aiordma.Connection, objects.ObjectClient] | None = None
-        self._dialling = Semaphore(1)
-        self._was_up = False
-
-    async def client(self) -> tuple[aiordma.Connection, objects.ObjectClient]:
-        async with self._dialling:
-            if self._connection is None or not self._connection[0].is_connected:
-                # One that was there may be restarting. One that never was is a mistake.
-                is_patient, self._was_up = self._was_up, False
-                conn = await dial(self._address, self._config, wait_for_ready=is_patient)
-                self._connection, self._was_up = (conn, client_of(conn)), True
-            return self._connection
-
-
-def client_of(conn: aiordma.Connection) -> objects.ObjectClient:
+def _client_over(conn: aiordma.Connection) -> Served:
     client = objects.ObjectClient(conn)
     client._as_files = True
-    return client
-
-
-async def dial(
-    address: str, config: aiordma.Config | None, *, wait_for_ready: bool = False
-) -> aiordma.Connection:
-    """A connection that ends with its loop at the latest, since fsspec closes nothing."""
-
-    async def keep() -> None:
-        try:
-            await conn.wait_closed()
-        finally:
-            conn.abort()
-
-    conn = await aiordma.connect(address, config=config, wait_for_ready=wait_for_ready)
-    current_driver().spawn(keep)
-    return conn
+    return conn, client
 
 
 class Servers:
@@ -83,7 +49,20 @@ class Servers:
 
     def __init__(self, config: aiordma.Config | None) -> None:
         self.config = config
-        self._known: dict[tuple[asyncio.AbstractEventLoop, str], _Server] = {}
+        self._known: dict[tuple[asyncio.AbstractEventLoop, str], Dial[Served]] = {}
+
+    def dial(self, address: str, *, wait_for_ready: bool = False) -> Dial[Served]:
+        return Dial(address, self.config, _client_over, wait_for_ready=wait_for_ready)
+
+    def _shared(self, address: str) -> Dial[Served]:
+        last = self._known.get(name := (asyncio.get_running_loop(), address))
+        if last is not None and last.is_usable:
+            return last
+        # A server that was there may be restarting. One that never was is a mistake.
+        dial = self.dial(address, wait_for_ready=last is not None and last.conn is not None)
+        self._known = {n: d for n, d in self._known.copy().items() if not n[0].is_closed()}
+        self._known[name] = dial
+        return dial
 
     async def run(
         self,
@@ -93,12 +72,9 @@ class Servers:
         may_repeat: bool = True,
     ) -> T:
         """Await `work(client, key)`. If it `may_repeat`, it does once after the server is lost."""
-        address, key = place.address, place.key
-        if (server := self._known.get(name := (asyncio.get_running_loop(), address))) is None:
-            self._known = {n: s for n, s in self._known.copy().items() if not n[0].is_closed()}
-            server = self._known[name] = _Server(address, self.config)
+        key = place.key
         with as_os_errors(place):
-            conn, client = await server.client()
+            conn, client = await self._shared(place.address).result()
             try:
                 return await work(client, key)
             except (aiordma.BrokenError, objects.StoreError) as error:
@@ -107,4 +83,4 @@ class Servers:
                 elif not (may_repeat and isinstance(error, aiordma.BrokenError)):
                     raise
                 conn.abort()
-            return await work((await server.client())[1], key)
+            return await work((await self._shared(place.address).result())[1], key)

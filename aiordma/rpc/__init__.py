@@ -2,7 +2,7 @@
 
 - `_method.py`, `_errors.py`: what both sides share. `_observe.py`: the hook for telemetry.
 - `_client.py`, `_caller.py`: calling one worker. `_streams.py`: reading its streams.
-- `_pool.py`, `_member.py`, `_routing.py`, `_backoff.py`: calling many.
+- `_pool.py`, `_member.py`, `_routing.py`: calling many.
 - `_service.py`: a worker's methods. `_responder.py`, `_interrupter.py`: running and cancelling
   them. `_producing.py`: running generators. `_threads.py`: running plain handlers.
 - `_admission.py`: `max_calls`. `_backlog.py`: bounding the requests that wait for threads.

@@ -2,11 +2,12 @@
 
 from typing import Literal
 
-import anyio
 import msgspec
 
 import aiordma
 
+from .._base.log import log
+from .._loop import Stop, nothing
 from ._caller import Caller
 
 State = Literal["connecting", "ready", "draining", "down"]
@@ -34,14 +35,15 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
 class Member:
     """A `Pool`'s live record of one worker, which outlasts each connection that it dials."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, stop_dialling: Stop = nothing) -> None:
         self.address = address
         self.conn: aiordma.Connection | None = None
         self.caller: Caller | None = None  # once the worker has told its labels
         self.labels: frozenset[str] = frozenset()
         self.error: str | None = None
+        self.warned_of: str | None = None  # the error, since it last served
         self.leaving = False
-        self.dialling = anyio.CancelScope()
+        self.stop_dialling = stop_dialling
         self.calls = 0  # that someone still waits for
         self.last_chosen = 0
 
@@ -59,6 +61,12 @@ class Member:
 
     def serves(self, label: str | None) -> bool:
         return (label is None or label in self.labels) and self.state == "ready"
+
+    def warn_if_newly_down(self, *, needs_upgrade: bool) -> None:
+        """Once, and again if it comes back with another version, since someone must then act."""
+        if self.warned_of is None or (needs_upgrade and self.error != self.warned_of):
+            log("warning", "a worker is down", worker=self.address, why=self.error)
+        self.warned_of = self.error
 
     def describe(self) -> Worker:
         return Worker(

@@ -10,13 +10,14 @@ import aiordma
 
 from .._base import services
 from .._base.address import parse_peer_address
+from .._base.backoff import Backoff
 from .._base.config import config_or_default
 from .._base.errors import VersionError
-from .._base.log import address_text, log
+from .._base.log import address_text
 from .._base.timeouts import checked_timeout
+from .._connection.keeping import Redialler
 from .._connection.stalls import move_on_if_stalled
 from .._loop import Driver, current_driver, public_call
-from ._backoff import Backoff
 from ._caller import Caller
 from ._member import Member, Worker
 from ._method import Method, Reply, Request, Stream, check_method
@@ -72,8 +73,9 @@ class Pool:
         driver = self._check_open()
         member = self._find(self._checked(address))
         if member is None:
-            self._members.append(member := Member(address))
-            driver.spawn(partial(self._keep_connected, member))
+            dialler = Redialler(address, self._config, Backoff())
+            self._members.append(member := Member(address, dialler.stop))
+            driver.spawn(partial(self._keep_connected, member, dialler))
         return self._until(lambda: member.state != "connecting" or member not in self._members)
 
     def remove(self, address: str) -> Awaitable[None]:
@@ -179,37 +181,26 @@ class Pool:
 
         return Items(start)
 
-    async def _keep_connected(self, member: Member) -> None:
-        backoff = Backoff()
+    async def _keep_connected(self, member: Member, dialler: Redialler) -> None:
         try:
-            while not member.leaving:
-                before, conn = member.error, None
-                try:
-                    with anyio.CancelScope() as member.dialling:
-                        conn = await aiordma.connect(member.address, config=self._config)
-                    if conn is not None:
-                        async with conn:
-                            before = None if await self._attend(member, conn) else before
-                except (aiordma.Error, OSError) as error:
-                    member.error = str(error)
-                    if isinstance(error, VersionError) and member.error != before:
-                        before = None  # it is back, but now needs someone to act
+            while not dialler.is_stopped:
+                error = await dialler.visit(partial(self._attend, member))
+                member.error = member.error if error is None else str(error)
                 self._changes.announce()
                 if not member.leaving:
-                    if before is None:
-                        log("warning", "a worker is down", worker=member.address, why=member.error)
-                    with anyio.CancelScope() as member.dialling:
-                        await self._roster.rest(backoff.next_delay(was_connected=conn is not None))
+                    member.warn_if_newly_down(needs_upgrade=isinstance(error, VersionError))
+                await dialler.pause(self._roster.until_needed)
         finally:
             self._members.remove(member)
             self._changes.announce()
 
-    async def _attend(self, member: Member, conn: aiordma.Connection) -> bool:
-        """Keep `member` in use for as long as `conn` serves. Returns whether it ever did."""
+    async def _attend(self, member: Member, conn: aiordma.Connection) -> None:
+        """Keep `member` in use for as long as `conn` serves."""
 
         def changed() -> None:
             if caller.status is not None:
                 member.caller, member.labels, member.error = caller, caller.status.labels, None
+                member.warned_of = None
             self._changes.announce()
 
         def over() -> object:
@@ -224,7 +215,6 @@ class Pool:
                 await self._until(lambda: caller.status or over())
             if caller.status is not None:
                 await self._until(over)
-            return caller.status is not None
         finally:
             if caller.pending and conn.is_connected:
                 conn.abort()  # it has not answered, so it may not answer a goodbye either
@@ -234,7 +224,7 @@ class Pool:
 
     def _dismiss(self, member: Member) -> None:
         member.leaving = True
-        member.dialling.cancel()
+        member.stop_dialling()
         self._changes.announce()
 
     def _find(self, address: str) -> Member | None:

@@ -41,11 +41,10 @@ class Roster:
         if member.leaving or caller.ended:
             self.changes.announce()
 
-    async def rest(self, seconds: float) -> None:
-        """Wait before dialling again, but hardly at all once a call is waiting."""
-        with anyio.move_on_after(seconds):
-            await anyio.sleep(_EAGER_SECONDS)
-            await self.changes.until(lambda: self.waiting)
+    async def until_needed(self) -> None:
+        """A worker that is down is dialled often once a call is waiting."""
+        await anyio.sleep(_EAGER_SECONDS)
+        await self.changes.until(lambda: self.waiting)
 
     def nobody(self, label: str | None) -> Unavailable:
         states = "; ".join(

@@ -10,12 +10,13 @@ import anyio
 import aiordma
 
 from .._base import services
+from .._base.backoff import Backoff
 from .._base.errors import VersionError
 from .._base.log import log
 from .._connection import addons
+from .._connection.keeping import Redialler
 from .._loop import Changes, current_driver
 from ._admission import Admission
-from ._backoff import Backoff
 from ._errors import NoService
 from ._method import Method, Reply, Request, Signature, Stream, check_method, current
 from ._responder import Registered, Responder
@@ -79,7 +80,7 @@ class Service:
         self._labels = _checked_labels(labels)
         self._methods: dict[str, Registered] = {}
         self._responders: set[Responder] = set()
-        self._joins: set[anyio.CancelScope] = set()  # of those that are between connections
+        self._joins: set[Redialler] = set()
         self._changes = Changes()
         self._closing = False
 
@@ -174,35 +175,28 @@ class Service:
             AuthError: the controller holds another secret.
             ConnectError: the server runs another kind of service.
         """
-        backoff = Backoff()
         warned_of: set[bool] = set()  # a pool that is away, and one of another version
-        while not self._closing:
-            conn = None
-            try:
-                conn = await self._unless_closing(partial(aiordma.connect, address, config=config))
-                if conn is not None:
-                    warned_of.clear()
-                    async with conn:
-                        if reason := addons.wrong_service(conn, services.POOL):
-                            raise NoService(reason)
-                        await self(conn)
-            except (aiordma.AuthError, NoService):
-                raise
-            except (aiordma.ConnectError, aiordma.BrokenError) as error:
-                needs_upgrade = isinstance(error, VersionError)
-                if needs_upgrade not in warned_of and not self._closing:
-                    log("warning", "cannot reach the pool, and will keep trying", why=str(error))
-                warned_of.add(needs_upgrade)
-            delay = backoff.next_delay(was_connected=conn is not None)
-            await self._unless_closing(partial(anyio.sleep, delay))
 
-    async def _unless_closing(self, step: Callable[[], Awaitable[Any]]) -> Any:
-        with anyio.CancelScope() as scope:
-            self._joins.add(scope)
-            try:
-                return None if self._closing else await step()
-            finally:
-                self._joins.remove(scope)
+        async def work(conn: aiordma.Connection) -> None:
+            warned_of.clear()
+            if reason := addons.wrong_service(conn, services.POOL):
+                raise NoService(reason)
+            await self(conn)
+
+        self._joins.add(dialler := Redialler(address, config, Backoff()))
+        try:
+            while not self._closing:
+                if (error := await dialler.visit(work)) is not None:
+                    may_pass = isinstance(error, aiordma.ConnectError | aiordma.BrokenError)
+                    if not may_pass or isinstance(error, aiordma.AuthError | NoService):
+                        raise error
+                    needs_upgrade, why = isinstance(error, VersionError), str(error)
+                    if needs_upgrade not in warned_of and not self._closing:
+                        log("warning", "cannot reach the pool, and will keep trying", why=why)
+                    warned_of.add(needs_upgrade)
+                await dialler.pause()
+        finally:
+            self._joins.remove(dialler)
 
     async def shutdown(self, grace: float = 0.0) -> None:
         """Refuse new calls for good, give running ones `grace` seconds, and make `join` return.
@@ -215,8 +209,8 @@ class Service:
         for responder in self._responders:
             responder.driver.check_thread()
         self._closing = True
-        for scope in self._joins:
-            scope.cancel()
+        for dialler in self._joins:
+            dialler.stop()
         for responder in tuple(self._responders):
             responder.drain()
         if current.get(None) is None:

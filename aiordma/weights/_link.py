@@ -11,14 +11,16 @@ import aiordma
 from aiordma import rpc
 
 from .._base import services
+from .._base.backoff import Backoff
 from .._base.errors import VersionError
 from .._base.log import log
 from .._connection import addons
+from .._connection.keeping import Redialler
 from .._connection.stalls import when_stalled
 from .._loop import Changes, off_loop, run_all
 from . import _wire
 
-_FIRST_DELAY, _LONGEST_DELAY = 0.02, 0.5
+_LONGEST_DELAY = 0.5  # seconds between two dials
 QUIET_SECONDS = 5.0  # a publisher may be away this long before a warning says so
 
 
@@ -117,41 +119,32 @@ class Link:
         return self._manifest[1]
 
     async def keep_up(self) -> None:
-        delay, away_since, has_warned = _FIRST_DELAY, anyio.current_time(), False
+        dialler = Redialler(self.address, self._config, Backoff(_LONGEST_DELAY))
+        away_since, has_warned = anyio.current_time(), False
         while True:
             began, queued = anyio.current_time(), self._queued
-            try:
-                await self._visit()
-            except aiordma.Error as error:
-                reason = str(error)
-                is_final = isinstance(error, aiordma.AuthError | VersionError | _NotAPublisher)
-                self.failure = type(error)(reason) if is_final else None  # type: ignore[assignment]
+            error = await dialler.visit(partial(self._visit, began))
+            final = aiordma.AuthError, VersionError, _NotAPublisher
+            self.failure = error if isinstance(error, final) else None
             now, was_up = anyio.current_time(), self.contact is not None
             if was_up:
-                delay, away_since, has_warned = _FIRST_DELAY, now, False
+                away_since, has_warned = now, False
             self.contact, self._delivered = None, max(self._delivered, queued)
             self.is_silent = not was_up and now - began > self._config.connect_timeout / 2
             self._news.announce()
             self._changed()
             if not has_warned and now - away_since > QUIET_SECONDS:
-                log("warning", "waiting for a publisher", address=self.address, why=reason)
+                log("warning", "waiting for a publisher", address=self.address, why=str(error))
                 has_warned = True
-            with anyio.move_on_after(delay):
-                await self._news.until(lambda: not self.has_answered)
-            delay = min(2 * delay, _LONGEST_DELAY)
+            await dialler.pause(partial(self._news.until, lambda: not self.has_answered))
 
-    async def _visit(self) -> None:
+    async def _visit(self, began: float, conn: aiordma.Connection) -> None:
         """It ends only by an error."""
-        began = anyio.current_time()
-        conn = await aiordma.connect(self.address, config=self._config)
-        try:
-            if reason := addons.wrong_service(conn, services.RPC):
-                raise _NotAPublisher(f"{reason.rpartition(', not ')[0]}, not a weights Publisher")
-            if not addons.service_of(conn):  # a publisher's handshake always names one
-                raise self._not_a_publisher()
-            await self._follow(conn, rpc.Client(conn), anyio.current_time() - began)
-        finally:
-            conn.abort()
+        if reason := addons.wrong_service(conn, services.RPC):
+            raise _NotAPublisher(f"{reason.rpartition(', not ')[0]}, not a weights Publisher")
+        if not addons.service_of(conn):  # a publisher's handshake always names one
+            raise self._not_a_publisher()
+        await self._follow(conn, rpc.Client(conn), anyio.current_time() - began)
 
     def _not_a_publisher(self) -> aiordma.ConnectError:
         return _NotAPublisher(f"the server at {self.address} is not a Publisher")

@@ -3,11 +3,11 @@
 import hmac
 import ipaddress
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, suppress
-from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+import anyio
 import msgspec
 
 import aiordma
@@ -16,7 +16,8 @@ from aiordma import rpc
 from .._base.address import Address, parse_peer_address
 from .._base.log import address_text, log, printable
 from .._base.secret import secret_of
-from .._loop import Changes, Semaphore, current_driver
+from .._connection.keeping import Dial
+from .._loop import Semaphore
 from . import _wire
 from ._link import Contact, Lost
 
@@ -24,6 +25,7 @@ _EVERY_ADDRESS = "", "0.0.0.0", "::"
 _KEPT_CONNECTIONS = 16
 _CLOSE_SECONDS = 1.0
 _DIAL_SECONDS = 0.5  # the least that a download waits for a relay, before it reads around it
+_UNREACHABLE = "cannot reach another replica's relay, so this one reads from the publisher"
 
 
 class Lender(Protocol):
@@ -33,11 +35,9 @@ class Lender(Protocol):
     async def until_closed(self) -> None: ...
 
 
-class _Dial:
-    """One attempt to connect to a relay. It goes on in the background once it is overdue."""
-
-    conn: aiordma.Connection | None = None
-    is_overdue = has_failed = is_stale = False
+class _Kept(NamedTuple):
+    dial: Dial[aiordma.Connection]
+    due: float  # when downloads stop waiting for it, and it goes on in the background
 
 
 class Relays:
@@ -50,12 +50,7 @@ class Relays:
         lenders: The downloads that may be read now, by ticket.
     """
 
-    def __init__(
-        self,
-        address: Address | None,
-        config: aiordma.Config,
-        spawn: Callable[[Callable[[], Awaitable[None]]], object],
-    ) -> None:
+    def __init__(self, address: Address | None, config: aiordma.Config) -> None:
         """With no `address`, it listens on whichever reaches each publisher."""
         self.lenders: dict[bytes, Lender] = {}
         self._address = address
@@ -65,9 +60,7 @@ class Relays:
         self._service.handle(_wire.LEND)(self._lend)
         self._servers: dict[Address, aiordma.Server] = {}
         self._listening = Semaphore(1)
-        self._spawn = spawn
-        self._dials: dict[tuple[str, bytes], _Dial] = {}  # the latest used is last
-        self._changes = Changes()
+        self._dials: dict[tuple[str, bytes], _Kept] = {}  # the latest used is last
         self._is_cut_off = self._has_warned = False
 
     def _config_for(self, key: bytes) -> aiordma.Config:
@@ -111,42 +104,31 @@ class Relays:
         Raises:
             Lost: it cannot be reached.
         """
-        dial = self._dials.pop(name := (relay.address, relay.key), None)
-        if dial is None or dial.is_stale or (dial.conn and not dial.conn.is_connected):
-            if dial and dial.conn:
-                dial.conn.abort()
-            dial = _Dial()
-            dial.is_overdue = self._is_cut_off
-            self._spawn(partial(self._dial, dial, relay, publisher))
-        self._dials[name] = dial
-        await self._changes.until(lambda: dial.conn or dial.is_overdue or dial.has_failed)
-        if dial.has_failed:
-            raise Lost
-        return dial.conn
-
-    async def _dial(self, dial: _Dial, relay: _wire.Relay, publisher: Contact) -> None:
-        def give_up(why: str) -> None:
-            event = "cannot reach another replica's relay, so this one reads from the publisher"
-            self._warn(event, relay=printable(relay.address), why=why)
-            self._changes.announce()
-
-        def overdue() -> None:
-            dial.is_overdue = self._is_cut_off = True
-            give_up("no answer; open the port in `relay=`, or give relay=False to every replica")
-
-        patience = max(_DIAL_SECONDS, 3 * publisher.dial_seconds)
-        stop = current_driver().call_later(patience, overdue)
+        kept = self._dials.pop(name := (relay.address, relay.key), None)
         try:
-            host, port = parse_peer_address(relay.address)
-            address = address_text((_in_zone_of(publisher.conn, host), port))
-            dial.conn = await aiordma.connect(address, config=self._config_for(relay.key))
-            self._is_cut_off = False
-            self._changes.announce()
+            if kept is None or (kept.dial.conn and not kept.dial.is_usable):
+                kept = self._dial(relay, publisher)
+            self._dials[name] = kept
+            with anyio.CancelScope(deadline=kept.due):
+                return await kept.dial.result()
         except (aiordma.Error, ValueError) as error:
-            dial.has_failed = True
-            give_up(str(error))
-        finally:
-            stop()
+            self._warn(_UNREACHABLE, relay=printable(relay.address), why=str(error))
+            raise Lost from None
+        self._is_cut_off = True
+        why = "no answer; open the port in `relay=`, or give relay=False to every replica"
+        self._warn(_UNREACHABLE, relay=printable(relay.address), why=why)
+        return None
+
+    def _dial(self, relay: _wire.Relay, publisher: Contact) -> _Kept:
+        def connected(conn: aiordma.Connection) -> aiordma.Connection:
+            self._is_cut_off = False
+            return conn
+
+        host, port = parse_peer_address(relay.address)
+        address = address_text((_in_zone_of(publisher.conn, host), port))
+        patience = 0 if self._is_cut_off else max(_DIAL_SECONDS, 3 * publisher.dial_seconds)
+        dial = Dial(address, self._config_for(relay.key), connected)
+        return _Kept(dial, anyio.current_time() + patience)
 
     def _warn(self, event: str, **fields: str) -> None:
         if not self._has_warned:
@@ -155,18 +137,14 @@ class Relays:
 
     def trim(self) -> None:
         """Call it between updates. A relay that failed is dialled again in the next."""
-        ended = [(name, dial) for name, dial in self._dials.items() if dial.conn or dial.has_failed]
-        for _, dial in ended:
-            dial.is_stale = dial.has_failed
-        for name, dial in ended[:-_KEPT_CONNECTIONS]:
-            del self._dials[name]
-            if dial.conn:
-                dial.conn.abort()
+        self._dials = {name: kept for name, kept in self._dials.items() if kept.dial.is_usable}
+        connected = [name for name, kept in self._dials.items() if kept.dial.conn]
+        for name in connected[:-_KEPT_CONNECTIONS]:
+            self._dials.pop(name).dial.abort()
 
     async def aclose(self) -> None:
-        for dial in self._dials.values():
-            if dial.conn:
-                dial.conn.abort()
+        for kept in self._dials.values():
+            kept.dial.abort()
         for server in self._servers.values():
             server._exit_at_once()
         for server in self._servers.values():

@@ -73,7 +73,7 @@ class Subscriber:
         self._relays_at = parse_address(relay) if isinstance(relay, str) else None
         self._may_relay = relay is not False
         self._peer_timeout = config.peer_timeout
-        self._relays = Relays(self._relays_at, config, self._spawn)
+        self._relays = Relays(self._relays_at, config)
         self._publishers = Publishers(addresses, config, self._check_open)
         self._changes = Changes()
         self._turn = Semaphore(1)

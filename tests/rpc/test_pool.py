@@ -10,7 +10,7 @@ import pytest
 
 import aiordma
 from aiordma import rpc
-from aiordma.rpc._backoff import Backoff
+from aiordma._base.backoff import Backoff
 
 from ..support import workers
 from ..support.helpers import background, noise, reserved_port, scaled, until

@@ -9,8 +9,9 @@ import pytest
 
 import aiordma
 from aiordma import weights
+from aiordma._base.backoff import Backoff
 from aiordma._loop import current_driver
-from aiordma.weights import _link, _publishers, _shards, _snapshots, _wire
+from aiordma.weights import _publishers, _shards, _snapshots, _wire
 
 from ..support.helpers import background, echo, until
 from .models import blank, model
@@ -137,7 +138,7 @@ async def test_ranks_may_start_one_after_the_other_and_all_start_again(configure
 
 
 async def test_an_update_that_does_not_wait_asks_once(configure, opened, port, monkeypatch):
-    monkeypatch.setattr(_link, "_FIRST_DELAY", 1000)
+    monkeypatch.setattr(Backoff, "next_delay", lambda *_, **__: 1000)
     subscriber = await opened(weights.Subscriber(f"127.0.0.1:{port}", config=configure()))
     state = blank()
     assert await subscriber.update(state, wait=False) is None

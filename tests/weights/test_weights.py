@@ -141,7 +141,7 @@ async def test_a_relay_lets_in_no_stranger_and_lends_nothing_after_its_update(
         strangers = [configure(secret="theirs")] + [configure(insecure=True)] * (
             not config.insecure
         )
-        with_the_key = [_relay.Relays(None, x, None)._config_for(relay.key) for x in strangers]
+        with_the_key = [_relay.Relays(None, x)._config_for(relay.key) for x in strangers]
         for address, configs in (
             (f"127.0.0.1:{publisher.port}", strangers),
             (relay.address, [config, *strangers, *with_the_key]),
