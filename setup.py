@@ -29,6 +29,8 @@ setup(
             # Plain C methods, which the interpreter calls fastest.
             "binding": False,
             "always_allow_keywords": False,
+            "auto_pickle": False,
+            "autotestdict": False,
             "annotation_typing": False,  # annotations are for mypy
         },
     ),

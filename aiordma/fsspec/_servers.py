@@ -11,8 +11,8 @@ import aiordma
 from aiordma import objects
 
 from .._connection.keeping import Dial
-from ..sync._call import Call
 from ..sync._thread import loop_thread
+from ..sync._twin import on_loop
 from ._paths import Place
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ Served = tuple[aiordma.Connection, objects.ObjectClient]
 
 def blocking(call: Callable[..., Awaitable[T]], *arguments: Any, timeout: float | None = None) -> T:
     """Run `call` on the loop thread. Unlike with fsspec's `sync`, Ctrl-C cancels it."""
-    return Call(loop_thread(), partial(call, *arguments), timeout).result
+    return on_loop(loop_thread(), partial(call, *arguments), timeout).result
 
 
 @contextmanager

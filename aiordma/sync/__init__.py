@@ -2,9 +2,10 @@
 
 - `_connection.py`, `_queue.py`, `_server.py`, `_rpc.py`, `_objects.py`, `_weights.py`: the twins of
   the async classes. `_entered.py`: what several share.
-- `_thread.py`: the loop thread. `_future.py`: `submit`.
-- `_call.pyx`: handing a call to that thread and waiting for it, with `_gate.pxi` and
-  `_messages.pxi`.
+- `_twin.py`: how a twin is made. `_future.py`: `submit`.
+- `_call.py`: handing a call to the loop thread, and waiting for it. `_messages.py`: the shorter way
+  of `send` and `recv`.
+- `_thread.py`: the loop thread. `_gate.pyx`: where the other threads meet it.
 """
 
 from ._connection import Connection, Grant, connect

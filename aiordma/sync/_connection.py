@@ -7,9 +7,11 @@ from typing import Any, Literal, TypeVar, overload
 import aiordma
 
 from .._connection import addons
-from ._call import ALL_OR_NOTHING, CLOSE, FINISH, Call, Gate, Resource
+from ._call import ALL_OR_NOTHING, CLOSE, FINISH, Resource
+from ._gate import Gate
 from ._queue import Queue
 from ._thread import loop_thread
+from ._twin import on_loop, twin
 
 T = TypeVar("T")
 Remote = aiordma.RemoteBuffer | Sequence[aiordma.RemoteBuffer]
@@ -33,11 +35,11 @@ class Grant(Resource):
 
     def notified(self, *, timeout: float | None = None) -> int:
         """If it raises `TimeoutError` or `KeyboardInterrupt`, it has taken nothing."""
-        return Call(self._gate, self._inner.notified, timeout, leftovers=self._leftovers).result
+        return on_loop(self._gate, self._inner.notified, timeout, leftovers=self._leftovers).result
 
+    @twin(FINISH)
     def revoke(self, *, timeout: float | None = None) -> None:
         """It finishes regardless of `timeout` and Ctrl-C, since only then is the memory free."""
-        return Call(self._gate, self._inner.revoke, timeout, FINISH).result
 
 
 class Connection(Resource):
@@ -84,18 +86,19 @@ class Connection(Resource):
     ) -> Queue[Any]: ...
     def queue(self, name: str, type: Any, **options: Any) -> Queue[Any]:
         """The hooks may run in any thread, and must not make blocking calls."""
-        return Call(
+        return on_loop(
             self._gate, lambda: self._twin_of(self._inner.queue(name, type, **options))
         ).result
 
     def _twin_of(self, queue: aiordma.Queue[T]) -> Queue[T]:
         if len(self._queues) >= self._sweep_at:
-            self._queues = {q: twin for q, twin in self._queues.items() if addons.is_open(q)}
+            self._queues = {q: made for q, made in self._queues.items() if addons.is_open(q)}
             self._sweep_at = _FIRST_SWEEP + 2 * len(self._queues)
         if queue not in self._queues:
             self._queues[queue] = Queue(self._gate, queue, self.transport)
         return self._queues[queue]
 
+    @twin(ALL_OR_NOTHING, gives=Grant, uses_memory=True)
     def expose(
         self,
         memory: Any,
@@ -104,10 +107,9 @@ class Connection(Resource):
         stream: Any = None,
         timeout: float | None = None,
     ) -> Grant:
-        expose = partial(self._inner.expose, memory, access, stream=stream)
-        twin = partial(Grant, self._gate)
-        return Call(self._gate, expose, timeout, ALL_OR_NOTHING, then=twin, uses_memory=True).result
+        """As `aiordma.Connection.expose`. Use the result in a `with`, or `revoke` it."""
 
+    @twin(uses_memory=True)
     def write(
         self,
         remote: Remote,
@@ -117,8 +119,7 @@ class Connection(Resource):
         stream: Any = None,
         timeout: float | None = None,
     ) -> None:
-        write = partial(self._inner.write, remote, source, notify=notify, stream=stream)
-        return Call(self._gate, write, timeout, uses_memory=True).result
+        """As `aiordma.Connection.write`."""
 
     @overload
     def read(
@@ -140,6 +141,7 @@ class Connection(Resource):
         stream: Any = None,
         timeout: float | None = None,
     ) -> T: ...
+    @twin(uses_memory=True)
     def read(
         self,
         remote: Remote,
@@ -149,9 +151,9 @@ class Connection(Resource):
         stream: Any = None,
         timeout: float | None = None,
     ) -> Any:
-        read = partial(self._inner.read, remote, into, notify=notify, stream=stream)
-        return Call(self._gate, read, timeout, uses_memory=True).result
+        """As `aiordma.Connection.read`."""
 
+    @twin(uses_memory=True)
     def write_pages(
         self,
         remote: Remote,
@@ -163,11 +165,9 @@ class Connection(Resource):
         stream: Any = None,
         timeout: float | None = None,
     ) -> None:
-        write = partial(
-            self._inner.write_pages, remote, source, pages, page_size, notify=notify, stream=stream
-        )
-        return Call(self._gate, write, timeout, uses_memory=True).result
+        """As `aiordma.Connection.write_pages`."""
 
+    @twin(uses_memory=True)
     def read_pages(
         self,
         remote: Remote,
@@ -179,23 +179,21 @@ class Connection(Resource):
         stream: Any = None,
         timeout: float | None = None,
     ) -> T:
-        read = partial(
-            self._inner.read_pages, remote, into, pages, page_size, notify=notify, stream=stream
-        )
-        return Call(self._gate, read, timeout, uses_memory=True).result
+        """As `aiordma.Connection.read_pages`."""
 
     def statistics(self) -> addons.ConnectionStatistics:
         return self._inner.statistics()
 
+    @twin(CLOSE, of="aclose")
     def close(self, *, timeout: float | None = None) -> None:
         """As `aclose`. After `timeout`, or a second Ctrl-C, it raises and the closing goes on."""
-        return Call(self._gate, self._inner.aclose, timeout, CLOSE).result
 
     def abort(self) -> None:
-        return Call(self._gate, self._inner.abort, mode=CLOSE).result
+        return on_loop(self._gate, self._inner.abort, mode=CLOSE).result
 
+    @twin()
     def wait_closed(self, *, timeout: float | None = None) -> None:
-        return Call(self._gate, self._inner.wait_closed, timeout).result
+        """As `aiordma.Connection.wait_closed`."""
 
 
 def connect(
@@ -209,7 +207,7 @@ def connect(
     """As `aiordma.connect`. Use the result in a `with`, or `close` it."""
     gate = loop_thread()
     dial = partial(aiordma.connect, host, port, config=config, wait_for_ready=wait_for_ready)
-    return Call(gate, dial, timeout, ALL_OR_NOTHING, then=partial(Connection, gate)).result
+    return on_loop(gate, dial, timeout, ALL_OR_NOTHING, then=partial(Connection, gate)).result
 
 
 def checked_connection(conn: object) -> Connection:

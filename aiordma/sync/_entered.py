@@ -4,8 +4,10 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
-from ._call import ALL_OR_NOTHING, Call, Gate, Resource
+from ._call import ALL_OR_NOTHING, Call, Resource
+from ._gate import Gate
 from ._thread import loop_thread
+from ._twin import on_loop
 
 T = TypeVar("T")
 
@@ -17,7 +19,7 @@ class Entered(Resource):
         if self._gate.inherited:  # it may have been made before a fork, for the child to enter
             self._gate = loop_thread()
         enter = self._inner.__aenter__
-        return Call(self._gate, enter, None, ALL_OR_NOTHING, then=lambda _: self).result
+        return on_loop(self._gate, enter, None, ALL_OR_NOTHING, then=lambda _: self).result
 
 
 class Iteration(Generic[T]):
@@ -44,7 +46,9 @@ class Items(Resource, Generic[T]):
         self._items: Any = None
 
     def __enter__(self) -> Self:
-        return Call(self._gate, self._enter, self._timeout, ALL_OR_NOTHING, uses_memory=True).result
+        return on_loop(
+            self._gate, self._enter, self._timeout, ALL_OR_NOTHING, uses_memory=True
+        ).result
 
     async def _enter(self) -> Self:
         if self._inner is not None:

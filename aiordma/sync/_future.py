@@ -17,7 +17,7 @@ T = TypeVar("T")
 class _Future(concurrent.futures.Future[Any]):
     """It counts as pending until its call has ended, so that it can be cancelled until then."""
 
-    _call: "Call[Any] | None" = None
+    _call: Call | None = None
 
     def cancel(self) -> bool:
         """Cancel the call, and wait until it is done with its memory. False if it ended first."""

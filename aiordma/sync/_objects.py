@@ -17,8 +17,10 @@ from .._base.timeouts import checked_timeout
 from .._connection import addons
 from .._connection.stalls import when_stalled
 from .._loop import OwnThread, off_loop
-from ._call import ALL_OR_NOTHING, Call, Gate, Resource
+from ._call import ALL_OR_NOTHING, Resource
 from ._connection import Connection, checked_connection
+from ._gate import Gate
+from ._twin import on_loop, twin
 
 T = TypeVar("T")
 
@@ -33,7 +35,7 @@ class ObjectReader(Resource):
 
     def __enter__(self) -> Self:
         enter = self._inner.__aenter__
-        return Call(self._gate, enter, self._timeout, ALL_OR_NOTHING, then=self._opened).result
+        return on_loop(self._gate, enter, self._timeout, ALL_OR_NOTHING, then=self._opened).result
 
     def _opened(self, reader: objects.ObjectReader) -> Self:
         self._reader = reader
@@ -56,7 +58,7 @@ class ObjectReader(Resource):
         """`timeout` is as in `ObjectClient.get`."""
         reader = self._entered()
         read = partial(_fill, reader._server, partial(reader.readinto, into))
-        return Call(
+        return on_loop(
             self._gate, read, timeout, ALL_OR_NOTHING, uses_memory=True, passes_timeout=True
         ).result
 
@@ -66,7 +68,7 @@ class ObjectClient:
 
     def __init__(self, conn: Connection) -> None:
         self._gate = checked_connection(conn)._gate
-        self._inner = Call(self._gate, partial(objects.ObjectClient, conn._inner)).result
+        self._inner = on_loop(self._gate, partial(objects.ObjectClient, conn._inner)).result
 
     def get(
         self,
@@ -86,9 +88,9 @@ class ObjectClient:
             self._inner.get, key, into=into, offset=offset, length=length, version=version
         )
         if into is None:
-            return Call(self._gate, get, timeout).result
+            return on_loop(self._gate, get, timeout).result
         fill = partial(_fill, self._inner._server, get)
-        return Call(self._gate, fill, timeout, uses_memory=True, passes_timeout=True).result
+        return on_loop(self._gate, fill, timeout, uses_memory=True, passes_timeout=True).result
 
     def open(
         self,
@@ -105,21 +107,25 @@ class ObjectClient:
     def put(
         self, key: str, data: Any, *, exclusive: bool = False, timeout: float | None = None
     ) -> None:
-        """An iterator takes the place of an async iterable. It is advanced in a worker thread."""
+        """An iterator takes the place of an async iterable. It is advanced in another thread."""
         if isinstance(data, Iterator):
-            return Call(self._gate, partial(self._put_chunks, key, data, exclusive), timeout).result
+            return on_loop(
+                self._gate, partial(self._put_chunks, key, data, exclusive), timeout
+            ).result
         put = partial(self._inner.put, key, data, exclusive=exclusive)
-        return Call(self._gate, put, timeout, uses_memory=True).result
+        return on_loop(self._gate, put, timeout, uses_memory=True).result
 
     async def _put_chunks(self, key: str, data: Iterator[Any], exclusive: bool) -> None:
         async with aclosing(_off_the_loop(data)) as chunks:
             await self._inner.put(key, chunks, exclusive=exclusive)
 
+    @twin()
     def stat(self, key: str, *, timeout: float | None = None) -> objects.ObjectInfo:
-        return Call(self._gate, partial(self._inner.stat, key), timeout).result
+        """As `objects.ObjectClient.stat`."""
 
+    @twin()
     def list(self, prefix: str = "", *, timeout: float | None = None) -> builtins.list[str]:
-        return Call(self._gate, partial(self._inner.list, prefix), timeout).result
+        """As `objects.ObjectClient.list`."""
 
     def scan(
         self,
@@ -131,14 +137,16 @@ class ObjectClient:
     ) -> Iterator[objects.ObjectInfo]:
         """`timeout` is for each page of the answer."""
         pages: Any = self._inner.scan(prefix, recursive=recursive, strict=strict)
-        while (page := Call(self._gate, pages.next_page, timeout).result) is not None:
+        while (page := on_loop(self._gate, pages.next_page, timeout).result) is not None:
             yield from page
 
+    @twin()
     def copy(self, source: str, key: str, *, timeout: float | None = None) -> None:
-        return Call(self._gate, partial(self._inner.copy, source, key), timeout).result
+        """As `objects.ObjectClient.copy`."""
 
+    @twin()
     def delete(self, key: str, *, timeout: float | None = None) -> None:
-        return Call(self._gate, partial(self._inner.delete, key), timeout).result
+        """As `objects.ObjectClient.delete`."""
 
 
 async def _fill(server: Any, read: Callable[[], Awaitable[T]], timeout: float | None) -> T:

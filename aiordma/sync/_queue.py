@@ -11,7 +11,10 @@ import aiordma
 from .._base.interruptions import raise_if_from_signal
 from .._connection import addons
 from .._loop import Semaphore
-from ._call import ALL_OR_NOTHING, CLOSE, Call, Gate, QueueEnds, Receive, Resource, Send, Submission
+from ._call import ALL_OR_NOTHING, CLOSE, Resource, Submission
+from ._gate import Gate
+from ._messages import QueueEnds, Receive, Send
+from ._twin import Outcome, on_loop, twin
 
 T = TypeVar("T")
 
@@ -33,9 +36,9 @@ class Queue(Resource, Generic[T]):
     def send(self, item: T, *, stream: Any = None, timeout: float | None = None) -> None:
         """If it raises `TimeoutError` or `KeyboardInterrupt`, it has sent nothing."""
         if stream is None:
-            return Send(self._ends, item, timeout, self._send_later).result
+            return Send(self._ends, item, timeout, self._send_later).result  # type: ignore[no-any-return]
         send = partial(self._send_later, item, False, stream)
-        return Call(self._gate, send, timeout, ALL_OR_NOTHING).result
+        return on_loop(self._gate, send, timeout, ALL_OR_NOTHING).result
 
     def _send_later(self, item: Any, is_encoded: bool, stream: Any = None) -> Awaitable[None]:
         return self._in_turn(partial(self._send_whole, item, is_encoded, stream))
@@ -65,7 +68,7 @@ class Queue(Resource, Generic[T]):
 
     def send_nowait(self, item: T) -> None:
         send = partial(self._send_nowait, item)
-        return Call(self._gate, send, mode=ALL_OR_NOTHING, uses_memory=True).result
+        return on_loop(self._gate, send, mode=ALL_OR_NOTHING, uses_memory=True).result
 
     def _send_nowait(self, item: T) -> None:
         if self._ends.waiting_sends:
@@ -86,7 +89,7 @@ class Queue(Resource, Generic[T]):
             send = partial(self._in_turn, partial(addons.send_encoded, self._inner, messages))
             began, messages = time.monotonic(), []
             try:
-                result = Call(self._gate, send, left).result
+                result = on_loop(self._gate, send, left).result
             except TimeoutError as error:
                 raise_if_from_signal(error)
                 raise TimeoutError(
@@ -108,7 +111,7 @@ class Queue(Resource, Generic[T]):
         """
         if into is not None:
             fill = partial(self._recv_into, into, stream)
-            return Call(
+            return on_loop(
                 self._gate, fill, timeout, ALL_OR_NOTHING, uses_memory=True, passes_timeout=True
             ).result
         if stream is not None:
@@ -128,7 +131,7 @@ class Queue(Resource, Generic[T]):
             raise
 
     def recv_nowait(self) -> T:
-        receive: Receive[T] = Receive(self._ends, None, False)
+        receive: Outcome[T] = Receive(self._ends, None, False)
         return receive.result
 
     def __iter__(self) -> Self:
@@ -143,10 +146,11 @@ class Queue(Resource, Generic[T]):
     def send_eof(self, *, timeout: float | None = None) -> None:
         """It waits for sends that are under way, as from `submit`."""
         send = partial(self._in_turn, self._inner.send_eof)
-        return Call(self._gate, send, timeout, ALL_OR_NOTHING).result
+        return on_loop(self._gate, send, timeout, ALL_OR_NOTHING).result
 
+    @twin(CLOSE, of="aclose")
     def close(self, *, timeout: float | None = None) -> None:
-        return Call(self._gate, self._inner.aclose, timeout, CLOSE).result
+        """As `aiordma.Queue.aclose`."""
 
     def statistics(self) -> addons.QueueStatistics:
         return self._inner.statistics()

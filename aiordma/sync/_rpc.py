@@ -7,10 +7,10 @@ from typing import TypeVar
 import aiordma
 from aiordma import rpc
 
-from ._call import Call
 from ._connection import Connection, checked_connection
 from ._entered import Entered, Items
 from ._thread import loop_thread
+from ._twin import on_loop, twin
 
 Request = TypeVar("Request")
 Reply = TypeVar("Reply")
@@ -21,13 +21,13 @@ class Client:
 
     def __init__(self, conn: Connection) -> None:
         self._gate = checked_connection(conn)._gate
-        self._inner = Call(self._gate, partial(rpc.Client, conn._inner)).result
+        self._inner = on_loop(self._gate, partial(rpc.Client, conn._inner)).result
 
+    @twin(uses_memory=True, passes_timeout=True)
     def call(
         self, method: rpc.Method[Request, Reply], request: Request, *, timeout: float | None = None
     ) -> Reply:
-        call = partial(self._inner.call, method, request)
-        return Call(self._gate, call, timeout, uses_memory=True, passes_timeout=True).result
+        """As `rpc.Client.call`."""
 
     def stream(
         self, method: rpc.Stream[Request, Reply], request: Request, *, timeout: float | None = None
@@ -52,26 +52,28 @@ class Pool(Entered):
 
     @property
     def workers(self) -> list[rpc.Worker]:
-        return Call(self._gate, lambda: self._inner.workers).result
+        return on_loop(self._gate, lambda: self._inner.workers).result
 
     @property
     def admit(self) -> Callable[[aiordma.Connection], Awaitable[None]]:
         """A handler for `serve`, for workers that `Service.join`."""
         return self._inner.admit
 
+    @twin()
     def add(self, address: str, *, timeout: float | None = None) -> None:
         """Add a worker, and wait until it is ready or down. It stays added after a timeout."""
-        return Call(self._gate, partial(self._inner.add, address), timeout).result
 
+    @twin()
     def remove(self, address: str, *, timeout: float | None = None) -> None:
         """Remove a worker, and wait until its calls are done. It still leaves after a timeout."""
-        return Call(self._gate, partial(self._inner.remove, address), timeout).result
 
+    @twin()
     def wait_ready(
         self, label: str | None = None, *, count: int = 1, timeout: float | None = None
     ) -> None:
-        return Call(self._gate, partial(self._inner.wait_ready, label, count=count), timeout).result
+        """As `rpc.Pool.wait_ready`."""
 
+    @twin(uses_memory=True, passes_timeout=True)
     def call(
         self,
         method: rpc.Method[Request, Reply],
@@ -81,10 +83,7 @@ class Pool(Entered):
         timeout: float | None = None,
         wait_for_ready: bool = False,
     ) -> Reply:
-        call = partial(
-            self._inner.call, method, request, label=label, wait_for_ready=wait_for_ready
-        )
-        return Call(self._gate, call, timeout, uses_memory=True, passes_timeout=True).result
+        """As `rpc.Pool.call`."""
 
     def stream(
         self,

@@ -17,9 +17,11 @@ import aiordma
 from .._base.config import config_or_default
 from .._base.log import log
 from .._loop import Flag, OwnThread, call_off_loop, current_driver
-from ._call import ALL_OR_NOTHING, CLOSE, Call, Gate, Resource
+from ._call import ALL_OR_NOTHING, CLOSE, Resource
 from ._connection import Connection
+from ._gate import Gate
 from ._thread import loop_thread
+from ._twin import on_loop, twin
 
 
 class Listener(Resource):
@@ -31,10 +33,9 @@ class Listener(Resource):
         self._gate, self._inner = gate, listener
         self.port = listener.port
 
+    @twin(ALL_OR_NOTHING, gives=Connection)
     def accept(self, *, timeout: float | None = None) -> Connection:
         """If it raises `TimeoutError` or `KeyboardInterrupt`, it has taken none."""
-        twin = partial(Connection, self._gate)
-        return Call(self._gate, self._inner.accept, timeout, ALL_OR_NOTHING, then=twin).result
 
     def __iter__(self) -> Self:
         return self
@@ -45,8 +46,9 @@ class Listener(Resource):
         except aiordma.ClosedError:
             raise StopIteration from None
 
+    @twin(CLOSE, of="aclose")
     def close(self, *, timeout: float | None = None) -> None:
-        return Call(self._gate, self._inner.aclose, timeout, CLOSE).result
+        """As `aiordma.Listener.aclose`."""
 
 
 def listen(
@@ -58,7 +60,7 @@ def listen(
 ) -> Listener:
     """As `aiordma.listen`. Peers connect while the program does other things."""
     gate, bind = loop_thread(), partial(aiordma.listen, host, port, config=config)
-    return Call(gate, bind, timeout, ALL_OR_NOTHING, then=partial(Listener, gate)).result
+    return on_loop(gate, bind, timeout, ALL_OR_NOTHING, then=partial(Listener, gate)).result
 
 
 _handled: WeakKeyDictionary[Connection, "Server"] = WeakKeyDictionary()
@@ -87,31 +89,31 @@ class Server(Resource):
     def connections(self) -> Mapping[str, Connection]:
         """The connections whose handlers are running now, by `Connection.id`."""
         live = self._inner.connections
-        twins = Call(self._gate, lambda: {id: self._twin_of(live[id]) for id in live}).result
+        twins = on_loop(self._gate, lambda: {id: self._twin_of(live[id]) for id in live}).result
         return MappingProxyType(twins)
 
     def _twin_of(self, conn: aiordma.Connection) -> Connection:
         return self._twins.setdefault(conn.id, Connection(self._gate, conn))
 
     async def _handle_in_thread(self, conn: aiordma.Connection) -> None:
-        driver, twin = current_driver(), self._twin_of(conn)
+        driver, blocking = current_driver(), self._twin_of(conn)
         returned, errors = Flag(driver), list[Exception]()
 
         def handle() -> None:
             try:
-                if inspect.iscoroutine(outcome := self._handler(twin)):
+                if inspect.iscoroutine(outcome := self._handler(blocking)):
                     outcome.close()
                     raise TypeError("the handler returned a coroutine; make it an `async def`")
             except Exception:
                 raise
             except BaseException:  # `sys.exit`, which in a thread ends only that thread
-                twin.abort()
+                blocking.abort()
 
         def done(error: Exception | None) -> None:
             errors.extend([] if error is None else [error])
             returned.set()
 
-        _handled[twin] = self
+        _handled[blocking] = self
         # With the context, by which `shutdown` knows that a handler calls it.
         job = partial(contextvars.copy_context().run, handle)
         try:
@@ -126,22 +128,24 @@ class Server(Resource):
                 log("warning", "left a handler's thread running after close_timeout", id=conn.id)
             raise
         finally:
-            del _handled[twin]
+            del _handled[blocking]
         if errors:
             raise errors.pop()
 
+    @twin()
     def serve_forever(self, *, timeout: float | None = None) -> None:
-        return Call(self._gate, self._inner.serve_forever, timeout).result
+        """As `aiordma.Server.serve_forever`."""
 
+    @twin()
     def wait_closing(self, *, timeout: float | None = None) -> None:
-        return Call(self._gate, self._inner.wait_closing, timeout).result
+        """As `aiordma.Server.wait_closing`."""
 
+    @twin()
     def shutdown(self, grace: float = 0.0, *, timeout: float | None = None) -> None:
         """After `grace`, a handler's connection is aborted, so that its calls raise `ClosedError`.
 
         Its thread is then waited for, for up to `close_timeout`.
         """
-        return Call(self._gate, partial(self._inner.shutdown, grace), timeout).result
 
 
 def serve(
@@ -163,6 +167,6 @@ def serve(
     gate, config = loop_thread(), config_or_default(config)
     server = Server(gate, handler, config.close_timeout)
     is_async = any(map(inspect.iscoroutinefunction, (handler, type(handler).__call__)))
-    on_loop: Any = handler if is_async else server._handle_in_thread
-    bind = partial(aiordma.serve, on_loop, host, port, config=config)
-    return Call(gate, bind, timeout, ALL_OR_NOTHING, then=server._opened).result
+    serving: Any = handler if is_async else server._handle_in_thread
+    bind = partial(aiordma.serve, serving, host, port, config=config)
+    return on_loop(gate, bind, timeout, ALL_OR_NOTHING, then=server._opened).result

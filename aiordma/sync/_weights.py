@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 import aiordma
 from aiordma import weights
 
-from ._call import ALL_OR_NOTHING, Call
+from ._call import ALL_OR_NOTHING
 from ._entered import Entered, Items
 from ._thread import loop_thread
+from ._twin import on_loop, twin
 
 if TYPE_CHECKING:
     import torch
@@ -48,7 +49,7 @@ class Publisher(Entered):
         timeout: float | None = None,
     ) -> None:
         publish = partial(self._inner._publish, self._inner._Source(state), version, dtype)
-        return Call(self._gate, publish, timeout, ALL_OR_NOTHING, uses_memory=True).result
+        return on_loop(self._gate, publish, timeout, ALL_OR_NOTHING, uses_memory=True).result
 
 
 class Parts(Items[tuple[str, Any]]):
@@ -108,10 +109,11 @@ class Subscriber(Entered):
         given = [state]
         del state
         update = partial(self._inner._update, self._inner._destination(given), version, wait)
-        return Call(
+        return on_loop(
             self._gate, update, timeout, ALL_OR_NOTHING, uses_memory=True, passes_timeout=True
         ).result
 
+    @twin(ALL_OR_NOTHING, uses_memory=True)
     def fetch(
         self,
         like: Mapping[str, Any] | None = None,
@@ -119,8 +121,7 @@ class Subscriber(Entered):
         version: int | None = None,
         timeout: float | None = None,
     ) -> tuple[int, dict[str, Any]]:
-        fetch = partial(self._inner.fetch, like, version=version)
-        return Call(self._gate, fetch, timeout, ALL_OR_NOTHING, uses_memory=True).result
+        """As `weights.Subscriber.fetch`."""
 
     def tensors(self, *, version: int | None = None, timeout: float | None = None) -> Parts:
         """`timeout` is as in `update`: it bounds the wait for a version, and then any stall."""

@@ -11,6 +11,7 @@ import pytest
 
 import aiordma
 from aiordma import sync
+from aiordma._connection import keeping
 from aiordma._lending import Borrower, lender
 from aiordma.vllm import _loaded_weights
 
@@ -117,7 +118,7 @@ def dials(monkeypatch):
         dialled.append(address)
         return connect(*address, **options)
 
-    monkeypatch.setattr(aiordma, "connect", counted)
+    monkeypatch.setattr(keeping, "connect", counted)
     return dialled
 
 
