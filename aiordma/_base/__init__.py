@@ -2,7 +2,8 @@
 
 - `config.py`, `address.py`, `errors.py`, `log.py`: settings, addresses, exceptions and logging.
 - `schema.py`, `types.py`, `refusals.py`: a message's type, and saying why an item does not fit it.
-- `survey.pyx`, `dropped_fields.py`, `array_types.py`: finding what a message would lose.
+- `survey.pyx`, `traits.py`: looking over a value for what msgspec would get wrong.
+- `dropped_fields.py`, `rules.py`, `array_types.py`: finding what a message would lose.
 - `stand_ins.py`, `post_init.py`: decoding dataclasses that would change their own fields.
 - `raw/`, `copy.h`: raw memory, and fast copies of it.
 - `helpers.h`: threads that share a large copy.

@@ -12,7 +12,8 @@ import msgspec
 from msgspec import inspect
 
 from .post_init import assigned_in_making
-from .survey import Rule, dropped, field_names
+from .rules import Rule, dropped
+from .traits import field_names
 from .types import RECORDS, attributes_of, choices_of, once_for_each_type, walk
 
 _Plan = tuple[dict[str, Rule], Any]

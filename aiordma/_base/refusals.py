@@ -4,7 +4,8 @@ import itertools
 from typing import Any
 
 from .log import printable
-from .survey import fields_of, index_in, trail_to
+from .survey import index_in, trail_to
+from .traits import fields_of
 
 
 def explain_refusal(error: Exception, item: Any) -> str:

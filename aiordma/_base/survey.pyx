@@ -1,26 +1,26 @@
+# cython: auto_pickle=False, autotestdict=False
 """Looking over a value before msgspec encodes it, for what msgspec would get wrong without a word.
 
 msgspec copies a memoryview whose memory has gone, goes on past any size until memory runs out,
 takes a dict's items in the order of their storage, and leaves out an attrs class's private fields.
 This runs for each message, so it reads containers and slots directly.
-"""
 
-import copy
-import dataclasses
-import sys
-from enum import Enum
+The layout of a Struct is private to msgspec. Reading its fields by name instead would take longer
+than encoding them does. tests/base/test_private_parts.py fails if the layout changes.
+"""
 
 cimport cython
 from cpython.dict cimport PyDict_Next
-from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
 from cpython.memoryview cimport PyMemoryView_Check, PyMemoryView_GET_BUFFER
 from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
 from libc.stdint cimport int64_t
 
-from msgspec import UNSET, Struct
+from aiordma._base.rules cimport Rule
+from aiordma._base.traits cimport Traits, fields_of, rewritten, traits_of
+
+from msgspec import Struct
 from msgspec.msgpack import Ext
-from msgspec.structs import force_setattr
 
 from .raw import check_views
 
@@ -97,22 +97,14 @@ cdef extern from *:
     void Py_EnterRecursiveCall(const char *) except *
     void Py_LeaveRecursiveCall()
 
-cdef object _Struct = Struct, _Ext = Ext, _UNSET = UNSET
-cdef set _KNOWN_TO_MSGSPEC = {  # by name, since importing them all would slow every start
-    *[("datetime", name) for name in ("datetime", "date", "time", "timedelta")],
-    ("decimal", "Decimal"),
-    ("uuid", "UUID"),
-}
+cdef object _Ext = Ext
 struct_metaclass = Py_TYPE(Struct)
 
 cdef enum:
     UNCOUNTED_DEPTH = 16  # deeper than this, Python is asked whether the stack has room
-    KEPT_CLASSES = 1024
     STOP = 1
 
 cdef int64_t UNLIMITED = 1LL << 62
-
-include "survey_rules.pxi"
 
 
 class TooLarge(Exception):
@@ -150,7 +142,7 @@ cdef class Survey:
             raise TooLarge(self.limit - walk.room)
         if rule is not None:
             rule.check(value)
-        return rewritten(value) if walk.needs_rewriting else value
+        return rewritten(value, _needs_rewriting) if walk.needs_rewriting else value
 
 
 cpdef bint is_plain(item, Rule rule, int64_t limit) except -1:
@@ -161,6 +153,12 @@ cpdef bint is_plain(item, Rule rule, int64_t limit) except -1:
     if rule is not None:
         rule.check(item)
     return True
+
+
+def _needs_rewriting(thing):
+    cdef Walk walk = Walk(UNLIMITED, False, False, NULL, NULL)
+    visit(<PyObject *>thing, 0, &walk)
+    return walk.needs_rewriting
 
 
 def trail_to(size_t sought, item):
@@ -249,7 +247,8 @@ cdef inline int search_struct(record, int depth, Walk *walk) except -1:
 
 
 cdef inline bint is_struct(thing) noexcept:
-    return PyObject_TypeCheck(<object>Py_TYPE(thing), struct_metaclass)  # by its metaclass, which is quicker
+    """By its metaclass, which is quicker."""
+    return PyObject_TypeCheck(<object>Py_TYPE(thing), struct_metaclass)
 
 
 @cython.boundscheck(False)
@@ -266,7 +265,7 @@ cdef int search_other(thing, int depth, Walk *walk) except -1:
     if type(thing) is bytearray:
         walk.room -= len(<bytearray>thing)
         return 0
-    cdef Traits traits = traits_of(type(thing))
+    cdef Traits traits = quick_traits_of(type(thing))
     if traits.names is not None and not traits.is_attrs:
         for name in traits.names:
             child = getattr(thing, name, None)
@@ -296,7 +295,7 @@ cdef int search_other(thing, int depth, Walk *walk) except -1:
 
 def is_plain_array(thing):
     """Whether it is an array or tensor of no subclass but `Parameter`, which a survey counts."""
-    return traits_of(type(thing)).is_array
+    return quick_traits_of(type(thing)).is_array
 
 
 cpdef int64_t array_size(array) except -1:
@@ -316,85 +315,11 @@ cdef bint is_stored_in_order(mapping) except -1:
     return True
 
 
-@cython.final
-cdef class Traits:
-    """What the walk needs to know of a class that is neither a container nor a Struct."""
-
-    cdef object kind
-    cdef tuple names  # of its fields, if msgspec encodes it as a dataclass or an attrs class
-    cdef bint is_attrs, has_private_field, is_enum, is_known_to_msgspec
-    cdef bint is_array  # exactly, since a subclass may go to a hook that makes it smaller
+cdef Traits last_traits = traits_of(object)
 
 
-cdef dict known_traits = {}
-cdef Traits last_traits = Traits()
-
-
-cdef inline Traits traits_of(kind):
+cdef inline Traits quick_traits_of(kind):
     global last_traits
     if last_traits.kind is not kind:
-        last_traits = known_traits.get(kind) or new_traits(kind)
+        last_traits = traits_of(kind)
     return last_traits
-
-
-cdef Traits new_traits(kind):
-    cdef Traits traits = Traits()
-    traits.kind = kind
-    traits.is_enum = issubclass(kind, Enum)
-    traits.is_known_to_msgspec = (kind.__module__, kind.__name__) in _KNOWN_TO_MSGSPEC
-    torch = sys.modules.get("torch")
-    if dataclasses.is_dataclass(kind):
-        traits.names = tuple([field.name for field in dataclasses.fields(kind)])
-    elif "__attrs_attrs__" in vars(kind):
-        traits.names = tuple([field.name for field in kind.__attrs_attrs__])
-        traits.is_attrs = True
-        traits.has_private_field = any([name.startswith("_") for name in traits.names])
-    traits.is_array = kind is getattr(sys.modules.get("numpy"), "ndarray", None) or (
-        hasattr(torch, "nn") and (kind is torch.Tensor or kind is torch.nn.Parameter)
-    )
-    if len(known_traits) >= KEPT_CLASSES:
-        known_traits.clear()
-    known_traits[kind] = traits
-    return traits
-
-
-cpdef tuple field_names(kind):
-    """Of a Struct, dataclass or attrs class. None for any other class."""
-    return kind.__struct_fields__ if issubclass(kind, _Struct) else traits_of(kind).names
-
-
-cpdef dict fields_of(record):
-    """What a message carries of a Struct, dataclass or attrs instance, by attribute."""
-    names = field_names(type(record)) or ()
-    if not is_struct(record) and traits_of(type(record)).is_attrs:
-        names += tuple([name for name in getattr(record, "__dict__", ()) if name[:1] != "_"])
-    return {
-        name: value for name in names if (value := getattr(record, name, _UNSET)) is not _UNSET
-    }
-
-
-cdef rewritten(thing):
-    """Copies only the containers on the way to what msgspec would get wrong."""
-    cdef Walk walk = Walk(UNLIMITED, False, False, NULL, NULL)
-    visit(<PyObject *>thing, 0, &walk)
-    if not walk.needs_rewriting:
-        return thing
-    if isinstance(thing, dict):
-        return {rewritten_key(key): rewritten(dict.__getitem__(thing, key)) for key in thing}
-    if isinstance(thing, (list, tuple, set, frozenset)):
-        return [rewritten(each) for each in thing]
-    if isinstance(thing, Enum):
-        return rewritten(thing._value_)
-    fields = {name: rewritten(value) for name, value in fields_of(thing).items()}
-    if not is_struct(thing):
-        return fields
-    twin = copy.copy(thing)  # which keeps its tag and layout, and runs no `__post_init__`
-    for name, value in fields.items():
-        force_setattr(twin, name, value)
-    return twin
-
-
-cdef rewritten_key(key):
-    if rewritten(key) is not key:
-        raise ValueError(f"a {type(key).__name__} with private fields cannot be a dict's key")
-    return key

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from aiordma._base cimport survey
 from aiordma._base.guard cimport Guard
-from aiordma._base.survey cimport Rule
+from aiordma._base.rules cimport Rule
 from aiordma._base.time_slice cimport TimeSlice
 from aiordma._protocol cimport framing
 from aiordma._protocol.credit cimport Account, Traffic

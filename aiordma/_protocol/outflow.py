@@ -8,7 +8,7 @@ from .._base import survey
 from .._base.errors import ProtocolError
 from .._base.guard import Guard
 from .._base.interruptions import raise_if_from_signal
-from .._base.survey import Rule
+from .._base.rules import Rule
 from .._base.time_slice import TimeSlice
 from . import framing
 from .credit import UNLIMITED, Account, Balance, Traffic
