@@ -17,7 +17,7 @@ from msgspec.inspect import Field
 from .interruptions import raise_if_from_signal
 from .raw import is_array, is_tensor, tensor_view
 from .side_effects import assigned_by
-from .survey import field_names
+from .traits import field_names
 from .types import NumpyScalar, attributes_of, once_for_each_type, post_init_of
 
 _IMMUTABLE = frozenset((int, float, bool, str, bytes, NoneType))
@@ -120,7 +120,7 @@ def _summary(thing: Any) -> Any:
         return thing.dtype.str, thing.shape, zlib.crc32(thing.__array__().ravel().view("u1"))
     if is_tensor(thing):
         if not (thing.is_cpu or thing.is_inference()):  # reading it would wait for its device
-            return id(thing), thing._version
+            return id(thing), thing._version  # private, but torch has no other count of changes
         plain = thing.detach().cpu().resolve_conj().resolve_neg().contiguous()
         view: Any = tensor_view(plain, False, lambda _: False)
         return str(thing.dtype), thing.shape, zlib.crc32(view)

@@ -38,7 +38,8 @@ def _tensors_behind(memory: Any) -> Iterator[Any]:
 def change_counter() -> Callable[[list[Any]], None]:
     """Gives `filled`, for a caller that has found the tensors already."""
     torch = sys.modules["torch"]
-    # What `torch.autograd.graph.increment_version` calls, in half the time.
+    # It is private, but `torch.autograd.graph.increment_version`, which calls it, takes twice as
+    # long, and adds over a twentieth to a small read.
     increment: Callable[[Any], None] = torch._C._increment_version
     if torch.__version__ >= (2, 5):
         return increment

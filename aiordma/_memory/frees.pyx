@@ -7,6 +7,7 @@ allocation names the function that will free it, so `notes_on` puts one of ours 
 It holds no reference, so the program can do with its memory all that it could before.
 
 Only memory from the default allocators is watched, and only where their structs are as expected.
+Neither library has a public way to do this. tests/base/test_private_parts.py fails if one changes.
 """
 
 import os

@@ -2,12 +2,21 @@
 
 import asyncio
 import sys
+import weakref
 from types import SimpleNamespace
 
 import anyio
+import msgspec
+import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
 from aiordma._base.guard import Guard
+from aiordma._base.raw import Received, allocation_of, anchor_of, is_unshared, tensor_over
+from aiordma._base.survey import Survey, TooLarge, trail_to
+from aiordma._memory.autograd import change_counter
+from aiordma._memory.frees import notes_on
+from aiordma._memory.views import flat_view
 
 
 def guard_and_its_questions(*, is_trio):
@@ -42,3 +51,63 @@ def test_asyncio_names_its_run_in_the_threads_dict():
     assert len(questions) == 1
     guard.check_thread()
     assert len(questions) == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"gc": False}, {"dict": True}, {"weakref": True}], ids=str)
+def test_a_structs_fields_follow_its_header(options):
+    base = msgspec.defstruct("Base", ["first"], **options)
+    record = msgspec.defstruct("Record", ["second"], bases=(base,))(b"a" * 1000, b"b" * 3000)
+    for field in (record.first, record.second):
+        assert trail_to(id(field), record) == [record, field]
+    Survey(4020).prepare([record])
+    with pytest.raises(TooLarge):
+        Survey(4000).prepare([record])
+
+
+def test_numpy_names_the_base_of_a_strided_array_as_expected():
+    array = np.zeros(8)
+    assert allocation_of(flat_view(as_strided(array))) == id(array)
+
+
+class Note:
+    pass
+
+
+def note_on(memory):
+    """A weak reference to something that only the notes on that memory keep."""
+    note = notes_on(anchor_of(flat_view(memory)))["note"] = Note()
+    return weakref.ref(note)
+
+
+def test_numpys_handler_tells_when_an_array_is_freed():
+    array = np.zeros(8)
+    note = note_on(array)
+    assert note() is not None
+    del array
+    assert note() is None
+
+
+def test_torchs_deleter_tells_when_tensors_are_freed():
+    tensor = pytest.importorskip("torch").zeros(8)
+    note = note_on(tensor)
+    assert note() is not None
+    tensor.untyped_storage().resize_(0)
+    assert note() is None
+
+
+def test_torch_counts_the_tensors_that_use_a_storage():
+    tensor = pytest.importorskip("torch").zeros(8)
+    view = flat_view(tensor)
+    assert not is_unshared(view)
+    del tensor
+    assert is_unshared(view)
+
+
+def test_torch_makes_tensors_of_capsules_and_counts_their_changes():
+    pytest.importorskip("torch")
+    unsigned_bytes = 1, 8
+    tensor = tensor_over((2,), unsigned_bytes, Received(memoryview(bytearray([1, 2, 3])), 3), 1)
+    assert tensor.tolist() == [2, 3]
+    before = tensor._version
+    change_counter()([tensor])
+    assert tensor._version == before + 1
