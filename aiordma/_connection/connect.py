@@ -31,16 +31,16 @@ def connect(
     config: Config | None = None,
     wait_for_ready: bool = False,
 ) -> Opening[Connection]:
-    """Connect to a listener. `await` it, or use `async with` to have it closed as well.
+    """Connect to a listener.
 
     Args:
         host: It may hold the port: ``"node1:7471"``, ``"[::1]:7471"`` or ``"aiordma://node1"``.
-        port: 7471 by default.
+        port: It is 7471 by default.
         wait_for_ready: Keep trying until `connect_timeout`, for a peer that may not be up yet.
 
     Raises:
-        ConnectError: no connection came about within `connect_timeout`, or the peer speaks
-            another version of the protocol.
+        ConnectError: no connection came about within `connect_timeout`, or the peer speaks another
+            version of the protocol.
         AuthError: the two sides do not hold the same secret.
     """
     address = parse_peer_address(host, port)
@@ -96,8 +96,11 @@ def upgrade(
 ) -> Opening[Connection]:
     """Make a connection over a stream that the program already has, and take the stream over.
 
-    If neither shm nor verbs works, messages use that stream. If the handshake fails, it is closed.
+    The other end is an `upgrade` too, or a listener. If neither shm nor verbs works, messages use
+    the stream. If the handshake fails, the stream is closed, and the errors are those of `connect`.
+
     Verbs is not encrypted, so over TLS it is taken only if both sides name it in `transports`.
+    Otherwise no data leaves the host outside TLS.
 
     Args:
         stream: An asyncio ``(reader, writer)`` pair or an anyio `ByteStream`, TLS included.

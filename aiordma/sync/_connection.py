@@ -45,7 +45,7 @@ class Grant(Resource):
 class Connection(Resource):
     """As `aiordma.Connection`. Get one from `connect`, `listen` or `serve`.
 
-    Any thread may use it. A transfer that raises, for whatever reason, is done with its memory.
+    A transfer that raises, for whatever reason, is done with its memory.
     """
 
     _inner: aiordma.Connection
@@ -186,7 +186,7 @@ class Connection(Resource):
 
     @twin(CLOSE, of="aclose")
     def close(self, *, timeout: float | None = None) -> None:
-        """As `aclose`. After `timeout`, or a second Ctrl-C, it raises and the closing goes on."""
+        """After `timeout`, or a second Ctrl-C, it raises, and the closing goes on regardless."""
 
     def abort(self) -> None:
         return on_loop(self._gate, self._inner.abort, mode=CLOSE).result

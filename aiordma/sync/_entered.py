@@ -39,7 +39,7 @@ class Iteration(Generic[T]):
 
 
 class Items(Resource, Generic[T]):
-    """The same, for an iterator that `with` must open first."""
+    """An async iterator's items, for `with` and then `for`."""
 
     def __init__(self, gate: Gate, open: Callable[[], Any], timeout: float | None = None) -> None:
         self._gate, self._open, self._timeout = gate, open, timeout

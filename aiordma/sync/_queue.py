@@ -34,7 +34,10 @@ class Queue(Resource, Generic[T]):
         return self._inner.capacity
 
     def send(self, item: T, *, stream: Any = None, timeout: float | None = None) -> None:
-        """If it raises `TimeoutError` or `KeyboardInterrupt`, it has sent nothing."""
+        """If it raises `TimeoutError` or `KeyboardInterrupt`, it has sent nothing.
+
+        If Ctrl-C is too late to stop it, it returns, and `KeyboardInterrupt` is raised just after.
+        """
         if stream is None:
             return Send(self._ends, item, timeout, self._send_later).result  # type: ignore[no-any-return]
         send = partial(self._send_later, item, False, stream)
@@ -106,8 +109,10 @@ class Queue(Resource, Generic[T]):
     def recv(self, *, into: object = None, stream: Any = None, timeout: float | None = None) -> Any:
         """If it raises `TimeoutError` or `KeyboardInterrupt`, it has taken nothing.
 
-        With `into`, `timeout` bounds the wait for the first byte. After that, only a stall longer
-        than both it and `peer_timeout` ends the call, since that leaves `into` partly new.
+        With `into`, `timeout` bounds the wait for the first byte. So a short one asks whether there
+        is anything new, and leaves `into` as it was if not. After that byte, only a stall longer
+        than both it and `peer_timeout` ends the call, and the error says that `into` is partly new.
+        `Config.spin` has no effect on this call.
         """
         if into is not None:
             fill = partial(self._recv_into, into, stream)

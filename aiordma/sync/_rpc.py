@@ -61,11 +61,11 @@ class Pool(Entered):
 
     @twin()
     def add(self, address: str, *, timeout: float | None = None) -> None:
-        """Add a worker, and wait until it is ready or down. It stays added after a timeout."""
+        """It waits until the worker is ready or down. The worker stays added after a timeout."""
 
     @twin()
     def remove(self, address: str, *, timeout: float | None = None) -> None:
-        """Remove a worker, and wait until its calls are done. It still leaves after a timeout."""
+        """It waits until the worker's calls are done. The worker still leaves after a timeout."""
 
     @twin()
     def wait_ready(

@@ -82,12 +82,12 @@ class Server(Resource):
 
     @staticmethod
     def of(connection: Connection) -> "Server | None":
-        """The server whose handler was given `connection`, while that handler runs."""
+        """It finds the server only while the handler that was given `connection` runs."""
         return _handled.get(connection)
 
     @property
     def connections(self) -> Mapping[str, Connection]:
-        """The connections whose handlers are running now, by `Connection.id`."""
+        """It is a copy, where the async server's follows later changes."""
         live = self._inner.connections
         twins = on_loop(self._gate, lambda: {id: self._twin_of(live[id]) for id in live}).result
         return MappingProxyType(twins)

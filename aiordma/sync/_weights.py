@@ -53,7 +53,7 @@ class Publisher(Entered):
 
 
 class Parts(Items[tuple[str, Any]]):
-    """One version's tensors, for `with` and then `for`."""
+    """As `Parts` in `aiordma.weights`. Get one from `Subscriber.tensors`."""
 
     @property
     def version(self) -> int:
