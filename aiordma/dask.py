@@ -1,12 +1,24 @@
 """Dask's ``aiordma://`` address scheme. Dask finds it by its entry point; nobody need import it.
 
-A Dask message begins with one message of ours: a count, each frame's length, and the small frames.
-Each large frame follows as a message of its own, so that it is neither joined nor split. The reader
-copies the small ones out, so that every array is aligned and can be freed apart from the others.
+For a whole program, see docs/how-to/dask.md.
 
-On ``tcp://``, Dask's connect timeout covers reaching the port, which the peer's kernel answers. The
-handshake then waits for as long as the peer's loop is blocked. Ours does the same: when it is slow
-and the port is open, Dask gets a comm whose first read or write waits for it.
+Settings come from ``AIORDMA_*``. Unless you set them, `queue_bytes` is 1 GiB, and `listener_bytes`,
+`max_message` and `max_connections` are too high to matter. Where Dask's security settings require
+encryption, it refuses to listen or connect.
+
+As on ``tcp://``, Dask's connect timeout limits reaching the port, and the handshake then waits for
+as long as either loop is blocked. For that, `connect_timeout` is Dask's
+``distributed.comm.timeouts.connect``, and a handshake that outlasts it starts again while the port
+is open. If you set ``AIORDMA_CONNECT_TIMEOUT``, it limits each attempt, and Dask's timeout limits
+them all, handshakes included.
+
+A lost peer is a `CommClosedError`, and a failed connect is an `OSError` that Dask retries. Closing
+a comm waits for a write that is under way, unless no byte moves for `close_timeout`.
+
+A Dask message begins with one message of ours, from `_pack`: a count, each frame's length, and the
+small frames. Each large frame follows as a message of its own. The reader copies the small ones
+out, so that every array is aligned and can be freed apart from the others. When a handshake is slow
+and the port is open, Dask gets a `_Comm` whose first read or write waits for it.
 """
 
 import asyncio

@@ -1,7 +1,7 @@
 """A tensor transport for Ray: call `register`, then use ``tensor_transport="aiordma"``.
 
-The process that made an object lends a copy of its tensors until Ray frees it. Each receiver reads
-that itself, so the actor that made them may be busy meanwhile.
+Tensors must be dense, and all of an object's tensors must be on one kind of device. For a whole
+program, see docs/how-to/ray.md. For the rules, see docs/explanation/frameworks.md#ray.
 """
 
 import asyncio
@@ -45,8 +45,8 @@ if ray.is_initialized():  # or asking for the context would start a cluster
 def register() -> None:
     """Make the transport known to Ray. Call it in the driver, before the actors' classes.
 
-    Each process listens on its node's address. It needs no secret, since an object's metadata
-    carries a key, and takes its other settings from ``AIORDMA_*``.
+    Ray tells an actor of the transport at the actor's first call that uses it. An actor that calls
+    `ray.put` or `ray.get` with the transport before then must call this itself.
     """
     with suppress(ValueError):  # it is known already
         register_tensor_transport(_NAME, ["cpu", "cuda"], _Transport, torch.Tensor)

@@ -1,4 +1,7 @@
-"""A connection's queue as an anyio byte stream."""
+"""A connection's queue as an anyio byte stream.
+
+For a whole program, see docs/how-to/tls.md.
+"""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -168,10 +171,14 @@ def _drop_first(views: deque[memoryview], size: int) -> None:
 def byte_stream(conn: aiordma.Connection, name: str = "stream") -> ByteStream:
     """Open a two-way stream of bytes on `conn`. The peer opens it by the same name.
 
-    It has half-close and anyio's errors. `send` also takes a list, laid end to end. A cancelled
-    `receive` takes nothing; a cancelled `send` may have sent the first part, as on a socket. Every
-    call is a checkpoint, and `send_eof` and `aclose` take effect even if cancelled. Closing it
-    leaves the connection open.
+    A connection can have many streams beside its queues, and closing one leaves the connection
+    open. A stream has `send_eof`, and raises anyio's errors. `send` takes any buffer, strided or
+    not, and sends what `tobytes()` would give. It also takes a list of them, laid end to end.
+
+    Every call is a checkpoint. A cancelled `receive` takes nothing, and a cancelled `send` may have
+    sent the first part, as on a socket. `send_eof` and `aclose` take effect even if cancelled. An
+    exception from a signal handler during `receive` never skips or repeats bytes, though it may
+    close the stream.
     """
     if not isinstance(name, str):
         raise TypeError(f"a stream's name is a string, not {type(name).__name__}")

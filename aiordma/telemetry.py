@@ -1,4 +1,7 @@
-"""Prometheus metrics and OpenTelemetry spans. Until one is asked for, calls do no work for it."""
+"""Prometheus metrics and OpenTelemetry spans. Until one is asked for, calls do no work for it.
+
+For a whole program, see docs/how-to/telemetry.md.
+"""
 
 import bisect
 import importlib
@@ -99,7 +102,24 @@ class _Series:
 class Collector(_Observer):
     """The whole process, for prometheus_client: ``REGISTRY.register(Collector())``.
 
-    Connections count from the start of the process, and calls from when this is made.
+    Connections count from the start of the process, and calls from when this is made until its
+    `close()`. Each metric's name begins with ``aiordma_``.
+
+    | Metrics | Labels |
+    |---|---|
+    | `connections`, `connections_opened_total` | `transport` |
+    | `messages_sent_total`, `messages_received_total` | `transport` |
+    | `bytes_sent_total`, `bytes_received_total` | `transport` |
+    | `bytes_written_total`, `bytes_read_total`, in peers' memory | `transport` |
+    | `bytes_written_by_peer_total`, `bytes_read_by_peer_total`, in this process's | `transport` |
+    | `pinned_bytes` | |
+    | `rpc_calls_total`, `rpc_calls_in_flight`, `rpc_duration_seconds` | `side`, `method` |
+    | `rpc_errors_total` | `side`, `method`, `cause` |
+
+    A `cause` is `remote`, `unavailable`, `timeout`, `cancelled`, `message`, `connection` or
+    `other`. No label comes from a peer, so a method that the service lacks counts as ``(unknown)``.
+    Each attempt of a pool counts as a call. A stream that its reader leaves is no error. Nor is the
+    cancelling of a call that aiordma made for itself, as when a `Subscriber` closes.
     """
 
     def __init__(self) -> None:
@@ -171,7 +191,22 @@ class Collector(_Observer):
 class Tracing(_Observer):
     """From when this is made, each call has a client span, and a server span that is its child.
 
-    Make one in each process. The context travels by the globally configured propagator.
+    Make one in each process. The context travels by the globally configured propagator, and spans
+    that a handler makes continue the trace. Spans follow OpenTelemetry's stable RPC conventions. A
+    call that fails, is cancelled or reaches its deadline has the error status, on both sides.
+
+    | Span attribute | Value |
+    |---|---|
+    | `rpc.system.name`, and the older `rpc.system` | `aiordma` |
+    | `rpc.method` | The method's name, or ``(unknown)`` on a server that lacks it |
+    | `server.address`, `server.port` | The IP address and port of the worker's end |
+    | `network.peer.address`, `network.peer.port` | The other end of the connection |
+    | `aiordma.transport` | The connection's transport |
+    | `error.type` | After a failure, the `RemoteError`'s `kind`, or else a `Collector`'s `cause` |
+    | `rpc.status_code` | `OK`, or the same as `error.type` |
+
+    A handler that is stopped at its deadline has the error type `cancelled`, and one that returns
+    after its deadline has `timeout`.
 
     Args:
         tracer_provider: By default, OpenTelemetry's global one.

@@ -82,7 +82,7 @@ def bench(
     spin: str | None,
     as_json: bool,
 ) -> None:
-    """Measure round trip, rate and bandwidth, and print tables to paste into a report.
+    """Measure round trip, rate, bandwidth and scattered pages, and print Markdown tables.
 
     ADDRESS is HOST[:PORT], and the port defaults to 7471. Without it, the far end is a second
     local process. On verbs, where both hosts have perftest, its figures for the same path are

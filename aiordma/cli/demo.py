@@ -18,7 +18,7 @@ _BENEFIT = {
 @click.command()
 @transport_option
 def demo(transport: str | None) -> None:
-    """Exchange messages with a second process, and time them."""
+    """Exchange checked messages with a second process, and say by which transport and how fast."""
     run(_demo(load_config(transports=transport)))
 
 

@@ -54,12 +54,16 @@ class Report(msgspec.Struct):
 
 @click.command()
 @click.argument("address", required=False)
-@click.option("--json", "as_json", is_flag=True, help="Print it all as JSON, for a bug report.")
+@click.option("--json", "as_json", is_flag=True, help="As JSON for a bug report, with no secret.")
 def doctor(address: str | None, as_json: bool) -> None:
     """Say whether RDMA will work here and on which cards, and what to do if not.
 
-    With ADDRESS, also test the paths to an aiordma listener there, such as
-    `aiordma bench --listen 0.0.0.0`. The exit status is 1 if RDMA will not work.
+    It checks the library, the binding, each port with its GIDs, and the limit on locked memory, and
+    it makes a test write. It draws each NUMA node and GPU with the cards that its memory would use,
+    and says why.
+
+    With ADDRESS, also test the paths to any aiordma listener there, such as `aiordma bench --listen
+    0.0.0.0`. The exit status is 1 if RDMA will not work.
     """
     report = _examine(address, load_config())
     if as_json:

@@ -44,17 +44,28 @@ recursive_option = click.option(
 def objects() -> None:
     """Serve a folder, and move files to and from it.
 
-    A KEY or PREFIX may be a whole URL, such as aiordma://node1:7471/model/weights.
+    A KEY or PREFIX may be a whole URL, such as aiordma://node1:7471/model/weights. `model`,
+    `/model` and `./model` are the same key. On a terminal, the commands show their progress.
     """
 
 
 @objects.command()
 @click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False))
-@click.option("--listen", "-l", default="127.0.0.1", show_default=True, metavar="HOST[:PORT]")
+@click.option(
+    "--listen",
+    "-l",
+    default="127.0.0.1",
+    show_default=True,
+    metavar="HOST[:PORT]",
+    help="Give 0.0.0.0 to let other hosts in. The port is 7471 unless you give one.",
+)
 @click.option("--read-only", is_flag=True, help="Refuse put and rm.")
 @transport_option
 def serve(folder: str, listen: str, read_only: bool, transport: str | None) -> None:
-    """Serve the files under DIR, until Ctrl-C or SIGTERM."""
+    """Serve the files under DIR, until Ctrl-C or SIGTERM.
+
+    Only clients that have this side's secret are let in: see `aiordma secret`.
+    """
     config = load_config(transports=transport)
 
     async def main() -> None:

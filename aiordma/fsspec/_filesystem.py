@@ -48,14 +48,21 @@ _IN_MEMORY_AT_ONCE = 128  # gets and puts that need no memory beyond the caller'
 
 
 class FileSystem(BlockingCalls, metaclass=CheckingOptions):
-    """Every object server that this process can reach, or the one at `host`. Nothing is cached.
+    """Every object server that this process can reach, or the one at `host`.
+
+    The arguments are its storage options. fsspec's own, such as `batch_size`, work too, and any
+    other raises `TypeError`.
+
+    The file system, and a file that is being read, survive a fork, pickling and a restart of the
+    server. After a restart a `MemoryStore` is empty.
 
     Args:
-        config: For connecting. By default it comes from ``AIORDMA_*``.
+        config: A `Config`, or a dict of its fields. By default it comes from ``AIORDMA_*``.
         host: The server, so that a path is only a key.
         port: For an address that has none.
-        secret: It takes the place of the secret in `config`.
-        block_size: For files that are opened with none.
+        secret: It takes the place of the secret in `config`. A pickle of the file system holds it.
+        block_size: For files that are opened with none. It is 128 KiB by default.
+        asynchronous: For fsspec's async calls and `open_async`, on asyncio.
     """
 
     protocol = "aiordma"

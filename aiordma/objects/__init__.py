@@ -1,5 +1,7 @@
 """An object server that writes into, and reads from, its clients' memory.
 
+For a whole program, see docs/how-to/objects.md. For the rules, see docs/explanation/objects.md.
+
 - `_client.py`, `_service.py`: the two ends. `_wire.py`, `_errors.py`: the RPC methods between them.
 - `_visit.py`: the objects that one client holds open. `_frozen.py`: noticing that it has frozen.
 - `_store.py`: what a store must do. `_memory.py` and `_directory.py` are the two stores.

@@ -156,7 +156,7 @@ class ObjectReader:
 
     @public_call
     async def readinto(self, into: Any) -> int:
-        """Fill `into`, or as much of it as there is left to read. Returns the number of bytes.
+        """Fill `into` as far as there are bytes left, and return their number: 0 at the end.
 
         If it raises or is cancelled, part of `into` may have been written, and the position stays.
         """
@@ -222,8 +222,18 @@ class Pages:
 class ObjectClient:
     """Talks to the `ObjectService` at the other end of `conn`. Many tasks may use it at once.
 
-    Its calls raise `KeyError` for a missing object, `ValueError` for what cannot be a key,
-    `PermissionError` from a read-only server, and `StoreError` when the store fails.
+    A key is a relative path of up to 1,024 bytes and 64 parts. A part has at most 255 bytes, and is
+    not empty, ``.`` or ``..``. Names that begin with ``.aiordma-partial-`` are reserved.
+
+    Any call may raise the errors below, each of which is an `aiordma.Error` too.
+
+    Raises:
+        KeyError: there is no such object.
+        ValueError: the key cannot be one.
+        StoreError: the store failed.
+        PermissionError: the server is read-only, or may not touch the file. It is a `StoreError`.
+        ConnectError: the server runs another kind of service, or has started none within
+            `connect_timeout`.
     """
 
     _as_files = False  # fsspec sets it; see `_wire.Put`
@@ -246,9 +256,10 @@ class ObjectClient:
         If cancelled, part of `into` may have been written, and no more will be.
 
         Args:
-            into: A buffer, array or tensor, or a list of them, to write them to the start of.
-                Memory from `aiordma.allocate` is the fastest. A list and GPU memory have no single
-                view, so they are returned themselves.
+            into: A buffer, array or tensor, or a list of them, which may be longer than needed. The
+                bytes go to its start. Memory from `aiordma.allocate` is the fastest. A list and GPU
+                memory have no single view, so they are returned themselves.
+            version: Read only this version, as `stat` or `scan` gave it.
 
         Raises:
             ChangedError: `version` was given, and the object is no longer that, or is gone.
@@ -292,7 +303,10 @@ class ObjectClient:
         Args:
             data: A contiguous buffer, array or tensor, or a list of them. Or an async iterable of
                 those, each of which may be reused as soon as the next is asked for.
-            exclusive: Raise `FileExistsError` if there is such an object. Of two at once, one does.
+            exclusive: Do not replace an object. Of two such puts at once, only one succeeds.
+
+        Raises:
+            FileExistsError: `exclusive` is true, and there is such an object. It is a `StoreError`.
         """
         server, target = self._server, (checked_key(key), bool(exclusive), self._as_files)
         if not isinstance(data, AsyncIterable):
@@ -314,7 +328,10 @@ class ObjectClient:
         return found.info
 
     async def list(self, prefix: str = "") -> builtins.list[str]:
-        """The keys that begin with `prefix`, sorted. It raises if a `scan` would."""
+        """The sorted keys that begin with `prefix`. It raises if a `scan` would.
+
+        It is faster than a `scan`, since only keys are read and sent.
+        """
         keys, pages = [], Pages(self._server, prefix, recursive=True, strict=False, keys_only=True)
         while (page := await pages.next_page()) is not None:
             keys += page
@@ -323,26 +340,34 @@ class ObjectClient:
     def scan(
         self, prefix: str = "", *, recursive: bool = True, strict: bool = False
     ) -> AsyncIterator[ObjectInfo]:
-        """The objects whose keys begin with `prefix`, in order, fetched a page at a time.
+        """The objects whose keys begin with `prefix`, in order, for `async for`.
 
-        What is put or deleted meanwhile may or may not show.
+        The client holds one page of about a thousand. What is put or deleted meanwhile may or may
+        not show.
 
         Args:
             recursive: If false, it goes no further than the next ``/``. A folder is then listed
                 once, with a key that ends in that.
-            strict: Do not pass over what is in the store's folder but is no object, such as a link
-                that leads nowhere. Use it for a copy that must be complete.
+            strict: Raise for what a scan otherwise passes over: a name that cannot be a key, a
+                pipe, or a link that leads outside the store, in a circle or to nothing. Use it for
+                a copy that must be complete. If `recursive` is false, it instead shows each link,
+                with size 0 and no version if that leads to no object, and passes over pipes,
+                sockets and devices.
 
         Raises:
-            StoreError: after the last object, if a folder could not be read, or a `strict` scan
-                had to leave something out.
+            StoreError: after the last object, if a folder could not be read, or a `strict` scan had
+                to leave something out. It names the first. A disk's unreadable ``lost+found`` does
+                not count.
         """
         recursive, strict = bool(recursive), bool(strict)
         return Pages(self._server, prefix, recursive=recursive, strict=strict, keys_only=False)
 
     @public_call
     async def copy(self, source: str, key: str) -> None:
-        """Store the object `source` as `key` too, as `put` would. The server makes the copy."""
+        """Store the object `source` as `key` too, as `put` would. The server makes the copy.
+
+        It refuses two keys that are one file, as through a link.
+        """
         copy = _wire.Copy(checked_key(key), False, self._as_files, source=checked_key(source))
         async with self._server.places.transfers:
             await self._server.ask(_wire.COPY, copy)

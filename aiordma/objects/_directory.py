@@ -128,7 +128,8 @@ async def _change(change: Callable[[], None], finish: Callable[[], None]) -> Non
 class DirectoryStore:
     """Objects as plain files under `path`, with each key as the file's relative path.
 
-    Files that are there already are served. A symbolic link is followed only within the folder.
+    Files that are there already are served, and ``a`` and ``a/b`` cannot both be keys. See
+    docs/explanation/objects.md#files-on-the-server.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

@@ -10,7 +10,11 @@ class RangeError(aiordma.Error, ValueError):
 
 
 class StoreError(aiordma.Error, OSError):
-    """The store could not do it. `errno` says why: `ENOSPC` for a full disk, for example."""
+    """The store could not do it, and the old object stays.
+
+    `errno` says why: for example, `ENOSPC` for a full disk, or `ESHUTDOWN` from a server that is
+    shutting down.
+    """
 
 
 class ChangedError(StoreError):

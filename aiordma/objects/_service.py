@@ -35,10 +35,11 @@ class _Service(rpc.Service):
 class ObjectService:
     """Serves a `MemoryStore` or a `DirectoryStore`. Pass it to `aiordma.serve`.
 
-    On `Server.shutdown`, operations that have begun get the grace to finish.
+    A store is only for giving to a service: its methods are not public. On `Server.shutdown`,
+    operations that have begun get the grace to finish.
 
     Args:
-        read_only: Refuse `put` and `delete`.
+        read_only: Refuse `put`, `copy` and `delete`.
         buffers: With `buffer_size`, all the memory that files pass through, for all clients.
     """
 

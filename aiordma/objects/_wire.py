@@ -28,10 +28,14 @@ Method = rpc.Method[list[Any], list[Any]]
 
 
 class ObjectInfo(msgspec.Struct, frozen=True):
-    """An object's key, its size in bytes, and when it was stored, in seconds since the epoch.
+    """What `stat` or `scan` says of an object.
 
     Attributes:
-        version: Text that changes with each put. None for what is listed but is no object.
+        key: Its name.
+        size: In bytes.
+        modified: When it was stored, in seconds since the epoch.
+        version: Text that changes whenever the object does. None for what is listed but is no
+            object.
     """
 
     key: str

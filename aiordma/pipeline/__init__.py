@@ -1,5 +1,7 @@
 """Pipeline parallelism: stages that each pass their output straight to the next.
 
+For a whole program, see docs/how-to/pipeline.md. For the rules, see docs/explanation/pipelines.md.
+
 - `_client.py`: `Pipeline`, which feeds the first stage. `_stage.py`: `Stage`, which runs one.
 - `_hop.py`: the queues and messages between one and the next.
 """

@@ -27,6 +27,9 @@ class _Run:
 class Pipeline(Generic[T]):
     """The client of a chain of stages. Use it with `async with`.
 
+    Entering connects all the stages. It waits for each `start`, and for a server whose loop is
+    blocked. Leaving frees this client's state on every stage.
+
     Args:
         address: The first stage's.
         output: The type of what the last stage returns.
@@ -34,7 +37,8 @@ class Pipeline(Generic[T]):
 
     Raises:
         ConnectError: on entering, if the first stage cannot be reached.
-        StageError: on entering, if a later one cannot, or a `start` raises.
+        StageError: on entering, if a later one cannot, a `start` raises, or a server starts no
+            stage within `connect_timeout`.
     """
 
     @overload
@@ -69,7 +73,7 @@ class Pipeline(Generic[T]):
 
     @property
     def transport(self) -> str:
-        """Of the connection to the first stage."""
+        """The transport of the connection to the first stage."""
         return self._entered().conn.transport
 
     @public_call

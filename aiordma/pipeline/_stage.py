@@ -33,9 +33,8 @@ class Stage:
     """One stage. Pass it to `aiordma.serve`.
 
     Args:
-        start: Called for each client. It returns the function from an input to an output, and so
-            whatever state that holds ends with the client. Both run in one thread of their own, in
-            order, and nothing is ever retried.
+        start: Called for each client, in that client's thread. It returns the *step*, which is the
+            function from an input to an output. Whatever state the step holds ends with the client.
         input: The type of what this stage receives: any that a queue can carry.
         next: The next stage's address. Without one, outputs go back to the client.
         config: For dialling `next`.

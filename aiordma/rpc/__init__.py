@@ -1,5 +1,8 @@
 """Typed remote calls, and pools of workers.
 
+For whole programs, see docs/how-to/worker-pool.md and docs/how-to/stream-tokens.md. For the rules,
+see docs/explanation/rpc.md.
+
 - `_method.py`, `_errors.py`: what both sides share. `_observe.py`: the hook for telemetry.
 - `_client.py`, `_caller.py`: calling one worker. `_streams.py`: reading its streams.
 - `_pool.py`, `_member.py`, `_routing.py`: calling many.

@@ -14,7 +14,7 @@ from ._streams import Attempt, Items
 class Client:
     """Makes calls on a connection whose peer runs a `Service`. It needs no closing.
 
-    Up to 256 calls are in flight on a connection, however many clients share it. Others wait.
+    All the clients of one connection share its limit on calls in flight.
     """
 
     _kind = services.RPC  # as in `Service`
@@ -27,14 +27,19 @@ class Client:
     ) -> Reply:
         """Run `method` on the worker. Cancelling it, or `timeout` seconds, cancels the handler too.
 
+        If the peer has not yet started its service, the call waits for that until `timeout` or, if
+        it has none, for `connect_timeout`. That time starts over if the peer's loop was blocked.
+
         Raises:
-            RemoteError: the handler raised, or the worker cannot serve this method or request.
-            Unavailable: the call did not run, since the peer is shutting down, gone or no worker.
-                If it runs another kind of service, or starts none, this is a `ConnectError` too.
+            RemoteError: the worker could not give a reply. Its `kind` says whether the call ran.
+            Unavailable: the call did not run. The worker is shutting down or gone, it has reached
+                `max_calls`, or streams and your own queues leave no queue free. If the peer runs
+                another kind of service, or starts none, this is a `ConnectError` too.
             TimeoutError: the call may have run.
             BrokenError: the connection failed, and the call may have run.
-            ClosedError: this side closed the connection.
-            MessageError: the request cannot be encoded, or the reply is not of its type.
+            ClosedError: this side closed the connection or the pool, and the call may have run.
+            MessageError: the request cannot be encoded, so the call did not run. Or it ran, and the
+                reply is not of its type.
         """
         try:  # as `public_call` does, without the cost of another coroutine
             if type(method) is not Method or timeout is not None:

@@ -7,8 +7,10 @@ class RemoteError(aiordma.Error):
     """The worker could not give a reply. It goes on serving.
 
     Attributes:
-        kind: The name of the handler's exception; or ``"UnknownMethod"``; or ``"MessageError"``
-            for a request or reply that is not of the method's type.
+        kind: The name of the exception, if the handler ran and raised. The worker logs that at
+            level info. It is ``"UnknownMethod"`` if the worker lacks the method. It is
+            ``"MessageError"`` if the request is not of the method's type, so the handler did not
+            run, or if the handler ran and its reply cannot be encoded.
     """
 
     def __init__(self, kind: str, message: str) -> None:

@@ -20,7 +20,9 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
         address: As it was added or, for one that joined, where it dialled from.
         state: ``"connecting"`` for the first time, ``"ready"``, ``"draining"``, or ``"down"`` and
             being dialled again.
+        labels: Those of its `Service`.
         in_flight: Calls that it has not answered, cancelled ones included.
+        transport: That of its connection, if it has one.
         error: Why it is down.
     """
 

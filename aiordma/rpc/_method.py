@@ -55,10 +55,14 @@ class Signature:
 class Method(Signature, Generic[Request, Reply]):
     """A call's name and types, which caller and worker share.
 
+    mypy checks calls and handlers against the types. A method can be pickled if its types and hooks
+    can.
+
     Args:
         request: Any type that a queue can carry, or `None`. So is `reply`.
-        **options: `idempotent` says that running it twice does no harm, so a `Pool` may retry a
-            call that may have run. `enc_hook` and `dec_hook` are those of `Connection.queue`.
+        **options: `idempotent=True` says that running it twice does no harm, so a `Pool` may retry
+            a call that may have run. `enc_hook` and `dec_hook` serve both the request and the
+            reply: see docs/how-to/send-your-own-types.md.
     """
 
     @overload

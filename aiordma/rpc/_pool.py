@@ -38,7 +38,7 @@ class _Underway:
 class Pool:
     """Sends each call to the least busy worker that has its label. Use it with `async with`.
 
-    A call is tried on another worker only if it surely did not run, or its method is idempotent.
+    For when it retries a call, see docs/explanation/rpc.md#pools.
 
     Args:
         addresses: Workers to dial, and to dial again when they are lost.
@@ -66,6 +66,7 @@ class Pool:
 
     @property
     def workers(self) -> list[Worker]:
+        """A `Worker` for each of the pool's workers, as it is now."""
         return [member.describe() for member in self._members]
 
     def add(self, address: str) -> Awaitable[None]:
@@ -79,9 +80,10 @@ class Pool:
         return self._until(lambda: member.state != "connecting" or member not in self._members)
 
     def remove(self, address: str) -> Awaitable[None]:
-        """Send a worker no new calls, and leave it when its calls are done. It can be awaited.
+        """Send a worker no new calls from now on, and leave it when its calls are done.
 
-        A worker that joined dials again, unless its service has shut down.
+        Awaiting the result waits for that. A worker that joined dials again, unless its service has
+        shut down.
         """
         self._check_open()
         if (member := self._find(address)) is None:
@@ -129,7 +131,10 @@ class Pool:
         timeout: float | None = None,
         wait_for_ready: bool = False,
     ) -> Reply:
-        """As `Client.call`. `timeout` covers all attempts, and no connection is tried twice.
+        """As `Client.call`, on a worker that has `label`. `timeout` covers all attempts.
+
+        It waits for workers that are connecting for the first time, but not for those that are
+        down.
 
         Args:
             wait_for_ready: Rather than raise `Unavailable`, keep trying until `timeout`. Meanwhile

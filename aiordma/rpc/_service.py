@@ -62,12 +62,13 @@ class _StreamRegistration(Generic[Request, Reply]):
 class Service:
     """A worker's methods. Pass it to `aiordma.serve`, or have it `join` a pool.
 
-    On `Server.shutdown`, running calls get the grace to finish, and new ones get `Unavailable`.
+    A handler of your own can also run it on its connection, with ``await service(conn)``.
 
     Args:
         labels: What this worker has to offer. A `Pool` picks workers by them.
         max_calls: How many calls may be running or waiting, over all connections. One more gets
-            `Unavailable`. As many streams may run beside them.
+            `Unavailable`, and its request is not taken in if it is large. As many streams may run
+            beside them.
     """
 
     # An add-on's subclass names its own kind, and can then share a connection with the program's.
@@ -86,7 +87,10 @@ class Service:
 
     @property
     def labels(self) -> frozenset[str]:
-        """Setting them, from any thread, tells every pool. Running calls are not affected."""
+        """What this worker has to offer.
+
+        Setting them, from any thread, tells every pool. Running calls are not affected.
+        """
         return self._labels
 
     @labels.setter
@@ -124,13 +128,15 @@ class Service:
     ) -> Any:
         """Decorate the function that takes `method`'s request and returns or yields its answer.
 
-        An async one runs on the loop. A plain one runs in threads, up to `threads` at a time, and
-        can notice that its call was cancelled with `anyio.from_thread.check_cancelled`. A plain
-        generator has a thread to itself from start to end, so that the thread's state is its own.
+        An async function runs on the loop, and a plain one needs `threads`. See
+        docs/explanation/rpc.md#threads.
 
         Args:
-            initializer: Runs once in each thread, before the handler first does. There is a
-                thread for each stream that is open, which may be more than `threads`.
+            threads: How many calls of a plain function may run at a time. Up to that many threads
+                are kept and used again.
+            initializer: Sets up each thread before the handler first runs there, as with
+                `torch.cuda.set_device`. It also runs in one more thread for each further stream
+                that is open, so load a model once, outside it.
         """
         check_method(method, Signature)
         if not _is_whole(threads, 0):

@@ -109,14 +109,14 @@ class Attempt:
 
 
 class Items(Generic[Reply]):
-    """A stream's items, for `async with` and then `async for`. Leaving cancels the handler.
-
-    Args:
-        start: Starts an attempt. It is given the failure of the one before, if that had no item,
-            and raises it again if there is to be no other.
-    """
+    """A stream's items, for `async with` and then `async for`. Leaving cancels the handler."""
 
     def __init__(self, start: Callable[[Exception | None], Awaitable[Attempt]]) -> None:
+        """`start` starts an attempt.
+
+        It is given the failure of the one before, if that had no item, and raises it again if there
+        is to be no other.
+        """
         self._start: Callable[[Exception | None], Awaitable[Attempt]] | None = start
         self._attempt: Attempt | None = None
         self._failure: Exception | None = None  # of an attempt that another is to follow

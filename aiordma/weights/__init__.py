@@ -1,5 +1,8 @@
 """Getting a model's weights from a trainer to any number of replicas.
 
+For a whole program, see docs/how-to/update-weights.md. For the rules, see
+docs/explanation/weights.md.
+
 - `_publisher.py`, `_subscriber.py`, `_parts.py`: the two ends. `_wire.py`: their calls.
 - `_snapshots.py`: the publisher's copies. `_followers.py`: its view of the subscribers.
   `_chain.py`: who reads from whom.

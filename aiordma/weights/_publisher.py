@@ -81,27 +81,30 @@ class Publisher:
 
     @property
     def port(self) -> int:
+        """The port that it listens on."""
         return self._entered().port
 
     @property
     def subscribers(self) -> list[Replica]:
+        """A `Replica` for each subscriber."""
         followers = self._followers.copy().items()
         return [Replica(address_text(conn.peer_address), each.version) for conn, each in followers]
 
     async def publish(self, state: _states.State, version: int, *, dtype: Any = None) -> None:
         """Copy `state`, and offer the copy. It waits for no subscriber.
 
-        If it raises or is cancelled, nothing of `state` is offered.
+        Do not change `state` until this has returned. If it raises or is cancelled, nothing of
+        `state` is offered.
 
         Args:
             state: A `torch.nn.Module`, or tensors, arrays or DTensors by name. Tied ones are held
                 and sent once.
             version: A whole number, above the one before.
-            dtype: What is floating-point is cast to it.
+            dtype: Floating-point tensors are cast to it.
 
         Raises:
             AccessError: a tensor has no memory. The error names it.
-            RuntimeError: the program changed a tensor before the copy was whole.
+            RuntimeError: torch counted a change to a tensor before the copy was whole.
         """
         given = [state]
         del state  # or a traceback would keep the tensors alive

@@ -50,13 +50,14 @@ class Subscriber:
     """Gets weights from a `Publisher`, or from one on each rank. Use it with `async with`.
 
     It waits for publishers that are not up yet, and dials again after a restart. Its calls take
-    turns. They raise `AuthError`, or `ConnectError` if an address is not that of a publisher with
-    the same version of the protocol.
+    turns. They raise `AuthError` if the secrets differ, or `ConnectError` if an address is not that
+    of a publisher with the same version of the protocol.
 
     Args:
         addresses: One, or one for each of the trainer's ranks, in a list or with commas between.
-        relay: Whether to pass on what it receives, or the ``"host:port"`` to do that on. By default
-            it is a free port on the address that reaches the publisher.
+        relay: Whether to pass on what it receives to other subscribers. It listens for them on a
+            free port of the address that reaches the publisher. Give ``"host:port"`` to choose, as
+            behind a firewall.
     """
 
     def __init__(
@@ -101,21 +102,23 @@ class Subscriber:
     async def update(
         self, state: State, *, version: int | None = None, wait: bool = True
     ) -> int | None:
-        """Wait for a version newer than the last, fill `state` with the newest, and say which.
+        """Wait for a version newer than the last, fill `state` in place, and return its number.
 
-        That is never older than the newest that had been published when the call began. If it is
-        replaced or its publisher is lost meanwhile, the call starts again. If the call is
-        cancelled or raises once bytes have moved, `state` may hold a mix, and `.version` is None.
+        It takes the newest version: see docs/explanation/weights.md#versions. If the call is
+        cancelled or raises once bytes have moved, `state` may hold a mix of two versions, and
+        `.version` is None.
 
         Args:
-            state: A `torch.nn.Module`, whose names must all match. Or tensors, arrays or DTensors,
-                for all of the names or only some.
+            state: A `torch.nn.Module`, whose names must all match. Or a dict of tensors, arrays or
+                DTensors, for all of the names or only some.
             version: Wait for at least this one instead.
             wait: If false, ask the publishers once. With nothing newer, or none reachable, return
-                `.version`.
+                `.version`, which may be None. Once it has begun to fill `state`, it finishes.
 
         Raises:
-            MismatchError: what was published does not fit `state`, or the ranks disagree.
+            MismatchError: a name is not published, or has another shape or dtype, which is found
+                before a byte moves. Or two names are tied in `state` alone and their published
+                values differ, or the ranks disagree.
             TransferError: `wait` is false, the trainer went away half-way, and it stayed away for
                 `peer_timeout`.
         """
@@ -164,11 +167,11 @@ class Subscriber:
     async def fetch(
         self, like: Mapping[str, Any] | None = None, *, version: int | None = None
     ) -> tuple[int, dict[str, Any]]:
-        """As `update`, into new memory, so that the model can serve meanwhile.
+        """As `update`, but into new memory. It returns the version and the tensors by name.
 
         Args:
-            like: The names, devices and placements that are wanted. By default it is every tensor,
-                whole and on the CPU. Tied tensors stay tied.
+            like: A dict that gives the names, devices and placements that are wanted. By default it
+                gets every tensor, whole and on the CPU. Tied tensors stay tied.
         """
         models = None if like is None else _states.items_of(like)
         async with self._turn:
@@ -181,9 +184,13 @@ class Subscriber:
             return received.version, dict(new.items)
 
     def tensors(self, *, version: int | None = None) -> AbstractAsyncContextManager[Parts]:
-        """As `fetch`, a few tensors at a time, for `async with` and then `async for`.
+        """As `fetch`, but a few tensors at a time, in bounded memory.
 
-        They come straight from the publishers, since a relay would have to keep them.
+        Use it with `async with` and then `async for`. The tensors come straight from the
+        publishers, since a relay would have to keep them.
+
+        Raises:
+            TransferError: the version was replaced, or its publisher was lost, half-way.
         """
         return self._tensors(version)
 
