@@ -96,21 +96,10 @@ class Transfers:
             if tensors := _begin(grant, local, spans, write, is_long, notify is not None):
                 count_changes = partial(change_counter(), tensors)
                 count_changes()
+            started = None if grant is None else self._start_at_once(grant, local, spans, write)
             if isinstance(target, RemoteParts):
                 await self._move_parts(target, local, spans, write, notify is not None)
-            elif write and (frame := self._short_frame(target, local, spans)):
-                with self._guard:
-                    posted = _ShortWrite(self._session)
-                    try:
-                        await posted.send(target.serial, frame)
-                    finally:
-                        if posted.outcome is None:
-                            self.framed.write_was_cancelled(target)
-                self._time_slice.restart()
-                self._ended(target, spans, True, posted.error())
-            elif (started := self._start_at_once(target, local, spans, write)) is None:
-                await self._move(target, local, spans, write, True)
-            else:  # as `_move` would do, without five more coroutines
+            elif started is not None:  # as `_move` would do, without five more coroutines
                 try:
                     await started.signal()
                 except BaseException as error:
@@ -123,6 +112,18 @@ class Transfers:
                     await self._move(target, local, spans, write, False)
                 else:
                     self._ended(target, spans, write, started.error)
+            elif write and (frame := self._short_frame(target, local, spans)):
+                with self._guard:
+                    posted = _ShortWrite(self._session)
+                    try:
+                        await posted.send(target.serial, frame)
+                    finally:
+                        if posted.outcome is None:
+                            self.framed.write_was_cancelled(target)
+                self._time_slice.restart()
+                self._ended(target, spans, True, posted.error())
+            else:
+                await self._move(target, local, spans, write, True)
             if is_long:
                 await local.aclose(self._session.driver.pause)
         finally:
