@@ -10,7 +10,7 @@ import msgspec
 from .._base.errors import ProtocolError, VersionError
 from .._base.log import printable
 
-VERSION = 5  # of all that goes over the wire, the add-ons' messages too; raise it with any change
+VERSION = 6  # of all that goes over the wire, the add-ons' messages too; raise it with any change
 MAGIC = b"aiordma\n"  # ends a line, so that a line-based server answers at once
 PREAMBLE = MAGIC + struct.pack("<H", VERSION)
 ASTRAY = "a further socket reached another server"  # the reason of a `No` to an `Attach`

@@ -1,7 +1,7 @@
 """`Pipeline`: sending items to the first stage, and matching outputs to them by their order."""
 
 from collections import deque
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Any, Generic, Self, SupportsIndex, TypeVar, overload
 
 import anyio
@@ -160,13 +160,13 @@ class Pipeline(Generic[T]):
         if self._first is not None:
             raise RuntimeError("a Pipeline can be entered only once")
         conn = await aiordma.connect(self._hello.address, config=self._config)
-        try:
+        async with AsyncExitStack() as unless_started:
+            unless_started.callback(conn.abort)
             first = Downstream(conn, self._hello, self._output)
+            unless_started.push_async_callback(first.aclose)
             if failure := await first.greet():
                 raise failure.error()
-        except BaseException:
-            conn.abort()
-            raise
+            unless_started.pop_all()
         self._first, self._driver = first, first.driver
         first.driver.on_interrupt.append(self._interrupted)
         first.driver.spawn(self._read)
@@ -174,5 +174,5 @@ class Pipeline(Generic[T]):
 
     async def __aexit__(self, *exception: object) -> None:
         """Running calls raise `ClosedError`, and every stage drops this client's state."""
-        self._entered().conn.abort()
+        await self._entered().aclose()
         await anyio.lowlevel.cancel_shielded_checkpoint()

@@ -1,16 +1,16 @@
 """What passes between the client or a stage, and the stage after it.
 
-Items go down one queue, and the last stage's outputs come back up another, in the same order. A
-third carries the greeting and, after the last output, why there are no more.
+Items go down one queue, and the last stage's outputs come back up another, in the same order. An
+RPC stream beside them says whether the stages have started and, later, why the outputs ended.
 """
 
-from contextlib import suppress
+from contextlib import AsyncExitStack
 from typing import Annotated, Any, Self
 
-import anyio
 import msgspec
 
 import aiordma
+from aiordma import rpc
 
 from .._base import services
 from .._base.log import printable
@@ -39,16 +39,12 @@ class StageLost(StageError, aiordma.BrokenError):
         return super().__new__(cls)  # or OSError would take the arguments for an errno and a file
 
 
-class Hello(msgspec.Struct, tag=0):
+class Hello(msgspec.Struct):
     stage: Annotated[int, msgspec.Meta(ge=1)]
     address: str
 
 
-class Ready(msgspec.Struct, tag=1):
-    """No failure so far. A stage says it when greeted, when it has started, and at a clean end."""
-
-
-class Failure(msgspec.Struct, tag=2):
+class Failure(msgspec.Struct):
     stage: int
     address: str
     kind: str
@@ -64,8 +60,17 @@ class Failure(msgspec.Struct, tag=2):
         return kind(self.stage, self.address, self.kind, self.text)
 
 
-def control_queue(conn: aiordma.Connection) -> aiordma.Queue[Any]:
-    return conn.queue("aiordma.pipeline.control", Hello | Ready | Failure)
+# Its first item comes once the stage and all after it have started, however long that takes. The
+# second follows the last output. None means that nothing has failed.
+RUN: rpc.Stream[Hello, Failure | None] = rpc.Stream("aiordma.pipeline.run", Hello, Failure | None)
+
+
+class StageService(rpc.Service):
+    _kind = services.PIPELINE
+
+
+class _StageClient(rpc.Client):
+    _kind = services.PIPELINE
 
 
 def items_queue(conn: aiordma.Connection, kind: Any) -> aiordma.Queue[Any]:
@@ -84,38 +89,28 @@ class Downstream:
         self.driver = addons.driver_of(conn)
         self.items = items_queue(conn, Any)
         self.outputs = outputs_queue(conn, output)
-        self._control = control_queue(conn)
         self._hello = hello
+        self._closing = AsyncExitStack()
 
     async def greet(self) -> Failure | None:
-        """It answers twice: at once, and when it and all after it have started, however long."""
-        if reason := addons.wrong_service(self.conn, services.PIPELINE):
-            return Failure.of(self._hello, aiordma.ConnectError(reason), lost=True)
-        with suppress(aiordma.BrokenError):
-            await self._control.send(self._hello)
-        with anyio.CancelScope() as scope:
-
-            async def give_up() -> None:
-                await addons.until_given_up(self.conn, services.PIPELINE)
-                if self.conn.is_connected and not addons.unread_messages(self._control):
-                    scope.cancel()
-
-            stop = self.driver.spawn(give_up)
-            try:
-                failure = await self.verdict()
-            finally:
-                stop()
-        if scope.cancelled_caught:
-            silence = aiordma.ConnectError("no answer within connect_timeout; is it a Stage?")
-            return Failure.of(self._hello, silence, lost=True)
-        return failure or await self.verdict()
+        """Wait until it and all after it have started."""
+        try:
+            run = _StageClient(self.conn).stream(RUN, self._hello)
+            self._reports = await self._closing.enter_async_context(run)
+        except (rpc.Unavailable, aiordma.BrokenError) as error:
+            return Failure.of(self._hello, aiordma.ConnectError(str(error)), lost=True)
+        return await self.verdict()
 
     async def verdict(self) -> Failure | None:
-        """None for a `Ready`, or for a stage that has passed on all that it was given."""
+        """None for a stage that has started, or that has passed on all that it was given."""
         try:
-            answer = await self._control.recv()
+            return await anext(self._reports, None)
         except aiordma.ClosedError:
             raise
         except aiordma.Error as error:
             return Failure.of(self._hello, error, lost=True)
-        return answer if isinstance(answer, Failure) else None
+
+    async def aclose(self) -> None:
+        """It never waits: whatever is still on its way has nobody to go to."""
+        self.conn.abort()
+        await self._closing.aclose()

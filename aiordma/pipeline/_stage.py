@@ -1,8 +1,8 @@
 """`Stage`: running the program's function on each item in a thread, and passing the output on."""
 
 import inspect
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, closing, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, aclosing, closing, suppress
 from functools import partial
 from typing import Any
 
@@ -16,15 +16,7 @@ from .._base.config import config_or_default
 from .._base.log import log
 from .._connection import addons
 from .._loop import Driver, OwnThread, off_loop, run_all
-from ._hop import (
-    Downstream,
-    Failure,
-    Hello,
-    Ready,
-    control_queue,
-    items_queue,
-    outputs_queue,
-)
+from ._hop import RUN, Downstream, Failure, Hello, StageService, items_queue, outputs_queue
 
 _MAX_STAGES = 256
 
@@ -61,53 +53,56 @@ class Stage:
     @services.provides(services.PIPELINE)
     async def __call__(self, conn: aiordma.Connection) -> None:
         """Work for one client, until it leaves or a stage fails."""
-        control = control_queue(conn)
-        hello = await control.recv()
-        if not isinstance(hello, Hello):
-            raise aiordma.MessageError("a pipeline must begin with its greeting")
+        service = StageService()
+        service.handle(RUN)(partial(self._run, conn))
+        await service(conn)
 
-        async def work() -> None:
-            try:
-                failure = await self._work(conn, hello)
-            except Exception as error:
-                failure = Failure.of(hello, error)
-                if conn.is_connected:
-                    log("warning", "a stage failed", stage=hello.stage, exc_info=error)
-            with suppress(aiordma.Error):
-                await outputs_queue(conn, Any).send_eof()
-                await control.send(failure or Ready())
+    async def _run(self, conn: aiordma.Connection, hello: Hello) -> AsyncIterator[Failure | None]:
+        """The two items of `RUN`, or only a failure to start."""
+        try:
+            async with AsyncExitStack() as stack:
+                items, outputs = items_queue(conn, self._input), outputs_queue(conn, Any)
+                step = stack.enter_context(closing(_Step(addons.driver_of(conn))))
+                downstream, failure = await self._begin(step, hello, stack)
+                if failure is None:
+                    step.outputs_go_to(downstream.conn if downstream else conn)
+                    yield None
+                    if downstream is None:  # in a task of its own, where each wait costs less
+                        await run_all(partial(_answer, items, step, outputs))
+                    else:
+                        failure = await _pass_on(items, step, downstream, outputs)
+        except Exception as error:
+            failure = Failure.of(hello, error)
+            if conn.is_connected:
+                log("warning", "a stage failed", stage=hello.stage, exc_info=error)
+        with suppress(aiordma.Error):
+            await outputs_queue(conn, Any).send_eof()
+        yield failure
 
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(work)
-            await conn.wait_closed()
-            tasks.cancel_scope.cancel()
-
-    async def _work(self, conn: aiordma.Connection, hello: Hello) -> Failure | None:
+    async def _begin(
+        self, step: "_Step", hello: Hello, stack: AsyncExitStack
+    ) -> tuple[Downstream | None, Failure | None]:
+        """Start this stage, and then the next."""
         if hello.stage > _MAX_STAGES:
             raise ValueError(f"there are over {_MAX_STAGES} stages: does `next` form a loop?")
-        items, outputs = items_queue(conn, self._input), outputs_queue(conn, Any)
-        await control_queue(conn).send(Ready())
-        async with AsyncExitStack() as stack:
-            step = stack.enter_context(closing(_Step(addons.driver_of(conn))))
-            await step.start(self._start)
-            if self._next is None:
-                await control_queue(conn).send(Ready())
-                step.outputs_go_to(conn)
-                async for item in items:
-                    await outputs.send(await step(item))
-                return None
-            following = Hello(hello.stage + 1, self._next)
-            try:
-                onward = await aiordma.connect(self._next, config=self._config)
-            except aiordma.ConnectError as error:
-                return Failure.of(following, error, lost=True)
-            stack.callback(onward.abort)  # whatever is still on its way has nobody to go to
-            downstream = Downstream(onward, following, Any)
-            if failure := await downstream.greet():
-                return failure
-            await control_queue(conn).send(Ready())
-            step.outputs_go_to(onward)
-            return await _pass_on(items, step, downstream, outputs)
+        await step.start(self._start)
+        if self._next is None:
+            return None, None
+        following = Hello(hello.stage + 1, self._next)
+        try:
+            onward = await aiordma.connect(self._next, config=self._config)
+        except aiordma.ConnectError as error:
+            return None, Failure.of(following, error, lost=True)
+        stack.callback(onward.abort)
+        downstream = await stack.enter_async_context(aclosing(Downstream(onward, following, Any)))
+        return downstream, await downstream.greet()
+
+
+async def _answer(
+    items: aiordma.Queue[Any], step: Callable[[Any], Awaitable[Any]], outputs: aiordma.Queue[Any]
+) -> None:
+    async for item in items:
+        await outputs.send(await step(item))
 
 
 async def _pass_on(

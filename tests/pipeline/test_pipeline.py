@@ -202,7 +202,7 @@ async def test_a_server_that_is_no_stage_is_given_up_on(configure, monkeypatch):
     monkeypatch.setattr(Downstream, "greet", lambda self: hurry(self.conn) or greet(self))
     async with aiordma.serve(aiordma.Connection.wait_closed, port=0, config=configure()) as server:
         pipeline = Pipeline(f"127.0.0.1:{server.port}", int, config=configure())
-        with pytest.raises(StageError, match="is it a Stage"):
+        with pytest.raises(StageError, match="has not started the service"):
             await pipeline.__aenter__()
 
 
