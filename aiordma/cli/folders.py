@@ -45,6 +45,15 @@ async def one_object(key: str, client: ObjectClient) -> AsyncIterator[None]:
         raise
 
 
+async def say_what_is_left_out(prefix: str, client: ObjectClient) -> None:
+    """For a listing that is empty, as that of a folder is whose links all lead outside."""
+    try:
+        async for _ in client.scan(prefix, strict=True):
+            break
+    except StoreError as error:
+        click.echo(f"Warning: {printable(str(error))}", err=True)
+
+
 async def _each(label: str, keys: list[str], step: Callable[[str], Awaitable[object]]) -> None:
     async def counted(key: str) -> None:
         await step(key)

@@ -245,6 +245,7 @@ def ls(prefix: str, long: bool, server: str | None, transport: str | None) -> No
 
     async def work(client: ObjectClient) -> None:
         folders.prefix_of(prefix.rpartition("/")[0])  # which refuses what no key could begin with
+        info = None
         async for info in client.scan(prefix):
             details = ""
             if long:
@@ -255,6 +256,8 @@ def ls(prefix: str, long: bool, server: str | None, transport: str | None) -> No
             except BrokenPipeError:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the exit would flush, and fail
                 raise click.exceptions.Exit(1) from None
+        if info is None:
+            await folders.say_what_is_left_out(prefix, client)
 
     _as_client(server, transport, work)
 

@@ -142,6 +142,13 @@ def test_links_that_stay_inside_are_followed_and_anything_left_out_is_an_error(
             assert contents(copy) == {"d/f": b"1", "link/f": b"1"}
 
 
+def test_a_listing_that_is_empty_for_its_links_says_why(command, store, tmp_path):
+    (store / "k").mkdir()
+    (store / "k/blob").symlink_to(tmp_path)
+    assert "Warning" in (said := command("ls", "k/")) and "blob" in said
+    assert command("ls", "absent/") == ""
+
+
 def test_an_unreadable_folder_is_an_error(store, tmp_path):
     fill(store, {"k/f": b"1", "k/closed/g": b"2"})
     (store / "k/closed").chmod(0)
