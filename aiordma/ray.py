@@ -39,7 +39,7 @@ _ALIGNMENT = 64
 # two threads, which could each make one, and the tensors would then never be found. An actor
 # imports this module before any transfer, so have it made now.
 if ray.is_initialized():  # or asking for the context would start a cluster
-    getattr(ray.get_runtime_context().worker, "rdt_manager", None)
+    getattr(ray.get_runtime_context().worker, "rdt_manager", None)  # which has no public name
 
 
 def register() -> None:

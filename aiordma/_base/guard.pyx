@@ -1,4 +1,3 @@
-# cython: auto_pickle=False, autotestdict=False
 """Keeping other threads, and exceptions from signal handlers, from harming a connection's state.
 
 A handler can raise at any line of Python code, even at the `try` that was meant to catch it. It
@@ -55,7 +54,11 @@ cdef class Guard:
         if step_of(thread) == self.checked_step and thread_id == self.checked_thread:
             return 0
         if self.checked_run is None or asyncio_run() is not self.checked_run:
-            if self.running_loop() is not self.loop:
+            try:
+                running = self.running_loop()
+            except RuntimeError:
+                running = None
+            if running is not self.loop:
                 self.driver.check_thread()
                 return 0
             self.checked_run = None if self.driver.is_trio else asyncio_run()

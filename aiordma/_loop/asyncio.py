@@ -15,7 +15,7 @@ _tasks: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weak
 
 
 class AsyncioDriver(Driver):
-    running_loop = staticmethod(asyncio._get_running_loop)
+    running_loop = staticmethod(asyncio.get_running_loop)
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()

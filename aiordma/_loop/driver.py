@@ -68,7 +68,7 @@ class Driver(ABC):
     """
 
     is_trio = False
-    running_loop: Callable[[], object]  # the `identity` of such a loop in this thread, or None
+    running_loop: Callable[[], object]  # gives this thread's `identity`, or raises RuntimeError
     signal: Callable[[], Signal]
 
     # Calls an async function of the program's, with one argument, so that Ctrl-C can reach it.
@@ -98,11 +98,11 @@ class Driver(ABC):
             waiters.wake_all()
 
     def is_current(self) -> bool:
-        return self.running_loop() is self.identity and not self.inherited
+        return _or_none(self.running_loop) is self.identity and not self.inherited
 
     def check_thread(self, *, waits: bool = True) -> None:
         """Refuse a call that would race with the loop or, if it `waits`, never be woken by it."""
-        if self.running_loop() is self.identity or self.inherited:
+        if _or_none(self.running_loop) is self.identity or self.inherited:
             return
         if self._is_running():
             raise WrongLoopError(
@@ -110,7 +110,7 @@ class Driver(ABC):
                 "call to that loop, by asyncio.run_coroutine_threadsafe, "
                 "loop.call_soon_threadsafe or trio.from_thread.run"
             )
-        if waits and (asyncio._get_running_loop() or running_trio()):
+        if waits and (_or_none(asyncio.get_running_loop) or _or_none(_running_trio)):
             raise WrongLoopError(
                 "this object belongs to another event loop, which is not running; use it on the "
                 "loop that opened it, or connect again on this one"
@@ -193,9 +193,13 @@ class Driver(ABC):
         """Let other tasks and I/O run once."""
 
 
-def running_trio() -> object:
-    """The token of the trio run in this thread, or None."""
+def _or_none(running_loop: Callable[[], object]) -> object:
     try:
-        return sys.modules["trio"].lowlevel.current_trio_token()
-    except (KeyError, AttributeError, RuntimeError):
+        return running_loop()
+    except RuntimeError:
         return None
+
+
+def _running_trio() -> object:
+    lowlevel = getattr(sys.modules.get("trio"), "lowlevel", None)
+    return lowlevel and lowlevel.current_trio_token()

@@ -12,7 +12,7 @@ from .._base.catching import run_callback, run_task, within
 from .._base.errors import fresh
 from .._base.interruptions import is_cancellation
 from .ctrl_c import protect_from_ctrl_c, unprotected
-from .driver import Callback, Driver, Main, Stop, Waiters, nothing, running_trio
+from .driver import Callback, Driver, Main, Stop, Waiters, nothing
 
 
 class TrioWaiters(Waiters):
@@ -42,7 +42,7 @@ class TrioWaiters(Waiters):
 
 class TrioDriver(Driver):
     is_trio = True
-    running_loop = staticmethod(running_trio)
+    running_loop = staticmethod(trio.lowlevel.current_trio_token)
     signal = trio.Event
 
     def __init__(self) -> None:

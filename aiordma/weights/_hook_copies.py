@@ -84,9 +84,10 @@ def _hook_hides_state(reached: Set[int], if_unknown: bool) -> bool:
     base = sys.modules["torch.nn"].Module
 
     def storages(*layers: Any) -> set[int | None]:
-        # Not `parameters()`, which any class in the program may have given another meaning.
-        own = (x for each in layers for x in (*each._parameters.values(), *each._buffers.values()))
-        return {storage_of(tensor) for tensor in own if tensor is not None}
+        # The base class's methods, since any of the program's may have given them another meaning.
+        kinds = base.named_parameters, base.named_buffers
+        own = (kind(each, recurse=False) for each in layers for kind in kinds)
+        return {storage_of(tensor) for named in own for _, tensor in named}
 
     def overrides(module: Any, method: str) -> bool:
         return getattr(type(module), method) is not getattr(base, method)

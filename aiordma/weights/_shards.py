@@ -106,6 +106,7 @@ def is_distributed(value: Any) -> bool:
 
 
 def local_of(tensor: Any) -> Any:
+    """A DTensor's own shard, where its public `to_local` may give a view of that."""
     return getattr(tensor, "_local_tensor", tensor)
 
 

@@ -1,7 +1,15 @@
-"""The private parts of other libraries that aiordma relies on. A test fails if one changes."""
+"""The private parts of other libraries that aiordma relies on. A test fails if one changes.
+
+Three more are tested where they are used, since each needs a peer, a cluster or a device:
+
+- the fields behind a tensor's `_cdata`, by `test_freed_tensors_are_not_written_to`;
+- Ray's `rdt_manager`, by `tests/support/ray_program.py`;
+- the C structures in pyverbs' objects, which `via_pyverbs.py` checks on opening a device.
+"""
 
 import asyncio
 import sys
+import threading
 import weakref
 from types import SimpleNamespace
 
@@ -9,14 +17,18 @@ import anyio
 import msgspec
 import numpy as np
 import pytest
+import trio
 from numpy.lib.stride_tricks import as_strided
 
 from aiordma._base.guard import Guard
 from aiordma._base.raw import Received, allocation_of, anchor_of, is_unshared, tensor_over
 from aiordma._base.survey import Survey, TooLarge, trail_to
+from aiordma._loop import current_driver
 from aiordma._memory.autograd import change_counter
 from aiordma._memory.frees import notes_on
 from aiordma._memory.views import flat_view
+from aiordma.rpc._threads import Threads
+from aiordma.weights._shards import local_of, storage_of
 
 
 def guard_and_its_questions(*, is_trio):
@@ -111,3 +123,57 @@ def test_torch_makes_tensors_of_capsules_and_counts_their_changes():
     before = tensor._version
     change_counter()([tensor])
     assert tensor._version == before + 1
+
+
+def test_torch_names_the_hooks_bases_and_shards_of_tensors():
+    torch = pytest.importorskip("torch")
+    from torch.distributed.tensor import DTensor
+
+    layer = torch.nn.Linear(2, 2)
+    assert not layer._state_dict_hooks and hasattr(layer.state_dict(), "_metadata")
+    layer.register_state_dict_post_hook(lambda *_: None)
+    assert layer._state_dict_hooks
+    row = layer.weight[1]
+    assert row._base is layer.weight and row._cdata != layer.weight._cdata
+    assert storage_of(row) == storage_of(layer.weight) != storage_of(layer.bias)
+    assert local_of(DTensor) is DTensor._local_tensor and local_of(row) is row
+
+
+def test_asyncio_lets_a_thread_act_as_a_loop():
+    loop = SimpleNamespace()
+    asyncio._set_running_loop(loop)
+    try:
+        assert asyncio.get_running_loop() is asyncio._get_running_loop() is loop
+    finally:
+        asyncio._set_running_loop(None)
+    assert asyncio._get_running_loop() is None
+
+
+@pytest.mark.anyio
+async def test_anyios_and_trios_thread_locals_serve_a_generators_own_thread():
+    def step():
+        assert threading.current_thread().name == "aiordma-rpc"
+        anyio.from_thread.check_cancelled()
+        anyio.from_thread.run_sync(scope.cancel)
+        try:
+            anyio.from_thread.check_cancelled()
+        except BaseException as error:
+            noticed.append(error)
+
+    noticed = []
+    with Threads(1, None).for_generator() as run, anyio.CancelScope() as scope:
+        await run(step)
+    assert [type(error) for error in noticed] == [anyio.get_cancelled_exc_class()]
+
+
+@pytest.mark.parametrize("kind", [SystemExit, KeyboardInterrupt])
+def test_trios_runner_lets_a_callback_end_the_run(kind):
+    def leave():
+        raise kind
+
+    async def main():
+        current_driver().call_later(0, leave)
+        await trio.sleep(60)
+
+    with pytest.raises(kind):
+        trio.run(main)
