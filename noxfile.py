@@ -45,14 +45,19 @@ def lint(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def types(session: nox.Session) -> None:
-    """Strict mypy on the package."""
-    shared_environment.enter(session)("mypy")
+    """Strict mypy on the package, and that each `.pyi` file matches its compiled module."""
+    run = shared_environment.enter(session)
+    run("mypy")
+    stubs = sorted(".".join(path.with_suffix("").parts) for path in Path("aiordma").rglob("*.pyi"))
+    run("stubtest", "--mypy-config-file=pyproject.toml", *stubs)
 
 
 @nox.session(python=False)
 def docs(session: nox.Session) -> None:
-    """Build the site into build/site. A broken link fails it."""
-    shared_environment.enter(session)("mkdocs", "build", "--strict", silent=True)
+    """Build the site into build/site. A broken link fails it, and so does a stale reference."""
+    run = shared_environment.enter(session)
+    run("python", "tools/reference.py", "--check")
+    run("mkdocs", "build", "--strict", silent=True)
 
 
 @nox.session(python=False, allow_parallel=True)

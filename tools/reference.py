@@ -87,7 +87,7 @@ def described(item: griffe.Object) -> Iterator[str]:
 
 def shown(expression: object) -> str:
     """Without the names of private modules, and with the quotes that the source has."""
-    return re.sub(r"\baddons\.", "", str(expression)).replace("'", '"')
+    return re.sub(r"\b(addons|_[a-z]+)\.", "", str(expression)).replace("'", '"')
 
 
 def default_of(value: str | griffe.Expr, owner: griffe.Object) -> str:
@@ -121,6 +121,8 @@ def signature(name: str, item: griffe.Function | griffe.Attribute) -> str:
             words[-1] += f" = {default_of(parameter.default, item)}"
     start = f"async {name}(" if "async" in item.labels else f"{name}("
     end = ")" if item.name == "__init__" else f") -> {shown(item.returns)}"
+    if any(str(each.value) == "asynccontextmanager" for each in item.decorators):
+        start, end = f"{name}(", end.replace("AsyncIterator", "AsyncContextManager")
     if len(line := start + ", ".join(words) + end) <= WIDTH:
         return line
     if len(line := "    " + ", ".join(words)) <= WIDTH:

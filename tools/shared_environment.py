@@ -13,7 +13,7 @@ from pathlib import Path
 import nox
 
 TORCH = "torch==2.13.0"
-TOOLS = "build", "import-linter", "mkdocs<2", "mkdocs-material", "mkdocstrings[python]", "ruff"
+TOOLS = "build", "griffelib", "import-linter", "mkdocs<2", "mkdocs-material", "ruff"
 SYSTEM_PYTHON = "/usr/bin/python3"  # the only one that the distribution's pyverbs is built for
 
 Run = Callable[..., object]
@@ -74,7 +74,7 @@ def _requirements() -> list[str]:
 def _inputs_of_the_build() -> list[str]:
     """The names of its outputs too, so that it runs again if they are deleted."""
     package = Path("aiordma")
-    sources = [path for kind in ("*.h", "*.px[di]", "*.pyx") for path in package.rglob(kind)]
+    sources = [path for kind in ("*.h", "*.pxd", "*.pyx") for path in package.rglob(kind)]
     sources += [path for path in package.rglob("*.py") if path.with_suffix(".pxd").exists()]
     sources += Path("pyproject.toml"), Path("setup.py")
     return [*map(Path.read_text, sorted(sources)), *sorted(map(str, package.rglob("*.so")))]

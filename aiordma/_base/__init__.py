@@ -10,4 +10,5 @@
 - `interruptions.py`, `guard.pyx`, `catching.py`: surviving an exception from a signal handler.
 - `fork.py`: cutting off a forked child. `time_slice.py`, `clock.pxd`: making a busy task yield.
 - `services.py`: which kind of service a server runs. `timeouts.py`: checking a timeout.
+- `workers.py`: threads for calls that block. `backoff.py`: the pause before dialling again.
 """

@@ -1,4 +1,3 @@
-# cython: auto_pickle=False, autotestdict=False
 """Looking over a value before msgspec encodes it, for what msgspec would get wrong without a word.
 
 msgspec copies a memoryview whose memory has gone, goes on past any size until memory runs out,

@@ -1,4 +1,3 @@
-# cython: auto_pickle=False
 """What a message carries of each class, and stand-ins for values that msgspec would get wrong.
 
 It is compiled, since `survey.pyx` asks about each value that is not a container or a Struct.

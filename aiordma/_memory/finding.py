@@ -1,4 +1,4 @@
-# cython: auto_pickle=False, infer_types=True, nonecheck=True
+# cython: infer_types=True, nonecheck=True
 """Finding which `Buffer` a view, array or tensor lies in, and which parts to pin together.
 
 It is compiled since it runs for each write, and for each of a thousand tensors in a list.

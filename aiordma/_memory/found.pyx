@@ -1,4 +1,3 @@
-# cython: auto_pickle=False, autotestdict=False
 """The records that `finding.py` makes for each item of a list.
 
 They are hidden from the garbage collector, which a `.py` file cannot ask for. A long list would

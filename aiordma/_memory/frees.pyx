@@ -1,4 +1,3 @@
-# cython: autotestdict=False
 """Learning when numpy or torch frees an allocation, before its address can be used again.
 
 An address, a size and even the identity of an array do not prove that its pages are the same:

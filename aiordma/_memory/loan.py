@@ -1,4 +1,4 @@
-# cython: auto_pickle=False, infer_types=True, nonecheck=True
+# cython: infer_types=True, nonecheck=True
 """`borrow`, by which grants and transfers use any memory, and the `Loan` that it gives.
 
 It is compiled since it runs for each write, and for each of a thousand tensors in a list.

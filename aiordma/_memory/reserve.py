@@ -1,4 +1,3 @@
-# cython: auto_pickle=False
 """Memory that is kept for later messages, but that the kernel may take back whenever it needs to.
 
 Faulting in fresh pages takes ten times as long as copying into them, so a message that comes after

@@ -1,4 +1,4 @@
-# cython: auto_pickle=False, autotestdict=False, cdivision=True
+# cython: cdivision=True
 """The byte ranges of one transfer, and where they lie. Compiled, since there may be thousands.
 
 `Spans` has the ranges, as offsets. A `Layout` for each side turns an offset into an address.

@@ -1,4 +1,3 @@
-# cython: auto_pickle=False, autotestdict=False
 """Frames as bytes: writing those of small messages, and parsing all. frames.py has the format."""
 
 import struct

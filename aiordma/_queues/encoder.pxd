@@ -6,7 +6,6 @@ cdef object _encode_plain, _pack_number, _new_tuple
 
 
 @cython.final
-@cython.freelist(2)
 cdef class _Draft:
     cdef object item, survey, item_memory
     cdef list parts

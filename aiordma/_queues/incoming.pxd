@@ -4,7 +4,6 @@ cdef object _REPLY, _NOWHERE
 
 
 @cython.final
-@cython.freelist(32)
 cdef class Incoming:
     cdef readonly object size, encoding, said, placement, fetching
     cdef readonly bint is_committed, is_abandoned

@@ -7,7 +7,6 @@ cdef object _BEGIN, _PIECE, _COMMIT, _pack_header
 
 
 @cython.final
-@cython.freelist(32)
 cdef class Outgoing:
     cdef readonly object size, state
     cdef object _session, _outbox, _queue_id, _ready, _on_change, _scope, _request, _in_outbox

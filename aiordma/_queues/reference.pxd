@@ -4,7 +4,6 @@ cdef Py_ssize_t _LEAST_PART
 
 
 @cython.final
-@cython.freelist(32)
 cdef class Reference:
     cdef readonly object key, error, gpu_path
     cdef readonly list ranges

@@ -11,7 +11,6 @@ cdef Py_ssize_t _size_of(message) except -1
 
 
 @cython.final
-@cython.freelist(32)
 cdef class PendingSend:
     cdef Sender sender
     cdef list messages

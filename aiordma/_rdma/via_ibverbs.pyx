@@ -1,4 +1,3 @@
-# cython: auto_pickle=False, autotestdict=False
 """aiordma's own binding, named "ibverbs". It loads the system's libibverbs when it is imported.
 
 It implements the interface in `binding.py`, and releases the GIL in every call that can block.

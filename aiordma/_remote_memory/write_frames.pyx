@@ -1,4 +1,3 @@
-# cython: auto_pickle=False, autotestdict=False
 """Cutting a transfer into frames, and finding their places. Compiled, since pages are many."""
 
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize

@@ -139,7 +139,7 @@ cdef class Gate:
         inherited: By a forked child, in which the loop thread does not exist.
     """
 
-    def __init__(self):
+    def __cinit__(self):
         # A child shares an epoll with its parent, and must not change what that watches.
         selector = fork.withhold(_Selector())
         self.wakeup = fork.WithheldFd(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))

@@ -1,4 +1,3 @@
-# cython: auto_pickle=False, autotestdict=False
 """Checking that the memory behind an array, tensor or view is still there.
 
 Such an object keeps its address when its memory is freed, resized or unmapped, and touching it then

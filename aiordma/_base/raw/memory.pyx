@@ -1,4 +1,3 @@
-# cython: auto_pickle=False, autotestdict=False
 """Raw memory with the buffer protocol, which a Python class cannot offer before 3.12.
 
 It also maps memory, and makes the sealed memfds that can be shared with a peer. A forked child

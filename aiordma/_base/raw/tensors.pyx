@@ -1,4 +1,3 @@
-# cython: auto_pickle=False, autotestdict=False
 """Tensors as raw memory: taking over what is in a DLPack capsule, and checking and making torch's.
 
 The structs have the layout that DLPack fixes for all of version 1, and for the form before it.

@@ -1,4 +1,4 @@
-# cython: auto_pickle=False, autotestdict=False, cdivision=True
+# cython: cdivision=True
 """Copying between this process's memory and the peer's, once, on two cores if there are two.
 
 Ordinary memory is reached by cross-memory attach (`process_vm_readv` and `process_vm_writev`). That

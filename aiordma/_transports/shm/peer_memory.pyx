@@ -1,4 +1,4 @@
-# cython: auto_pickle=False, autotestdict=False, cdivision=True
+# cython: cdivision=True
 """Describing memory to the peer, and how the peer resolves that to addresses for `copier.pyx`.
 
 A part is either in a memfd that the peer has mapped, or is ordinary memory that it attaches to.

@@ -1,4 +1,4 @@
-# cython: auto_pickle=False, autotestdict=False, cdivision=True
+# cython: cdivision=True
 """What shm keeps in its shared segment: a byte ring for each direction, and the live grants.
 
 Waking. A reader that runs dry sets `reader_asleep`, fences, and looks at `written` again. A writer

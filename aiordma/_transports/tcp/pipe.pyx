@@ -1,4 +1,3 @@
-# cython: auto_pickle=False, autotestdict=False
 """The system calls on the frames' socket. Compiled, since they are most of a small message's cost.
 
 A short call keeps the GIL: it cannot block, and getting the GIL back could take milliseconds.

@@ -1,4 +1,3 @@
-# cython: auto_pickle=False, autotestdict=False
 """The system calls of several sockets at once, shared among threads.
 
 The threads work only while their caller waits for them. So whenever Python runs, nothing is being

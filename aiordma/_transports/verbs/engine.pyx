@@ -1,4 +1,4 @@
-# cython: auto_pickle=False, autotestdict=False, cdivision=True
+# cython: cdivision=True
 """The engine: a completion queue, which serves every queue pair that one loop has on one device.
 
 Its members do the posting: `pipe.pyx` of a connection's frames, and `scheduler.pyx` of its reads

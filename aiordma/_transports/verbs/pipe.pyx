@@ -1,4 +1,4 @@
-# cython: auto_pickle=False, autotestdict=False, cdivision=True
+# cython: cdivision=True
 """A pipe of bytes on one queue pair, which writes them into rings in the peer's memory.
 
 Each direction has a shallow ring and, while `deep_rings.py` gives it one, a deep ring for sends

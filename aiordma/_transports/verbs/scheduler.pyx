@@ -1,4 +1,4 @@
-# cython: auto_pickle=False, autotestdict=False, cdivision=True
+# cython: cdivision=True
 """Cutting a connection's transfers into work requests, and spreading those over its lanes.
 
 `lanes.py` opens the lanes, and decides what to do when one fails.
