@@ -1,4 +1,3 @@
-# cython: boundscheck=False, wraparound=False
 """Holding a value to the rules that `dropped_fields.py` makes of a message's type.
 
 It is compiled, since it runs for each record in a message.

@@ -1,6 +1,6 @@
 """Making a task yield to the event loop, even if none of its calls has to wait.
 
-It is compiled, since every call asks it.
+It is compiled, since every call asks it. The `.pxd` file then puts a C clock in place of `time`.
 """
 
 import time

@@ -85,7 +85,7 @@ def _other_view(memory: Any, write: bool, in_place: bool, copy: bool) -> Flat:
     """For what is neither a tensor nor a contiguous buffer."""
     if isinstance(memory, GpuMemory):
         return memory
-    if isinstance(memory, Memory):
+    if isinstance(memory, Memory) and memory._gpu is not None:
         whole = memory._gpu
         whole.anchor.check(whole.address, len(whole), write)
         # Anew, as the caller's stream may be another.

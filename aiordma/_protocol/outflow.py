@@ -205,8 +205,9 @@ class Outflow:
         if type(item) is not self._plain_class and type(item) is Snapshot:
             return None if self.send_at_once(item.message, can_wait) else item.freeze()
         may_be_plain = type(item) is self._plain_class or self._takes_any_class
-        if not may_be_plain or (frame := self._encode_in_frame(item)) is None:
-            message = self._encode(item)  # which copes, or says why not
+        frame = self._encode_in_frame(item) if may_be_plain else None
+        if frame is None:
+            message = self._encode(item)  # the slower way, which also says why an item is unfit
         elif (size := len(frame) - _HEADER_SIZE) <= self._path.largest_joined:
             return self._offer_frame(frame, size, can_wait)
         else:

@@ -113,6 +113,7 @@ class PeerGrant:
                 self.confirm_revoking_if_idle()
 
     def __enter__(self) -> None:
+        """A `with` block is one direct transfer, which a revoke must wait for."""
         self.direct_began()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

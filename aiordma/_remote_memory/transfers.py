@@ -89,10 +89,12 @@ class Transfers:
                 await add_pages(self._session, spans, *paging, local.nbytes, base, nbytes)
             else:
                 _add_ranges(spans, paging, local, base, nbytes, write)
+            grant = target if isinstance(target, PeerGrant) else None
+            if grant is not None:
+                grant.check_mask(spans)
             if self._would_pin_too_much(local, spans):
                 await paced(local.narrowing(spans), partial(let_others_run, self._session))
                 is_long = is_long or local.is_slow_to_close
-            grant = target if isinstance(target, PeerGrant) else None
             if tensors := _begin(grant, local, spans, write, is_long, notify is not None):
                 count_changes = partial(change_counter(), tensors)
                 count_changes()
@@ -271,8 +273,6 @@ def _begin(
     grant: PeerGrant | None, local: Loan, spans: Spans, write: bool, is_long: bool, is_tagged: bool
 ) -> list[Any] | None:
     """The last steps before bytes move. Returns the tensors that a read will change."""
-    if grant is not None:
-        grant.check_mask(spans)
     if is_long or local.is_unchecked:  # other tasks have run since a long list was checked
         local.check_spans(spans, not write)
     if write and grant is not None:
@@ -300,7 +300,8 @@ class _ShortWrite:
         self._signal.set()
 
     def error(self) -> Error | None:
-        if self.outcome is None or isinstance(self.outcome, Error):
+        assert self.outcome is not None
+        if isinstance(self.outcome, Error):
             return self.outcome
         return revoked_error() if self.outcome.flag else None
 

@@ -58,7 +58,7 @@ def test_the_bytes_of_a_frame_and_of_a_greeting():
     assert pack(Kind.CREDIT, 2, 3, b"!", 4).hex() == (
         "080401000000" + "0200000000000000" + "0300000000000000" + "21" + "01"
     )
-    data = b"aiordma\n\x05\x00" + b"\x0c\0\0\0" + b"\x81\xa4type\xa5ready"
+    data = b"aiordma\n\x06\x00" + b"\x0c\0\0\0" + b"\x81\xa4type\xa5ready"
     assert handshake.PREAMBLE + handshake.encode(handshake.Ready()) == data
     reader, bodies = handshake.RecordReader(), []
     for byte in data + b"more":

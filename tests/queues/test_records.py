@@ -1,5 +1,6 @@
 """Classes with fields arrive with the values that were sent, or not at all."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -468,3 +469,30 @@ async def test_an_ordered_dict_keeps_its_order(carry):
             got = await carry(item, kind)
             assert got == item and "{'b': 2, 'c': 3, 'a': 1}" in repr(got)
     assert list(await carry(1j, Any, enc_hook=lambda _: sent)) == list(sent) == ["b", "c", "a"]
+
+
+async def test_a_list_that_shrinks_while_it_is_checked_crashes_nothing(pair):
+    @dataclass
+    class Point:
+        x: int
+
+    @dataclass
+    class Box:
+        point: Point
+
+    class Shrinking(Box):
+        @property
+        def point(self):
+            if next(reads) == turn:
+                boxes.clear()
+            return Point(1)
+
+        @point.setter
+        def point(self, _):
+            pass
+
+    for turn in (0, 1):  # noqa: B007 (the survey reads the field first, and then the rules do)
+        reads, boxes = itertools.count(), [Shrinking(Point(1)), Box(Point(2))]
+        with contextlib.suppress(aiordma.MessageError):
+            await pair[0].queue("boxes", tuple[Box, Box]).send(boxes)
+        assert not boxes and pair[0].is_connected
