@@ -21,7 +21,9 @@ def _user() -> object:
     return os.getresuid(), os.getresgid()
 
 
-class _Workers:
+class _Crew:
+    """The threads that one process has started as one user, and their jobs."""
+
     def __init__(self) -> None:
         self.owner = _user()
         self.jobs: SimpleQueue[Job] = SimpleQueue()
@@ -36,7 +38,7 @@ class _Workers:
             except Empty:
                 self.idle.discard(me)
                 self.alive.discard(me)
-                if self.jobs.empty():  # checked last, since `run_in_thread` may have counted on us
+                if self.jobs.empty():  # checked last, since `Workers.run` may have counted on us
                     return
                 self.alive.add(me)
             else:
@@ -45,32 +47,34 @@ class _Workers:
                 del job
 
 
-_workers = _Workers()
+class Workers:
+    """Up to `_MOST` threads. Jobs that may be many and long need a set of their own."""
+
+    def __init__(self) -> None:
+        self._crew = _Crew()
+        os.register_at_fork(after_in_child=self._start_afresh)
+
+    def _start_afresh(self) -> _Crew:
+        self._crew = _Crew()
+        return self._crew
+
+    def run(self, job: Job) -> None:
+        """Start `job`, which must not raise. Any thread or finalizer may call this."""
+        # `setuid` gives each thread credentials of its own, and the kernel then refuses the loop's
+        # commands to a device that an older thread has opened. A new thread shares its creator's.
+        crew = self._crew if self._crew.owner == _user() else self._start_afresh()
+        crew.jobs.put(job)
+        if len(crew.idle) < crew.jobs.qsize() and len(crew.alive) < _MOST:
+            crew.alive.add(worker := object())
+            try:
+                _thread.start_new_thread(crew.work, (worker,))
+            except RuntimeError:  # the process has too many threads, or is ending
+                crew.alive.discard(worker)
+                while not crew.alive and not crew.jobs.empty():
+                    crew.jobs.get()()
 
 
-def _start_afresh() -> _Workers:
-    global _workers
-    _workers = _Workers()
-    return _workers
-
-
-os.register_at_fork(after_in_child=_start_afresh)
-
-
-def run_in_thread(job: Job) -> None:
-    """Start `job`, which must not raise. Any thread or finalizer may call this."""
-    # `setuid` gives each thread credentials of its own, and the kernel then refuses the loop's
-    # commands to a device that an older thread has opened. A new thread shares its creator's.
-    workers = _workers if _workers.owner == _user() else _start_afresh()
-    workers.jobs.put(job)
-    if len(workers.idle) < workers.jobs.qsize() and len(workers.alive) < _MOST:
-        workers.alive.add(worker := object())
-        try:
-            _thread.start_new_thread(workers.work, (worker,))
-        except RuntimeError:  # the process has too many threads, or is ending
-            workers.alive.discard(worker)
-            while not workers.alive and not workers.jobs.empty():
-                workers.jobs.get()()
+run_in_thread = Workers().run
 
 
 class OwnThread:

@@ -5,7 +5,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import TypeVar
 
-from .._base.workers import OwnThread, run_in_thread
+from .._base.workers import OwnThread, Workers, run_in_thread
 from .current import current_driver
 from .driver import Driver, nothing
 from .signals import Flag
@@ -19,13 +19,13 @@ def call_off_loop(
     job: Callable[[], T],
     done: Callable[[T | Exception], object],
     abandon: Callable[[T | Exception], object] | None = None,
-    thread: OwnThread | None = None,
+    thread: OwnThread | Workers | None = None,
 ) -> None:
     """Start `job`. `done` is called on the loop with its result, or with what it raised.
 
     Args:
         abandon: Is given that instead, in any thread, if the loop has ended by then.
-        thread: Where it runs. By default, in any worker thread, with the caller's context.
+        thread: Where it runs. By default, in any shared worker, with the caller's context.
     """
 
     def run() -> None:
@@ -55,7 +55,7 @@ async def off_loop(
     *,
     to_the_end: bool = False,
     cut_short: Callable[[], object] = nothing,
-    thread: OwnThread | None = None,
+    thread: OwnThread | Workers | None = None,
     driver: Driver | None = None,
 ) -> T:
     """Wait for `job`. If this is cancelled, the job goes on, and its result is given to `undo`.

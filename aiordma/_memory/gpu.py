@@ -19,6 +19,7 @@ from typing import Any
 
 from .._base.errors import TransferError, UnusableMemoryError
 from .._base.raw import Anchor, Memory, anchor_storage, is_tensor
+from .._base.workers import Workers
 from .._loop import off_loop
 from . import cuda_driver
 
@@ -155,11 +156,15 @@ def _work_so_far(stream: Any) -> Any:
     return stream.record_event(_cuda().Event(blocking=True))
 
 
+# Any number of calls may wait behind one long kernel, and must not hold up pinning or a disk.
+_event_waiters = Workers()
+
+
 async def _settled(streams: Iterable[Any]) -> None:
     # All are recorded before the first wait, or kernels launched meanwhile would count too.
     for event in [_work_so_far(stream) for stream in streams]:
         if not event.query():
-            await off_loop(event.synchronize)
+            await off_loop(event.synchronize, thread=_event_waiters)
 
 
 async def gpus_settled(values: Iterable[Any]) -> None:

@@ -5,7 +5,7 @@ import itertools
 import math
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from .._base.errors import UnusableMemoryError
 from .._base.raw import is_array, is_tensor
@@ -13,7 +13,6 @@ from .._connection import addons
 from ._boxes import Box, Shape
 from ._wire import Entry
 
-T = TypeVar("T")
 Items = list[tuple[str, Any]]
 
 

@@ -2,12 +2,15 @@
 
 import os
 import sys
+import threading
 import weakref
 from types import SimpleNamespace
 
+import anyio
 import pytest
 
 import aiordma
+from aiordma._loop import off_loop
 from aiordma._memory import borrow, cuda_driver
 from aiordma._memory.gpu import (
     Bounce,
@@ -15,6 +18,7 @@ from aiordma._memory.gpu import (
     _callers_stream,
     _copy_stream,
     _current_stream,
+    _settled,
     using_stream,
 )
 from aiordma._memory.staging import IncomingWrites, Staging
@@ -231,3 +235,19 @@ def test_a_view_keeps_its_bytes_when_tensors_are_pointed_elsewhere(gpu):
     view = flat_view(tensor)
     tensor.set_(values(b"other"))
     assert view.copy_now() == b"cde"
+
+
+@pytest.mark.anyio
+async def test_many_waits_behind_one_kernel_hold_up_no_other_work_in_threads(monkeypatch):
+    kernel_ended = threading.Event()
+    event = SimpleNamespace(query=kernel_ended.is_set, synchronize=kernel_ended.wait)
+    monkeypatch.setattr("aiordma._memory.gpu._work_so_far", lambda stream: event)
+    async with anyio.create_task_group() as tasks:
+        try:
+            for _ in range(100):
+                tasks.start_soon(_settled, ["a stream"])
+            await anyio.wait_all_tasks_blocked()
+            with anyio.fail_after(60):
+                assert not await off_loop(kernel_ended.is_set)
+        finally:
+            kernel_ended.set()
