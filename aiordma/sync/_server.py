@@ -104,21 +104,17 @@ class Server(Resource):
                 if inspect.iscoroutine(outcome := self._handler(blocking)):
                     outcome.close()
                     raise TypeError("the handler returned a coroutine; make it an `async def`")
-            except Exception:
-                raise
+            except Exception as error:
+                errors.append(error)
             except BaseException:  # `sys.exit`, which in a thread ends only that thread
                 blocking.abort()
-
-        def done(error: Exception | None) -> None:
-            errors.extend([] if error is None else [error])
-            returned.set()
 
         _handled[blocking] = self
         # With the context, by which `shutdown` knows that a handler calls it.
         job = partial(contextvars.copy_context().run, handle)
         try:
-            with closing(OwnThread("aiordma handler")) as thread:
-                call_off_loop(driver, job, done, thread=thread)
+            with closing(OwnThread("aiordma handler")) as thread:  # it ends after its one job
+                call_off_loop(driver, job, lambda _: returned.set(), thread=thread)
             await returned.wait()
         except asyncio.CancelledError:
             conn.abort()  # a thread cannot be cancelled, but its calls now raise

@@ -33,6 +33,7 @@ def twin(
 
         @wraps(declared)
         def method(self: Any, *arguments: Any, timeout: Any = None, **keywords: Any) -> Any:
+            declared(self, *arguments, **keywords)  # so that wrong arguments are refused here
             call = partial(getattr(self._inner, name), *arguments, **keywords)
             then = None if gives is None else partial(gives, self._gate)
             return Call(self._gate, call, timeout, mode, then=then, **options).result

@@ -249,6 +249,14 @@ def test_each_twin_has_its_originals_calls_and_arguments(twin, original):
 
 
 @on_one_transport
+def test_wrong_arguments_are_refused_at_once_and_by_the_twins_name(ends):
+    with pytest.raises(TypeError, match=r"Connection.write\(\) missing 2"):
+        sync.submit(ends[0].write)
+    with pytest.raises(TypeError, match=r"Connection.close\(\) takes 1"):
+        ends[0].close(5)
+
+
+@on_one_transport
 def test_tensors_wait_for_the_calling_threads_stream(monkeypatch, ends):
     torch = pytest.importorskip("torch")
     gpu, ours = gpus.StandIn(monkeypatch, "staged"), gpus.Stream()
