@@ -160,13 +160,12 @@ class Pipeline(Generic[T]):
         if self._first is not None:
             raise RuntimeError("a Pipeline can be entered only once")
         conn = await aiordma.connect(self._hello.address, config=self._config)
-        async with AsyncExitStack() as unless_started:
-            unless_started.callback(conn.abort)
+        async with AsyncExitStack() as closing:
+            closing.callback(conn.abort)
             first = Downstream(conn, self._hello, self._output)
-            unless_started.push_async_callback(first.aclose)
-            if failure := await first.greet():
+            if failure := await first.greet(closing):
                 raise failure.error()
-            unless_started.pop_all()
+            self._closing = closing.pop_all()
         self._first, self._driver = first, first.driver
         first.driver.on_interrupt.append(self._interrupted)
         first.driver.spawn(self._read)
@@ -174,5 +173,6 @@ class Pipeline(Generic[T]):
 
     async def __aexit__(self, *exception: object) -> None:
         """Running calls raise `ClosedError`, and every stage drops this client's state."""
-        await self._entered().aclose()
+        self._entered()
+        await self._closing.aclose()
         await anyio.lowlevel.cancel_shielded_checkpoint()

@@ -63,10 +63,7 @@ class Failure(msgspec.Struct):
 # Its first item comes once the stage and all after it have started, however long that takes. The
 # second follows the last output. None means that nothing has failed.
 RUN: rpc.Stream[Hello, Failure | None] = rpc.Stream("aiordma.pipeline.run", Hello, Failure | None)
-
-
-class StageService(rpc.Service):
-    _kind = services.PIPELINE
+RUN._is_step = True
 
 
 class _StageClient(rpc.Client):
@@ -90,13 +87,12 @@ class Downstream:
         self.items = items_queue(conn, Any)
         self.outputs = outputs_queue(conn, output)
         self._hello = hello
-        self._closing = AsyncExitStack()
 
-    async def greet(self) -> Failure | None:
-        """Wait until it and all after it have started."""
+    async def greet(self, closing: AsyncExitStack) -> Failure | None:
+        """Wait until it and all after it have started. The stream lasts until `closing` ends."""
         try:
             run = _StageClient(self.conn).stream(RUN, self._hello)
-            self._reports = await self._closing.enter_async_context(run)
+            self._reports = await closing.enter_async_context(run)
         except (rpc.Unavailable, aiordma.BrokenError) as error:
             return Failure.of(self._hello, aiordma.ConnectError(str(error)), lost=True)
         return await self.verdict()
@@ -109,8 +105,3 @@ class Downstream:
             raise
         except aiordma.Error as error:
             return Failure.of(self._hello, error, lost=True)
-
-    async def aclose(self) -> None:
-        """It never waits: whatever is still on its way has nobody to go to."""
-        self.conn.abort()
-        await self._closing.aclose()

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, aclosing, closing, suppress
+from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
 import anyio
 
 import aiordma
+from aiordma import rpc
 
 from .._base import services
 from .._base.address import parse_peer_address
@@ -16,7 +17,7 @@ from .._base.config import config_or_default
 from .._base.log import log
 from .._connection import addons
 from .._loop import Driver, OwnThread, off_loop, run_all
-from ._hop import RUN, Downstream, Failure, Hello, StageService, items_queue, outputs_queue
+from ._hop import RUN, Downstream, Failure, Hello, items_queue, outputs_queue
 
 _MAX_STAGES = 256
 
@@ -53,56 +54,74 @@ class Stage:
     @services.provides(services.PIPELINE)
     async def __call__(self, conn: aiordma.Connection) -> None:
         """Work for one client, until it leaves or a stage fails."""
-        service = StageService()
-        service.handle(RUN)(partial(self._run, conn))
-        await service(conn)
+        await _Visit(self, conn)(conn)
 
-    async def _run(self, conn: aiordma.Connection, hello: Hello) -> AsyncIterator[Failure | None]:
-        """The two items of `RUN`, or only a failure to start."""
-        try:
-            async with AsyncExitStack() as stack:
-                items, outputs = items_queue(conn, self._input), outputs_queue(conn, Any)
-                step = stack.enter_context(closing(_Step(addons.driver_of(conn))))
-                downstream, failure = await self._begin(step, hello, stack)
-                if failure is None:
-                    step.outputs_go_to(downstream.conn if downstream else conn)
-                    yield None
-                    if downstream is None:  # in a task of its own, where each wait costs less
-                        await run_all(partial(_answer, items, step, outputs))
-                    else:
-                        failure = await _pass_on(items, step, downstream, outputs)
-        except Exception as error:
-            failure = Failure.of(hello, error)
-            if conn.is_connected:
-                log("warning", "a stage failed", stage=hello.stage, exc_info=error)
+
+class _Visit(rpc.Service):
+    """A stage's work for one client, which that client asks for as the stream `RUN`."""
+
+    _kind = services.PIPELINE
+
+    def __init__(self, stage: Stage, conn: aiordma.Connection) -> None:
+        super().__init__()
+        self._stage, self._conn = stage, conn
+        self._downstream: Downstream | None = None
+        self._was_greeted = False
+        self.handle(RUN)(self._run)
+
+    def _awaits_steps(self, conn: aiordma.Connection) -> bool:
+        """A client that was accepted before a shutdown is served within its grace."""
+        return not self._was_greeted
+
+    async def _run(self, hello: Hello) -> AsyncIterator[Failure | None]:
+        self._hello, self._was_greeted = hello, True
+        async with AsyncExitStack() as self._stack:
+            if (failure := await self._failure_of(self._start)) is None:
+                yield None
+                failure = await self._failure_of(self._work)
         with suppress(aiordma.Error):
-            await outputs_queue(conn, Any).send_eof()
+            await outputs_queue(self._conn, Any).send_eof()
         yield failure
 
-    async def _begin(
-        self, step: "_Step", hello: Hello, stack: AsyncExitStack
-    ) -> tuple[Downstream | None, Failure | None]:
-        """Start this stage, and then the next."""
-        if hello.stage > _MAX_STAGES:
-            raise ValueError(f"there are over {_MAX_STAGES} stages: does `next` form a loop?")
-        await step.start(self._start)
-        if self._next is None:
-            return None, None
-        following = Hello(hello.stage + 1, self._next)
+    async def _failure_of(self, part: Callable[[], Awaitable[Failure | None]]) -> Failure | None:
+        """This stage's own, if `part` raises, and else that of a later stage."""
         try:
-            onward = await aiordma.connect(self._next, config=self._config)
+            return await part()
+        except Exception as error:
+            if self._conn.is_connected:
+                log("warning", "a stage failed", stage=self._hello.stage, exc_info=error)
+            return Failure.of(self._hello, error)
+
+    async def _start(self) -> Failure | None:
+        """Start this stage, and then the next."""
+        stage, conn = self._stage, self._conn
+        if self._hello.stage > _MAX_STAGES:
+            raise ValueError(f"there are over {_MAX_STAGES} stages: does `next` form a loop?")
+        self._items, self._outputs = items_queue(conn, stage._input), outputs_queue(conn, Any)
+        self._step = self._stack.enter_context(closing(_Step(addons.driver_of(conn))))
+        await self._step.start(stage._start)
+        if stage._next is None:
+            return None
+        following = Hello(self._hello.stage + 1, stage._next)
+        try:
+            onward = await aiordma.connect(stage._next, config=stage._config)
         except aiordma.ConnectError as error:
-            return None, Failure.of(following, error, lost=True)
-        stack.callback(onward.abort)
-        downstream = await stack.enter_async_context(aclosing(Downstream(onward, following, Any)))
-        return downstream, await downstream.greet()
+            return Failure.of(following, error, lost=True)
+        self._stack.callback(onward.abort)  # whatever is still on its way has nobody to go to
+        self._downstream = Downstream(onward, following, Any)
+        return await self._downstream.greet(self._stack)
 
+    async def _work(self) -> Failure | None:
+        if self._downstream is not None:
+            self._step.outputs_go_to(self._downstream.conn)
+            return await _pass_on(self._items, self._step, self._downstream, self._outputs)
+        self._step.outputs_go_to(self._conn)
+        await run_all(self._answer)  # in a task of its own, where a wait costs less than here
+        return None
 
-async def _answer(
-    items: aiordma.Queue[Any], step: Callable[[Any], Awaitable[Any]], outputs: aiordma.Queue[Any]
-) -> None:
-    async for item in items:
-        await outputs.send(await step(item))
+    async def _answer(self) -> None:
+        async for item in self._items:
+            await self._outputs.send(await self._step(item))
 
 
 async def _pass_on(

@@ -265,9 +265,9 @@ class Caller:
             if not self._post(call, method, message, deadline, pending):
                 await self._send_large(call, method, message, deadline, pending)
 
-    async def begin_stream(self, id: int) -> Pending:
+    async def begin_stream(self, id: int, method: Signature) -> Pending:
         """Take a place. It waits only for streams that were left and have not been answered."""
-        if not self.accepts_calls:
+        if not self.accepts_calls and not (method._is_step and self.is_served):
             raise self._refusal()
         if self._streams >= self._most_streams:
             raise Unavailable(

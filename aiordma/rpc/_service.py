@@ -193,8 +193,7 @@ class Service:
         try:
             while not self._closing:
                 if (error := await dialler.visit(work)) is not None:
-                    may_pass = isinstance(error, aiordma.ConnectError | aiordma.BrokenError)
-                    if not may_pass or isinstance(error, aiordma.AuthError | NoService):
+                    if _is_final(error):
                         raise error
                     needs_upgrade, why = isinstance(error, VersionError), str(error)
                     if needs_upgrade not in warned_of and not self._closing:
@@ -231,6 +230,13 @@ class Service:
         finally:
             for responder in tuple(self._responders):
                 responder.abort_if_busy()
+
+
+def _is_final(error: aiordma.Error) -> bool:
+    """Whether dialling the pool again would be of no use."""
+    if isinstance(error, aiordma.AuthError | NoService):
+        return True
+    return not isinstance(error, aiordma.ConnectError | aiordma.BrokenError)
 
 
 def _is_whole(number: object, least: int) -> bool:

@@ -65,7 +65,7 @@ class Attempt:
         message = caller.encode(request, self.method)
         if caller.status is None:
             await caller.wait_for_service(self._deadline)
-        self._pending = pending = await caller.begin_stream(call.id)
+        self._pending = pending = await caller.begin_stream(call.id, self.method)
         call.items, self.queue = await caller.open_queue(
             self.method._reply, pending, is_stream=True
         )

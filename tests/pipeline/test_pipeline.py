@@ -199,11 +199,29 @@ async def test_a_run_that_is_still_sending_also_names_the_stage(line, drive):
 
 async def test_a_server_that_is_no_stage_is_given_up_on(configure, monkeypatch):
     greet = Downstream.greet
-    monkeypatch.setattr(Downstream, "greet", lambda self: hurry(self.conn) or greet(self))
+    monkeypatch.setattr(Downstream, "greet", lambda self, x: hurry(self.conn) or greet(self, x))
     async with aiordma.serve(aiordma.Connection.wait_closed, port=0, config=configure()) as server:
         pipeline = Pipeline(f"127.0.0.1:{server.port}", int, config=configure())
         with pytest.raises(StageError, match="has not started the service"):
             await pipeline.__aenter__()
+
+
+async def test_a_client_that_was_accepted_before_a_shutdown_is_served(drive, configure):
+    async def late(conn):
+        await server.wait_closing()
+        await Stage(unchanged, int)(conn)
+
+    async def run():
+        async with drive(f"127.0.0.1:{server.port}") as pipeline:
+            return await pipeline.run(7)
+
+    async with (
+        aiordma.serve(late, port=0, config=configure()) as server,
+        background(run) as output,
+    ):
+        await until(lambda: server.connections)
+        await server.shutdown(60)
+        assert await output() == 7
 
 
 async def test_wrong_types(line, drive):
