@@ -12,3 +12,11 @@
 - `services.py`: which kind of service a server runs. `timeouts.py`: checking a timeout.
 - `workers.py`: threads for calls that block. `backoff.py`: the pause before dialling again.
 """
+
+from importlib.util import find_spec
+
+if find_spec(f"{__name__}.guard") is None:
+    raise ImportError(
+        f"{__file__.rpartition('/_base/')[0]} is aiordma's source, which has not been compiled; "
+        "run `pip install -e .` in that clone, or run Python in another folder"
+    )

@@ -77,7 +77,7 @@ class AccessError(Error):
 
 
 class TransferError(Error):
-    """A sound read or write failed on the way. The connection goes on."""
+    """A read or write was allowed, but failed on the way. The connection goes on."""
 
 
 class RevokeError(Error):

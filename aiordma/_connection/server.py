@@ -34,9 +34,9 @@ class Server:
     When a handler returns, its connection is closed. When it raises, the error is logged and that
     connection alone is aborted.
 
-    Leaving `async with` is `shutdown` with no grace. But first the handlers whose peers have
-    already left go on for a second or, while they have messages to take, until they take none for
-    `close_timeout`.
+    Leaving `async with` is `shutdown` with no grace. But a handler whose peer has already left
+    gets a second to finish. If it still has messages to take, it goes on for as long as it takes
+    one within each `close_timeout`.
 
     Attributes:
         port: The port that it listens on.

@@ -144,7 +144,7 @@ class Queue(ObjectStream[T], Generic[T]):
     async def recv(self, *, into: object = None, stream: Any = None) -> Any:
         """Wait for the next message and return it.
 
-        If cancelled, it takes nothing, so it is safe to put a timeout around it and call again.
+        If cancelled, it takes nothing, so no message is lost if you put a timeout around it.
 
         Args:
             into: Memory for the message's bytes, on the host or a GPU. On a `bytes` or `memoryview`

@@ -205,7 +205,8 @@ async def _rdma_path(
             path = conn.statistics().paths[0]
             reach = await doctor_peer.try_out(conn, config.connect_timeout + config.peer_timeout)
     except aiordma.Error as error:
-        return Finding("FAIL", subject, str(error).replace(" (see `aiordma doctor`)", "")), None
+        reason = str(error).replace(" (see `aiordma doctor`)", "")
+        return Finding("FAIL", subject, f"with only RDMA allowed, {reason}"), None
     except TimeoutError:
         return Finding("FAIL", subject, "it connects, but a transfer did not end in time"), None
     fact = f"{path.device}:{path.port}, {path.address} to {path.peer_address}, MTU {path.mtu}"

@@ -1,6 +1,9 @@
 """The rules for compiled code, and that the docs name only files which exist."""
 
 import re
+import shutil
+import subprocess
+import sys
 
 from ..support.programs import ROOT
 
@@ -13,6 +16,13 @@ def test_cython_files_have_a_stub_and_no_coroutine_or_include():
     for source in sources:
         assert source.with_suffix(".pyi").exists(), source
         assert not re.search(r"(?m)^\s*(async def|include) ", source.read_text()), source
+
+
+def test_importing_a_clone_that_was_not_compiled_says_what_to_do(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "aiordma", ignore=shutil.ignore_patterns("*.so", "*.pyc"))
+    command = sys.executable, "-c", "import aiordma"
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert f"{tmp_path}/aiordma is aiordma's source, which has not been compiled" in said
 
 
 def test_the_docs_and_the_maps_of_folders_name_only_files_that_exist():
