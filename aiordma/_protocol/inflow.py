@@ -174,7 +174,7 @@ class Inflow:
         self.unread += 1
         self.unread_bytes += size
         self.traffic.add(1, size)
-        if self._parked:
+        if len(self._parked):  # compiled, that is quicker than its truth
             self._wake()
 
     # Taking.

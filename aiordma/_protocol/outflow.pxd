@@ -57,8 +57,9 @@ cdef class Outflow:
     @cython.locals(may_be_plain=bint, frame=bytearray, size=Py_ssize_t)
     cdef inline _offer(self, item, bint can_wait)
 
-    @cython.locals(size=Py_ssize_t)
     cpdef bint send_at_once(self, message, bint can_wait) except -1
+    cdef inline bint _send_bytes(self, bytes message, bint can_wait) except -1
+    cdef inline bint _send_sized(self, message, Py_ssize_t size, bint can_wait) except -1
 
     @cython.locals(frame=bytearray)
     cdef inline bytearray _encode_in_frame(self, item)

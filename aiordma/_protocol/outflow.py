@@ -201,7 +201,7 @@ class Outflow:
     def _offer(self, item: Any, can_wait: bool) -> Encoded | None:
         self._path.guard.check_thread()
         if type(item) is bytes and self._encoding == _RAW:
-            return None if self.send_at_once(item, can_wait) else item
+            return None if self._send_bytes(item, can_wait) else item
         if type(item) is not self._plain_class and type(item) is Snapshot:
             return None if self.send_at_once(item.message, can_wait) else item.freeze()
         may_be_plain = type(item) is self._plain_class or self._takes_any_class
@@ -217,11 +217,13 @@ class Outflow:
 
     def send_at_once(self, message: Encoded, can_wait: bool) -> bool:
         if isinstance(message, bytes):
-            size = len(message)
-        elif message.on_gpu:
-            return False
-        else:
-            size = message.size
+            return self._send_bytes(message, can_wait)
+        return not message.on_gpu and self._send_sized(message, message.size, can_wait)
+
+    def _send_bytes(self, message: bytes, can_wait: bool) -> bool:
+        return self._send_sized(message, len(message), can_wait)
+
+    def _send_sized(self, message: Encoded, size: int, can_wait: bool) -> bool:
         if not (self.may_send(size, can_wait) and self._path.send(self._frame(message, size))):
             return False
         self.charge(1, size)

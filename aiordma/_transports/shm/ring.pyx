@@ -174,7 +174,7 @@ cdef class Ring:
         if self.segment is None:
             return 0
         for part in parts:
-            size += len(part)
+            size += PyBytes_GET_SIZE(part) if type(part) is bytes else len(part)
         if self.written - self.peer_read + size > SIZE and not self.fits(size):
             store(self.outgoing.writer_asleep, 1)
             fence()
